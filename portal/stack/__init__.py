@@ -1,0 +1,1 @@
+"""The local stack behind `interlock up`. Nothing here needs Django."""
