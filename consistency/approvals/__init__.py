@@ -1,0 +1,1 @@
+"""Questions that pause a thread, and the decisions that answer them."""

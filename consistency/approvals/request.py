@@ -1,0 +1,42 @@
+"""Asking a person for approval from inside a node."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from langgraph.types import interrupt
+
+REQUEST_TYPE = "approval_request"
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The answer to `request_approval`. Act on `args`: they are what the approver saw."""
+
+    approved: bool
+    args: dict[str, Any]
+    by: str = ""
+    comment: str = ""
+
+    def __bool__(self) -> bool:
+        # Without this, `if request_approval(...):` would act on a rejection.
+        return self.approved
+
+
+def request_approval(action: str, args: Mapping[str, Any], *, description: str = "") -> Decision:
+    """Pause until someone decides. The node then runs again from its start."""
+    if not isinstance(action, str) or not action:
+        raise TypeError("request_approval needs the action's name as its first argument.")
+    if not isinstance(args, Mapping) or not all(isinstance(name, str) for name in args):
+        raise TypeError("request_approval needs the arguments as a dict with string keys.")
+    answer = interrupt(
+        {"type": REQUEST_TYPE, "action": action, "args": dict(args), "description": description}
+    )
+    if isinstance(answer, bool):
+        answer = {"approved": answer}
+    return Decision(
+        approved=answer["approved"] is True,
+        args=answer.get("args", dict(args)),
+        by=answer.get("by", ""),
+        comment=answer.get("comment", ""),
+    )

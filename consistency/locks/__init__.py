@@ -1,0 +1,1 @@
+"""One writer per thread: a Redis lock for order, a Postgres fence for safety."""
