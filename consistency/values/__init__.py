@@ -1,0 +1,1 @@
+"""How a value is stored (`codec`) and shown (`jsonform`). Nothing here imports Django."""
