@@ -25,6 +25,10 @@ class PrivateServer(ABC):
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
+    @abstractmethod
+    def url(self) -> str: ...
+
+    @property
     def pid(self) -> int:
         if self._process is None:
             raise StackError(f"{self.name} has not been started.")

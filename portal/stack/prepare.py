@@ -1,0 +1,46 @@
+"""Runs `interlock prepare` in a child, so that `up` never imports a user's graphs."""
+
+import json
+import math
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from portal.stack.children import Child, interlock, stop_together
+from portal.stack.data_dir import Secrets
+from portal.stack.errors import StackError
+from portal.stack.supervisor import Supervisor
+
+
+@dataclass(frozen=True)
+class Prepared:
+    graphs: list[str]
+    bundled: bool
+
+
+def prepare(supervisor: Supervisor, environment: Mapping[str, str], secrets: Secrets) -> Prepared:
+    """Checks the graphs, applies migrations, and makes sure of the operator and the key."""
+    child = Child("prepare", interlock("prepare"), environment)
+    login = {"api_key": secrets.api_key, "username": secrets.username, "password": secrets.password}
+    # Nameless files rather than pipes, which a graph that prints a lot would fill.
+    with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout:
+        stdin.write(json.dumps(login).encode())
+        stdin.seek(0)
+        try:
+            child.launch(stdin, stdout)
+            # No limit, because a migration of a large database takes as long as it takes.
+            supervisor.wait_for(lambda: not child.running, "migrations", math.inf)
+            exit_code = child.exit_code
+        finally:
+            stop_together([child], grace=2)
+        stdout.seek(0)
+        printed = stdout.read().decode(errors="replace")
+
+    if exit_code == 1:
+        raise SystemExit(1)  # It has said why.
+    # Graph files may print too, before or after the report.
+    start = printed.rfind('{"graphs":')
+    if exit_code != 0 or start < 0:
+        raise StackError(f"The process that loads the graphs ended early, with status {exit_code}.")
+    report, _ = json.JSONDecoder().raw_decode(printed, start)
+    return Prepared(report["graphs"], report["bundled"])
