@@ -1,0 +1,1 @@
+"""Books a hotel, once an operator has approved the price."""

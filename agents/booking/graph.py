@@ -1,0 +1,114 @@
+"""Route, search, approve, book, charge. No model is called."""
+
+import uuid
+from typing import Any, Literal
+
+import httpx
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command, RetryPolicy
+from pydantic import ValidationError
+
+from consistency import request_approval
+
+from . import provider
+from .state import Booking, Input, Request
+
+
+def route(state: Input) -> Command[Literal["search"]]:
+    """Clear what the last turn left, and go on only if the request is complete."""
+    fresh: Booking = {
+        "request_id": str(uuid.uuid4()),
+        "request": {},
+        "offer": {},
+        "approved": {},
+        "booking_id": None,
+        "charge_id": None,
+        "message": "",
+    }
+    try:
+        request = Request.model_validate(state)
+    except ValidationError as error:
+        message = " ".join(f"{each['loc'][0]}: {each['msg']}." for each in error.errors())
+        return Command(update={**fresh, "status": "incomplete", "message": message})
+    return Command(
+        update={**fresh, "status": "searching", "request": request.model_dump()}, goto="search"
+    )
+
+
+async def search(state: Booking) -> Command[Literal["approve"]]:
+    """Offer the cheapest hotel, if it is within the guest's limit."""
+    request = Request(**state["request"])
+    hotels = await provider.find_hotels(request.city)
+    if not hotels:
+        return Command(update={"status": "no_offer", "message": f"No hotels in {request.city}."})
+
+    hotel = min(hotels, key=lambda each: each["nightly_cents"])
+    offer = {
+        "hotel": hotel["name"],
+        "city": hotel["city"],
+        "nights": request.nights,
+        "guest": request.guest,
+        "amount_cents": hotel["nightly_cents"] * request.nights,
+        "currency": hotel["currency"],
+    }
+    if request.max_price and offer["amount_cents"] > request.max_price:
+        limit = money(request.max_price, offer["currency"])
+        message = f"The cheapest stay is over the limit of {limit}: {summary(offer)}."
+        return Command(update={"status": "no_offer", "message": message})
+    return Command(update={"status": "awaiting_approval", "offer": offer}, goto="approve")
+
+
+def approve(state: Booking) -> Command[Literal["book"]]:
+    """This node runs again when the answer arrives, so it does nothing but ask."""
+    offer = state["offer"]
+    decision = request_approval("book_hotel", offer, description=f"Book {summary(offer)}.")
+    if not decision.approved:
+        return Command(update={"status": "rejected", "message": decision.comment})
+    return Command(update={"status": "approved", "approved": decision.args}, goto="book")
+
+
+async def book(state: Booking) -> Booking:
+    key = f"{state['request_id']}:book"
+    booking_id = await provider.create("/bookings", state["approved"], key=key)
+    return {"status": "booked", "booking_id": booking_id}
+
+
+async def charge(state: Booking) -> Booking:
+    approved = state["approved"]
+    payment = {
+        "booking_id": state["booking_id"],
+        "amount_cents": approved["amount_cents"],
+        "currency": approved["currency"],
+    }
+    charge_id = await provider.create("/charges", payment, key=f"{state['request_id']}:charge")
+    return {
+        "status": "confirmed",
+        "charge_id": charge_id,
+        "message": f"Booked {summary(approved)}.",
+    }
+
+
+def summary(stay: dict[str, Any]) -> str:
+    nights = "1 night" if stay["nights"] == 1 else f"{stay['nights']} nights"
+    total = money(stay["amount_cents"], stay["currency"])
+    return f"{nights} at {stay['hotel']}, {stay['city']}, for {stay['guest']}, {total} in total"
+
+
+def money(cents: int, currency: str) -> str:
+    return f"{cents // 100:,}.{cents % 100:02} {currency}"
+
+
+# A lost reply may hide a success. Sending again is safe only because the key stays the same.
+resend = RetryPolicy(
+    retry_on=httpx.TransportError, max_attempts=5, initial_interval=0.2, jitter=False
+)
+
+builder = StateGraph(Booking, input_schema=Input)
+builder.add_node(route)
+builder.add_node(search, retry_policy=resend)
+builder.add_node(approve)
+builder.add_node(book, retry_policy=resend)
+builder.add_node(charge, retry_policy=resend)
+builder.add_edge(START, "route")
+builder.add_edge("book", "charge")
+graph = builder.compile(name="booking")

@@ -1,0 +1,1 @@
+"""A pretend hotel and payment provider for the bundled agents."""
