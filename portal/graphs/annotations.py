@@ -8,6 +8,7 @@ import sys
 import types
 import typing
 from collections.abc import Iterable
+from dataclasses import MISSING
 from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Required, get_args, get_origin
 
@@ -63,7 +64,7 @@ def members_of(cls: Any) -> dict[str, Member]:
         }
     if kind_of(cls) == "dataclass":
         defaulted = {
-            field.name: (field.default, field.default_factory) != (dataclasses.MISSING,) * 2
+            field.name: field.default is not MISSING or field.default_factory is not MISSING
             for field in dataclasses.fields(cls)
         }
     elif kind_of(cls) == "namedtuple":

@@ -24,7 +24,7 @@ from pydantic import TypeAdapter
 Graph = Pregel[Any, Any, Any, Any]
 
 # The SDK publishes only the union of the two classes that a server must build.
-RunRuntime, ReadRuntime = get_args(ServerRuntime.__value__)
+RunRuntime, ReadRuntime = (each.__origin__ for each in get_args(ServerRuntime.__value__))
 
 
 def compile_graph(value: object) -> Graph:

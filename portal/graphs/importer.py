@@ -73,7 +73,7 @@ class Importer(MetaPathFinder):
 
     def _search(self, name: str, path: Sequence[str] | None) -> list[Path]:
         if path is None and name in self.layout.names:
-            return self.layout.meanings(name)
+            return self._claimed(name)
         if name in self.places:
             return [self.places[name]]
         spec = PathFinder.find_spec(name, path)
@@ -81,6 +81,14 @@ class Importer(MetaPathFinder):
             place = _place_of(Path(spec.origin))
             return [place] if self.layout.holds(place) else []
         return []
+
+    def _claimed(self, name: str) -> list[Path]:
+        """A folder of data must not hide a module from elsewhere that shares its name."""
+        return [
+            place
+            for place in self.layout.meanings(name)
+            if place.is_file() or any(place.glob("*.py")) or any(place.glob("*/*.py"))
+        ]
 
     def _name(self, place: Path) -> str:
         lineage = self.layout.lineage(place)
@@ -99,11 +107,11 @@ class Importer(MetaPathFinder):
     def _forget_namesakes(self) -> None:
         """Drop other code that goes by this project's names, such as the bundled `agents`."""
         foreign = set()
-        for name, places in [*self.layout.names.items(), (PROJECT, [self.layout.home])]:
-            if module := sys.modules.get(name):
-                found = getattr(module, "__path__", None) or [getattr(module, "__file__", "")]
-                if not set(map(str, places)) & set(found):
-                    foreign.add(name)
+        for name in {PROJECT, *self.layout.names} & set(sys.modules):
+            module, places = sys.modules[name], self._search(name, None)
+            found = getattr(module, "__path__", None) or [getattr(module, "__file__", "")]
+            if places and set(map(str, places)).isdisjoint(found):
+                foreign.add(name)
         for name in list(sys.modules):
             if name.partition(".")[0] in foreign:
                 del sys.modules[name]

@@ -62,8 +62,10 @@ class Layout:
         #: The project's modules that an installed or standard module hides.
         self.hidden: list[Path] = []
         own = {name for each in listed for name in _installed_from(each)}
-        for place in _unique([*self.packages, *_modules_in(self.folders)]):
+        for place in _unique([*_modules_in(self.folders), *self.packages]):
             name = _word(place)
+            if place == self.home and (name in self.names or _is_installed(name)):
+                continue  # What the checkout happens to be called must not displace anything.
             if name not in RESERVED and (name in own or not _is_installed(name)):
                 self.names.setdefault(name, []).append(place)
             elif place.is_file() or is_package(place):
