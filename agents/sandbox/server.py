@@ -79,7 +79,11 @@ class Provider:
         if not isinstance(body, dict) or body.get("path") not in [None, *WRITES]:
             return 422, {"error": f"Send an object, whose path is one of {', '.join(WRITES)}."}
         changes = {name: value for name, value in body.items() if name != "path"}
-        kinds = {"lose_replies": [int], "delay": [int, float], "honour_keys": [bool]}
+        kinds: dict[str, list[type]] = {
+            "lose_replies": [int],
+            "delay": [int, float],
+            "honour_keys": [bool],
+        }
         for name, value in changes.items():
             if type(value) not in kinds.get(name, []) or not 0 <= value < 1e9:
                 return 422, {"error": f"Bad fault {name}. The defaults are {NO_FAULTS}."}

@@ -54,7 +54,7 @@ def _read_file(path: Path) -> Mapping[str, str | None]:
 
     pairs = []
     for binding in parse_stream(io.StringIO(text)):
-        if binding.error or (binding.key and binding.value is None and "\0" in binding.key):
+        if binding.error:
             # The line may hold a secret, so it is not quoted.
             source = binding.original.string
             line = binding.original.line + source[: -len(source.lstrip())].count("\n")
