@@ -27,7 +27,7 @@ HOTELS = [
     ]
 ]
 # The fields that each write needs. Any others are kept as they are.
-WRITES: dict[str, dict[str, type]] = {
+WRITES: dict[str, dict[str, Any]] = {
     "/bookings": {"hotel": str, "guest": str, "nights": int},
     "/charges": {"booking_id": str, "amount_cents": int, "currency": str},
 }
