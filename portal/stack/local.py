@@ -102,7 +102,7 @@ class LocalStack:
         port = self.data.port("sandbox", self.port)
         url = self.environment["SANDBOX_URL"] = f"http://{ports.HOST}:{port}"
         program = [sys.executable, str(AGENTS / "sandbox" / "server.py")]
-        command = [*program, "--port", str(port), "--data", str(self.data.path / "sandbox.json")]
+        command = [*program, "--port", str(port), "--data", str(self.data.path / "sandbox.sqlite3")]
         self._start_children({"The sandbox": command}, grace=5)
         self._wait_for_http(f"{url}/ok")
         return url

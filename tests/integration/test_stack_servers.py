@@ -99,11 +99,14 @@ def test_servers_need_the_password(postgres, cache):
         client.ping()
 
 
-def test_server_listens_on_loopback_and_hides_its_password(server):
-    main = psutil.Process(server.pid)
-    listening = [c.laddr for c in main.net_connections() if c.status == psutil.CONN_LISTEN]
-    assert listening == [("127.0.0.1", server.port)]
-    assert "secret" not in " ".join(main.cmdline())
+def test_servers_listen_on_loopback_only(postgres, cache):
+    assert sql(postgres, "SHOW listen_addresses") == "127.0.0.1"
+    with redis.Redis.from_url(cache.url) as client:
+        assert client.config_get("bind") == {"bind": "127.0.0.1"}
+
+
+def test_password_is_not_on_the_command_line(server):
+    assert "secret" not in " ".join(psutil.Process(server.pid).cmdline())
 
 
 def test_killed_server_restarts_on_its_port(server):
