@@ -28,7 +28,7 @@ URLS = (AnyUrl, PostgresDsn.__mro__[1], Url, MultiHostUrl)
 _WRAPPERS = (*SECRETS, *URLS, ByteSize)
 
 
-def form_for(cls: type) -> Form:
+def form_for(cls: Any) -> Form:
     if issubclass(cls, BaseModel):
         name_of(cls)
         return Form(MODEL, model_form(cls).parts, build_model, has_fields=True)
@@ -77,7 +77,9 @@ def _build_record(name: Name, stored: dict[str, Any], attributes: dict[str, Any]
         value = object.__new__(cls)
         attributes = fields | attributes
     for attribute, item in attributes.items():
-        object.__setattr__(value, attribute, item)
+        # A property's data is among the other attributes, and its setter must not run twice.
+        if not isinstance(getattr(cls, attribute, None), property):
+            object.__setattr__(value, attribute, item)
     return value
 
 

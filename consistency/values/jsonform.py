@@ -64,7 +64,7 @@ def to_plain(value: Any) -> Any:
 
 
 def _plain(value: Any, room: int) -> Any:
-    cls = type(value)
+    cls: Any = type(value)
     if cls is str:
         return value if value.isascii() else check_text(value)
     if cls in _NATIVE:
@@ -171,15 +171,19 @@ def _enum(member: Enum, room: int) -> Any:
 
 def _interrupt(interrupt: Interrupt[Any]) -> dict[str, Any]:
     fields = {"id": interrupt.id, "value": interrupt.value}
-    if (schema := interrupt.response_schema) is not None:
+    schema: Any = interrupt.response_schema
+    if schema is not None:
         is_class = isinstance(schema, type)
         fields["response_schema"] = TypeAdapter(schema).json_schema() if is_class else schema
     return fields
 
 
 def _exception(error: BaseException) -> dict[str, str]:
-    # Showing an error must not fail on the broken text that may have caused it.
-    message = str(error).encode(errors="backslashreplace").decode()
+    # Showing an error must not fail on the broken text or object that may have caused it.
+    try:
+        message = str(error).encode(errors="backslashreplace").decode()
+    except Exception:
+        message = "<exception str() failed>"
     return {"error": type(error).__name__, "message": message}
 
 

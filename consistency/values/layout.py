@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from types import MemberDescriptorType
+from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
 
 from langgraph.store.base import Item
@@ -96,8 +96,10 @@ def layout_of(cls: Any) -> Layout | None:
         defaults = {name: _model_default(field) for name, field in cls.model_fields.items()}
     elif issubclass(cls, tuple) and hasattr(cls, "_field_defaults"):
         defaults = {name: _fixed(cls._field_defaults.get(name, _MISSING)) for name in cls._fields}
-    elif any(base.__module__ == "builtins" for base in cls.__mro__[:-1]):
-        # The built-in base holds data that no field shows.
+    elif any(
+        isinstance(vars(base).get("__new__"), BuiltinFunctionType) for base in cls.__mro__[:-1]
+    ):
+        # A base written in C, such as dict or deque, holds data that no field shows.
         return None
     elif dataclasses.is_dataclass(cls):
         defaults = {field.name: _dataclass_default(field) for field in dataclasses.fields(cls)}

@@ -55,10 +55,19 @@ class ModelForm:
                     f"a {label(self.cls)} with extra fields that its class does not allow",
                     'Set extra="allow" in its model_config.',
                 )
-            rest = [extras or {}, private or {}, self.layout.attributes(model)]
+            rest = [extras or {}, self._own_private(private or {}), self.layout.attributes(model)]
             if any(rest):
                 parts += rest
         return parts
+
+    def _own_private(self, private: dict[str, Any]) -> dict[str, Any]:
+        """A class cannot be stored, but one that is the attribute's default comes back anyway."""
+        declared = self.cls.__private_attributes__
+        return {
+            name: item
+            for name, item in private.items()
+            if not (isinstance(item, type) and name in declared and item is declared[name].default)
+        }
 
     def build(
         self,
@@ -84,7 +93,7 @@ class ModelForm:
             _set(model, "__pydantic_extra__", (extras or {}) if self.allows_extras else None)
             _set(model, "__pydantic_private__", None)
         if private or self.declares_private:
-            _set(model, "__pydantic_private__", self._fit_private(private or {}))
+            _set(model, "__pydantic_private__", self._fit_private(private or {}, fields))
         if attributes:
             for name, item in attributes.items():
                 _set(model, name, item)
@@ -104,7 +113,7 @@ class ModelForm:
             raise self.layout.unknown(next(iter(extras)))
         return self.layout.fit(stored), extras
 
-    def _fit_private(self, stored: dict[str, Any]) -> dict[str, Any]:
+    def _fit_private(self, stored: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
         declared = self.cls.__private_attributes__
         for name, item in stored.items():
             if name not in declared and not (self.layout.is_framework and is_empty(item)):
@@ -113,10 +122,11 @@ class ModelForm:
         for name, attribute in declared.items():
             if name in private:
                 continue
-            if attribute.default_factory is not None:
-                private[name] = attribute.default_factory()
-            elif attribute.default is not PydanticUndefined:
-                private[name] = attribute.get_default()
+            default = attribute.get_default(
+                call_default_factory=True, validated_data=fields | private
+            )
+            if default is not PydanticUndefined:
+                private[name] = default
         return private
 
 
@@ -128,7 +138,7 @@ def _empty_framework_defaults(cls: type[BaseModel]) -> dict[str, type]:
         if is_framework(base) and issubclass(base, BaseModel)
         for name in base.model_fields
     }
-    empty = {}
+    empty: dict[str, type] = {}
     for name, field in cls.model_fields.items():
         if name not in inherited:
             continue
