@@ -62,11 +62,11 @@ class ModelForm:
 
     def _own_private(self, private: dict[str, Any]) -> dict[str, Any]:
         """A class cannot be stored, but one that is the attribute's default comes back anyway."""
-        declared = self.cls.__private_attributes__
+        declared: dict[str, Any] = self.cls.__private_attributes__
         return {
             name: item
             for name, item in private.items()
-            if not (isinstance(item, type) and name in declared and item is declared[name].default)
+            if not (name in declared and item is declared[name].default and isinstance(item, type))
         }
 
     def build(
