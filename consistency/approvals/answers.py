@@ -1,0 +1,46 @@
+"""Checking an answer before it is used."""
+
+from typing import Any
+
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import best_match
+from jsonschema.validators import validator_for
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from referencing import Registry
+
+from consistency.refusals import Invalid
+from consistency.values.jsonform import to_json
+
+
+def check_schema(answer: Any, schema: dict[str, Any] | None, hint: str = "") -> None:
+    if schema is None:
+        return
+    # With an empty registry, a `$ref` to another host is an error and is never fetched.
+    validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+    try:
+        error = best_match(validator.iter_errors(answer))
+    except Exception as fault:
+        raise Invalid(f"The question's response_schema is broken: {fault}") from fault
+    if error:
+        place = f" at {error.json_path}" if error.absolute_path else ""
+        raise Invalid(
+            f"The answer does not fit the question{place}: {error.message}. {hint}".strip()
+        )
+
+
+def edited_args(shown: dict[str, Any], edits: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with JSON `edits` applied. Each keeps the type that the node gave it."""
+    if unknown := edits.keys() - shown.keys():
+        raise Invalid(f"The action has no argument {min(unknown)!r}.")
+    return shown | {name: _as_type_of(shown[name], edit, name) for name, edit in edits.items()}
+
+
+def _as_type_of(shown: Any, edit: Any, name: str) -> Any:
+    if to_json(edit) == to_json(shown):
+        return shown
+    if shown is None:
+        return edit
+    try:
+        return TypeAdapter(type(shown)).validate_json(to_json(edit), strict=True)
+    except (ValidationError, PydanticUserError):
+        raise Invalid(f"The argument {name!r} must be of type {type(shown).__name__}.") from None

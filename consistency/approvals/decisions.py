@@ -1,0 +1,92 @@
+"""Turning a reply into a decision and into the order of the run that delivers it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from consistency import payloads
+from consistency.approvals.actions import OpenAction
+from consistency.approvals.kinds import END_TURN, kind_of
+from consistency.approvals.models import Verdict
+from consistency.connections import postgres
+from consistency.refusals import Conflict, Invalid
+from consistency.runs.order import Order
+
+INTERRUPT_ID = re.compile("[0-9a-f]{32}")
+
+RECORD = """
+WITH action AS (
+    UPDATE consistency_pendingaction SET status = 'decided', closed_at = now()
+    WHERE id = %(action)s RETURNING id
+)
+INSERT INTO consistency_decision (action_id, run_id, verdict, decided_by, detail)
+SELECT id, %(run)s, %(verdict)s, %(by)s, %(detail)s FROM action
+"""
+
+
+@dataclass(frozen=True)
+class Reply:
+    action: OpenAction
+    verdict: Verdict
+    answer: Any
+    by: str
+    comment: str = ""
+
+    @classmethod
+    def checked(
+        cls, action: OpenAction, verdict: Verdict, answer: Any, by: str, comment: str = ""
+    ) -> "Reply":
+        if answer is not END_TURN:
+            answer = kind_of(action.question).checked(answer, by, comment)
+        return cls(action, verdict, answer, by, comment)
+
+    @property
+    def ends_turn(self) -> bool:
+        return self.answer is END_TURN
+
+    def add_to(self, order: Order) -> None:
+        question = self.action.question
+        has_pending_action = question.is_gate and question.value is not None
+        if self.ends_turn:
+            cleared = {"pending_action": None, "human_approved": False}
+            order.end_turn = cleared if has_pending_action else {}
+        elif question.gate:
+            update = {"human_approved": True} if has_pending_action else {}
+            order.passes.append({**question.gate, "update": update})
+        elif question.place:
+            order.answers.append(
+                {
+                    "interrupt_id": question.interrupt_id,
+                    "value": self.answer,
+                    "place": question.place,
+                }
+            )
+
+    async def record(self, run: int) -> None:
+        answer = {} if self.ends_turn else {"answer": self.answer}
+        await postgres.fetch(
+            RECORD,
+            action=self.action.id,
+            run=run,
+            verdict=self.verdict.value,
+            by=self.by,
+            detail=payloads.dump({**answer, "comment": self.comment}),
+        )
+
+
+def replies_to(actions: list[OpenAction], resume: Any, by: str) -> list[Reply]:
+    """Bind a client's `resume`, one answer or a map from interrupt ids, to the open questions."""
+    if not actions:
+        raise Conflict("No question is waiting on this thread. It may have been answered already.")
+    by_id = {action.question.interrupt_id: action for action in actions}
+    if not (isinstance(resume, dict) and resume and all(map(INTERRUPT_ID.fullmatch, resume))):
+        asked = [action for action in actions if not action.question.is_gate] or actions[:1]
+        if len(asked) > 1:
+            ids = ", ".join(action.question.interrupt_id for action in asked)
+            raise Invalid(f"Several questions are waiting, so resume by interrupt id: {ids}.")
+        resume = {asked[0].question.interrupt_id: resume}
+    if unknown := resume.keys() - by_id.keys():
+        raise Conflict(
+            f"Question {min(unknown)} is not waiting. It may have been answered already."
+        )
+    return [Reply.checked(by_id[key], Verdict.ANSWERED, value, by) for key, value in resume.items()]

@@ -1,0 +1,171 @@
+"""The checkpointer of a run: it notes who asks each question, and keeps static gates shut.
+
+LangGraph takes any continuation as leave to pass a static gate, be it crash recovery or the answer
+to another branch's question. Here a gate opens only once a pass has been stored on its checkpoint.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
+from langgraph.errors import GraphInterrupt
+from langgraph.types import StateSnapshot
+
+from consistency.approvals.question import Answer, GatePass, Place, Question
+from consistency.checkpoints import steps
+from consistency.checkpoints.reader import address, locate
+from consistency.checkpoints.saver import FencedSaver
+from consistency.checkpoints.steps import Step
+from consistency.langgraph_private import INTERRUPT, NULL_TASK_ID, RESUME
+from consistency.locks.fence import Hold
+from consistency.threads.state import node_path
+
+# A pass is a pending write by this made-up task, which LangGraph ignores.
+PASS = "gate-pass"
+# LangGraph checks `interrupt_before` only if some channel has changed since the last pause, and on
+# resuming it marks the graph's own channels as seen. This one is not the graph's.
+UNSEEN_CHANNEL = "interlock:unseen"
+
+
+class PausingSaver(FencedSaver):
+    def __init__(self, thread_id: str, hold: Hold, shape: int, own_runs: Collection[str]) -> None:
+        super().__init__({thread_id: hold}, shape)
+        self.thread_id, self.hold, self.own_runs = thread_id, hold, own_runs
+        # Set while the graph runs: each graph's `interrupt_after`, by its path of node names.
+        self.gates_after: Mapping[str, Collection[str]] | None = None
+        self._passed_tasks: list[str] = []
+        self._asked: dict[str, Place] = {}
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        step = await self.find_step(config)
+        if step is None:
+            return None
+        found = await self.load_step(config, step)
+        if self.gates_after is None or _has_begun(step):
+            return found
+        # A subgraph that a node builds for itself is invisible, so its gate counts as that node's.
+        is_inside_pass = any(task_id in step.ns for task_id in self._passed_tasks)
+        if is_inside_pass and step.run_id not in self.own_runs:
+            await self.aput_writes(found.config, [(PASS, True)], PASS)
+        elif await self._follows_gate(step, self.gates_after.get(node_path(step.ns), ())):
+            raise GraphInterrupt
+        else:
+            found.checkpoint["channel_versions"][UNSEEN_CHANNEL] = 1
+        return found
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        checkpoint["channel_versions"].pop(UNSEEN_CHANNEL, None)
+        return await super().aput(config, checkpoint, metadata, new_versions)
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        by_channel = dict(writes)
+        for interrupt in by_channel.get(INTERRUPT, ()):
+            place: Place = {
+                "ns": locate(config)[1],
+                "checkpoint_id": config["configurable"]["checkpoint_id"],
+                "task_id": task_id,
+                "answered": len(by_channel.get(RESUME, ())),
+            }
+            # The task that asks saves the question first, and each enclosing task after it.
+            self._asked.setdefault(interrupt.id, place)
+        await super().aput_writes(config, writes, task_id, task_path)
+
+    async def pass_gate(self, gate: GatePass) -> None:
+        self._passed_tasks += gate["task_ids"]
+        config = address(self.thread_id, gate["ns"], gate["checkpoint_id"])
+        await self.write_fields(config, gate["update"])
+        await self.aput_writes(config, [(PASS, True)], PASS)
+
+    async def write_fields(self, config: RunnableConfig, fields: Mapping[str, Any]) -> None:
+        """Write as `Command(update=...)` does, without triggering any node."""
+        if fields and (found := await super().aget_tuple(config)):
+            earlier = [(c, v) for task, c, v in found.pending_writes or () if task == NULL_TASK_ID]
+            await self.aput_writes(found.config, [*earlier, *fields.items()], NULL_TASK_ID)
+
+    async def is_unused(self, answer: Answer) -> bool:
+        """Given to its task a second time, an answer would go to that task's next question."""
+        place = answer["place"]
+        found = await super().aget_tuple(
+            address(self.thread_id, place["ns"], place["checkpoint_id"])
+        )
+        writes = found.pending_writes if found else None
+        given = {
+            channel: value for task, channel, value in writes or () if task == place["task_id"]
+        }
+        return len(given.get(RESUME, ())) == place["answered"]
+
+    def questions(self, snapshot: StateSnapshot) -> list[Question]:
+        """What the paused graph waits for. An interrupt left by an earlier attempt is not live."""
+        questions: list[Question] = []
+        gated = []
+        for task in snapshot.tasks:
+            if task.result is not None:
+                continue
+            inner = self.questions(task.state) if isinstance(task.state, StateSnapshot) else []
+            found = {question.interrupt_id for question in inner}
+            own = [
+                Question(
+                    interrupt_id=interrupt.id,
+                    nodes=[task.name],
+                    value=interrupt.value,
+                    response_schema=_schema_of(interrupt.response_schema),
+                    place=self._asked[interrupt.id],
+                )
+                for interrupt in task.interrupts
+                if interrupt.id in self._asked and interrupt.id not in found
+            ]
+            questions += inner + own
+            if not inner and not own:
+                gated.append(task)
+        if gated:
+            place = snapshot.config["configurable"]
+            values = snapshot.values if isinstance(snapshot.values, Mapping) else {}
+            gate: GatePass = {
+                "ns": place.get("checkpoint_ns", ""),
+                "checkpoint_id": place["checkpoint_id"],
+                "task_ids": [task.id for task in gated],
+                "update": {},
+            }
+            questions.append(
+                Question(
+                    interrupt_id=f"gate-{gate['checkpoint_id']}",
+                    nodes=list(dict.fromkeys(task.name for task in gated)),
+                    value=values.get("pending_action"),
+                    gate=gate,
+                )
+            )
+        return questions
+
+    async def _follows_gate(self, step: Step, gated_nodes: Collection[str]) -> bool:
+        if not gated_nodes or step.record.metadata.get("source") != "loop":
+            return False
+        parents = await steps.lineage(self.hold.thread, step.ns, step.parent_id)
+        ran = {write.node for parent in parents for write in parent.writes} - {"", "__start__"}
+        return bool(ran if gated_nodes == "*" else ran.intersection(gated_nodes))
+
+
+def _has_begun(step: Step) -> bool:
+    """Whether it holds a pass, or the work of a task that started from it."""
+    return any(write.task_id != NULL_TASK_ID for write in step.writes)
+
+
+def _schema_of(schema: Any) -> dict[str, Any] | None:
+    return schema if isinstance(schema, dict) else None

@@ -1,0 +1,56 @@
+"""A question as the worker records it, and the answers that a later run carries back."""
+
+from dataclasses import dataclass
+from typing import Any, Self, TypedDict
+
+from consistency import payloads
+
+
+class Place(TypedDict):
+    """The task that asked, and how many answers it had been given by then."""
+
+    ns: str
+    checkpoint_id: str
+    task_id: str
+    answered: int
+
+
+class Answer(TypedDict):
+    interrupt_id: str
+    value: Any
+    place: Place
+
+
+class GatePass(TypedDict):
+    ns: str
+    checkpoint_id: str
+    task_ids: list[str]
+    # Fields to write before the gated nodes run.
+    update: dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class Question:
+    """An `interrupt()`, which has a `place`, or a static gate, which has a `gate`."""
+
+    interrupt_id: str
+    nodes: list[str]
+    value: Any
+    response_schema: dict[str, Any] | None = None
+    place: Place | None = None
+    gate: GatePass | None = None
+
+    @property
+    def is_gate(self) -> bool:
+        return self.gate is not None
+
+    def as_interrupt(self) -> dict[str, Any]:
+        schema = {"response_schema": self.response_schema} if self.response_schema else {}
+        return {"id": self.interrupt_id, "value": self.value, **schema}
+
+    def dump(self) -> bytes:
+        return payloads.dump(vars(self))
+
+    @classmethod
+    def load(cls, payload: bytes) -> Self:
+        return cls(**payloads.load(payload))

@@ -1,0 +1,1 @@
+"""The checkpointer and its storage format."""

@@ -1,0 +1,199 @@
+"""The LangGraph checkpointer: fenced, one round trip per write, each value stored once."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    get_checkpoint_id,
+    get_checkpoint_metadata,
+)
+
+from consistency.checkpoints import upkeep
+from consistency.checkpoints.commit import Change, Row, commit
+from consistency.checkpoints.reader import CheckpointReader, address, locate
+from consistency.checkpoints.records import UnstorableField, make_record, write_field
+from consistency.checkpoints.sharing import Cutter, pack
+from consistency.connections.loops import run_sync
+from consistency.langgraph_private import ERROR, INTERRUPT, NULL_TASK_ID
+from consistency.locks.fence import FencedOut, Hold
+
+# LangGraph names a node as it finishes, in the context from which it then saves the node's writes.
+finished_node: ContextVar[str] = ContextVar("finished_node", default="")
+
+
+class FencedSaver(CheckpointReader):
+    """Writes to the threads in `holds`. It lives for one attempt of one run."""
+
+    def __init__(self, holds: Mapping[str, Hold], shape: int | None = None) -> None:
+        super().__init__(holds)
+        self.shape = shape
+        self._failure: BaseException | None = None
+        self._writers: defaultdict[tuple[int, str], set[str]] = defaultdict(set)
+        self._commits: set[asyncio.Future[None]] = set()
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        self.raise_if_failed()
+        thread_id, ns = locate(config)
+        hold = self.holds[thread_id]
+        memory = self.memory[hold.thread]
+        parent_id = get_checkpoint_id(config) or ""
+        parent = memory.heads.get(ns)
+        if parent_id and (parent is None or parent.checkpoint_id != parent_id):
+            step = await self.find_step(config)
+            parent = step.record if step else None
+        if parent and parent.has_transcript:
+            await self._fetch_transcripts(hold, parent)
+        # `configurable` is left out: it may hold secrets, and LangGraph would copy them all.
+        metadata = get_checkpoint_metadata({"metadata": config.get("metadata", {})}, metadata)
+        cutter = Cutter(memory.stored)
+        writers = self._writers.pop((hold.thread, ns), set())
+        try:
+            record = make_record(
+                checkpoint,
+                dict(metadata),
+                new_versions,
+                parent if parent_id else None,
+                cutter,
+                memory,
+            )
+        except UnstorableField as error:
+            raise self._fail(error, sorted(writers)) from None
+        columns = self._columns(hold, ns, checkpoint["id"]) | {
+            "run_id": hold.run_id or metadata.get("run_id", ""),
+            "parent_id": parent_id,
+            "source": metadata.get("source", ""),
+        }
+        await self._commit(Change(hold, checkpoints=[(columns, record.pack())]), cutter)
+        memory.heads[ns] = record
+        if record.has_transcript:
+            memory.transcript_blobs.update(cutter.new_blobs)
+        return address(thread_id, ns, checkpoint["id"])
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        thread_id, ns = locate(config)
+        hold = self.holds[thread_id]
+        node = _node_name(writes, task_id, task_path)
+        task = self._columns(hold, ns, config["configurable"]["checkpoint_id"])
+        task |= {"task_id": task_id, "task_path": task_path, "node": node}
+        cutter = Cutter(self.memory[hold.thread].stored)
+        rows: list[Row] = []
+        for position, (channel, value) in enumerate(writes):
+            if channel == ERROR and isinstance(value, BaseException):
+                if isinstance(value, asyncio.CancelledError | FencedOut):
+                    return  # The task was stopped; it did not fail.
+                value = repr(value).encode(errors="backslashreplace").decode()
+            try:
+                pieces = cutter.cut(write_field(channel, value))
+            except UnstorableField as error:
+                raise self._fail(error, [node] if node else []) from None
+            idx = WRITES_IDX_MAP.get(channel, position)
+            rows.append((task | {"idx": idx, "channel": channel}, pack([pieces])))
+        if node:
+            self._writers[hold.thread, ns].add(node)
+        await self._commit(Change(hold, writes=rows), cutter)
+
+    async def settle(self) -> None:
+        """Wait until every write so far is durable, or raise why one is not."""
+        await asyncio.sleep(0)  # LangGraph may have scheduled a write that has not begun.
+        loop = asyncio.get_running_loop()
+        if commits := [done for done in tuple(self._commits) if done.get_loop() is loop]:
+            await asyncio.wait(commits)
+        self.raise_if_failed()
+
+    def raise_if_failed(self) -> None:
+        """LangGraph carries on after a failed `put_writes`, so the next `put` must stop it."""
+        if self._failure:
+            raise self._failure
+
+    def _fail(self, error: UnstorableField, nodes: list[str]) -> BaseException:
+        names = ", ".join(map(repr, nodes))
+        self._failure = self._failure or UnstorableField(
+            f"Node {names}, {error}" if nodes else f"In {error}"
+        )
+        return self._failure
+
+    def _columns(self, hold: Hold, ns: str, checkpoint_id: str) -> dict[str, Any]:
+        return {
+            "run_id": hold.run_id,
+            "shape": self.shape,
+            "ns": ns,
+            "checkpoint_id": checkpoint_id,
+        }
+
+    async def _commit(self, change: Change, cutter: Cutter) -> None:
+        change.blobs = [
+            ({"digest": digest.hex()}, pack([pieces]))
+            for digest, pieces in cutter.new_blobs.items()
+        ]
+        done = asyncio.get_running_loop().create_future()
+        self._commits.add(done)
+        try:
+            await commit(change)
+        except (Exception, FencedOut) as error:
+            self._failure = self._failure or error
+            raise
+        finally:
+            self._commits.discard(done)
+            done.set_result(None)
+        self.memory[change.hold.thread].stored.update(cutter.new_blobs)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await upkeep.delete_all(self._forgetting(thread_id))
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        for thread_id in self.holds:
+            await upkeep.delete_runs(self._forgetting(thread_id), run_ids)
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        await upkeep.copy(self.holds[source_thread_id].thread, self._forgetting(target_thread_id))
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        prune = {"keep_latest": upkeep.keep_latest, "delete": upkeep.delete_all}[strategy]
+        for thread_id in thread_ids:
+            await prune(self._forgetting(thread_id))
+
+    def _forgetting(self, thread_id: str) -> Hold:
+        hold = self.holds[thread_id]
+        self.memory.pop(hold.thread, None)
+        return hold
+
+    # A sync node that invokes a subgraph comes through these.
+
+    def put(self, *args: Any, **kwargs: Any) -> RunnableConfig:
+        return run_sync(self.aput(*args, **kwargs))
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        run_sync(self.aput_writes(config, writes, task_id, task_path))
+
+
+def _node_name(writes: Sequence[tuple[str, Any]], task_id: str, task_path: str) -> str:
+    if task_path.startswith("~__pregel_pull, "):
+        return task_path.partition(", ")[2]
+    has_finished = all(channel not in (ERROR, INTERRUPT) for channel, _ in writes)
+    return finished_node.get() if has_finished and task_id != NULL_TASK_ID else ""

@@ -1,0 +1,168 @@
+"""The statements that read checkpoints, their pending writes and their blobs."""
+
+import json
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from consistency.checkpoints.records import Record
+from consistency.checkpoints.sharing import Digest, Pieces, unpack
+from consistency.connections import postgres
+
+# Digests travel joined into one bytea: the driver builds UUID objects slowly.
+REFS = """CASE WHEN cardinality({0}.refs) = 0 THEN ''::bytea
+    ELSE decode(translate({0}.refs::text, '{{-,}}', ''), 'hex') END"""
+
+WITH_WRITES = f"""
+SELECT chosen.ns, chosen.checkpoint_id, chosen.parent_id, chosen.run_id, chosen.position, part.*
+FROM chosen, LATERAL (
+    SELECT NULL AS task_id, NULL AS task_path, NULL::int AS idx, NULL AS channel, NULL AS node,
+        chosen.fence, chosen.data, {REFS.format("chosen")} AS refs
+    UNION ALL
+    SELECT task_id, task_path, idx, channel, node, fence, data, {REFS.format("write")}
+    FROM consistency_pendingwrite AS write
+    WHERE thread_id = %(thread)s AND ns = chosen.ns AND checkpoint_id = chosen.checkpoint_id
+        AND fence <= %(as_of)s
+) AS part
+ORDER BY position, task_id IS NOT NULL, part.fence
+"""
+NEWEST = f"""
+WITH chosen AS (
+    SELECT *, row_number() OVER (ORDER BY fence DESC, checkpoint_id DESC) AS position
+    FROM consistency_checkpoint
+    WHERE thread_id = %(thread)s AND ns = %(ns)s
+        AND (fence, checkpoint_id) < (%(before_fence)s::bigint, %(before_id)s)
+    ORDER BY fence DESC, checkpoint_id DESC LIMIT %(limit)s
+) {WITH_WRITES}"""
+LINEAGE = f"""
+WITH RECURSIVE chosen AS (
+    SELECT *, 1 AS position FROM consistency_checkpoint
+    WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = %(checkpoint_id)s
+    UNION ALL
+    SELECT parent.*, position + 1 FROM chosen, LATERAL (
+        SELECT * FROM consistency_checkpoint
+        WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = chosen.parent_id OFFSET 0
+    ) AS parent
+    WHERE position < %(limit)s
+) {WITH_WRITES}"""
+NAMESPACES = "SELECT DISTINCT ns FROM consistency_checkpoint WHERE thread_id = %(thread)s"
+BLOB_TREES = f"""
+WITH RECURSIVE tree(digest) AS (
+    SELECT json_array_elements_text(%(roots)s::json)::uuid
+    UNION
+    SELECT child FROM tree, LATERAL (
+        SELECT unnest(refs) AS child FROM consistency_blob
+        WHERE thread_id = %(thread)s AND digest = tree.digest
+    ) AS children
+)
+SELECT uuid_send(tree.digest) AS digest, blob.data, {REFS.format("blob")} AS refs
+FROM tree, LATERAL (
+    SELECT data, refs FROM consistency_blob
+    WHERE thread_id = %(thread)s AND digest = tree.digest OFFSET 0
+) AS blob
+"""
+
+NO_LIMIT = 2**63 - 1
+
+
+class Write(NamedTuple):
+    # The first three fields are the order in which LangGraph applies writes.
+    task_path: str
+    task_id: str
+    idx: int
+    channel: str
+    node: str
+    pieces: Pieces
+
+
+@dataclass
+class Step:
+    """A stored checkpoint with what its tasks wrote."""
+
+    ns: str
+    fence: int
+    run_id: str
+    parent_id: str
+    record: Record
+    writes: list[Write] = field(default_factory=list)
+
+
+async def newest(
+    thread: int, ns: str, limit: int, before: Step | None = None, as_of: int = NO_LIMIT
+) -> list[Step]:
+    """`as_of` is a fence: later attempts' writes are left out."""
+    return _steps(
+        await postgres.fetch(
+            NEWEST,
+            thread=thread,
+            ns=ns,
+            limit=limit,
+            as_of=as_of,
+            before_fence=before.fence if before else min(as_of + 1, NO_LIMIT),
+            before_id=before.record.checkpoint_id if before else "",
+        )
+    )
+
+
+async def lineage(
+    thread: int, ns: str, checkpoint_id: str, limit: int = 1, as_of: int = NO_LIMIT
+) -> list[Step]:
+    """A checkpoint, then its parent, and so on."""
+    return _steps(
+        await postgres.fetch(
+            LINEAGE, thread=thread, ns=ns, checkpoint_id=checkpoint_id, limit=limit, as_of=as_of
+        )
+    )
+
+
+async def ancestors(thread: int, step: Step | None) -> AsyncIterator[Step]:
+    """The step's parent, then that one's, for as long as the caller goes on."""
+    size = 16
+    while step and step.parent_id:
+        page = await lineage(thread, step.ns, step.parent_id, size)
+        for ancestor in page:
+            yield ancestor
+        step = page[-1] if page else None
+        size = min(size * 4, 1024)
+
+
+async def namespaces(thread: int) -> list[str]:
+    return [row.ns for row in await postgres.fetch(NAMESPACES, thread=thread)]
+
+
+async def fetch_blobs(thread: int, values: Iterable[Pieces], blobs: dict[bytes, Pieces]) -> None:
+    """Add to `blobs` whatever `values` need and it lacks."""
+    roots = set()
+    seen = set()
+    unvisited = list(values)
+    while unvisited:
+        for piece in unvisited.pop():
+            if type(piece) is Digest and piece not in seen:
+                seen.add(piece)
+                if piece in blobs:
+                    unvisited.append(blobs[piece])
+                else:
+                    roots.add(piece)
+    if roots:
+        rows = await postgres.fetch(
+            BLOB_TREES, thread=thread, roots=json.dumps([digest.hex() for digest in roots])
+        )
+        blobs.update((row.digest, unpack(row.data, row.refs)[0]) for row in rows)
+
+
+def _steps(rows: list[Any]) -> list[Step]:
+    found: list[tuple[Step, dict[tuple[str, int], Write]]] = []
+    for row in rows:
+        if row.task_id is None:
+            record = Record.unpack(row.checkpoint_id, row.data, row.refs)
+            found.append((Step(row.ns, row.fence, row.run_id, row.parent_id, record), {}))
+            continue
+        writes = found[-1][1]
+        # Of a task's results the first stands; of its errors, questions and answers, the last.
+        if row.idx < 0 or (row.task_id, row.idx) not in writes:
+            (pieces,) = unpack(row.data, row.refs)
+            write = Write(row.task_path, row.task_id, row.idx, row.channel, row.node, pieces)
+            writes[row.task_id, row.idx] = write
+    for step, writes in found:
+        step.writes = sorted(writes.values())
+    return [step for step, _ in found]

@@ -1,0 +1,1 @@
+"""Postgres and Redis connections, and the event loops that they belong to."""

@@ -1,0 +1,157 @@
+"""The async connection pool behind the hot statements. Everything else uses the ORM."""
+
+import asyncio
+import logging
+import select
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import psycopg
+from django.db import connections
+from psycopg.rows import namedtuple_row
+from psycopg_pool import AsyncConnectionPool
+
+from consistency.connections.loops import per_loop
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Connection = psycopg.AsyncConnection[Any]
+
+POOL_SIZE = 5
+WAIT_FOR_CONNECTION = 3.0
+# Lost connection, read-only standby, idle timeout, deadlock, lack of resources, shutdown.
+PASSING_FAULTS = ("08", "25006", "25P03", "40", "53", "57")
+# A process that freezes inside a transaction must not keep a thread's row locked.
+BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'"
+# Prepared plans outlive the tiny tables that they were made for, so insist on indexes.
+# Plain index scans also clear away the dead entries that a queue leaves behind.
+TUNING = """
+SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off;
+SET plan_cache_mode = force_generic_plan
+"""
+
+_open_transaction: ContextVar[Connection | None] = ContextVar("transaction", default=None)
+_after_commit: ContextVar[list[Callable[[], object]]] = ContextVar("after_commit")
+
+
+class DatabaseDown(Exception):
+    """Postgres did not answer. A write that was under way may or may not have landed."""
+
+
+async def fetch(statement: str, /, **params: Any) -> list[Any]:
+    """Run one statement, in the open transaction if there is one, and return named tuples."""
+    if connection := _open_transaction.get():
+        return await _fetch(connection, statement, params)
+    async with _borrow() as connection:
+        return await _fetch(connection, statement, params)
+
+
+async def fetch_one(statement: str, /, **params: Any) -> Any:
+    rows = await fetch(statement, **params)
+    return rows[0] if rows else None
+
+
+@asynccontextmanager
+async def transaction() -> AsyncIterator[None]:
+    if _open_transaction.get():
+        yield
+        return
+    async with _borrow() as connection:
+        token = _open_transaction.set(connection)
+        _after_commit.set([])
+        try:
+            await connection.execute(BEGIN, prepare=False)
+            yield
+            await connection.commit()
+        except Exception:
+            if not connection.broken:
+                await connection.rollback()
+            raise
+        finally:
+            _open_transaction.reset(token)
+    for callback in _after_commit.get():
+        callback()
+
+
+def after_commit(callback: Callable[[], object]) -> None:
+    if _open_transaction.get():
+        _after_commit.get().append(callback)
+    else:
+        callback()
+
+
+async def until_it_answers(work: Callable[[], Awaitable[T]]) -> T:
+    """Repeat `work` through an outage. It must be safe to do twice."""
+    while True:
+        try:
+            return await work()
+        except DatabaseDown as error:
+            logger.warning("Waiting for Postgres: %s", error)
+            await asyncio.sleep(0.25)
+
+
+async def _fetch(connection: Connection, statement: str, params: dict[str, Any]) -> list[Any]:
+    cursor = await connection.execute(statement, params, binary=True)
+    return await cursor.fetchall() if cursor.rownumber is not None else []
+
+
+@asynccontextmanager
+async def _borrow() -> AsyncIterator[Connection]:
+    connections = pool()
+    try:
+        if connections.closed:
+            await connections.open()
+        connection = await connections.getconn()
+        while _was_hung_up_on(connection):
+            await connection.close()
+            await connections.putconn(connection)
+            connection = await connections.getconn()
+        try:
+            yield connection
+        finally:
+            await connections.putconn(connection)
+    except psycopg.Error as error:
+        is_lost = error.sqlstate is None and isinstance(error, psycopg.OperationalError)
+        if is_lost or (error.sqlstate or "").startswith(PASSING_FAULTS):
+            raise DatabaseDown(str(error).partition("\n")[0]) from error
+        raise
+
+
+def _was_hung_up_on(connection: Connection) -> bool:
+    """An idle connection has nothing to read, unless the server has said goodbye."""
+    watch = select.poll()
+    watch.register(connection.fileno(), select.POLLIN)
+    return bool(watch.poll(0))
+
+
+async def _configure(connection: Connection) -> None:
+    cursor = await connection.execute("SELECT pg_backend_pid() AS pid", prepare=False)
+    row: Any = await cursor.fetchone()
+    # A pooler such as PgBouncer announces a made-up process id, and keeps no session state.
+    if row.pid == connection.info.backend_pid:
+        await connection.execute(TUNING, prepare=False)
+        connection.prepare_threshold = 1
+
+
+@per_loop
+def pool() -> AsyncConnectionPool[Connection]:
+    params = connections["default"].get_connection_params()
+    del params["cursor_factory"], params["context"]
+    return AsyncConnectionPool(
+        kwargs={
+            **params,
+            "autocommit": True,
+            "prepare_threshold": None,
+            "row_factory": namedtuple_row,
+        },
+        configure=_configure,
+        min_size=1,
+        max_size=POOL_SIZE,
+        timeout=WAIT_FOR_CONNECTION,
+        # Give up early and start afresh on demand: the pool's own back-off grows to minutes.
+        reconnect_timeout=1,
+        open=False,
+    )

@@ -1,0 +1,1 @@
+"""Runs, from acceptance to their final status."""

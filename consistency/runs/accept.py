@@ -1,0 +1,123 @@
+"""Accepting a client's run. It is in Postgres before the client hears yes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from consistency.approvals.actions import open_actions, supersede_all
+from consistency.approvals.decisions import Reply, replies_to
+from consistency.approvals.models import Verdict
+from consistency.connections import postgres
+from consistency.refusals import Conflict, Forbidden, Stale
+from consistency.runs import status
+from consistency.runs.models import Priority, Stop
+from consistency.runs.rows import NewRun, RunRow, run_by_key
+from consistency.threads.models import ThreadStatus
+from consistency.threads.request_keys import RequestKey
+from consistency.threads.rows import ThreadRow, create_thread, find_thread
+from consistency.threads.state import revision_of
+
+OPEN_RUNS = """
+SELECT id FROM consistency_run WHERE thread_id = %(thread)s AND finished_at IS NULL AND NOT is_edit
+ORDER BY id LIMIT %(limit)s
+"""
+IS_EDIT = "SELECT FROM consistency_run WHERE id = %(run)s AND is_edit"
+
+# Not None, which is an answer like any other.
+NO_RESUME: Any = object()
+
+
+@dataclass(frozen=True)
+class Caller:
+    client: int
+    # How a decision names them.
+    name: str
+    may_answer: bool
+
+
+async def accept_run(
+    caller: Caller,
+    thread_id: str,
+    new: NewRun,
+    *,
+    resume: Any = NO_RESUME,
+    may_create_thread: bool = False,
+    if_match: list[str] | None = None,
+    key: RequestKey | None = None,
+) -> RunRow:
+    is_simple = resume is NO_RESUME and if_match is None and key is None
+    if is_simple and (run := await status.add_run_if_alone(caller.client, thread_id, new)):
+        return run
+    async with postgres.transaction():
+        if key and (earlier := await key.earlier_use()):
+            return await run_by_key(earlier.run_id)
+        if may_create_thread:
+            await create_thread(caller.client, thread_id, {}, exist_ok=True)
+        thread = await find_thread(caller.client, thread_id, lock=True)
+        if if_match is not None:
+            await _check_unchanged(thread, if_match)
+
+        replies = await _replies(caller, thread, new, resume)
+        for reply in replies:
+            reply.add_to(new.order)
+        is_paused = thread.status == ThreadStatus.INTERRUPTED
+        goes_ahead = bool(replies) or (is_paused and new.order.input is None)
+        has_made_way = await _apply_strategy(thread, new.strategy, goes_ahead)
+
+        priority = Priority.AHEAD if goes_ahead else Priority.QUEUED
+        run = await status.add_run(thread, new, priority)
+        for reply in replies:
+            await reply.record(run.id)
+        changes_state = new.order.input is not None or new.order.steers
+        if changes_state and (is_paused or has_made_way or replies):
+            await supersede_all(thread.id)
+        await status.advance(thread.id)
+        if key:
+            await key.record(thread.id, run.id)
+        return run
+
+
+async def refuse_during_edit(thread: ThreadRow) -> None:
+    """An edit may change what a question is about, so no answer is taken until it is done."""
+    if thread.head_run and await postgres.fetch(IS_EDIT, run=thread.head_run):
+        raise Conflict("The thread's state is being edited. Look at the question again.")
+
+
+async def _check_unchanged(thread: ThreadRow, revisions: list[str]) -> None:
+    if thread.status == ThreadStatus.BUSY:
+        raise Stale("If-Match failed: a run is changing this thread. Read its state again.")
+    if await revision_of(thread.id) not in revisions:
+        raise Stale("If-Match failed: the thread's state has changed. Read it again.")
+
+
+async def _replies(caller: Caller, thread: ThreadRow, new: NewRun, resume: Any) -> list[Reply]:
+    continues = new.order.input is None and new.order.edit is None
+    if resume is NO_RESUME and not (continues and thread.status == ThreadStatus.INTERRUPTED):
+        return []
+    actions = await open_actions(thread.id)
+    # Continuing at a static gate is answering it.
+    gates = [action for action in actions if action.question.is_gate]
+    if (resume is not NO_RESUME or gates) and not caller.may_answer:
+        raise Forbidden(
+            "Answering a question or passing a gate needs a key with the `answer` scope."
+        )
+    if resume is NO_RESUME:
+        return [Reply(gate, Verdict.ANSWERED, None, caller.name) for gate in gates]
+    await refuse_during_edit(thread)
+    return replies_to(actions, resume, caller.name)
+
+
+async def _apply_strategy(thread: ThreadRow, strategy: str, goes_ahead: bool) -> bool:
+    """Return whether other runs were stopped to make way."""
+    if strategy == "enqueue":
+        return False
+    if strategy == "reject":
+        is_busy = thread.status == ThreadStatus.BUSY
+        if is_busy or (
+            not goes_ahead and await postgres.fetch(OPEN_RUNS, thread=thread.id, limit=1)
+        ):
+            raise Conflict(f"Thread {thread.thread_id} is busy with another run.")
+        return False
+    open_runs = await postgres.fetch(OPEN_RUNS, thread=thread.id, limit=None)
+    for run in open_runs:
+        await status.stop_run(run.id, Stop(strategy))
+    return bool(open_runs)

@@ -1,0 +1,189 @@
+"""One attempt at a claimed run: lock the thread, run the graph, record how it ended."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any, Protocol, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.errors import GraphDrained
+from langgraph.runtime import RunControl
+from redis.exceptions import RedisError
+
+from consistency import payloads
+from consistency.connections import postgres, redis
+from consistency.locks.fence import FencedOut
+from consistency.locks.thread_lock import (
+    HeldLock,
+    LockLostError,
+    LockTimeoutError,
+    RedisThreadLock,
+)
+from consistency.runs import status
+from consistency.runs.claims import Claim
+from consistency.runs.events import EventWriter
+from consistency.runs.execution import Execution
+from consistency.runs.models import Attempt, RunStatus
+from consistency.runs.order import Order, Outcome, failure_of
+from consistency.runs.stream_modes import RunStream
+from consistency.threads.state import Graph
+
+logger = logging.getLogger(__name__)
+
+# Short, since a holder whose fence is current simply takes an expired lock again.
+LOCK_TTL = 5.0
+# How long a cancelled graph gets to unwind. After that the fence keeps it harmless.
+UNWIND_SECONDS = 2.0
+
+
+class Deployment(Protocol):
+    """What an attempt needs to know about its graph."""
+
+    @property
+    def assistant_id(self) -> str: ...
+
+    def for_run(
+        self, config: RunnableConfig, context: Any
+    ) -> AbstractAsyncContextManager[tuple[Graph, int]]:
+        """The graph and the id of its shape."""
+
+    def retry_delay(self, error: BaseException, failures: int) -> float | None:
+        """Seconds until the next try, or None if the run should fail."""
+
+
+def lock_token(worker: object, fence: int) -> str:
+    """Unique, and known to whoever has to free the lock of a dead worker."""
+    return f"{worker}:{fence}"
+
+
+class RunAttempt:
+    def __init__(self, claim: Claim, deployment: Deployment) -> None:
+        self.claim = claim
+        self.hold = claim.hold
+        self.deployment = deployment
+        self._control = RunControl()
+        self._is_halted = asyncio.get_running_loop().create_future()
+        self._is_resumable = False
+
+    def drain(self) -> None:
+        """Hand the run over at its next step boundary."""
+        self._control.request_drain()
+
+    def halt(self) -> None:
+        """Stop now. The run's row says whether that is a cancel, a timeout or a handover."""
+        self._control.request_drain()
+        if not self._is_halted.done():
+            self._is_halted.set_result(None)
+
+    async def run(self) -> None:
+        lock = RedisThreadLock(redis.client(), LOCK_TTL).acquire(
+            self.claim.thread,
+            timeout=LOCK_TTL + 1,
+            token=lock_token(self.claim.worker_id, self.claim.fence),
+            is_entitled=self.hold.is_current,
+        )
+        try:
+            async with lock as held:
+                await self._run_locked(held)
+        except (LockTimeoutError, RedisError) as error:
+            logger.warning("Run %s could not lock its thread: %s", self.claim.run_id, error)
+            await self._requeue(Attempt.Cause.HANDOVER)
+        except (LockLostError, FencedOut):
+            logger.warning("Run %s was taken from this worker.", self.claim.run_id)
+
+    async def give_up(self, error: Exception) -> None:
+        """Fail the run because its real outcome could not be recorded."""
+        outcome = Outcome(status=RunStatus.ERROR, failure=failure_of(error))
+        await status.finish(self.hold, self.claim.id, outcome)
+
+    async def _run_locked(self, lock: HeldLock) -> None:
+        claim = self.claim
+        stream = RunStream(EventWriter(claim.run_id, claim.fence, lock))
+        await stream.writer.emit("metadata", {"run_id": claim.run_id, "attempt": claim.attempt})
+        if claim.attempt > 1:
+            # The attempt before may have stored steps whose events it never published.
+            await stream.writer.emit("gap", {"reason": "restarted"})
+
+        work = asyncio.create_task(self._execute(stream))
+        try:
+            await asyncio.wait([work, self._is_halted], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            if not work.done():
+                work.cancel()
+                await asyncio.wait([work], timeout=UNWIND_SECONDS)
+        conclude = work.result() if work.done() and not work.cancelled() else None
+        await (conclude or partial(self._hand_over, stream))()
+
+    async def _execute(self, stream: RunStream) -> Callable[[], Awaitable[None]] | None:
+        """Return what remains to be done, which no halt may interrupt. None is a handover."""
+        execution = None
+        try:
+            order = Order.load(self.claim.work_order)
+            stream.modes, self._is_resumable = order.stream_modes, order.is_resumable
+            config = self._config(order)
+            async with self.deployment.for_run(config, order.context) as (graph, shape):
+                execution = Execution(
+                    self.claim, order, graph, shape, config, stream, self._control
+                )
+                return partial(self._finish, stream, await execution.run())
+        except (GraphDrained, postgres.DatabaseDown, FencedOut):
+            return None
+        except BaseException as error:
+            if cast(asyncio.Task[Any], asyncio.current_task()).cancelling():
+                return None
+            return partial(self._fail, stream, error, execution)
+
+    async def _fail(
+        self, stream: RunStream, error: BaseException, execution: Execution | None
+    ) -> None:
+        outcome = Outcome(status=RunStatus.ERROR, failure=failure_of(error))
+        logger.warning("Run %s raised %s.", self.claim.run_id, type(error).__name__)
+        if execution:
+            outcome.is_discarded = await postgres.until_it_answers(execution.has_spoilt_thread)
+        delay = self.deployment.retry_delay(error, self.claim.failures + 1)
+        if delay is None or outcome.is_discarded:
+            await self._finish(stream, outcome)
+        else:
+            await stream.writer.flush()
+            await self._requeue(Attempt.Cause.ERROR, outcome=outcome, delay=delay)
+
+    async def _hand_over(self, stream: RunStream) -> None:
+        await stream.writer.flush()
+        if ended := await self._requeue(Attempt.Cause.HANDOVER):
+            await self._publish_end(stream, ended)
+
+    async def _requeue(self, cause: Attempt.Cause, **details: Any) -> Outcome | None:
+        requeue = partial(status.requeue, self.hold, self.claim.id, cause, **details)
+        return await postgres.until_it_answers(requeue)
+
+    async def _finish(self, stream: RunStream, outcome: Outcome) -> None:
+        finish = partial(status.finish, self.hold, self.claim.id, outcome)
+        if recorded := await postgres.until_it_answers(finish):
+            await self._publish_end(stream, recorded)
+
+    async def _publish_end(self, stream: RunStream, outcome: Outcome) -> None:
+        if outcome.questions:
+            await stream.release_pause()
+        if failure := outcome.failure:
+            error = {"error": failure["error"], "message": failure["message"]}
+            await stream.writer.emit("error", error)
+        is_rollback = outcome.is_discarded and not outcome.failure
+        ending = "rollback" if is_rollback else outcome.status.value
+        await stream.writer.emit("end", {"run_id": self.claim.run_id, "status": ending})
+        await stream.writer.end(self._is_resumable)
+
+    def _config(self, order: Order) -> RunnableConfig:
+        claim = self.claim
+        ids = {
+            "run_id": str(claim.run_id),
+            "thread_id": claim.thread_id,
+            "graph_id": claim.graph_id,
+            "assistant_id": self.deployment.assistant_id,
+        }
+        config = order.config | {
+            "configurable": order.config.get("configurable", {}) | ids,
+            "metadata": order.config.get("metadata", {}) | payloads.load(claim.metadata) | ids,
+        }
+        return cast(RunnableConfig, config)

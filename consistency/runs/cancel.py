@@ -1,0 +1,30 @@
+"""Cancelling runs. A cancel is in Postgres before the caller hears yes."""
+
+from consistency.connections import postgres
+from consistency.runs import status
+from consistency.runs.models import Stop
+from consistency.runs.rows import RunRow
+from consistency.threads.rows import thread_by_key
+
+# Newest first, so that no run is started only to be cancelled.
+OPEN_RUNS = """
+SELECT id, thread_id AS thread FROM consistency_run
+WHERE finished_at IS NULL AND client_id = %(client)s AND NOT is_edit
+    AND status = ANY(%(statuses)s::text[]) AND thread_id = coalesce(%(thread)s, thread_id)
+ORDER BY id DESC
+"""
+
+
+async def cancel_run(run: RunRow, action: Stop) -> bool:
+    """Return False if it had already finished, in which case nothing changes."""
+    async with postgres.transaction():
+        await thread_by_key(run.thread, lock=True)
+        was_open = await status.stop_run(run.id, action)
+        if was_open:
+            await status.advance(run.thread)
+        return was_open
+
+
+async def cancel_all(client: int, statuses: list[str], action: Stop, thread: int | None) -> None:
+    for run in await postgres.fetch(OPEN_RUNS, client=client, statuses=statuses, thread=thread):
+        await cancel_run(run, action)

@@ -1,0 +1,118 @@
+"""Which ready runs a worker takes next."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from consistency.connections import postgres
+from consistency.locks.fence import Hold
+from consistency.runs import status
+from consistency.runs.models import SUSPECT_AFTER
+
+READY = f"ready_at IS NOT NULL AND crashes < {SUSPECT_AFTER}"
+IS_SERVED = """{0}.graph_id IN (SELECT json_object_keys(%(timeouts)s::json)) AND NOT EXISTS (
+    SELECT FROM consistency_graph WHERE graph_id = {0}.graph_id AND is_paused)"""
+
+# Skips from one client and graph to the next, so a backlog costs no more than its first rows.
+# The client with the fewest runs in progress goes first.
+FAIR_SHARE = f"""
+lane AS (
+    (SELECT client_id, graph_id FROM consistency_run WHERE {READY} ORDER BY 1, 2 LIMIT 1)
+    UNION ALL
+    SELECT next.* FROM lane, LATERAL (
+        SELECT client_id, graph_id FROM consistency_run
+        WHERE {READY} AND (client_id, graph_id) > (lane.client_id, lane.graph_id)
+        ORDER BY 1, 2 LIMIT 1
+    ) AS next
+), in_progress AS (
+    SELECT client_id, count(*) AS runs FROM consistency_run WHERE status = 'running' GROUP BY 1
+), candidate AS (
+    SELECT run.id, run.thread_id, lane.graph_id
+    FROM lane LEFT JOIN in_progress USING (client_id), LATERAL (
+        SELECT id, thread_id, ready_at FROM consistency_run
+        WHERE {READY} AND client_id = lane.client_id AND graph_id = lane.graph_id
+            AND ready_at <= now()
+        ORDER BY ready_at LIMIT %(most)s
+    ) AS run
+    WHERE {IS_SERVED.format("lane")}
+    ORDER BY coalesce(runs, 0) + row_number() OVER (PARTITION BY client_id ORDER BY ready_at),
+        ready_at
+    LIMIT %(most)s
+)"""
+SUSPECTS = f"""
+SELECT id, thread_id, graph_id, crashes, lone_crashes FROM consistency_run AS run
+WHERE ready_at <= now() AND crashes >= {SUSPECT_AFTER} AND {IS_SERVED.format("run")}
+"""
+CHOSEN = f"candidate AS ({SUSPECTS} AND id = ANY(%(only)s::bigint[]) LIMIT %(most)s)"
+
+# Workers take turns at a graph with a limit, so that two cannot both take its last place.
+TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtextextended('interlock:' || %(graph_id)s, 0))"
+RUNNING = """
+SELECT count(*) AS runs FROM consistency_run WHERE status = 'running' AND graph_id = %(graph_id)s
+"""
+
+
+class Limits(Protocol):
+    @property
+    def timeout(self) -> float: ...
+
+    @property
+    def concurrency(self) -> int | None: ...
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One attempt at a run."""
+
+    id: int
+    run_id: uuid.UUID
+    graph_id: str
+    attempt: int
+    failures: int
+    fence: int
+    worker_id: uuid.UUID
+    work_order: bytes
+    metadata: bytes
+    client_id: int
+    thread: int
+    thread_id: str
+    is_at_rest: bool
+
+    @property
+    def hold(self) -> Hold:
+        return Hold(self.thread, self.fence, str(self.run_id))
+
+
+async def claim_runs(
+    worker: uuid.UUID, graphs: Mapping[str, Limits], most: int, only: list[int] | None = None
+) -> list[Claim]:
+    """Take up to `most` runs. Suspects are taken only by naming them in `only`."""
+
+    async def take(names: list[str], most: int) -> list[Claim]:
+        if not names or most <= 0:
+            return []
+        params = {"worker": worker, "timeouts": _timeouts(graphs, names), "most": most}
+        started = await status.start_runs(CHOSEN if only else FAIR_SHARE, only=only, **params)
+        return [Claim(**row._asdict()) for row in started]
+
+    claims: list[Claim] = []
+    for name, limits in graphs.items():
+        if limits.concurrency:
+            async with postgres.transaction():
+                await postgres.fetch(TAKE_TURN, graph_id=name)
+                running = await postgres.fetch_one(RUNNING, graph_id=name)
+                claims += await take(
+                    [name], min(most - len(claims), limits.concurrency - running.runs)
+                )
+    unlimited = [name for name, limits in graphs.items() if not limits.concurrency]
+    return claims + await take(unlimited, most - len(claims))
+
+
+async def waiting_suspects(graphs: Mapping[str, Limits]) -> list[Any]:
+    return await postgres.fetch(SUSPECTS, timeouts=_timeouts(graphs, list(graphs)))
+
+
+def _timeouts(graphs: Mapping[str, Limits], names: list[str]) -> str:
+    return json.dumps({name: graphs[name].timeout for name in names})

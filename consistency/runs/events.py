@@ -1,0 +1,147 @@
+"""Publishing a run's live events: a Redis stream per run, and one channel that says which moved."""
+
+import asyncio
+import contextlib
+import uuid
+from collections import deque
+from typing import Any, NamedTuple
+
+import ormsgpack
+from redis.exceptions import RedisError
+
+from consistency.connections import redis
+from consistency.connections.batching import Batcher
+from consistency.connections.loops import per_loop, spawn
+from consistency.locks.thread_lock import HeldLock
+from consistency.values.errors import UnstorableValue
+from consistency.values.jsonform import to_json
+
+NOTICES = "interlock:runs"
+MOVED, ENDED = "+", "!"
+# Events wait this long for company, which saves most of the round trips.
+LINGER = 0.01
+MOST_UNSENT_BYTES = 4 * 2**20
+MOST_KEPT_BYTES = 32 * 2**20
+KEEP_WHILE_RUNNING, KEEP_IF_RESUMABLE, KEEP_OTHERWISE = 3600, 120, 15
+
+# A worker that has lost the lock adds nothing. XADD refuses an id twice, so resending is safe.
+PUBLISH = """
+local results, notices = {}, {}
+for i, chunk in ipairs(cmsgpack.unpack(ARGV[2])) do
+    local token, id, oldest, keep, notice = unpack(chunk)
+    results[i] = redis.call('GET', KEYS[2 * i - 1]) == token and 1 or 0
+    if results[i] == 1 then
+        redis.pcall('XADD', KEYS[2 * i], 'MINID', oldest, id, 'events', ARGV[2 + i])
+        redis.call('EXPIRE', KEYS[2 * i], keep)
+        table.insert(notices, notice)
+    end
+end
+redis.call('PUBLISH', ARGV[1], table.concat(notices, ' '))
+return results
+"""
+
+
+def stream_key(run_id: uuid.UUID) -> str:
+    return f"interlock:events:{run_id}"
+
+
+def worker_channel(worker: uuid.UUID) -> str:
+    return f"interlock:worker:{worker}"
+
+
+def announce_end(run_id: uuid.UUID) -> None:
+    _publish_soon(NOTICES, f"{ENDED}{run_id}")
+
+
+def nudge_worker(worker: uuid.UUID) -> None:
+    """Have the worker look at its runs now, not at its next heartbeat."""
+    _publish_soon(worker_channel(worker), "look")
+
+
+def _publish_soon(channel: str, message: str) -> None:
+    async def publish() -> None:
+        with contextlib.suppress(RedisError):  # The listener also asks Postgres now and then.
+            await redis.client().publish(channel, message)
+
+    spawn(publish())
+
+
+class Chunk(NamedTuple):
+    keys: tuple[str, str]
+    details: tuple[str, str, str, int, str]
+    events: bytes
+
+
+class EventWriter:
+    """Numbers an attempt's events from 1, so that a reader can tell when some are missing."""
+
+    def __init__(self, run_id: uuid.UUID, fence: int, lock: HeldLock) -> None:
+        self._run_id, self._fence, self._lock = run_id, fence, lock
+        self._unsent: list[tuple[str, bytes]] = []
+        self._unsent_bytes = 0
+        self._count = 0
+        self._kept: deque[tuple[str, int]] = deque()
+        self._kept_bytes = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._sending = asyncio.Lock()
+
+    async def emit(self, name: str, data: Any) -> None:
+        try:
+            encoded = to_json(data)
+        except UnstorableValue as error:
+            gap = {"reason": "unsendable", "mode": name, "message": str(error)}
+            name, encoded = "gap", to_json(gap)
+        self._unsent.append((name, encoded))
+        self._unsent_bytes += len(encoded)
+        if self._unsent_bytes > MOST_UNSENT_BYTES:
+            await self.flush()
+        elif self._timer is None:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(LINGER, lambda: spawn(self.flush()))
+
+    async def end(self, is_resumable: bool) -> None:
+        if not await self.flush(ENDED, KEEP_IF_RESUMABLE if is_resumable else KEEP_OTHERWISE):
+            announce_end(self._run_id)
+
+    async def flush(self, notice: str = MOVED, keep: int = KEEP_WHILE_RUNNING) -> bool:
+        """Events that Redis does not take are dropped: the run matters more than its stream."""
+        async with self._sending:
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+            if not self._unsent:
+                return False
+            chunk = self._take_chunk(notice, keep)
+            with contextlib.suppress(RedisError):
+                if await _batcher().submit(chunk):
+                    return True
+                # Redis may have been emptied, in which case the lock is still ours to take.
+                return await self._lock.renew() and await _batcher().submit(chunk)
+            return False
+
+    def _take_chunk(self, notice: str, keep: int) -> Chunk:
+        events = ormsgpack.packb(self._unsent)
+        self._count += len(self._unsent)
+        self._unsent, self._unsent_bytes = [], 0
+        entry_id = f"{self._fence}-{self._count}"
+        self._kept.append((entry_id, len(events)))
+        self._kept_bytes += len(events)
+        oldest = "0"
+        while self._kept_bytes > MOST_KEPT_BYTES and len(self._kept) > 1:
+            self._kept_bytes -= self._kept.popleft()[1]
+            oldest = self._kept[0][0]
+        details = (self._lock.token, entry_id, oldest, keep, f"{notice}{self._run_id}")
+        return Chunk((self._lock.key, stream_key(self._run_id)), details, events)
+
+
+async def _send(chunks: list[Chunk]) -> list[bool]:
+    keys = [key for chunk in chunks for key in chunk.keys]
+    details = ormsgpack.packb([chunk.details for chunk in chunks])
+    events = [chunk.events for chunk in chunks]
+    results = await redis.client().eval(PUBLISH, len(keys), *keys, NOTICES, details, *events)
+    return [bool(result) for result in results]
+
+
+@per_loop
+def _batcher() -> Batcher[Chunk, bool]:
+    return Batcher(_send)

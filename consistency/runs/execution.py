@@ -1,0 +1,218 @@
+"""Carrying out an order on a graph, such that a second attempt applies nothing twice."""
+
+import asyncio
+import contextlib
+from collections.abc import Collection
+from typing import Any, cast
+
+from langchain_core.callbacks import AsyncCallbackHandler
+from langchain_core.runnables import RunnableConfig
+from langgraph.errors import GraphInterrupt
+from langgraph.graph import END
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.pregel import Pregel
+from langgraph.runtime import RunControl
+from langgraph.types import Command
+
+from consistency.approvals.actions import open_actions
+from consistency.approvals.pauses import PausingSaver
+from consistency.checkpoints.saver import finished_node
+from consistency.connections import postgres
+from consistency.langgraph_private import (
+    CONFIG_KEY_CHECKPOINTER,
+    CONFIG_KEY_NODE_FINISHED,
+    NULL_TASK_ID,
+)
+from consistency.runs.claims import Claim
+from consistency.runs.loose_ends import with_open_calls_answered
+from consistency.runs.models import RunStatus
+from consistency.runs.order import Edit, Order, Outcome
+from consistency.runs.stream_modes import RunStream
+from consistency.threads.state import Graph, ThreadState
+
+PROGRESS = f"""
+SELECT coalesce(bool_or(source <> 'update'), false) AS has_stepped,
+    coalesce(bool_or(source = 'update'), false) AS has_updated,
+    EXISTS (
+        SELECT FROM consistency_pendingwrite WHERE thread_id = %(thread)s AND ns = ''
+            AND task_id = '{NULL_TASK_ID}' AND run_id = ANY(%(runs)s::text[])
+    ) AS has_commanded
+FROM consistency_checkpoint
+WHERE thread_id = %(thread)s AND ns = '' AND run_id = ANY(%(runs)s::text[])
+"""
+
+
+class Execution:
+    def __init__(
+        self,
+        claim: Claim,
+        order: Order,
+        graph: Graph,
+        shape: int,
+        config: RunnableConfig,
+        stream: RunStream,
+        control: RunControl,
+    ) -> None:
+        self.claim, self.order, self.graph = claim, order, graph
+        self.stream, self.control = stream, control
+        self.own_runs = [*order.earlier_runs, str(claim.run_id)]
+        self.saver = PausingSaver(claim.thread_id, claim.hold, shape, self.own_runs)
+        self.state = ThreadState(graph, claim.thread, claim.thread_id)
+        hooks = {CONFIG_KEY_CHECKPOINTER: self.saver, CONFIG_KEY_NODE_FINISHED: finished_node.set}
+        self.config = cast(
+            RunnableConfig, {**config, "configurable": config["configurable"] | hooks}
+        )
+        if not isinstance(graph, CompiledStateGraph):
+            self.config["callbacks"] = [DurableFirst(self.saver)]
+
+    async def run(self) -> Outcome:
+        order = self.order
+        is_repeat = self.claim.attempt > 1 or bool(order.earlier_runs)
+        done = await self._progress() if is_repeat else None
+        if order.edit:
+            return await self._edit(order.edit, is_applied=bool(done and done.has_updated))
+        if order.end_turn is not None:
+            if not (done and done.has_updated):
+                await self.saver.write_fields(self.config, order.end_turn)
+                await self._update(None, END)
+            return await self._standing()
+
+        for gate in order.passes:
+            await self.saver.pass_gate(gate)
+        if order.input is not None and not (done and done.has_stepped):
+            return await self._stream(await self._new_turn(order.input), is_new_turn=True)
+        answers = {
+            answer["interrupt_id"]: answer["value"]
+            for answer in order.answers
+            if not is_repeat or await self.saver.is_unused(answer)
+        }
+        # Always by id: a bare answer goes to whichever question comes next.
+        command: Command[Any] = Command(resume=answers or None)
+        if order.steers and not (done and (done.has_commanded or done.has_stepped)):
+            command = Command(resume=answers or None, update=order.update, goto=order.goto)
+        return await self._stream(command if command != Command() else None)
+
+    async def has_spoilt_thread(self) -> bool:
+        """After an error: whether the client's own change is what the graph cannot take.
+
+        LangGraph stores such a change first, and would trip over it on every later run.
+        """
+        if self.order.edit or not self.order.steers:
+            return self.order.edit is not None
+        head = await self.state.reader.find_step(self.config)
+        try:
+            if head:
+                await self.state.at(head.record.checkpoint_id)
+        except postgres.DatabaseDown:
+            raise
+        except Exception:
+            return True
+        return False
+
+    async def _progress(self) -> Any:
+        return await postgres.fetch_one(PROGRESS, thread=self.claim.thread, runs=self.own_runs)
+
+    async def _new_turn(self, new_input: Any) -> Any:
+        if self.claim.is_at_rest:
+            return new_input
+        snapshot = await self.state.current()
+        if len(snapshot.next) < len(snapshot.tasks):
+            # LangGraph would discard what the finished tasks of the unfinished step wrote.
+            await self._update(None, END)
+        return with_open_calls_answered(self.graph, snapshot.values, new_input)
+
+    async def _edit(self, edit: Edit, *, is_applied: bool) -> Outcome:
+        waiting = [action.question for action in await open_actions(self.claim.thread)]
+        if not is_applied:
+            await self._update(edit["values"], edit["as_node"])
+        snapshot = await self.state.current()
+        if not waiting:
+            at_rest = not snapshot.next
+            return Outcome(status=RunStatus.SUCCESS, is_at_rest=at_rest, values=snapshot.values)
+        askers = {each.nodes[0] for each in waiting if each.place and not each.place["ns"]}
+        has_stepped = is_applied and (await self._progress()).has_stepped
+        if snapshot.next and askers.issuperset(snapshot.next) and not has_stepped:
+            # Only the nodes themselves can put their questions in terms of the new state.
+            self.order.interrupt_after = "*"
+            return await self._stream(None)
+        return await self._standing()
+
+    async def _update(self, values: Any, as_node: str | None) -> None:
+        # Without the run's id, or LangGraph would take the run's input as already applied.
+        place = {"thread_id": self.claim.thread_id, CONFIG_KEY_CHECKPOINTER: self.saver}
+        user = self.order.config.get("configurable", {})
+        await self.graph.aupdate_state({"configurable": user | place}, values, as_node)
+
+    async def _stream(self, graph_input: Any, *, is_new_turn: bool = False) -> Outcome:
+        order, graph = self.order, self.graph
+        self.saver.gates_after = self._gates_after(is_new_turn)
+        chunks = graph.astream(
+            graph_input,
+            self.config,
+            context=order.context,
+            stream_mode=self.stream.graph_modes,
+            subgraphs=order.stream_subgraphs,
+            interrupt_before=cast(Any, order.interrupt_before),
+            interrupt_after=cast(Any, order.interrupt_after),
+            durability="sync",
+            control=self.control,
+        )
+        try:
+            async with contextlib.aclosing(cast(Any, chunks)):
+                async for chunk in chunks:
+                    parts = chunk if order.stream_subgraphs else ((), *chunk)
+                    await self.stream.add(graph, *parts)
+        except GraphInterrupt:
+            self.stream.has_paused = True  # The saver found a gate shut.
+        finally:
+            self.saver.gates_after = None
+        await self.saver.settle()
+        if self.stream.has_paused:
+            return await self._standing()
+        values = self.stream.values
+        return Outcome(status=RunStatus.SUCCESS, questions=[], is_at_rest=True, values=values)
+
+    async def _standing(self) -> Outcome:
+        """The outcome of a graph that has stopped, judged from its stored state."""
+        snapshot = await self.state.current(subgraphs=True)
+        outcome = Outcome(
+            status=RunStatus.SUCCESS,
+            questions=self.saver.questions(snapshot),
+            values=snapshot.values,
+        )
+        if outcome.questions:
+            self.stream.hold_pause(self.graph, snapshot.values, outcome.interrupts)
+        return outcome
+
+    def _gates_after(self, is_new_turn: bool) -> dict[str, Collection[str]]:
+        gates: dict[str, Collection[str]] = {
+            path: subgraph.interrupt_after_nodes
+            for path, subgraph in self.graph.get_subgraphs(recurse=True)
+            if isinstance(subgraph, Pregel)
+        }
+        if not is_new_turn:
+            gates[""] = self.order.interrupt_after or self.graph.interrupt_after_nodes
+        return gates
+
+
+class DurableFirst(AsyncCallbackHandler):
+    """Holds each task of a functional graph until all earlier work is stored under the fence.
+
+    LangGraph waits like this between a StateGraph's steps, but not between such tasks.
+    """
+
+    raise_error = True
+    run_inline = True
+    ignore_llm = ignore_chat_model = ignore_retriever = ignore_agent = True
+
+    def __init__(self, saver: PausingSaver) -> None:
+        self.saver = saver
+        self.loop = asyncio.get_running_loop()
+
+    @property
+    def ignore_chain(self) -> bool:
+        # Tasks start on the run's loop. Anything else is a runnable inside a sync task.
+        return asyncio._get_running_loop() is not self.loop
+
+    async def on_chain_start(self, *args: Any, **kwargs: Any) -> None:
+        await self.saver.settle()

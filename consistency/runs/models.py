@@ -1,0 +1,160 @@
+from django.contrib.postgres.fields import ArrayField
+from django.db import models
+from django.db.models import F, Q
+from django.db.models.functions import Now
+
+# Crashes after which a run is suspected of causing them, and is kept from the main processes.
+SUSPECT_AFTER = 2
+
+
+class RunStatus(models.TextChoices):
+    PENDING = "pending"
+    RUNNING = "running"
+    SUCCESS = "success"  # The graph ended, or paused at a question.
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    INTERRUPTED = "interrupted"  # Cancelled.
+
+
+class Priority(models.IntegerChoices):
+    """A thread's runs go in this order, highest first, and then as they came due."""
+
+    QUEUED = 0  # Waits while a question is open.
+    AHEAD = 1  # Answers, edits or retries.
+    STARTED = 2
+
+
+class Stop(models.TextChoices):
+    """Why a run has been told to stop."""
+
+    INTERRUPT = "interrupt"
+    ROLLBACK = "rollback"
+    TIMEOUT = "timeout"
+
+
+class Graph(models.Model):
+    """What an admin can change about a deployed graph while it runs."""
+
+    graph_id = models.TextField(primary_key=True)
+    is_paused = models.BooleanField(db_default=False)
+
+    def __str__(self) -> str:
+        return self.graph_id
+
+
+class Worker(models.Model):
+    id = models.UUIDField(primary_key=True)
+    host = models.TextField()
+    pid = models.IntegerField()
+    graphs = ArrayField(models.TextField())
+    # A spare process runs only runs that are suspected of killing their worker.
+    is_spare = models.BooleanField()
+    is_consuming = models.BooleanField()
+    started_at = models.DateTimeField(db_default=Now())
+    heartbeat_at = models.DateTimeField(db_default=Now())
+
+
+class Run(models.Model):
+    """Only `status.py` writes its status."""
+
+    run_id = models.UUIDField(unique=True)
+    thread = models.ForeignKey("Thread", models.CASCADE, db_index=False)
+    # A copy of the thread's, so that one index can share the workers out among clients.
+    client = models.ForeignKey("Client", models.DO_NOTHING, db_constraint=False, db_index=False)
+    graph_id = models.TextField()
+    status = models.TextField(choices=RunStatus, db_default=RunStatus.PENDING)
+    multitask_strategy = models.TextField()
+    metadata = models.BinaryField()
+    searchable_metadata = models.JSONField()
+    order = models.BinaryField(db_column="work_order")
+    # A state edit waits its turn like a run, but clients do not see it as one.
+    is_edit = models.BooleanField()
+
+    priority = models.SmallIntegerField(choices=Priority)
+    due_at = models.DateTimeField()
+    # Set while it is pending and first in its thread: from then on any worker may claim it.
+    ready_at = models.DateTimeField(null=True)
+
+    attempt = models.IntegerField(db_default=0)
+    # Attempts that raised an error listed for retry.
+    failures = models.IntegerField(db_default=0)
+    # Workers that died under it since its last checkpoint, and those that it had to itself.
+    crashes = models.IntegerField(db_default=0)
+    lone_crashes = models.IntegerField(db_default=0)
+    worker_id = models.UUIDField(null=True)
+    fence = models.BigIntegerField(null=True)
+    stop = models.TextField(choices=Stop, db_default="")
+    # When it times out or, once told to stop, when it is fenced out.
+    deadline = models.DateTimeField(null=True)
+
+    # Its error or questions. State is never copied here: it is read as of `fence`.
+    outcome = models.BinaryField(null=True)
+    error_class = models.TextField(db_default="")
+
+    created_at = models.DateTimeField(db_default=Now())
+    updated_at = models.DateTimeField(db_default=Now())
+    started_at = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField(null=True)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["thread", "id"], name="runs_of_thread"),
+            models.Index(
+                F("thread"),
+                F("priority").desc(),
+                F("due_at"),
+                F("id"),
+                condition=Q(finished_at=None),
+                name="open_runs_in_order",
+            ),
+            models.Index(
+                fields=["client", "graph_id", "ready_at"],
+                condition=Q(ready_at__isnull=False, crashes__lt=SUSPECT_AFTER),
+                name="ready_runs",
+            ),
+            models.Index(
+                fields=["crashes"],
+                condition=Q(ready_at__isnull=False, crashes__gte=SUSPECT_AFTER),
+                name="suspect_runs",
+            ),
+        ]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["thread"], condition=Q(status="running"), name="one_running_run_per_thread"
+            ),
+            models.CheckConstraint(
+                condition=Q(status="pending", finished_at=None)
+                | Q(
+                    status="running",
+                    finished_at=None,
+                    ready_at=None,
+                    worker_id__isnull=False,
+                    fence__isnull=False,
+                )
+                | Q(
+                    status__in=["success", "error", "timeout", "interrupted"],
+                    finished_at__isnull=False,
+                    ready_at=None,
+                ),
+                name="run_fits_its_status",
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return str(self.run_id)
+
+
+class Attempt(models.Model):
+    """An attempt that did not end its run."""
+
+    class Cause(models.TextChoices):
+        CRASH = "crash"  # Its worker died or fell silent.
+        HANDOVER = "handover"  # Its worker was shutting down, or could not start it.
+        ERROR = "error"  # It raised an error listed for retry.
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="earlier_attempts")
+    number = models.IntegerField()
+    worker_id = models.UUIDField()
+    cause = models.TextField(choices=Cause)
+    outcome = models.BinaryField(null=True)
+    ended_at = models.DateTimeField(db_default=Now())

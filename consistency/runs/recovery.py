@@ -1,0 +1,110 @@
+"""Taking runs from dead workers, and enforcing deadlines. Every worker does this for all."""
+
+import contextlib
+import logging
+from typing import Any
+
+from redis.exceptions import RedisError
+
+from consistency.connections import postgres, redis
+from consistency.locks.fence import Hold
+from consistency.locks.thread_lock import RedisThreadLock
+from consistency.runs import events, status
+from consistency.runs.attempt import lock_token
+from consistency.runs.models import Attempt, Stop
+from consistency.runs.order import Outcome
+from consistency.threads.rows import thread_by_key
+
+logger = logging.getLogger(__name__)
+
+# A dead process drops its Redis connection at once, so it gets only a few missed heartbeats. One
+# that is connected but silent may be frozen or holding the interpreter lock, and gets the lease.
+QUIET_IF_DISCONNECTED = 1.5
+LEASE = 20.0
+MOST_LONE_CRASHES = 2
+
+TROUBLED = """
+SELECT run.id, run.run_id, run.thread_id AS thread, run.fence, run.worker_id, run.stop,
+    run.attempt, run.crashes, run.lone_crashes, run.deadline < now() AS is_overdue, silence,
+    worker.is_spare AND count(*) OVER (PARTITION BY run.worker_id) = 1 AS is_alone,
+    EXISTS (
+        SELECT FROM consistency_checkpoint WHERE thread_id = run.thread_id AND ns = ''
+            AND fence = run.fence AND source = 'loop'
+    ) AS has_progressed
+FROM consistency_run AS run LEFT JOIN consistency_worker AS worker ON worker.id = run.worker_id,
+LATERAL (
+    -- No one could beat while Postgres was down.
+    SELECT extract(epoch FROM now() - greatest(heartbeat_at, pg_postmaster_start_time()))::float
+        AS silence
+) AS measured
+WHERE run.status = 'running' AND (silence > %(quiet)s OR run.deadline < now())
+"""
+
+
+class Sweeper:
+    def __init__(self) -> None:
+        self._disconnected: set[Any] = set()
+
+    async def sweep(self, calm_for: float) -> None:
+        """`calm_for` is how long the caller has reached both servers without trouble.
+
+        A silence that began during an outage says nothing about the worker.
+        """
+        runs = await postgres.fetch(TROUBLED, quiet=QUIET_IF_DISCONNECTED)
+        disconnected = await _disconnected({run.worker_id for run in runs})
+        # Seen twice, since a live worker is without a connection while it reconnects.
+        gone, self._disconnected = disconnected & self._disconnected, disconnected
+        for run in runs:
+            patience = QUIET_IF_DISCONNECTED if run.worker_id in gone else LEASE
+            if min(run.silence, calm_for) > patience:
+                await _take_from_dead_worker(run)
+            elif run.is_overdue and not run.stop:
+                await _time_out(run)
+            elif run.is_overdue:
+                await _fence_out(run, Attempt.Cause.HANDOVER)
+
+
+async def _disconnected(workers: set[Any]) -> set[Any]:
+    if workers:
+        with contextlib.suppress(RedisError):
+            counts = await redis.client().pubsub_numsub(*map(events.worker_channel, workers))
+            return {worker for worker, (_, count) in zip(workers, counts, strict=True) if not count}
+    return set()
+
+
+async def _take_from_dead_worker(run: Any) -> None:
+    logger.warning("Worker %s is gone; recovering run %s.", run.worker_id, run.run_id)
+    crashes = 1 if run.has_progressed else run.crashes + 1
+    lone_crashes = 0 if run.has_progressed else run.lone_crashes + bool(run.is_alone)
+    if lone_crashes < MOST_LONE_CRASHES:
+        await _fence_out(run, Attempt.Cause.CRASH, crashes=crashes, lone_crashes=lone_crashes)
+        return
+    outcome = Outcome.failed(
+        "WorkerCrashed",
+        f"The worker died {crashes} times at the same step of this run, the last {lone_crashes} "
+        "times running nothing else. Look for a node that exits, crashes or exhausts memory.",
+    )
+    if await status.finish(Hold(run.thread, run.fence), run.id, outcome):
+        events.announce_end(run.run_id)
+    await _free_lock(run)
+
+
+async def _time_out(run: Any) -> None:
+    async with postgres.transaction():
+        thread = await thread_by_key(run.thread, lock=True)
+        if thread and thread.fence == run.fence:
+            await status.stop_run(run.id, Stop.TIMEOUT)
+            await status.advance(run.thread)
+
+
+async def _fence_out(run: Any, cause: Attempt.Cause, **counts: Any) -> None:
+    if await status.requeue(Hold(run.thread, run.fence), run.id, cause, **counts):
+        events.announce_end(run.run_id)
+    await _free_lock(run)
+
+
+async def _free_lock(run: Any) -> None:
+    with contextlib.suppress(RedisError):  # It expires by itself.
+        await RedisThreadLock(redis.client()).release(
+            run.thread, lock_token(run.worker_id, run.fence)
+        )

@@ -1,0 +1,43 @@
+"""Restarting a failed run from its last good step."""
+
+from dataclasses import replace
+
+from consistency import payloads
+from consistency.connections import postgres
+from consistency.refusals import Conflict
+from consistency.runs import status
+from consistency.runs.models import Priority, RunStatus
+from consistency.runs.order import Order
+from consistency.runs.rows import NewRun, RunRow, run_by_key
+from consistency.threads.request_keys import RequestKey
+from consistency.threads.rows import thread_by_key
+
+IS_AHEAD = "SELECT FROM consistency_run WHERE id = %(run)s AND priority > 0"
+
+
+async def retry_run(run: int, key: RequestKey | None = None) -> RunRow:
+    """Queue a new run that carries on the failed one's order, ahead of any that wait."""
+    async with postgres.transaction():
+        if key and (earlier := await key.earlier_use()):
+            return await run_by_key(earlier.run_id)
+        failed = await run_by_key(run)
+        if failed.status not in (RunStatus.ERROR, RunStatus.TIMEOUT) or failed.is_edit:
+            raise Conflict(
+                f"Only a failed run can be retried; this one's status is {failed.status}."
+            )
+        thread = await thread_by_key(failed.thread, lock=True)
+        if thread.last_run != run or await postgres.fetch(IS_AHEAD, run=thread.head_run):
+            raise Conflict(
+                "The thread has moved on since this run failed, so it cannot be retried."
+            )
+
+        order = Order.load(failed.work_order)
+        order = replace(order, earlier_runs=[*order.earlier_runs, str(failed.run_id)])
+        metadata = payloads.load(failed.metadata) | {"retry_of": str(failed.run_id)}
+        retry = await status.add_run(
+            thread, NewRun(failed.graph_id, order, metadata), Priority.AHEAD
+        )
+        await status.advance(thread.id)
+        if key:
+            await key.record(thread.id, retry.id)
+        return retry

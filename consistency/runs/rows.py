@@ -1,0 +1,48 @@
+"""Finding runs."""
+
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from consistency.connections import postgres
+from consistency.refusals import NotFound
+from consistency.runs.order import Order
+
+COLUMNS = """run.id, run.run_id, run.thread_id AS thread, run.graph_id, run.status, run.metadata,
+    run.multitask_strategy, run.attempt, run.fence, run.worker_id, run.stop, run.outcome,
+    run.is_edit, run.created_at, run.updated_at, run.finished_at"""
+BY_KEY = f"SELECT {COLUMNS}, run.work_order FROM consistency_run AS run WHERE id = %(run)s"
+# To clients, a run that was rolled back has been deleted.
+OF_THREAD = """
+FROM consistency_run AS run
+WHERE thread_id = %(thread)s AND NOT is_edit AND (stop <> 'rollback' OR finished_at IS NULL)
+"""
+BY_ID = f"SELECT {COLUMNS}, run.work_order {OF_THREAD} AND run_id = %(run_id)s"
+PAGE = f"""SELECT {COLUMNS} {OF_THREAD} AND status = coalesce(%(status)s, status)
+ORDER BY id DESC LIMIT %(limit)s OFFSET %(offset)s"""
+
+# A row with `COLUMNS` as attributes and, when looked up singly, its `work_order`.
+RunRow = Any
+
+
+@dataclass(frozen=True)
+class NewRun:
+    graph_id: str
+    order: Order
+    metadata: dict[str, Any] = field(default_factory=dict)
+    strategy: str = "enqueue"
+    delay: float = 0
+
+
+async def run_by_key(run: int) -> RunRow:
+    return await postgres.fetch_one(BY_KEY, run=run)
+
+
+async def find_run(thread: int, run_id: uuid.UUID) -> RunRow:
+    if run := await postgres.fetch_one(BY_ID, thread=thread, run_id=run_id):
+        return run
+    raise NotFound(f"Run {run_id} not found.")
+
+
+async def list_runs(thread: int, status: str | None, limit: int, offset: int) -> list[RunRow]:
+    return await postgres.fetch(PAGE, thread=thread, status=status, limit=limit, offset=offset)

@@ -1,0 +1,287 @@
+"""The one place that changes a run's status, and with it the thread's.
+
+A run alone on its thread is added, claimed and finished in one statement each. Anything more
+involved locks the thread's row, makes its changes, and ends with `advance`.
+"""
+
+import uuid
+from typing import Any
+
+from consistency import payloads
+from consistency.approvals import actions
+from consistency.checkpoints import upkeep
+from consistency.connections import postgres
+from consistency.locks.fence import Hold
+from consistency.runs import events, rows
+from consistency.runs.models import Attempt, Priority, RunStatus, Stop
+from consistency.runs.order import Outcome
+from consistency.runs.rows import NewRun, RunRow
+from consistency.runs.signals import run_ready
+from consistency.threads.rows import ThreadRow, thread_by_key
+from consistency.threads.searchable import searchable
+
+INSERT = f"""
+INSERT INTO consistency_run AS run (id, thread_id, client_id, ready_at, due_at, run_id, graph_id,
+    multitask_strategy, metadata, searchable_metadata, work_order, is_edit, priority)
+SELECT slot.run, slot.thread, %(client)s, CASE WHEN slot.is_first THEN due_at END, due_at,
+    %(run_id)s, %(graph_id)s, %(strategy)s, %(metadata)s, %(searchable)s::jsonb, %(order)s,
+    %(is_edit)s, %(priority)s
+FROM slot, LATERAL (SELECT clock_timestamp() + make_interval(secs => %(delay)s) AS due_at) AS due
+RETURNING {rows.COLUMNS}
+"""
+ADD_ALONE = f"""
+WITH slot AS (
+    UPDATE consistency_thread
+    SET status = 'busy', head_run = nextval('consistency_run_id_seq'), updated_at = now()
+    WHERE client_id = %(client)s AND thread_id = %(thread_id)s AND status IN ('idle', 'error')
+    RETURNING id AS thread, head_run AS run, true AS is_first
+) {INSERT}"""
+ADD = f"""
+WITH slot AS (
+    SELECT %(thread)s::bigint AS thread, nextval('consistency_run_id_seq') AS run, false AS is_first
+) {INSERT}"""
+
+# `{candidates}` selects run `id`s. A thread whose row is locked is left for whoever holds it.
+START = """
+WITH RECURSIVE {candidates}, free AS MATERIALIZED (
+    SELECT candidate.id AS run, candidate.graph_id, thread.* FROM candidate, LATERAL (
+        SELECT id AS thread, thread_id, is_at_rest FROM consistency_thread
+        WHERE id = candidate.thread_id AND head_run = candidate.id AND fence IS NULL
+        FOR NO KEY UPDATE SKIP LOCKED
+    ) AS thread
+), fenced AS (
+    UPDATE consistency_thread AS thread
+    SET fence = nextval('consistency_fence'), last_run = free.run, graph_id = free.graph_id,
+        is_at_rest = false
+    FROM free WHERE thread.id = free.thread RETURNING free.*, thread.fence
+)
+UPDATE consistency_run AS run
+SET status = 'running', priority = 2, ready_at = NULL, attempt = attempt + 1,
+    fence = fenced.fence, worker_id = %(worker)s, started_at = coalesce(started_at, now()),
+    deadline = coalesce(
+        deadline, now() + make_interval(secs => (%(timeouts)s::json ->> run.graph_id)::float)),
+    updated_at = now()
+FROM fenced WHERE run.id = fenced.run
+RETURNING run.id, run.run_id, run.graph_id, run.attempt, run.failures, run.fence, run.worker_id,
+    run.work_order, run.metadata, run.client_id, fenced.thread, fenced.thread_id, fenced.is_at_rest
+"""
+
+END = """
+UPDATE consistency_run SET status = %(status)s, outcome = %(outcome)s, error_class = %(error)s,
+    ready_at = NULL, finished_at = now(), updated_at = now()
+WHERE id = %(run)s
+"""
+FINISH = f"""
+WITH thread AS (
+    UPDATE consistency_thread
+    SET fence = NULL, head_run = NULL, is_at_rest = %(is_at_rest)s, updated_at = now(),
+        has_failed = %(has_failed)s, status = CASE WHEN %(has_failed)s THEN 'error' ELSE 'idle' END,
+        searchable_values = coalesce(%(values)s::jsonb, searchable_values)
+    WHERE id = %(thread)s AND fence = %(fence)s AND (%(is_locked)s OR NOT is_crowded) RETURNING id
+) {END} AND EXISTS (SELECT FROM thread) RETURNING id
+"""
+TAKE_FENCE = """
+UPDATE consistency_thread SET fence = nextval('consistency_fence') WHERE id = %(thread)s
+RETURNING fence
+"""
+REQUEUE = """
+WITH thread AS (UPDATE consistency_thread SET fence = NULL WHERE id = %(thread)s),
+attempt AS (
+    INSERT INTO consistency_attempt (run_id, number, worker_id, cause, outcome)
+    SELECT id, attempt, worker_id, %(cause)s, %(outcome)s FROM consistency_run WHERE id = %(run)s
+)
+UPDATE consistency_run
+SET status = 'pending', updated_at = now(), failures = failures + (%(cause)s = 'error')::int,
+    crashes = coalesce(%(crashes)s, crashes), lone_crashes = coalesce(%(lone)s, lone_crashes),
+    due_at = CASE WHEN %(cause)s = 'error' THEN now() + make_interval(secs => %(delay)s)
+        ELSE due_at END,
+    deadline = CASE WHEN %(cause)s <> 'error' THEN deadline END
+WHERE id = %(run)s
+"""
+ASK_TO_STOP = """
+UPDATE consistency_run SET stop = %(stop)s, updated_at = now(),
+    deadline = CASE WHEN stop = '' THEN now() + make_interval(secs => %(grace)s) ELSE deadline END
+WHERE id = %(run)s AND (stop = '' OR %(stop)s = 'rollback')
+"""
+ADVANCE = """
+WITH open AS (
+    SELECT id, graph_id, status, priority, stop, row_number() OVER in_order AS place
+    FROM consistency_run WHERE thread_id = %(thread)s AND finished_at IS NULL
+    WINDOW in_order AS (ORDER BY priority DESC, due_at, id)
+    ORDER BY priority DESC, due_at, id LIMIT 2
+), question AS (
+    SELECT FROM consistency_pendingaction WHERE thread_id = %(thread)s AND status = 'pending'
+    LIMIT 1
+), head AS (
+    SELECT * FROM open WHERE place = 1 AND (priority > 0 OR NOT EXISTS (SELECT FROM question))
+), overtaken AS (
+    UPDATE consistency_run SET ready_at = NULL
+    WHERE id = (SELECT head_run FROM consistency_thread WHERE id = %(thread)s)
+        AND ready_at IS NOT NULL AND id NOT IN (SELECT id FROM head)
+), promoted AS (
+    -- A thread's next run joins the back of the line, unless it has been started before.
+    UPDATE consistency_run
+    SET ready_at = CASE WHEN priority = 2 THEN due_at ELSE greatest(due_at, now()) END
+    WHERE id = (SELECT id FROM head WHERE status = 'pending') AND ready_at IS NULL
+)
+UPDATE consistency_thread
+SET head_run = (SELECT id FROM head), updated_at = now(),
+    is_crowded = EXISTS (SELECT FROM open WHERE place = 2 OR stop <> '')
+        OR EXISTS (SELECT FROM question),
+    status = CASE
+        WHEN EXISTS (SELECT FROM head) THEN 'busy'
+        WHEN EXISTS (SELECT FROM question) THEN 'interrupted'
+        WHEN has_failed THEN 'error' ELSE 'idle' END
+WHERE id = %(thread)s
+RETURNING (SELECT graph_id FROM head WHERE status = 'pending') AS ready_graph
+"""
+
+# How long a run that is told to stop may take, before it is fenced out.
+STOP_GRACE = 10
+
+
+async def add_run_if_alone(client: int, thread_id: str, new: NewRun) -> RunRow | None:
+    params = _run_params(new, Priority.QUEUED)
+    run = await postgres.fetch_one(ADD_ALONE, client=client, thread_id=thread_id, **params)
+    if run:
+        _announce(new.graph_id)
+    return run
+
+
+async def add_run(thread: ThreadRow, new: NewRun, priority: Priority) -> RunRow:
+    """The thread's row must be locked."""
+    params = _run_params(new, priority)
+    return await postgres.fetch_one(ADD, client=thread.client_id, thread=thread.id, **params)
+
+
+async def start_runs(candidates: str, **params: Any) -> list[Any]:
+    """Give each run that the SQL in `candidates` picks a new fence, and mark it as running."""
+    return await postgres.fetch(START.format(candidates=candidates), **params)
+
+
+async def finish(hold: Hold, run: int, outcome: Outcome) -> Outcome | None:
+    """Return the outcome as recorded, which a cancel may overrule, or None if fenced out."""
+    is_simple = not outcome.questions and not outcome.is_discarded
+    if is_simple and await _finish(hold, run, outcome, is_locked=False):
+        return outcome
+    async with postgres.transaction():
+        if not await _lock_if_held(hold):
+            return None
+        outcome = await _finish_locked(hold, await rows.run_by_key(run), outcome)
+        await advance(hold.thread)
+    return outcome
+
+
+async def requeue(
+    hold: Hold,
+    run: int,
+    cause: Attempt.Cause,
+    *,
+    outcome: Outcome | None = None,
+    delay: float = 0,
+    crashes: int | None = None,
+    lone_crashes: int | None = None,
+) -> Outcome | None:
+    """Let any worker make the next attempt. A run told to stop ends, with the outcome returned."""
+    ended = None
+    async with postgres.transaction():
+        if not await _lock_if_held(hold):
+            return None
+        row = await rows.run_by_key(run)
+        if row.stop:
+            ended = await _finish_locked(hold, row, Outcome(status=RunStatus.INTERRUPTED))
+        else:
+            await postgres.fetch(
+                REQUEUE,
+                thread=hold.thread,
+                run=run,
+                cause=cause.value,
+                outcome=outcome and outcome.dump(),
+                delay=float(delay),
+                crashes=crashes,
+                lone=lone_crashes,
+            )
+        await advance(hold.thread)
+    return ended
+
+
+async def stop_run(run: int, stop: Stop) -> bool:
+    """End a pending run, or tell a running one to stop. The thread's row must be locked."""
+    row = await rows.run_by_key(run)
+    if row.finished_at:
+        return False
+    await postgres.fetch(ASK_TO_STOP, run=run, stop=stop.value, grace=STOP_GRACE)
+    if row.status == RunStatus.RUNNING:
+        postgres.after_commit(lambda: events.nudge_worker(row.worker_id))
+        return True
+    stopped = Outcome(status=RunStatus.INTERRUPTED)
+    if row.attempt:
+        # It has written to the thread and is first in line, so no one else holds the fence.
+        taken = await postgres.fetch_one(TAKE_FENCE, thread=row.thread)
+        await _finish_locked(Hold(row.thread, taken.fence), await rows.run_by_key(run), stopped)
+    else:
+        await postgres.fetch(END, run=run, status=stopped.status.value, outcome=None, error="")
+        await actions.ask_again(run)
+    postgres.after_commit(lambda: events.announce_end(row.run_id))
+    return True
+
+
+async def advance(thread: int) -> None:
+    """Choose the thread's next run and set its status. The thread's row must be locked."""
+    row = await postgres.fetch_one(ADVANCE, thread=thread)
+    if row.ready_graph:
+        _announce(row.ready_graph)
+
+
+async def _lock_if_held(hold: Hold) -> bool:
+    thread = await thread_by_key(hold.thread, lock=True)
+    return thread is not None and thread.fence == hold.fence
+
+
+async def _finish_locked(hold: Hold, run: RunRow, outcome: Outcome) -> Outcome:
+    # A graph that reached its end before it heard of the stop has really done its work.
+    if run.stop == Stop.ROLLBACK or (run.stop and not outcome.is_at_rest):
+        outcome = Outcome.stopped(Stop(run.stop))
+    if outcome.is_discarded:
+        await upkeep.delete_runs(hold, [str(run.run_id)])
+    await _finish(hold, run.id, outcome, is_locked=True)
+    if outcome.is_discarded:
+        await actions.ask_again(run.id)
+    elif outcome.questions is not None:
+        await actions.record_questions(hold.thread, run.id, outcome.questions)
+    return outcome
+
+
+async def _finish(hold: Hold, run: int, outcome: Outcome, *, is_locked: bool) -> bool:
+    finished = await postgres.fetch(
+        FINISH,
+        thread=hold.thread,
+        fence=hold.fence,
+        is_locked=is_locked,
+        run=run,
+        status=outcome.status.value,
+        outcome=outcome.dump(),
+        error=outcome.failure["error"] if outcome.failure else "",
+        has_failed=outcome.failure is not None and not outcome.is_discarded,
+        is_at_rest=outcome.is_at_rest,
+        values=None if outcome.values is None else searchable(outcome.values),
+    )
+    return bool(finished)
+
+
+def _run_params(new: NewRun, priority: Priority) -> dict[str, Any]:
+    return {
+        "run_id": uuid.uuid4(),
+        "graph_id": new.graph_id,
+        "strategy": new.strategy,
+        "metadata": payloads.dump(new.metadata),
+        "searchable": searchable(new.metadata),
+        "order": new.order.dump(),
+        "is_edit": new.order.edit is not None,
+        "priority": priority.value,
+        "delay": float(new.delay),
+    }
+
+
+def _announce(graph_id: str) -> None:
+    postgres.after_commit(lambda: run_ready.send(None, graph_id=graph_id))

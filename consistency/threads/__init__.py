@@ -1,0 +1,1 @@
+"""Clients, their threads, and reading a thread's state."""

@@ -1,0 +1,71 @@
+from django.db import models
+from django.db.models.functions import Now
+
+
+class Client(models.Model):
+    """An application that calls the API. It sees only its own threads."""
+
+    name = models.CharField(max_length=200, unique=True)
+    created_at = models.DateTimeField(db_default=Now(), editable=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class ThreadStatus(models.TextChoices):
+    IDLE = "idle"
+    BUSY = "busy"  # A run is running or may start.
+    INTERRUPTED = "interrupted"  # A question is open, and queued runs wait for its answer.
+    ERROR = "error"  # The last run failed or timed out.
+
+
+class Thread(models.Model):
+    """Its row is locked before any of its runs or questions change."""
+
+    client = models.ForeignKey(Client, models.PROTECT, db_index=False)
+    thread_id = models.TextField()
+    status = models.TextField(choices=ThreadStatus, db_default=ThreadStatus.IDLE)
+    metadata = models.BinaryField()
+    # Small, lossy copies for searching; see `searchable.py`.
+    searchable_metadata = models.JSONField(db_default={})
+    searchable_values = models.JSONField(db_default={})
+    graph_id = models.TextField(db_default="")
+    # Set while a worker may write, from the sequence `consistency_fence`.
+    fence = models.BigIntegerField(null=True)
+    # The run that is running or goes next, and the one that started last.
+    head_run = models.BigIntegerField(null=True)
+    last_run = models.BigIntegerField(null=True)
+    # More is going on than the head run, so finishing it takes a transaction, not one statement.
+    is_crowded = models.BooleanField(db_default=False)
+    # The graph ran to its end, so new input finds no half-done turn.
+    is_at_rest = models.BooleanField(db_default=True)
+    has_failed = models.BooleanField(db_default=False)
+    created_at = models.DateTimeField(db_default=Now())
+    updated_at = models.DateTimeField(db_default=Now())
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["client", "thread_id"], name="thread_id_per_client"),
+            models.CheckConstraint(
+                condition=models.Q(status__in=ThreadStatus.values), name="thread_status_known"
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.thread_id
+
+
+class RequestKey(models.Model):
+    """An `Idempotency-Key`, committed together with the thing that its request created."""
+
+    client = models.ForeignKey(Client, models.CASCADE, db_index=False)
+    key = models.TextField()
+    fingerprint = models.BinaryField()
+    thread = models.ForeignKey(Thread, models.CASCADE, null=True)
+    run = models.ForeignKey("Run", models.CASCADE, null=True)
+    created_at = models.DateTimeField(db_default=Now())
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["client", "key"], name="request_key_per_client")
+        ]

@@ -1,0 +1,42 @@
+"""`Idempotency-Key`: a repeated request gets what the first one created."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from consistency.connections import postgres
+from consistency.refusals import Invalid
+
+# Waits here while another transaction holds the same key.
+RESERVE = """
+INSERT INTO consistency_requestkey (client_id, key, fingerprint)
+VALUES (%(client)s, %(key)s, %(fingerprint)s) ON CONFLICT DO NOTHING RETURNING id
+"""
+FIND = "SELECT * FROM consistency_requestkey WHERE client_id = %(client)s AND key = %(key)s"
+RECORD = """
+UPDATE consistency_requestkey SET thread_id = %(thread)s, run_id = %(run)s
+WHERE client_id = %(client)s AND key = %(key)s
+"""
+
+
+@dataclass(frozen=True)
+class RequestKey:
+    """Call `earlier_use`, create the thing and call `record`, all in one transaction."""
+
+    client: int
+    key: str
+    # A digest of the route and the body.
+    fingerprint: bytes
+
+    async def earlier_use(self) -> Any:
+        if await postgres.fetch(RESERVE, **vars(self)):
+            return None
+        earlier = await postgres.fetch_one(FIND, **vars(self))
+        if earlier.fingerprint != self.fingerprint:
+            raise Invalid(
+                "This Idempotency-Key was already used for a different request. "
+                "Send the same request again, or use a new key."
+            )
+        return earlier
+
+    async def record(self, thread: int, run: int | None = None) -> None:
+        await postgres.fetch(RECORD, thread=thread, run=run, **vars(self))

@@ -1,0 +1,63 @@
+"""Creating, finding and locking threads."""
+
+from typing import Any
+
+from consistency import payloads
+from consistency.connections import postgres
+from consistency.refusals import Conflict, NotFound
+from consistency.threads.request_keys import RequestKey
+from consistency.threads.searchable import searchable
+
+COLUMNS = """id, client_id, thread_id, status, metadata, graph_id, fence, head_run, last_run,
+    created_at, updated_at"""
+CREATE = f"""
+INSERT INTO consistency_thread (client_id, thread_id, metadata, searchable_metadata)
+VALUES (%(client)s, %(thread_id)s, %(metadata)s, %(searchable)s::jsonb)
+ON CONFLICT DO NOTHING RETURNING {COLUMNS}
+"""
+BY_NAME = f"""
+SELECT {COLUMNS} FROM consistency_thread WHERE client_id = %(client)s AND thread_id = %(thread_id)s
+"""
+BY_KEY = f"SELECT {COLUMNS} FROM consistency_thread WHERE id = %(thread)s"
+LOCK = " FOR NO KEY UPDATE"
+
+# A row with `COLUMNS` as attributes.
+ThreadRow = Any
+
+
+async def create_thread(
+    client: int,
+    thread_id: str,
+    metadata: dict[str, Any],
+    *,
+    exist_ok: bool = False,
+    key: RequestKey | None = None,
+) -> ThreadRow:
+    if key:
+        async with postgres.transaction():
+            if earlier := await key.earlier_use():
+                return await thread_by_key(earlier.thread_id)
+            thread = await create_thread(client, thread_id, metadata, exist_ok=exist_ok)
+            await key.record(thread.id)
+            return thread
+    thread = await postgres.fetch_one(
+        CREATE,
+        client=client,
+        thread_id=thread_id,
+        metadata=payloads.dump(metadata),
+        searchable=searchable(metadata),
+    )
+    if thread is None and not exist_ok:
+        raise Conflict(f"Thread {thread_id} already exists.")
+    return thread or await find_thread(client, thread_id)
+
+
+async def find_thread(client: int, thread_id: str, *, lock: bool = False) -> ThreadRow:
+    statement = BY_NAME + LOCK if lock else BY_NAME
+    if thread := await postgres.fetch_one(statement, client=client, thread_id=thread_id):
+        return thread
+    raise NotFound(f"Thread {thread_id} not found.")
+
+
+async def thread_by_key(thread: int, *, lock: bool = False) -> ThreadRow:
+    return await postgres.fetch_one(BY_KEY + LOCK if lock else BY_KEY, thread=thread)
