@@ -1,4 +1,110 @@
 """Django settings, read from `INTERLOCK_*`, `DATABASE_URL` and `REDIS_URL`."""
 
-SECRET_KEY = "unset"
-INSTALLED_APPS = ["portal"]
+import json
+import secrets
+from pathlib import Path
+from typing import Any
+
+import django_stubs_ext
+import environ
+
+from portal.admin.look import UNFOLD as UNFOLD
+from portal.bundled import TEMPLATES as TEMPLATE_FOLDER
+
+django_stubs_ext.monkeypatch()
+env = environ.Env()
+
+# Commands run beside `interlock up` find its private servers.
+_up_file = Path(env.str("INTERLOCK_DATA_DIR", ".interlock")) / "up.json"
+_is_beside_up = "DATABASE_URL" not in env and _up_file.exists()
+_up = json.loads(_up_file.read_bytes()) if _is_beside_up else {}
+
+DATABASE_URL = env.str("DATABASE_URL", _up.get("database_url", ""))
+REDIS_URL = env.str("REDIS_URL", _up.get("redis_url", ""))
+INTERLOCK_CONFIG = env("INTERLOCK_CONFIG", cast=Path, default=None)
+# Runs that one worker process has in flight at once.
+INTERLOCK_CONCURRENCY = env.int("INTERLOCK_CONCURRENCY", 256)
+# How long a worker that is shutting down waits for its runs to reach a step boundary.
+INTERLOCK_DRAIN_SECONDS = env.float("INTERLOCK_DRAIN_SECONDS", 20)
+
+# Only the web process signs anything, and it refuses to start with a key made up here.
+HAS_SECRET_KEY = bool(env.str("INTERLOCK_SECRET_KEY", ""))
+SECRET_KEY = env.str("INTERLOCK_SECRET_KEY", "") or secrets.token_urlsafe(50)
+ALLOWED_HOSTS = env.list("INTERLOCK_ALLOWED_HOSTS", default=["127.0.0.1", "localhost", "[::1]"])
+CSRF_TRUSTED_ORIGINS = env.list("INTERLOCK_TRUSTED_ORIGINS", default=[])
+DATA_UPLOAD_MAX_MEMORY_SIZE = 25 * 2**20
+
+_database: dict[str, Any] = env.db_url_config(DATABASE_URL or "postgresql:///interlock")
+DATABASES = {
+    "default": _database
+    | {
+        "CONN_MAX_AGE": 0,
+        "DISABLE_SERVER_SIDE_CURSORS": True,  # They do not survive PgBouncer.
+        "OPTIONS": {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
+        | _database.get("OPTIONS", {}),
+    }
+}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+INSTALLED_APPS = [
+    "portal.apps.PortalConfig",
+    "consistency",
+    "unfold",
+    "django.contrib.admin",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.sessions",
+    "django.contrib.messages",
+    "django.contrib.staticfiles",
+    "django.contrib.humanize",
+    "ninja",
+]
+# For the admin only. The API has its own short path: see `portal/api/handler.py`.
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "servestatic.middleware.ServeStaticMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+]
+ROOT_URLCONF = "portal.urls"
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [TEMPLATE_FOLDER],
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+STATIC_URL = "/static/"
+SERVESTATIC_USE_FINDERS = True
+LOGIN_URL = "admin:login"
+LOGIN_REDIRECT_URL = "admin:index"
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
+    {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
+]
+TIME_ZONE = env.str("INTERLOCK_TIME_ZONE", "UTC")
+USE_I18N = False
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["console"], "level": env.str("INTERLOCK_LOG_LEVEL", "WARNING")},
+    "loggers": {
+        "django": {"handlers": [], "level": "ERROR"},
+        # It warns of every connection that an outage breaks; we report the outage itself.
+        "psycopg.pool": {"level": "ERROR"},
+    },
+}

@@ -1,5 +1,6 @@
 """The graphs that this process serves."""
 
+import functools
 import importlib
 import sysconfig
 import traceback
@@ -32,6 +33,11 @@ BUNDLED_CONFIG = bundled.AGENTS / "langgraph.json"
 ASSISTANT_NAMESPACE = uuid.UUID("3f0c6f0e-5b1d-4c57-9a55-1c6e0d7a42b9")
 
 
+@functools.cache
+def assistant_id_of(graph: str) -> str:
+    return str(uuid.uuid5(ASSISTANT_NAMESPACE, graph))
+
+
 @dataclass(frozen=True, kw_only=True)
 class DeployedGraph:
     name: str
@@ -41,7 +47,7 @@ class DeployedGraph:
 
     @property
     def assistant_id(self) -> str:
-        return str(uuid.uuid5(ASSISTANT_NAMESPACE, self.name))
+        return assistant_id_of(self.name)
 
     @property
     def is_factory(self) -> bool:

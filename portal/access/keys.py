@@ -1,0 +1,73 @@
+"""Issuing, checking and revoking API keys."""
+
+import hashlib
+import json
+import secrets
+from dataclasses import dataclass
+
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from consistency.connections import postgres
+from consistency.connections.batching import Batcher
+from consistency.connections.loops import per_loop
+from consistency.refusals import Forbidden
+from consistency.runs.accept import Caller
+from portal.access.models import ApiKey, Scope
+
+# Asked on every request, with no cache, so that a revoked key stops working at once.
+LOOK_UP = """
+SELECT digest, client_id, client.name, prefix, scopes
+FROM portal_apikey JOIN consistency_client AS client ON client.id = client_id
+WHERE digest = ANY(ARRAY(SELECT json_array_elements_text(%(digests)s::json))) AND revoked_at IS NULL
+"""
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a request's key may do."""
+
+    client: int
+    name: str
+    scopes: list[str]
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.client, self.name, may_answer=Scope.ANSWER in self.scopes)
+
+    def require(self, scope: Scope, purpose: str = "This") -> None:
+        if scope not in self.scopes:
+            raise Forbidden(f"{purpose} needs a key with the `{scope.value}` scope.")
+
+
+def digest_of(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def issue_key(key: ApiKey, secret: str | None = None) -> str:
+    """Save a new key and return its secret, which can never be shown again."""
+    secret = secret or f"ilk_{secrets.token_urlsafe(32)}"
+    key.prefix, key.digest = secret[:12], digest_of(secret)
+    key.save()
+    return secret
+
+
+def revoke_keys(keys: QuerySet[ApiKey]) -> int:
+    return keys.filter(revoked_at=None).update(revoked_at=Now())
+
+
+async def access_of(secret: str) -> Access | None:
+    return await _batcher().submit(digest_of(secret)) if secret else None
+
+
+async def _look_up(digests: list[str]) -> list[Access | None]:
+    found = {
+        row.digest: Access(row.client_id, f"{row.name} (key {row.prefix})", row.scopes)
+        for row in await postgres.fetch(LOOK_UP, digests=json.dumps(digests))
+    }
+    return [found.get(digest) for digest in digests]
+
+
+@per_loop
+def _batcher() -> Batcher[str, Access | None]:
+    return Batcher(_look_up)

@@ -1,0 +1,33 @@
+from django.contrib.postgres.fields import ArrayField
+from django.db import models
+from django.db.models.functions import Now
+
+
+class Scope(models.TextChoices):
+    READ = "read", "read: the client's own data"
+    RUN = "run", "run: create threads, and start, cancel and retry runs"
+    ANSWER = "answer", "answer: answer questions and pass static gates"
+    STEER = "steer", "steer: goto, command updates, state edits and lifting a static gate"
+
+
+def default_scopes() -> list[str]:
+    return [Scope.READ.value, Scope.RUN.value]
+
+
+class ApiKey(models.Model):
+    """Only a digest is stored. Keys are long and random, so SHA-256 is enough."""
+
+    client = models.ForeignKey("consistency.Client", models.CASCADE, related_name="keys")
+    name = models.CharField(max_length=200, blank=True)
+    # The key's first characters, by which people can tell keys apart.
+    prefix = models.CharField(max_length=12, editable=False)
+    digest = models.CharField(max_length=64, unique=True, editable=False)
+    scopes = ArrayField(models.CharField(max_length=20, choices=Scope), default=default_scopes)
+    created_at = models.DateTimeField(db_default=Now(), editable=False)
+    revoked_at = models.DateTimeField(null=True, editable=False)
+
+    class Meta:
+        verbose_name = "API key"
+
+    def __str__(self) -> str:
+        return f"{self.prefix}…"

@@ -1,0 +1,130 @@
+"""Responses that follow a run to its end: a wait for its result, or a stream of its events."""
+
+import logging
+import re
+from collections.abc import AsyncIterator, Collection
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+from consistency import payloads
+from consistency.checkpoints.steps import NO_LIMIT
+from consistency.connections import postgres
+from consistency.refusals import Invalid, Refused
+from consistency.runs.cancel import cancel_run
+from consistency.runs.follow import GAP, START, Event, Position, follow, until_ended
+from consistency.runs.models import Stop
+from consistency.runs.order import Order
+from consistency.runs.rows import RunRow, run_by_key
+from consistency.runs.stream_modes import mode_of
+from consistency.threads.state import ThreadState, output_of
+from consistency.values.errors import UnreadableValue
+from consistency.values.jsonform import to_json
+from portal.api.responses import LiveResponse
+from portal.deployment import find_deployment
+
+logger = logging.getLogger(__name__)
+
+EVENT_ID = re.compile(r"([0-9]{1,18})-([0-9]{1,18})")
+
+
+def run_path(run: RunRow, thread_id: str) -> str:
+    return f"/threads/{quote(thread_id, safe='')}/runs/{run.run_id}"
+
+
+def wait_response(run: RunRow, thread_id: str, *, cancels: bool = False) -> LiveResponse:
+    async def content() -> AsyncIterator[bytes]:
+        async for ended in until_ended(run):
+            # Until then, blank lines keep the connection alive.
+            yield to_json(await _result(ended, thread_id)) if ended else b"\n"
+
+    return _live(content(), "application/json", run, thread_id, "join", cancels)
+
+
+def stream_response(
+    run: RunRow,
+    thread_id: str,
+    *,
+    after: Position = START,
+    modes: Collection[str] = (),
+    cancels: bool = False,
+) -> LiveResponse:
+    """With `modes`, only those of the run's own."""
+
+    def frames(events: list[Event]) -> bytes:
+        wanted = (each for each in events if not modes or mode_of(each.name) in (None, *modes))
+        return b"".join(map(_frame, wanted)) or b": keep-alive\n\n"
+
+    async def content() -> AsyncIterator[bytes]:
+        async for events in follow(run.run_id, after):
+            yield frames(events)
+            if events and events[-1].name == "end":
+                return
+        yield frames(await _ending_from_database(run, thread_id))
+
+    return _live(content(), "text/event-stream", run, thread_id, "stream", cancels)
+
+
+def position_of(last_event_id: str) -> Position:
+    if last_event_id in ("", "-1", "-", "0"):
+        return START
+    if match := EVENT_ID.fullmatch(last_event_id):
+        return int(match[1]), int(match[2])
+    raise Invalid("Last-Event-ID must be the id of an event of this run, or -1 for its start.")
+
+
+def _live(
+    content: AsyncIterator[bytes],
+    kind: str,
+    run: RunRow,
+    thread_id: str,
+    rejoin: str,
+    cancels: bool,
+) -> LiveResponse:
+    path = run_path(run, thread_id)
+    cancel = partial(postgres.until_it_answers, partial(cancel_run, run, Stop.INTERRUPT))
+    headers = {"Content-Location": path, "Location": f"{path}/{rejoin}"}
+    return LiveResponse(content, kind, headers, on_disconnect=cancel if cancels else None)
+
+
+def _frame(event: Event) -> bytes:
+    event_id = b"id: %d-%d\n" % event.position if event.position else b""
+    name = " ".join(event.name.splitlines()).encode()
+    return b"event: %b\ndata: %b\n%b\n" % (name, event.data, event_id)
+
+
+async def _ending_from_database(run: RunRow, thread_id: str) -> list[Event]:
+    """The last events of a run that no worker announced, or whose events Redis has lost."""
+    run = await postgres.until_it_answers(partial(run_by_key, run.id))
+    events = [GAP] if run.attempt else []
+    result = await _result(run, thread_id)
+    if isinstance(result, dict) and "__error__" in result:
+        events.append(Event("error", to_json(result["__error__"])))
+    elif run.attempt:
+        modes = Order.load(run.work_order).stream_modes
+        if "updates" in modes and isinstance(result, dict) and "__interrupt__" in result:
+            events.append(Event("updates", to_json({"__interrupt__": result["__interrupt__"]})))
+        if "values" in modes:
+            events.append(Event("values", to_json(result)))
+    status = "rollback" if run.stop == Stop.ROLLBACK else run.status
+    return [*events, Event("end", to_json({"run_id": run.run_id, "status": status}))]
+
+
+async def _result(run: RunRow, thread_id: str) -> Any:
+    """The state as this run left it, even if later runs have moved the thread on."""
+    try:
+        outcome = payloads.load(run.outcome) if run.outcome else {"failure": None, "interrupts": []}
+        if failure := outcome["failure"]:
+            return {"__error__": {"error": failure["error"], "message": failure["message"]}}
+        order = Order.load(run.work_order)
+        async with find_deployment(run.graph_id).for_reading(thread_id, order) as graph:
+            state = ThreadState(graph, run.thread, thread_id, as_of=run.fence or NO_LIMIT)
+            snapshot = await postgres.until_it_answers(state.current)
+            return output_of(graph, snapshot.values, outcome["interrupts"])
+    except (Refused, UnreadableValue) as error:
+        return {"__error__": {"error": type(error).__name__, "message": str(error)}}
+    except Exception:
+        # The status line has been sent, so the body is the only place left to say so.
+        logger.exception("Could not read the result of run %s.", run.run_id)
+        message = "The run has ended, but its result could not be read. The log has the cause."
+        return {"__error__": {"error": "ServerError", "message": message}}

@@ -1,0 +1,99 @@
+"""The API's way in. Every request's key is checked here, before any route is looked up.
+
+Django's own handler runs middleware and signals on a new thread for each request, which costs more
+than most of these routes do. They are async and use neither sessions nor the ORM.
+"""
+
+import asyncio
+import io
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction, sync_to_async
+from django.conf import settings
+from django.core.handlers.asgi import ASGIHandler, ASGIRequest
+from django.http.response import HttpResponseBase
+from django.urls import Resolver404, get_resolver
+
+from consistency.refusals import NotFound
+from portal.access.keys import Access, access_of
+from portal.access.models import Scope
+from portal.api.responses import LiveResponse, error_response, refusal
+
+OPEN_PATHS = {"/ok", "/info", "/ready"}
+# The protocol uses POST for these reads. Any other request but a GET needs the `run` scope.
+READING_POSTS = ("/history", "/state/checkpoint")
+
+Receive = Callable[[], Awaitable[Any]]
+
+
+class ApiRequest(ASGIRequest):
+    access: Access
+
+
+class ApiHandler(ASGIHandler):
+    def __init__(self) -> None:
+        self.resolver = get_resolver()
+
+    async def __call__(self, scope: dict[str, Any], receive: Receive, send: Any) -> None:
+        if scope["type"] != "http":
+            return
+        try:
+            response = await self._respond(scope, receive)
+        except Exception as error:
+            response = error_response(error)
+        if isinstance(response, LiveResponse):
+            await self._send_until_disconnect(response, receive, send)
+        elif response is not None:
+            await self.send_response(response, send)
+
+    async def _respond(self, scope: dict[str, Any], receive: Receive) -> HttpResponseBase | None:
+        body = io.BytesIO()
+        try:
+            request = ApiRequest(scope, body)
+        except UnicodeDecodeError:
+            return refusal(400, "The query string is not UTF-8.")
+        if request.path not in OPEN_PATHS:
+            access = await access_of(request.META.get("HTTP_X_API_KEY", ""))
+            if access is None:
+                return refusal(401, "Send a valid API key in the x-api-key header.")
+            request.access = access
+        try:
+            if "\0" in request.path:
+                raise Resolver404
+            match = request.resolver_match = self.resolver.resolve(request.path_info)
+        except Resolver404:
+            raise NotFound("There is no such route.") from None
+        if request.path not in OPEN_PATHS:
+            is_read = request.method == "GET" or match.route.endswith(READING_POSTS)
+            request.access.require(Scope.READ if is_read else Scope.RUN)
+
+        limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+        message = {"more_body": True}
+        while message.get("more_body"):
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return None
+            body.write(message.get("body", b""))
+            if body.tell() > limit:
+                return refusal(413, f"A request body may be at most {limit >> 20} MB.")
+        body.seek(0)
+        view = match.func if iscoroutinefunction(match.func) else sync_to_async(match.func)
+        response: HttpResponseBase = await view(request, **match.kwargs)
+        return response
+
+    async def _send_until_disconnect(
+        self, response: LiveResponse, receive: Receive, send: Any
+    ) -> None:
+        sending = asyncio.ensure_future(self.send_response(response, send))
+        disconnect = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
+            if sending.done():
+                sending.result()
+                return
+        finally:
+            sending.cancel()
+            disconnect.cancel()
+        if response.on_disconnect:
+            await response.on_disconnect()

@@ -1,0 +1,85 @@
+"""JSON responses, and what each kind of error looks like to a client."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from django.core.exceptions import SuspiciousOperation
+from django.http import HttpResponse, StreamingHttpResponse
+from ninja.errors import HttpError, ValidationError
+
+from consistency import refusals
+from consistency.connections.postgres import DatabaseDown
+from consistency.values.errors import UnreadableValue, UnstorableValue
+from consistency.values.jsonform import to_json
+
+logger = logging.getLogger(__name__)
+
+STATUS_OF = {
+    refusals.Forbidden: 403,
+    refusals.NotFound: 404,
+    refusals.Conflict: 409,
+    refusals.Stale: 412,
+    refusals.Invalid: 422,
+    UnreadableValue: 409,
+    UnstorableValue: 422,
+}
+
+
+class LiveResponse(StreamingHttpResponse):
+    """A response that goes on for as long as a run does."""
+
+    def __init__(
+        self,
+        content: AsyncIterator[bytes],
+        content_type: str,
+        headers: dict[str, str],
+        on_disconnect: Callable[[], Awaitable[object]] | None,
+    ) -> None:
+        unbuffered = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+        super().__init__(content, content_type=content_type, headers=headers | unbuffered)
+        self.on_disconnect = on_disconnect
+
+
+def respond(data: Any, status: int = 200, headers: dict[str, str] | None = None) -> HttpResponse:
+    body = to_json(data)
+    headers = {
+        "Content-Type": "application/json",
+        "Content-Length": str(len(body)),
+        **(headers or {}),
+    }
+    return HttpResponse(body, status=status, headers=headers)
+
+
+def refusal(status: int, message: str, headers: dict[str, str] | None = None) -> HttpResponse:
+    return respond({"detail": message}, status, headers)
+
+
+def error_response(error: Exception) -> HttpResponse:
+    if status := STATUS_OF.get(type(error)):
+        return refusal(status, str(error))
+    if isinstance(error, DatabaseDown):
+        message = (
+            "The database is unavailable. Try again; "
+            "an Idempotency-Key makes that safe for a request that creates something."
+        )
+        return refusal(503, message, {"Retry-After": "1"})
+    if isinstance(error, ValidationError):
+        # As one string: the SDK does not show a list.
+        return refusal(422, " ".join(map(_sentence, error.errors[:5])))
+    if isinstance(error, HttpError):
+        is_bad_json = isinstance(error.__cause__, ValueError)
+        return refusal(
+            *((422, str(error.__cause__)) if is_bad_json else (error.status_code, str(error)))
+        )
+    if isinstance(error, SuspiciousOperation):
+        return refusal(400, str(error))
+    logger.error("A request failed.", exc_info=error)
+    return refusal(500, "The server failed. Its log has the cause.")
+
+
+def _sentence(error: dict[str, Any]) -> str:
+    source, *path = error["loc"]
+    # After "body" comes the name of the view's parameter, which means nothing to a client.
+    place = ".".join(map(str, path[1:] if source == "body" else path)) or source
+    return f"{place}: {error['msg'].removeprefix('Value error, ').rstrip('.')}."

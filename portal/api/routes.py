@@ -1,0 +1,63 @@
+"""The API as a whole, and its three open routes."""
+
+from importlib.metadata import version
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from ninja import NinjaAPI
+from ninja.errors import HttpError, ValidationError
+from ninja.parser import Parser
+from ninja.security import APIKeyHeader
+
+from consistency.values.jsonform import from_json
+from portal import readiness
+from portal.api import runs, threads
+from portal.api.responses import error_response, respond
+
+VERSION = version("interlock-portal")
+
+
+class ApiKey(APIKeyHeader):
+    """The handler has checked the key. This documents it, and shuts any way round the handler."""
+
+    param_name = "x-api-key"
+
+    async def authenticate(self, request: HttpRequest, key: str | None) -> Any:
+        return getattr(request, "access", None)
+
+
+class StrictJson(Parser):
+    def parse_body(self, request: HttpRequest) -> Any:
+        return from_json(request.body)
+
+
+api = NinjaAPI(
+    title="Interlock",
+    version=VERSION,
+    description="The LangGraph server protocol, with `Idempotency-Key` and `If-Match`.",
+    auth=ApiKey(),
+    parser=StrictJson(),
+)
+api.add_router("", runs.router)
+api.add_router("", threads.router)
+for kind in (Exception, HttpError, ValidationError):
+    api.add_exception_handler(kind, lambda request, error: error_response(error))  # type: ignore[arg-type]
+
+
+@api.get("/ok", auth=None, tags=["Health"])
+async def ok(request: HttpRequest) -> HttpResponse:
+    """The process is alive."""
+    return respond({"ok": True})
+
+
+@api.get("/ready", auth=None, tags=["Health"])
+async def ready(request: HttpRequest) -> HttpResponse:
+    """200 if a run could succeed now. Otherwise 503, naming what is wrong."""
+    problems = await readiness.problems()
+    return respond({"ready": not problems, "problems": problems}, 503 if problems else 200)
+
+
+@api.get("/info", auth=None, tags=["Health"])
+async def info(request: HttpRequest) -> HttpResponse:
+    flags = {"assistants": False, "crons": False, "langsmith": False, "strict_resume": True}
+    return respond({"version": VERSION, "flags": flags, "host": {"kind": "self-hosted"}})

@@ -1,0 +1,139 @@
+"""Routes for runs."""
+
+import uuid
+from typing import Annotated, Literal
+
+from django.http import HttpResponse
+from ninja import Query, Router
+from pydantic import Field
+
+from consistency.refusals import Conflict, Invalid
+from consistency.runs.cancel import cancel_all, cancel_run
+from consistency.runs.models import RunStatus, Stop
+from consistency.runs.order import Order
+from consistency.runs.retry import retry_run
+from consistency.runs.rows import RunRow, find_run, list_runs
+from consistency.threads.rows import find_thread
+from portal.access.models import Scope
+from portal.api import bodies, shapes
+from portal.api.following import position_of, run_path, stream_response, wait_response
+from portal.api.handler import ApiRequest
+from portal.api.responses import LiveResponse, respond
+from portal.api.starting import start_run
+
+router = Router(tags=["Runs"])
+
+CancelAction = Literal["interrupt", "rollback"]
+
+
+@router.post("/threads/{thread_id}/runs/stream")
+async def stream(request: ApiRequest, thread_id: str, body: bodies.RunCreate) -> LiveResponse:
+    """Start a run and follow it as server-sent events."""
+    run = await start_run(request, thread_id, body)
+    return stream_response(run, thread_id, cancels=body.on_disconnect == "cancel")
+
+
+@router.post("/threads/{thread_id}/runs/wait")
+async def wait(request: ApiRequest, thread_id: str, body: bodies.RunCreate) -> LiveResponse:
+    """Start a run and return its result. A failure is a 200 with `__error__` in the body."""
+    run = await start_run(
+        request, thread_id, body, has_events="stream_mode" in body.model_fields_set
+    )
+    return wait_response(run, thread_id, cancels=body.on_disconnect == "cancel")
+
+
+@router.post("/threads/{thread_id}/runs", response=shapes.Run)
+async def create_run(request: ApiRequest, thread_id: str, body: bodies.RunCreate) -> HttpResponse:
+    return _run_response(await start_run(request, thread_id, body), thread_id)
+
+
+@router.get("/threads/{thread_id}/runs", response=list[shapes.Run])
+async def get_runs(
+    request: ApiRequest,
+    thread_id: str,
+    limit: Annotated[int, Field(ge=1, le=bodies.LARGEST_PAGE)] = 10,
+    offset: Annotated[int, Field(ge=0, le=2**31)] = 0,
+    status: RunStatus | None = None,
+) -> HttpResponse:
+    """Newest first."""
+    thread = await find_thread(request.access.client, thread_id)
+    runs = await list_runs(thread.id, status and status.value, limit, offset)
+    return respond([shapes.run_shape(run, thread_id) for run in runs])
+
+
+@router.get("/threads/{thread_id}/runs/{run_id}", response=shapes.Run)
+async def get_run(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> HttpResponse:
+    return respond(shapes.run_shape(await _find(request, thread_id, run_id), thread_id))
+
+
+@router.get("/threads/{thread_id}/runs/{run_id}/join")
+async def join(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> LiveResponse:
+    """Wait for a run and return its result."""
+    return wait_response(await _find(request, thread_id, run_id), thread_id)
+
+
+@router.get("/threads/{thread_id}/runs/{run_id}/stream")
+async def join_stream(
+    request: ApiRequest,
+    thread_id: str,
+    run_id: uuid.UUID,
+    stream_mode: Query[list[str]] = [],  # noqa: B006
+    cancel_on_disconnect: bool = False,
+) -> LiveResponse:
+    """Follow a run from its start, or from `Last-Event-ID`."""
+    run = await _find(request, thread_id, run_id)
+    modes = [mode for mode in stream_mode if mode]
+    if missing := set(modes) - set(Order.load(run.work_order).stream_modes):
+        raise Invalid(f"stream_mode: the run was not started with {min(missing)!r}.")
+    if cancel_on_disconnect:
+        request.access.require(Scope.RUN, "cancel_on_disconnect")
+    after = position_of(request.META.get("HTTP_LAST_EVENT_ID", ""))
+    return stream_response(run, thread_id, after=after, modes=modes, cancels=cancel_on_disconnect)
+
+
+@router.post("/threads/{thread_id}/runs/{run_id}/cancel")
+async def cancel(
+    request: ApiRequest,
+    thread_id: str,
+    run_id: uuid.UUID,
+    wait: bool = False,
+    action: CancelAction = "interrupt",
+) -> HttpResponse | LiveResponse:
+    """`rollback` also deletes the run and what it wrote. A finished run is left as it is."""
+    run = await _find(request, thread_id, run_id)
+    if not await cancel_run(run, Stop(action)) and action == "rollback":
+        raise Conflict("The run has already finished, so it can no longer be rolled back.")
+    return wait_response(run, thread_id) if wait else HttpResponse(status=202)
+
+
+@router.post("/runs/cancel", response={204: None})
+async def cancel_many(
+    request: ApiRequest, body: bodies.BulkCancel, action: CancelAction = "interrupt"
+) -> HttpResponse:
+    client = request.access.client
+    thread = (await find_thread(client, body.thread_id)).id if body.thread_id else None
+    if body.status:
+        statuses: list[str] = ["pending", "running"] if body.status == "all" else [body.status]
+        await cancel_all(client, statuses, Stop(action), thread)
+    elif thread:
+        runs = [await find_run(thread, run_id) for run_id in body.run_ids]
+        for run in sorted(runs, key=lambda run: -run.id):
+            await cancel_run(run, Stop(action))
+    return HttpResponse(status=204)
+
+
+@router.post("/threads/{thread_id}/runs/{run_id}/retry", response=shapes.Run)
+async def retry(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> HttpResponse:
+    """Start a new run that carries on a failed one from its last good step."""
+    failed = await _find(request, thread_id, run_id)
+    return _run_response(await retry_run(failed.id, bodies.request_key(request)), thread_id)
+
+
+async def _find(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> RunRow:
+    thread = await find_thread(request.access.client, thread_id)
+    return await find_run(thread.id, run_id)
+
+
+def _run_response(run: RunRow, thread_id: str) -> HttpResponse:
+    headers = {"Content-Location": run_path(run, thread_id)}
+    return respond(shapes.run_shape(run, thread_id), headers=headers)

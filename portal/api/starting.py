@@ -1,0 +1,75 @@
+"""From the body of a request to an accepted run."""
+
+from collections.abc import Collection
+
+from langgraph.graph import END
+from langgraph.types import Send
+
+from consistency.refusals import Invalid
+from consistency.runs.accept import NO_RESUME, accept_run
+from consistency.runs.order import Order
+from consistency.runs.rows import NewRun, RunRow
+from portal.access.keys import Access
+from portal.access.models import Scope
+from portal.api import bodies
+from portal.api.handler import ApiRequest
+from portal.deployment import Deployment, find_deployment
+
+
+async def start_run(
+    request: ApiRequest, thread_id: str, body: bodies.RunCreate, *, has_events: bool = True
+) -> RunRow:
+    deployment = find_deployment(body.assistant_id)
+    command = body.command
+    order = Order(
+        input=body.input,
+        update=command.update,
+        goto=[
+            each if isinstance(each, str) else Send(each.node, each.input) for each in command.goto
+        ],
+        config=body.config.model_dump(exclude_defaults=True),
+        context=body.context,
+        interrupt_before=body.interrupt_before or None,
+        interrupt_after=body.interrupt_after or None,
+        stream_modes=body.stream_mode if has_events else [],
+        stream_subgraphs=body.stream_subgraphs,
+        is_resumable=body.stream_resumable,
+    )
+    if order.steers:
+        request.access.require(Scope.STEER, "A command with update or goto")
+    if order.goto or order.interrupt_before or order.interrupt_after:
+        await _check_nodes(request.access, deployment, thread_id, order)
+    if body.if_not_exists == "create":
+        bodies.check_thread_id(thread_id)
+    return await accept_run(
+        request.access.caller,
+        thread_id,
+        NewRun(deployment.name, order, body.metadata, body.multitask_strategy, body.after_seconds),
+        resume=command.resume if command.is_answer else NO_RESUME,
+        may_create_thread=body.if_not_exists == "create",
+        if_match=bodies.if_match(request),
+        key=bodies.request_key(request),
+    )
+
+
+async def _check_nodes(
+    access: Access, deployment: Deployment, thread_id: str, order: Order
+) -> None:
+    """LangGraph ignores a misspelt node, and lets a run's gates replace the graph's own."""
+    async with deployment.for_reading(thread_id, order) as graph:
+        targets = [each if isinstance(each, str) else each.node for each in order.goto]
+        _check_known("command.goto", targets, {*graph.nodes, END})
+        for parameter, given, own in (
+            ("interrupt_before", order.interrupt_before, graph.interrupt_before_nodes),
+            ("interrupt_after", order.interrupt_after, graph.interrupt_after_nodes),
+        ):
+            if isinstance(given, list):
+                _check_known(parameter, given, graph.nodes)
+                if not set(own).issubset(given):
+                    access.require(Scope.STEER, f"Leaving the graph's own gates out of {parameter}")
+
+
+def _check_known(parameter: str, names: list[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise Invalid(f"{parameter}: the graph has no node {name!r}.")

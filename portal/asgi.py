@@ -1,0 +1,18 @@
+"""The web process: the admin under `/admin/` and `/static/`, and the API everywhere else."""
+
+from typing import Any
+
+from django.core.asgi import get_asgi_application
+
+from portal.api.handler import ApiHandler
+
+admin = get_asgi_application()
+api = ApiHandler()
+
+
+async def application(scope: dict[str, Any], receive: Any, send: Any) -> None:
+    path = scope["path"]
+    is_for_people = path in ("/", "/admin", "/favicon.ico") or path.startswith(
+        ("/admin/", "/static/")
+    )
+    await (admin if is_for_people else api)(scope, receive, send)

@@ -1,0 +1,37 @@
+"""What the commands that need Postgres and Redis have in common."""
+
+import os
+from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any
+
+from django.conf import settings
+from django.core.management import BaseCommand, CommandError
+from django.db import OperationalError
+
+from consistency.connections.postgres import DatabaseDown
+from consistency.refusals import Refused
+
+
+class ServerCommand(BaseCommand):
+    requires_system_checks = []
+
+    def execute(self, *args: Any, **options: Any) -> Any:
+        for name in ("DATABASE_URL", "REDIS_URL"):
+            if not getattr(settings, name):
+                raise CommandError(
+                    f"Set {name}, or set INTERLOCK_DATA_DIR to the data folder of `interlock up`."
+                )
+        if config := options.get("config"):
+            settings.INTERLOCK_CONFIG = config.absolute()
+            os.environ["INTERLOCK_CONFIG"] = str(settings.INTERLOCK_CONFIG)  # For child processes.
+        try:
+            return super().execute(*args, **options)
+        except Refused as refusal:
+            raise CommandError(str(refusal)) from refusal
+        except (OperationalError, DatabaseDown) as error:
+            raise CommandError(f"Cannot use the database: {error}") from error
+
+
+def add_config_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a langgraph.json")

@@ -1,0 +1,32 @@
+import contextlib
+import json
+import sys
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.core.management import call_command
+
+from consistency.models import Client
+from portal.access.keys import digest_of, issue_key
+from portal.access.models import ApiKey, Scope
+from portal.deployment import catalog
+from portal.management.base import ServerCommand
+
+
+class Command(ServerCommand):
+    help = "The first step of `up`: check the graphs, migrate, and create the first login and key."
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        secrets = json.load(sys.stdin)
+        with contextlib.redirect_stdout(sys.stderr):  # A graph file may print.
+            graphs = catalog()
+        call_command("migrate", verbosity=0, skip_checks=True)
+
+        # Existing ones are left alone: a changed password or a revoked key stays that way.
+        if not User.objects.filter(username=secrets["username"]).exists():
+            User.objects.create_superuser(secrets["username"], password=secrets["password"])
+        if not ApiKey.objects.filter(digest=digest_of(secrets["api_key"])).exists():
+            client, _ = Client.objects.get_or_create(name="default")
+            key = ApiKey(client=client, name="interlock up", scopes=Scope.values)
+            issue_key(key, secrets["api_key"])
+        self.stdout.write(json.dumps({"graphs": list(graphs.graphs), "bundled": graphs.bundled}))

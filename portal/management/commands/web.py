@@ -1,0 +1,42 @@
+import gc
+from argparse import ArgumentParser
+from typing import Any
+
+import uvicorn
+from django.conf import settings
+from django.core.management import CommandError
+
+from portal.deployment import deployments
+from portal.management.base import ServerCommand, add_config_option
+
+
+class Command(ServerCommand):
+    help = "Serve the API and the admin."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        add_config_option(parser)
+        parser.add_argument("--host", default="127.0.0.1")
+        parser.add_argument("--port", type=int, default=8000)
+
+    def handle(self, *args: Any, host: str, port: int, **options: Any) -> None:
+        if not settings.HAS_SECRET_KEY:
+            raise CommandError(
+                "Set INTERLOCK_SECRET_KEY to a long random string, the same for every web process."
+            )
+        from portal.asgi import application
+
+        deployments()
+        gc.freeze()  # What start-up loaded stays, so the collector need not keep visiting it.
+        uvicorn.run(
+            application,
+            host=host,
+            port=port,
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            # Longer than clients keep an idle connection, or one could send as we close it.
+            timeout_keep_alive=75,
+            # Waits and streams go on for as long as their runs; clients reconnect to them.
+            timeout_graceful_shutdown=3,
+        )

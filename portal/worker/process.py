@@ -1,0 +1,107 @@
+"""A worker process: Celery on the main thread, runs on a second, heartbeats on a third."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Mapping
+from typing import NoReturn
+
+from celery import signals
+from celery.exceptions import SecurityWarning
+from django.conf import settings
+
+from consistency.connections.loops import LoopThread
+from portal.deployment import Deployment
+from portal.worker.pulse import Pulse
+from portal.worker.runner import Runner
+from portal.worker.spares import Spares
+from portal.worker.waking import WAKE_TASK, celery_app
+
+logger = logging.getLogger(__name__)
+
+
+class WorkerProcess:
+    def __init__(
+        self, deployments: Mapping[str, Deployment], queues: list[str], only: list[int] | None
+    ) -> None:
+        self.queues = queues
+        self.runner = Runner(deployments, settings.INTERLOCK_CONCURRENCY, only)
+        self.run_loop, self.pulse_loop = LoopThread("runs"), LoopThread("pulse")
+        self.pulse = Pulse(self.runner, self.run_loop.loop.call_soon_threadsafe)
+        self.spares = Spares(self.runner, queues)
+        self.is_told_to_stop = threading.Event()
+
+    def serve(self) -> NoReturn:
+        for stop_signal in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop_signal, lambda *_: self.is_told_to_stop.set())
+        self.run_loop.submit(self.runner.serve())
+        self.pulse_loop.submit(self.pulse.start())
+        if self.runner.only:
+            self._watch_over()
+        self.pulse_loop.submit(self.spares.serve())
+        threading.Thread(target=self._watch_over, name="watch", daemon=True).start()
+        try:
+            self._consume()
+        finally:
+            self.is_told_to_stop.set()
+            threading.Event().wait()  # `_watch_over` ends the process.
+        raise AssertionError
+
+    def _consume(self) -> None:
+        app = celery_app()
+
+        @app.task(name=WAKE_TASK)
+        def wake() -> None:
+            self.run_loop.loop.call_soon_threadsafe(self.runner.wake)
+
+        # The warning is about pickled messages, which this worker does not accept.
+        warnings.filterwarnings("ignore", category=SecurityWarning)
+        signals.setup_logging.connect(lambda **_: None, weak=False)  # Keep Django's.
+        signals.worker_shutting_down.connect(lambda **_: self.is_told_to_stop.set(), weak=False)
+        app.Worker(
+            hostname=f"{self.runner.id}@interlock",
+            queues=self.queues,
+            pool_cls="solo",
+            quiet=True,
+            without_gossip=True,
+            without_mingle=True,
+            without_heartbeat=True,
+        ).start()
+
+    def _watch_over(self) -> NoReturn:
+        """End the process when told to or when done, and restart it when clogged."""
+        runner, reason = self.runner, None
+        while not self.is_told_to_stop.wait(0.2):
+            if runner.only and runner.has_claimed and not runner.in_flight:
+                break
+            if reason := self._clogged():
+                logger.error("Restarting this worker: %s", reason)
+                break
+        self.spares.terminate()
+        seconds = settings.INTERLOCK_DRAIN_SECONDS
+        with contextlib.suppress(TimeoutError):
+            self.run_loop.submit(runner.drain(seconds)).result(seconds + 5)
+        self.spares.wait(2)
+        with contextlib.suppress(TimeoutError):
+            self.pulse_loop.submit(self.pulse.leave()).result(2)
+        logging.shutdown()
+        sys.stdout.flush()
+        if reason and not runner.only and not self.is_told_to_stop.is_set():
+            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+        # Python would wait for every thread, and a sync node may never return.
+        os._exit(0)
+
+    def _clogged(self) -> str | None:
+        runner = self.runner
+        stuck = runner.threads.count_stuck(runner.in_flight)
+        if stuck >= runner.threads.size // 8:
+            return f"{stuck} sync nodes are still running although their runs have ended."
+        if self.pulse.is_loop_wedged:
+            return (
+                "an async node is blocking the event loop, so that an ended run cannot be stopped."
+            )
+        return None

@@ -1,0 +1,127 @@
+"""Claims runs and has them in flight, all on one event loop."""
+
+import asyncio
+import contextlib
+import logging
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from consistency.connections import postgres
+from consistency.connections.loops import spawn
+from consistency.locks.fence import Hold
+from consistency.runs import status
+from consistency.runs.attempt import RunAttempt
+from consistency.runs.claims import Claim, claim_runs
+from consistency.runs.models import Attempt
+from portal.deployment import Deployment
+from portal.worker.node_threads import NodeThreads, current_fence
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class InFlight:
+    attempt: RunAttempt
+    task: asyncio.Task[None]
+    claimed_at: float
+
+
+class Runner:
+    """Apart from its attributes, use it only from its own loop."""
+
+    def __init__(
+        self, deployments: Mapping[str, Deployment], slots: int, only: list[int] | None
+    ) -> None:
+        self.id = uuid.uuid4()
+        self.deployments = deployments
+        self.limits = {name: deployment.options for name, deployment in deployments.items()}
+        self.slots = slots
+        self.only = only
+        self.threads = NodeThreads(slots)
+        self.in_flight: dict[int, InFlight] = {}
+        self.is_draining = False
+        # A run cannot start without its lock, and must not start before the first heartbeat.
+        self.may_claim = False
+        self.has_claimed = False
+        self.looked_at = time.monotonic()
+        self._has_news = asyncio.Event()
+        self._may_have_backlog = False
+        self._owned: tuple[float, list[Any]] | None = None
+
+    def wake(self) -> None:
+        self._has_news.set()
+
+    def on_heartbeat(self, asked_at: float, owned: list[Any]) -> None:
+        self._owned = asked_at, owned
+        self.wake()
+
+    async def serve(self) -> None:
+        asyncio.get_running_loop().set_default_executor(self.threads)
+        while True:
+            await self._has_news.wait()
+            self._has_news.clear()
+            self.looked_at = time.monotonic()
+            try:
+                await self._reconcile()
+                await self._claim()
+            except postgres.DatabaseDown:
+                pass  # The next heartbeat brings us back.
+            except Exception:
+                logger.exception("Could not look for runs.")
+
+    async def drain(self, seconds: float) -> None:
+        """Hand every run over: at its next step boundary, or after `seconds` wherever it is."""
+        self.is_draining = True
+        for stop, wait in ((RunAttempt.drain, seconds), (RunAttempt.halt, 4)):
+            for run in self.in_flight.values():
+                stop(run.attempt)
+            if self.in_flight:
+                await asyncio.wait([run.task for run in self.in_flight.values()], timeout=wait)
+
+    async def _claim(self) -> None:
+        free = self.slots - len(self.in_flight)
+        if self.is_draining or not self.may_claim or (self.only and self.has_claimed):
+            return
+        claims = await claim_runs(self.id, self.limits, free, self.only)
+        is_limited = any(limits.concurrency for limits in self.limits.values())
+        self._may_have_backlog = len(claims) == free or is_limited
+        for claim in claims:
+            attempt = RunAttempt(claim, self.deployments[claim.graph_id])
+            if self.is_draining:
+                attempt.halt()
+            task = spawn(self._run(claim, attempt))
+            self.in_flight[claim.fence] = InFlight(attempt, task, time.monotonic())
+        self.has_claimed = True
+
+    async def _run(self, claim: Claim, attempt: RunAttempt) -> None:
+        current_fence.set(claim.fence)
+        try:
+            await attempt.run()
+        except Exception as error:
+            # Left alone it would be claimed again, and meet the same fault for ever.
+            logger.exception("Could not conclude run %s.", claim.run_id)
+            with contextlib.suppress(Exception):
+                await attempt.give_up(error)
+        finally:
+            del self.in_flight[claim.fence]
+            if self._may_have_backlog:
+                self.wake()
+
+    async def _reconcile(self) -> None:
+        """Act on what the last heartbeat found. No claim is under way meanwhile."""
+        if self._owned is None:
+            return
+        (asked_at, owned), self._owned = self._owned, None
+        stops = {row.fence: row.stop for row in owned}
+        for fence, run in self.in_flight.items():
+            is_taken_away = fence not in stops and run.claimed_at < asked_at
+            if is_taken_away or stops.get(fence):
+                run.attempt.halt()
+        for row in owned:
+            # Either it has just finished, or the reply to its claim never arrived.
+            hold = Hold(row.thread, row.fence)
+            if row.fence not in self.in_flight and await hold.is_current():
+                await status.requeue(hold, row.id, Attempt.Cause.HANDOVER)

@@ -1,0 +1,74 @@
+"""Telling a worker that there is work. Workers also look by themselves, so a lost message only
+delays a run by a moment, and a doubled one finds nothing to claim."""
+
+import asyncio
+import functools
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from celery import Celery
+from django.conf import settings
+
+from consistency.connections.batching import Batcher
+from consistency.connections.loops import per_loop
+
+logger = logging.getLogger(__name__)
+
+WAKE_TASK = "interlock.wake"
+# One message stands for all the runs that arrive this close together.
+PAUSE_AFTER_WAKING = 0.01
+
+# Celery publishes synchronously, and must not hold up the event loop when Redis hangs.
+_publisher = ThreadPoolExecutor(1, thread_name_prefix="waking")
+
+
+@functools.cache
+def celery_app() -> Celery:
+    # Not as the current app, which a graph's own Celery tasks would then be sent through.
+    app = Celery("interlock", set_as_current=False, fixups=[])
+    app.conf.update(
+        broker_url=settings.REDIS_URL,
+        broker_transport_options={
+            "global_keyprefix": "interlock:celery:",
+            "socket_connect_timeout": 2,
+            "socket_timeout": 5,
+            "ack_emulation": False,
+            "priority_steps": [0],
+            "max_retries": 0,
+        },
+        broker_connection_max_retries=None,
+        broker_connection_retry_on_startup=True,
+        task_ignore_result=True,
+        task_publish_retry=False,
+        worker_enable_remote_control=False,
+        worker_hijack_root_logger=False,
+        worker_redirect_stdouts=False,
+    )
+    return app
+
+
+def wake_worker(graph_id: str, **_: Any) -> None:
+    _batcher().submit(graph_id)
+
+
+async def _send(graph_ids: list[str]) -> list[None]:
+    try:
+        await asyncio.get_running_loop().run_in_executor(_publisher, _publish, set(graph_ids))
+    except Exception as error:
+        logger.info("Could not wake a worker: %s", error)
+    await asyncio.sleep(PAUSE_AFTER_WAKING)
+    return [None] * len(graph_ids)
+
+
+def _publish(graph_ids: set[str]) -> None:
+    # Imported here, since only a process that serves graphs should have to load them.
+    from portal.deployment import deployments
+
+    for queue in {deployments()[graph_id].options.queue for graph_id in graph_ids}:
+        celery_app().send_task(WAKE_TASK, queue=queue)
+
+
+@per_loop
+def _batcher() -> Batcher[str, None]:
+    return Batcher(_send)
