@@ -1,0 +1,31 @@
+import environ
+import pytest
+from django.conf import settings
+from django.db import connections
+from hypothesis import settings as hypothesis_settings
+
+from tests.support.servers import Servers, with_path
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    """Shared by many tests. One that stops or freezes a server starts `Servers` of its own."""
+    with Servers(tmp_path_factory.mktemp("servers")) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def database(servers, django_db_blocker):
+    """Points this process at a database. Nothing is rolled back, so tests make their own rows."""
+    database_url, _ = servers.fresh_urls()
+    address = environ.Env.db_url_config(database_url)
+    settings.DATABASES["default"].update(
+        {key: address[key] for key in ("NAME", "USER", "PASSWORD", "HOST", "PORT")}
+    )
+    settings.REDIS_URL = with_path(servers.redis.url, 0)
+    with django_db_blocker.unblock():
+        yield
+        connections.close_all()
