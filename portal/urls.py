@@ -1,9 +1,10 @@
-from django.contrib import admin
-from django.urls import path
+from django.urls import include, path
+from django.views.generic import RedirectView
 
 from portal.api.routes import api
 
 urlpatterns = [
-    path("admin/", admin.site.urls),
+    path("", RedirectView.as_view(pattern_name="admin:index")),
+    path("admin/", include("portal.admin.urls")),
     path("", api.urls),
 ]

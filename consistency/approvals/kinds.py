@@ -51,7 +51,8 @@ class Kind(ABC):
     @property
     def name(self) -> str:
         name = ", ".join(proposal.name for proposal in self.proposals())
-        return " ".join(name.replace("\0", " ").split())[:LONGEST_NAME] or "question"
+        # A text column cannot hold NUL.
+        return name.replace("\0", "\N{SYMBOL FOR NULL}").strip()[:LONGEST_NAME] or "question"
 
 
 class Gate(Kind):

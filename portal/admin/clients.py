@@ -1,0 +1,93 @@
+"""API clients and their keys. Neither can be deleted, since threads and decisions name them."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import admin, messages
+from django.db.models import Count, Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.template.defaultfilters import pluralize
+from django.urls import reverse
+from django.utils.html import format_html
+from unfold.admin import ModelAdmin
+from unfold.widgets import UnfoldAdminCheckboxSelectMultiple
+
+from consistency.models import Client
+from portal.access.keys import issue_key, revoke_keys
+from portal.access.models import ApiKey, Scope, default_scopes
+from portal.admin.pages import render_page
+from portal.admin.showing import ago, badge
+
+
+class KeptAdmin(ModelAdmin):
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def created(self, row: Client | ApiKey) -> str:
+        return ago(row.created_at)
+
+
+@admin.register(Client)
+class ClientAdmin(KeptAdmin):
+    list_display = ["name", "active_keys", "created"]
+    search_fields = ["name"]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Client]:
+        active = Count("keys", filter=Q(keys__revoked_at=None))
+        return Client.objects.annotate(key_count=active).order_by("name")
+
+    def active_keys(self, client: Any) -> str:
+        keys = reverse("admin:portal_apikey_changelist", query={"client__id__exact": client.id})
+        return format_html('<a class="il-link" href="{}">{}</a>', keys, client.key_count)
+
+
+class KeyForm(forms.ModelForm[ApiKey]):
+    scopes = forms.MultipleChoiceField(
+        choices=Scope.choices, initial=default_scopes, widget=UnfoldAdminCheckboxSelectMultiple
+    )
+
+    class Meta:
+        help_texts = {"name": "What the key is for."}
+
+
+@admin.register(ApiKey)
+class KeyAdmin(KeptAdmin):
+    form = KeyForm
+    fields = ["client", "name", "scopes"]
+    list_display = ["__str__", "name", "client", "allowed", "state", "created"]
+    list_filter = ["client"]
+    search_fields = ["prefix", "name", "client__name"]
+    actions = ["revoke"]
+    change_form_outer_after_template = "portal/parts/revoke.html"
+
+    @admin.display(description="scopes")
+    def allowed(self, key: ApiKey) -> str:
+        return ", ".join(key.scopes)
+
+    @admin.display(description="status")
+    def state(self, key: ApiKey) -> str:
+        return badge("revoked" if key.revoked_at else "active")
+
+    @admin.action(description="Revoke the selected keys", permissions=["change"])
+    def revoke(self, request: HttpRequest, keys: QuerySet[ApiKey]) -> HttpResponse:
+        count = revoke_keys(keys)
+        messages.success(request, f"{count} key{pluralize(count)} revoked.")
+        return redirect("admin:portal_apikey_changelist")
+
+    def get_readonly_fields(self, request: HttpRequest, obj: ApiKey | None = None) -> list[str]:
+        return ["client"] if obj else []
+
+    def has_change_permission(self, request: HttpRequest, obj: ApiKey | None = None) -> bool:
+        return not (obj and obj.revoked_at) and super().has_change_permission(request, obj)
+
+    def save_model(self, request: HttpRequest, obj: Any, form: KeyForm, change: bool) -> None:
+        if change:
+            # Saving every field would undo a revocation that landed since the row was read.
+            obj.save(update_fields=["name", "scopes"])
+        else:
+            obj.secret = issue_key(obj)
+
+    def response_add(self, request: HttpRequest, obj: Any, *args: Any) -> HttpResponse:
+        """Not a redirect, which would have to carry the secret in a URL, cookie or session."""
+        return render_page(request, "new_key", "New API key", key=obj, secret=obj.secret)

@@ -1,0 +1,46 @@
+"""The deployed graphs, which can be paused and resumed."""
+
+from django.contrib import messages
+from django.db.models import Count
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+
+from consistency.connections.loops import run_sync
+from consistency.models import Graph, Run
+from consistency.runs.pausing import set_paused
+from consistency.runs.workers import served_graphs
+from portal.admin.pages import render_page, require
+from portal.deployment import deployments
+
+
+def graphs(request: HttpRequest) -> HttpResponse:
+    if request.method == "POST":
+        return _pause_or_resume(request)
+    paused = set(Graph.objects.filter(is_paused=True).values_list("graph_id", flat=True))
+    served = run_sync(served_graphs())
+    open_runs = Run.objects.filter(finished_at=None).values_list("graph_id", "status")
+    counts = {(graph, status): count for graph, status, count in open_runs.annotate(n=Count("id"))}
+    rows = [
+        {
+            "graph": deployment.deployed,
+            "is_paused": name in paused,
+            "is_served": name in served,
+            "running": counts.get((name, "running"), 0),
+            "queued": counts.get((name, "pending"), 0),
+        }
+        for name, deployment in deployments().items()
+    ]
+    return render_page(request, "graphs", "Graphs", rows=rows)
+
+
+def _pause_or_resume(request: HttpRequest) -> HttpResponse:
+    require(request, "consistency.change_graph")
+    pauses = "pause" in request.POST
+    name = request.POST.get("pause" if pauses else "resume", "")
+    if name not in deployments():
+        messages.error(request, "That graph is not deployed.")
+    else:
+        set_paused(name, pauses)
+        effect = "is paused: it accepts runs but starts none" if pauses else "starts runs again"
+        messages.success(request, f"{name} {effect}.")
+    return redirect("graphs")

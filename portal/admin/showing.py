@@ -1,0 +1,91 @@
+"""Template filters for text and values that a model or a client wrote."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from json import dumps
+from typing import Any
+
+import pydantic_core
+from django import template
+from django.utils import timezone
+from django.utils.html import format_html
+from django.utils.timesince import timesince
+
+from consistency import payloads
+from consistency.values.errors import UnreadableValue
+from consistency.values.jsonform import to_plain
+
+register = template.Library()
+
+NOT_PLAIN_ASCII = re.compile(r"[^\n\t -~]")
+# Control and format characters, which hide or reorder text, and the line separators.
+UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+
+
+@register.filter
+def visible(text: object) -> str:
+    """The text, with each character that would not show spelt out."""
+    return _spell_out(str(text), lambda character: f"⟨U+{ord(character):04X}⟩")
+
+
+@register.filter
+def as_json(value: Any) -> str:
+    text = pydantic_core.to_json(to_plain(value), indent=2).decode()
+    return _spell_out(text, lambda character: dumps(character)[1:-1])
+
+
+@register.filter
+def table_rows(value: Any) -> list[tuple[str, Any]]:
+    plain = to_plain(value)
+    if plain is None:
+        return []
+    return list(plain.items()) if isinstance(plain, dict) else [("value", plain)]
+
+
+@register.filter
+def cell(value: Any) -> str:
+    """Text as it is, and anything else as JSON in another face, so that 1 and "1" differ."""
+    if isinstance(value, str) and value.strip():
+        return format_html('<span class="il-text">{}</span>', visible(value))
+    return format_html('<code class="il-text">{}</code>', as_json(value))
+
+
+@register.filter
+def badge(status: str) -> str:
+    return format_html('<span class="il-badge il-{0}">{0}</span>', status)
+
+
+@register.filter
+def ago(moment: datetime | None) -> str:
+    if moment is None:
+        return "\N{EN DASH}"
+    is_recent = timezone.now() - moment < timedelta(minutes=1)
+    return format_html(
+        '<time datetime="{}" title="{}">{}</time>',
+        moment.isoformat(),
+        exact_time(moment),
+        "just now" if is_recent else f"{timesince(moment, depth=1)} ago",
+    )
+
+
+@register.filter
+def exact_time(moment: datetime | None) -> str:
+    return f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S %Z}" if moment else "\N{EN DASH}"
+
+
+@register.filter
+def decoded(payload: bytes | None) -> Any:
+    """A stored payload's value. One that cannot be read must not take its page down."""
+    try:
+        return payloads.load(payload) if payload else {}
+    except UnreadableValue as error:
+        return {"unreadable": str(error)}
+
+
+def _spell_out(text: str, spell: Callable[[str], str]) -> str:
+    def shown(match: re.Match[str]) -> str:
+        return spell(match[0]) if unicodedata.category(match[0]) in UNSEEN else match[0]
+
+    return NOT_PLAIN_ASCII.sub(shown, text)
