@@ -21,5 +21,9 @@ class Stale(Refused):
     """The state has changed since the caller read it."""
 
 
+class Unavailable(Refused):
+    """It cannot be done at the moment."""
+
+
 class Invalid(Refused):
     """The request itself is wrong."""

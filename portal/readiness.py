@@ -5,19 +5,28 @@ import functools
 
 from django.db.migrations.loader import MigrationLoader
 from psycopg.errors import UndefinedTable
-from redis.exceptions import RedisError
 
 from consistency.connections import postgres, redis
+from consistency.connections.loops import spawn
 from consistency.runs.workers import served_graphs
 from portal.deployment import deployments
 
 APPLIED = "SELECT app, name FROM django_migrations"
+PATIENCE = 3.0
+NO_DATABASE = {"database": "Postgres does not answer."}
+NO_REDIS = {"redis": "Redis does not answer, or refuses writes."}
 
 
 async def problems() -> dict[str, str]:
     """A sentence for each part that is not ready."""
-    database, cache = await asyncio.gather(_database_problems(), _redis_problems())
-    return database | cache
+    # Apart from this task, since the driver takes its time over a cancelled statement.
+    asking = asyncio.shield(spawn(_database_problems()))
+    is_redis_usable = spawn(redis.is_usable())
+    try:
+        found = await postgres.within(PATIENCE, asking)
+    except postgres.DatabaseDown:
+        found = NO_DATABASE
+    return found if await is_redis_usable else found | NO_REDIS
 
 
 async def _database_problems() -> dict[str, str]:
@@ -27,15 +36,7 @@ async def _database_problems() -> dict[str, str]:
         if unserved := sorted(deployments().keys() - await served_graphs()):
             return {"workers": f"No worker is consuming runs of: {', '.join(unserved)}."}
     except postgres.DatabaseDown:
-        return {"database": "Postgres does not answer."}
-    return {}
-
-
-async def _redis_problems() -> dict[str, str]:
-    try:
-        await redis.client().ping()
-    except RedisError:
-        return {"redis": "Redis does not answer."}
+        return NO_DATABASE
     return {}
 
 

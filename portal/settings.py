@@ -26,6 +26,8 @@ INTERLOCK_CONFIG = env("INTERLOCK_CONFIG", cast=Path, default=None)
 INTERLOCK_CONCURRENCY = env.int("INTERLOCK_CONCURRENCY", 256)
 # How long a worker that is shutting down waits for its runs to reach a step boundary.
 INTERLOCK_DRAIN_SECONDS = env.float("INTERLOCK_DRAIN_SECONDS", 20)
+# How long a worker that is connected but silent keeps its runs. The same for every worker.
+INTERLOCK_LEASE_SECONDS = env.float("INTERLOCK_LEASE_SECONDS", 20)
 
 # Only the web process signs anything, and it refuses to start with a key made up here.
 HAS_SECRET_KEY = bool(env.str("INTERLOCK_SECRET_KEY", ""))
@@ -40,7 +42,8 @@ DATABASES = {
     | {
         "CONN_MAX_AGE": 0,
         "DISABLE_SERVER_SIDE_CURSORS": True,  # They do not survive PgBouncer.
-        "OPTIONS": {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
+        "OPTIONS": {"connect_timeout": 3, "tcp_user_timeout": 10_000}
+        | {"keepalives_idle": 5, "keepalives_interval": 2}
         | _database.get("OPTIONS", {}),
     }
 }
@@ -108,5 +111,7 @@ LOGGING = {
         "django": {"handlers": [], "level": "ERROR"},
         # It warns of every connection that an outage breaks; we report the outage itself.
         "psycopg.pool": {"level": "ERROR"},
+        # Likewise, with a traceback for each try to reconnect.
+        "celery.worker.consumer": {"level": "CRITICAL"},
     },
 }

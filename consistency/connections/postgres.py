@@ -14,8 +14,9 @@ from psycopg.rows import namedtuple_row
 from psycopg_pool import AsyncConnectionPool
 
 from consistency.connections.loops import per_loop
+from consistency.connections.outages import Outage
 
-logger = logging.getLogger(__name__)
+outage = Outage(logging.getLogger(__name__), "Postgres")
 
 T = TypeVar("T")
 Connection = psycopg.AsyncConnection[Any]
@@ -88,9 +89,17 @@ async def until_it_answers(work: Callable[[], Awaitable[T]]) -> T:
     while True:
         try:
             return await work()
-        except DatabaseDown as error:
-            logger.warning("Waiting for Postgres: %s", error)
+        except DatabaseDown:
             await asyncio.sleep(0.25)
+
+
+async def within(seconds: float, work: Awaitable[T]) -> T:
+    """Stop waiting for a read. A frozen server keeps its connections open and says nothing."""
+    try:
+        async with asyncio.timeout(seconds):
+            return await work
+    except TimeoutError:
+        raise DatabaseDown(f"no answer within {seconds:g} s") from None
 
 
 async def _fetch(connection: Connection, statement: str, params: dict[str, Any]) -> list[Any]:
@@ -116,8 +125,10 @@ async def _borrow() -> AsyncIterator[Connection]:
     except psycopg.Error as error:
         is_lost = error.sqlstate is None and isinstance(error, psycopg.OperationalError)
         if is_lost or (error.sqlstate or "").startswith(PASSING_FAULTS):
+            outage.report(error)
             raise DatabaseDown(str(error).partition("\n")[0]) from error
         raise
+    outage.end()
 
 
 def _was_hung_up_on(connection: Connection) -> bool:

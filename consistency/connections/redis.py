@@ -11,8 +11,9 @@ from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError, RedisError
 
 from consistency.connections.loops import per_loop
+from consistency.connections.outages import Outage
 
-logger = logging.getLogger(__name__)
+outage = Outage(logging.getLogger(__name__), "Redis")
 
 TIMEOUT = 2.0
 
@@ -30,6 +31,17 @@ def client() -> Redis:
             retry=Retry(NoBackoff(), 1, supported_errors=(ConnectionError,)),
         )
     )
+
+
+async def is_usable() -> bool:
+    """A write, since a Redis that is full or read-only still answers a ping."""
+    try:
+        await client().set("interlock:probe", "", px=100)
+    except RedisError as error:
+        outage.report(error)
+        return False
+    outage.end()
+    return True
 
 
 async def listen(
@@ -51,7 +63,8 @@ async def listen(
                     elif message["type"] == "message":
                         on_message(message["data"])
                     elif message["type"] == "subscribe":
+                        outage.end()
                         on_subscribed()
-        except RedisError as error:
-            logger.debug("Waiting for Redis: %s", error)
+        except (RedisError, OSError) as error:
+            outage.report(error)
             await asyncio.sleep(0.2)

@@ -26,7 +26,7 @@ from consistency.runs.claims import Claim
 from consistency.runs.events import EventWriter
 from consistency.runs.execution import Execution
 from consistency.runs.models import Attempt, RunStatus
-from consistency.runs.order import Order, Outcome, failure_of
+from consistency.runs.order import Order, Outcome, failure_of, origin_of
 from consistency.runs.stream_modes import RunStream
 from consistency.threads.state import Graph
 
@@ -139,7 +139,10 @@ class RunAttempt:
         self, stream: RunStream, error: BaseException, execution: Execution | None
     ) -> None:
         outcome = Outcome(status=RunStatus.ERROR, failure=failure_of(error))
-        logger.warning("Run %s raised %s.", self.claim.run_id, type(error).__name__)
+        # Not its message, which may hold a secret. That is stored with the run.
+        logger.warning(
+            "Run %s of %s raised %s.", self.claim.run_id, self.claim.graph_id, origin_of(error)
+        )
         if execution:
             outcome.is_discarded = await postgres.until_it_answers(execution.has_spoilt_thread)
         delay = self.deployment.retry_delay(error, self.claim.failures + 1)

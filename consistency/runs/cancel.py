@@ -3,7 +3,7 @@
 from consistency.connections import postgres
 from consistency.runs import status
 from consistency.runs.models import Stop
-from consistency.runs.rows import RunRow
+from consistency.runs.rows import RunRow, run_by_key
 from consistency.threads.rows import thread_by_key
 
 # Newest first, so that no run is started only to be cancelled.
@@ -13,6 +13,7 @@ WHERE finished_at IS NULL AND client_id = %(client)s AND NOT is_edit
     AND status = ANY(%(statuses)s::text[]) AND thread_id = coalesce(%(thread)s, thread_id)
 ORDER BY id DESC
 """
+FORGET_KEY = "DELETE FROM consistency_requestkey WHERE run_id = %(run)s"
 
 
 async def cancel_run(run: RunRow, action: Stop) -> bool:
@@ -23,6 +24,15 @@ async def cancel_run(run: RunRow, action: Stop) -> bool:
         if was_open:
             await status.advance(run.thread)
         return was_open
+
+
+async def withdraw_if_waiting(run: RunRow) -> None:
+    """Cancel a run unless it has been started, and let its Idempotency-Key be used again."""
+    async with postgres.transaction():
+        await thread_by_key(run.thread, lock=True)
+        if not (await run_by_key(run.id)).attempt:
+            await postgres.fetch(FORGET_KEY, run=run.id)
+            await cancel_run(run, Stop.INTERRUPT)
 
 
 async def cancel_all(client: int, statuses: list[str], action: Stop, thread: int | None) -> None:

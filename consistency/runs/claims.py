@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,8 +16,7 @@ IS_SERVED = """{0}.graph_id IN (SELECT json_object_keys(%(timeouts)s::json)) AND
     SELECT FROM consistency_graph WHERE graph_id = {0}.graph_id AND is_paused)"""
 
 # Skips from one client and graph to the next, so a backlog costs no more than its first rows.
-# The client with the fewest runs in progress goes first.
-FAIR_SHARE = f"""
+LANES = f"""
 lane AS (
     (SELECT client_id, graph_id FROM consistency_run WHERE {READY} ORDER BY 1, 2 LIMIT 1)
     UNION ALL
@@ -26,8 +25,14 @@ lane AS (
         WHERE {READY} AND (client_id, graph_id) > (lane.client_id, lane.graph_id)
         ORDER BY 1, 2 LIMIT 1
     ) AS next
-), in_progress AS (
-    SELECT client_id, count(*) AS runs FROM consistency_run WHERE status = 'running' GROUP BY 1
+)"""
+# The client with the fewest runs of these graphs in progress goes first. Ties are drawn by lot:
+# by age, a backlog would win every time that there are fewer places than clients.
+FAIR_SHARE = f"""
+{LANES}, in_progress AS (
+    SELECT client_id, count(*) AS runs FROM consistency_run
+    WHERE status = 'running' AND graph_id IN (SELECT json_object_keys(%(timeouts)s::json))
+    GROUP BY 1
 ), candidate AS (
     SELECT run.id, run.thread_id, lane.graph_id
     FROM lane LEFT JOIN in_progress USING (client_id), LATERAL (
@@ -38,7 +43,7 @@ lane AS (
     ) AS run
     WHERE {IS_SERVED.format("lane")}
     ORDER BY coalesce(runs, 0) + row_number() OVER (PARTITION BY client_id ORDER BY ready_at),
-        ready_at
+        random()
     LIMIT %(most)s
 )"""
 SUSPECTS = f"""
@@ -47,8 +52,15 @@ WHERE ready_at <= now() AND crashes >= {SUSPECT_AFTER} AND {IS_SERVED.format("ru
 """
 CHOSEN = f"candidate AS ({SUSPECTS} AND id = ANY(%(only)s::bigint[]) LIMIT %(most)s)"
 
+WITH_READY_RUNS = f"""
+WITH RECURSIVE {LANES}
+SELECT graph_id FROM lane WHERE graph_id = ANY(%(graphs)s::text[]) GROUP BY 1 ORDER BY random()
+"""
 # Workers take turns at a graph with a limit, so that two cannot both take its last place.
-TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtextextended('interlock:' || %(graph_id)s, 0))"
+# None waits for its turn, since the worker whose turn it is may be frozen.
+TAKE_TURN = """
+SELECT WHERE pg_try_advisory_xact_lock(hashtextextended('interlock:' || %(graph_id)s, 0))
+"""
 RUNNING = """
 SELECT count(*) AS runs FROM consistency_run WHERE status = 'running' AND graph_id = %(graph_id)s
 """
@@ -87,8 +99,11 @@ class Claim:
 
 async def claim_runs(
     worker: uuid.UUID, graphs: Mapping[str, Limits], most: int, only: list[int] | None = None
-) -> list[Claim]:
-    """Take up to `most` runs. Suspects are taken only by naming them in `only`."""
+) -> AsyncIterator[Claim]:
+    """Take up to `most` runs. Suspects are taken only by naming them in `only`.
+
+    Each is yielded once it is committed, so that a later failure cannot lose it.
+    """
 
     async def take(names: list[str], most: int) -> list[Claim]:
         if not names or most <= 0:
@@ -97,17 +112,21 @@ async def claim_runs(
         started = await status.start_runs(CHOSEN if only else FAIR_SHARE, only=only, **params)
         return [Claim(**row._asdict()) for row in started]
 
-    claims: list[Claim] = []
-    for name, limits in graphs.items():
-        if limits.concurrency:
-            async with postgres.transaction():
-                await postgres.fetch(TAKE_TURN, graph_id=name)
-                running = await postgres.fetch_one(RUNNING, graph_id=name)
-                claims += await take(
-                    [name], min(most - len(claims), limits.concurrency - running.runs)
-                )
-    unlimited = [name for name, limits in graphs.items() if not limits.concurrency]
-    return claims + await take(unlimited, most - len(claims))
+    async def take_within_limit(name: str, limit: int, most: int) -> list[Claim]:
+        async with postgres.transaction():
+            if not await postgres.fetch(TAKE_TURN, graph_id=name):
+                return []
+            running = await postgres.fetch_one(RUNNING, graph_id=name)
+            return await take([name], min(most, limit - running.runs))
+
+    limited = {name: each.concurrency for name, each in graphs.items() if each.concurrency}
+    if limited and most > 0:
+        for row in await postgres.fetch(WITH_READY_RUNS, graphs=list(limited)):
+            for claim in await take_within_limit(row.graph_id, limited[row.graph_id], most):
+                most -= 1
+                yield claim
+    for claim in await take([name for name in graphs if name not in limited], most):
+        yield claim
 
 
 async def waiting_suspects(graphs: Mapping[str, Limits]) -> list[Any]:

@@ -119,5 +119,13 @@ def failure_of(error: BaseException) -> Failure:
     }
 
 
+def origin_of(error: BaseException) -> str:
+    """The error's class and the line that raised it, preferably one outside the libraries."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames[1:] if "site-packages" not in frame.filename]
+    places = [f" at {frame.filename}:{frame.lineno} in {frame.name}" for frame in own or frames]
+    return type(error).__name__ + "".join(places[-1:])
+
+
 def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()

@@ -2,11 +2,14 @@
 
 import contextlib
 import logging
+from collections import Counter
 from typing import Any
 
+from django.conf import settings
 from redis.exceptions import RedisError
 
 from consistency.connections import postgres, redis
+from consistency.connections.loops import spawn
 from consistency.locks.fence import Hold
 from consistency.locks.thread_lock import RedisThreadLock
 from consistency.runs import events, status
@@ -20,7 +23,6 @@ logger = logging.getLogger(__name__)
 # A dead process drops its Redis connection at once, so it gets only a few missed heartbeats. One
 # that is connected but silent may be frozen or holding the interpreter lock, and gets the lease.
 QUIET_IF_DISCONNECTED = 1.5
-LEASE = 20.0
 MOST_LONE_CRASHES = 2
 
 TROUBLED = """
@@ -33,9 +35,10 @@ SELECT run.id, run.run_id, run.thread_id AS thread, run.fence, run.worker_id, ru
     ) AS has_progressed
 FROM consistency_run AS run LEFT JOIN consistency_worker AS worker ON worker.id = run.worker_id,
 LATERAL (
-    -- No one could beat while Postgres was down.
-    SELECT extract(epoch FROM now() - greatest(heartbeat_at, pg_postmaster_start_time()))::float
-        AS silence
+    -- A claim is a sign of life too, and no one could beat while Postgres was down.
+    SELECT extract(
+        epoch FROM now() - greatest(heartbeat_at, run.updated_at, pg_postmaster_start_time())
+    )::float AS silence
 ) AS measured
 WHERE run.status = 'running' AND (silence > %(quiet)s OR run.deadline < now())
 """
@@ -48,20 +51,42 @@ class Sweeper:
     async def sweep(self, calm_for: float) -> None:
         """`calm_for` is how long the caller has reached both servers without trouble.
 
-        A silence that began during an outage says nothing about the worker.
+        After an outage the others need time to be heard again. That is less than a whole lease,
+        or hiccups now and then would protect a frozen worker for ever.
         """
         runs = await postgres.fetch(TROUBLED, quiet=QUIET_IF_DISCONNECTED)
         disconnected = await _disconnected({run.worker_id for run in runs})
         # Seen twice, since a live worker is without a connection while it reconnects.
         gone, self._disconnected = disconnected & self._disconnected, disconnected
+        lease = settings.INTERLOCK_LEASE_SECONDS
+
+        def is_abandoned(run: Any) -> bool:
+            if run.worker_id in gone:
+                return bool(min(run.silence, calm_for) > QUIET_IF_DISCONNECTED)
+            return bool(run.silence > lease and calm_for > lease / 2)
+
+        for worker, count in Counter(run.worker_id for run in runs if is_abandoned(run)).items():
+            fate = "is gone" if worker in gone else f"has been silent for {lease:g} s"
+            logger.warning("Worker %s %s. Recovering its runs: %d.", worker, fate, count)
         for run in runs:
-            patience = QUIET_IF_DISCONNECTED if run.worker_id in gone else LEASE
-            if min(run.silence, calm_for) > patience:
-                await _take_from_dead_worker(run)
-            elif run.is_overdue and not run.stop:
-                await _time_out(run)
-            elif run.is_overdue:
-                await _fence_out(run, Attempt.Cause.HANDOVER)
+            try:
+                if is_abandoned(run):
+                    await _take_from_dead_worker(run)
+                elif run.is_overdue and not run.stop:
+                    await _time_out(run)
+                elif run.is_overdue:
+                    await fence_out(run, Attempt.Cause.HANDOVER)
+            except postgres.DatabaseDown:
+                raise
+            except Exception:  # It must not keep the runs after it from being recovered.
+                logger.exception("Could not recover run %s.", run.run_id)
+
+
+async def fence_out(run: Any, cause: Attempt.Cause, **counts: Any) -> None:
+    """Take a run from its worker without that worker's help."""
+    if await status.requeue(Hold(run.thread, run.fence), run.id, cause, **counts):
+        events.announce_end(run.run_id)
+    spawn(_free_lock(run))
 
 
 async def _disconnected(workers: set[Any]) -> set[Any]:
@@ -73,11 +98,10 @@ async def _disconnected(workers: set[Any]) -> set[Any]:
 
 
 async def _take_from_dead_worker(run: Any) -> None:
-    logger.warning("Worker %s is gone; recovering run %s.", run.worker_id, run.run_id)
     crashes = 1 if run.has_progressed else run.crashes + 1
     lone_crashes = 0 if run.has_progressed else run.lone_crashes + bool(run.is_alone)
     if lone_crashes < MOST_LONE_CRASHES:
-        await _fence_out(run, Attempt.Cause.CRASH, crashes=crashes, lone_crashes=lone_crashes)
+        await fence_out(run, Attempt.Cause.CRASH, crashes=crashes, lone_crashes=lone_crashes)
         return
     outcome = Outcome.failed(
         "WorkerCrashed",
@@ -85,22 +109,18 @@ async def _take_from_dead_worker(run: Any) -> None:
         "times running nothing else. Look for a node that exits, crashes or exhausts memory.",
     )
     if await status.finish(Hold(run.thread, run.fence), run.id, outcome):
+        logger.error("Run %s has failed, because it keeps killing its worker.", run.run_id)
         events.announce_end(run.run_id)
-    await _free_lock(run)
+    spawn(_free_lock(run))
 
 
 async def _time_out(run: Any) -> None:
     async with postgres.transaction():
         thread = await thread_by_key(run.thread, lock=True)
         if thread and thread.fence == run.fence:
+            logger.warning("Run %s has timed out.", run.run_id)
             await status.stop_run(run.id, Stop.TIMEOUT)
             await status.advance(run.thread)
-
-
-async def _fence_out(run: Any, cause: Attempt.Cause, **counts: Any) -> None:
-    if await status.requeue(Hold(run.thread, run.fence), run.id, cause, **counts):
-        events.announce_end(run.run_id)
-    await _free_lock(run)
 
 
 async def _free_lock(run: Any) -> None:

@@ -58,8 +58,9 @@ WITH RECURSIVE {candidates}, free AS MATERIALIZED (
 UPDATE consistency_run AS run
 SET status = 'running', priority = 2, ready_at = NULL, attempt = attempt + 1,
     fence = fenced.fence, worker_id = %(worker)s, started_at = coalesce(started_at, now()),
-    deadline = coalesce(
-        deadline, now() + make_interval(secs => (%(timeouts)s::json ->> run.graph_id)::float)),
+    -- Waiting does not count: it gets the time that it had left when it was requeued.
+    deadline = now() + coalesce(
+        deadline - updated_at, make_interval(secs => (%(timeouts)s::json ->> run.graph_id)::float)),
     updated_at = now()
 FROM fenced WHERE run.id = fenced.run
 RETURNING run.id, run.run_id, run.graph_id, run.attempt, run.failures, run.fence, run.worker_id,

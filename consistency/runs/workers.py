@@ -5,8 +5,9 @@ import socket
 import uuid
 from typing import Any
 
+from django.conf import settings
+
 from consistency.connections import postgres
-from consistency.runs.recovery import LEASE
 
 BEAT = """
 WITH beat AS (
@@ -14,7 +15,7 @@ WITH beat AS (
     VALUES (%(worker)s, %(host)s, %(pid)s, %(graphs)s::text[], %(is_spare)s, %(is_consuming)s)
     ON CONFLICT (id) DO UPDATE SET heartbeat_at = now(), is_consuming = excluded.is_consuming
 )
-SELECT fence, id, thread_id AS thread, stop FROM consistency_run
+SELECT fence, id, run_id, worker_id, thread_id AS thread, stop FROM consistency_run
 WHERE status = 'running' AND worker_id = %(worker)s
 """
 FORGET = """
@@ -46,7 +47,7 @@ async def beat(
 
 async def forget_workers(leaving: uuid.UUID | None = None) -> None:
     """Remove those that have left or long been silent, once they hold no run."""
-    await postgres.fetch(FORGET, worker=leaving, lease=LEASE)
+    await postgres.fetch(FORGET, worker=leaving, lease=float(settings.INTERLOCK_LEASE_SECONDS))
 
 
 async def served_graphs() -> set[str]:

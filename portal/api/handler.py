@@ -15,6 +15,7 @@ from django.core.handlers.asgi import ASGIHandler, ASGIRequest
 from django.http.response import HttpResponseBase
 from django.urls import Resolver404, get_resolver
 
+from consistency.connections import postgres
 from consistency.refusals import NotFound
 from portal.access.keys import Access, access_of
 from portal.access.models import Scope
@@ -23,6 +24,8 @@ from portal.api.responses import LiveResponse, error_response, refusal
 OPEN_PATHS = {"/ok", "/info", "/ready"}
 # The protocol uses POST for these reads. Any other request but a GET needs the `run` scope.
 READING_POSTS = ("/history", "/state/checkpoint")
+# The first thing that any request asks of Postgres, so a silent one gives 503 and not a hang.
+WAIT_FOR_KEY = 5.0
 
 Receive = Callable[[], Awaitable[Any]]
 
@@ -54,7 +57,8 @@ class ApiHandler(ASGIHandler):
         except UnicodeDecodeError:
             return refusal(400, "The query string is not UTF-8.")
         if request.path not in OPEN_PATHS:
-            access = await access_of(request.META.get("HTTP_X_API_KEY", ""))
+            key = request.META.get("HTTP_X_API_KEY", "")
+            access = await postgres.within(WAIT_FOR_KEY, access_of(key))
             if access is None:
                 return refusal(401, "Send a valid API key in the x-api-key header.")
             request.access = access

@@ -21,6 +21,7 @@ STATUS_OF = {
     refusals.Conflict: 409,
     refusals.Stale: 412,
     refusals.Invalid: 422,
+    refusals.Unavailable: 503,
     UnreadableValue: 409,
     UnstorableValue: 422,
 }

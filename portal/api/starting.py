@@ -39,6 +39,8 @@ async def start_run(
         request.access.require(Scope.STEER, "A command with update or goto")
     if order.goto or order.interrupt_before or order.interrupt_after:
         await _check_nodes(request.access, deployment, thread_id, order)
+    if body.after_seconds and bodies.if_match(request):
+        raise Invalid("If-Match cannot go with after_seconds: the state may change meanwhile.")
     if body.if_not_exists == "create":
         bodies.check_thread_id(thread_id)
     return await accept_run(

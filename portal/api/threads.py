@@ -1,5 +1,6 @@
 """Routes for threads and their state."""
 
+import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,11 +15,12 @@ from consistency import payloads
 from consistency.approvals.actions import open_interrupt_ids
 from consistency.checkpoints import steps
 from consistency.checkpoints.reader import address
-from consistency.refusals import Conflict, Invalid, NotFound
+from consistency.refusals import Conflict, Invalid, NotFound, Unavailable
 from consistency.runs.accept import accept_run
+from consistency.runs.cancel import withdraw_if_waiting
 from consistency.runs.follow import until_ended
 from consistency.runs.order import Order
-from consistency.runs.rows import NewRun, run_by_key
+from consistency.runs.rows import NewRun, RunRow, run_by_key
 from consistency.threads.rows import ThreadRow, create_thread, find_thread
 from consistency.threads.state import NO_STATE, ThreadState, revision_of
 from portal.access.models import Scope
@@ -31,6 +33,7 @@ router = Router(tags=["Threads"])
 
 NO_OPTIONS = bodies.ThreadCreate()
 FIRST_PAGE = bodies.HistoryQuery()
+WAIT_FOR_WORKER = 9.0
 
 
 @router.post("/threads", response=shapes.Thread)
@@ -96,7 +99,7 @@ async def update_state(
         if_match=bodies.if_match(request),
         key=bodies.request_key(request),
     )
-    (run,) = [ended async for ended in until_ended(run) if ended]
+    run = await _finished_edit(run)
     if failure := run.outcome and payloads.load(run.outcome)["failure"]:
         raise Invalid(f"The state was not changed. {failure['error']}: {failure['message']}")
     (head,) = await steps.newest(thread.id, "", 1, as_of=run.fence)
@@ -120,6 +123,22 @@ async def history(
             body.metadata,
         )
         return respond([shapes.state_shape(snapshot, state.graph) for snapshot in snapshots])
+
+
+async def _finished_edit(edit: RunRow) -> RunRow:
+    """One that no worker takes is withdrawn, or it would be made long after its caller gave up."""
+    give_up_at = time.monotonic() + WAIT_FOR_WORKER
+    async for ended in until_ended(edit):
+        if ended:
+            edit = ended
+        elif time.monotonic() > give_up_at:
+            await withdraw_if_waiting(edit)
+    if not edit.attempt:
+        raise Unavailable(
+            "The state was not changed, because no worker took the edit. The graph may be "
+            "paused or at its concurrency limit; /ready names any other cause."
+        )
+    return edit
 
 
 async def _thread_response(thread: ThreadRow) -> HttpResponse:

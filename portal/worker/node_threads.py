@@ -1,5 +1,6 @@
 """The threads on which sync nodes run. A thread cannot be killed, so the stuck ones are counted."""
 
+import time
 from collections.abc import Callable, Container
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
@@ -16,6 +17,7 @@ class NodeThreads(ThreadPoolExecutor):
         self.size = max(runs * THREADS_PER_RUN, 32)
         super().__init__(self.size, thread_name_prefix="node")
         self._fences: dict[Future[Any], int] = {}
+        self._stuck_since: dict[Future[Any], float] = {}
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future = super().submit(fn, *args, **kwargs)
@@ -24,6 +26,12 @@ class NodeThreads(ThreadPoolExecutor):
             future.add_done_callback(self._fences.pop)
         return future
 
-    def count_stuck(self, live_fences: Container[int]) -> int:
-        """Threads still working for an attempt that has ended."""
-        return sum(fence not in live_fences for fence in list(self._fences.values()))
+    def stuck_for(self, live_fences: Container[int]) -> list[float]:
+        """How long each thread has outlived its attempt, counted from the first call to see it."""
+        now = time.monotonic()
+        self._stuck_since = {
+            future: self._stuck_since.get(future, now)
+            for future, fence in self._fences.copy().items()
+            if fence not in live_fences
+        }
+        return [now - since for since in self._stuck_since.values()]

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Mapping
 from typing import NoReturn
@@ -15,7 +16,9 @@ from celery.exceptions import SecurityWarning
 from django.conf import settings
 
 from consistency.connections.loops import LoopThread
+from consistency.connections.outages import Outage
 from portal.deployment import Deployment
+from portal.worker.launch import Launch
 from portal.worker.pulse import Pulse
 from portal.worker.runner import Runner
 from portal.worker.spares import Spares
@@ -23,16 +26,24 @@ from portal.worker.waking import WAKE_TASK, celery_app
 
 logger = logging.getLogger(__name__)
 
+# Seconds for which sync nodes may outlive their runs: when they take up an eighth of the threads,
+# and when they are few. For a few, the restart also waits until no run would be disturbed.
+PATIENCE_WITH_MANY, PATIENCE_WITH_FEW = 5, 60
+
 
 class WorkerProcess:
     def __init__(
-        self, deployments: Mapping[str, Deployment], queues: list[str], only: list[int] | None
+        self,
+        deployments: Mapping[str, Deployment],
+        queues: list[str],
+        only: list[int] | None,
+        launch: Launch,
     ) -> None:
-        self.queues = queues
+        self.queues, self.launch = queues, launch
         self.runner = Runner(deployments, settings.INTERLOCK_CONCURRENCY, only)
         self.run_loop, self.pulse_loop = LoopThread("runs"), LoopThread("pulse")
         self.pulse = Pulse(self.runner, self.run_loop.loop.call_soon_threadsafe)
-        self.spares = Spares(self.runner, queues)
+        self.spares = Spares(self.runner, queues, launch)
         self.is_told_to_stop = threading.Event()
 
     def serve(self) -> NoReturn:
@@ -62,44 +73,55 @@ class WorkerProcess:
         warnings.filterwarnings("ignore", category=SecurityWarning)
         signals.setup_logging.connect(lambda **_: None, weak=False)  # Keep Django's.
         signals.worker_shutting_down.connect(lambda **_: self.is_told_to_stop.set(), weak=False)
-        app.Worker(
-            hostname=f"{self.runner.id}@interlock",
-            queues=self.queues,
-            pool_cls="solo",
-            quiet=True,
-            without_gossip=True,
-            without_mingle=True,
-            without_heartbeat=True,
-        ).start()
+        outage = Outage(logger, "Celery")
+        while not self.is_told_to_stop.is_set():
+            # Celery gives up on some replies, such as a read-only Redis's. The runs must go on.
+            try:
+                app.Worker(
+                    hostname=f"{self.runner.id}@interlock",
+                    queues=self.queues,
+                    pool_cls="solo",
+                    quiet=True,
+                    without_gossip=True,
+                    without_mingle=True,
+                    without_heartbeat=True,
+                ).start()
+            except Exception as error:
+                outage.report(error)
+            self.is_told_to_stop.wait(2)
 
     def _watch_over(self) -> NoReturn:
         """End the process when told to or when done, and restart it when clogged."""
         runner, reason = self.runner, None
         while not self.is_told_to_stop.wait(0.2):
-            if runner.only and runner.has_claimed and not runner.in_flight:
+            if runner.is_done:
                 break
             if reason := self._clogged():
                 logger.error("Restarting this worker: %s", reason)
                 break
         self.spares.terminate()
         seconds = settings.INTERLOCK_DRAIN_SECONDS
-        with contextlib.suppress(TimeoutError):
-            self.run_loop.submit(runner.drain(seconds)).result(seconds + 5)
-        self.spares.wait(2)
-        with contextlib.suppress(TimeoutError):
+        end_by = time.monotonic() + seconds + 5
+        runner.is_draining = True
+        drained = self.run_loop.submit(runner.drain(seconds))
+        while not drained.done() and not self.pulse.is_loop_wedged and time.monotonic() < end_by:
+            time.sleep(0.02)
+        self.spares.wait(until=end_by + 1)
+        with contextlib.suppress(Exception):  # What is not handed over will be recovered.
             self.pulse_loop.submit(self.pulse.leave()).result(2)
         logging.shutdown()
         sys.stdout.flush()
         if reason and not runner.only and not self.is_told_to_stop.is_set():
-            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+            self.launch.replace_this_process()
         # Python would wait for every thread, and a sync node may never return.
         os._exit(0)
 
     def _clogged(self) -> str | None:
         runner = self.runner
-        stuck = runner.threads.count_stuck(runner.in_flight)
-        if stuck >= runner.threads.size // 8:
-            return f"{stuck} sync nodes are still running although their runs have ended."
+        stuck = runner.threads.stuck_for(runner.in_flight)
+        are_many = sum(age > PATIENCE_WITH_MANY for age in stuck) >= runner.threads.size // 8
+        if are_many or (max(stuck, default=0) > PATIENCE_WITH_FEW and not runner.in_flight):
+            return f"sync nodes are still running although their runs have ended: {len(stuck)}."
         if self.pulse.is_loop_wedged:
             return (
                 "an async node is blocking the event loop, so that an ended run cannot be stopped."

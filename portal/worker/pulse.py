@@ -7,19 +7,22 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from redis.exceptions import RedisError
-
 from consistency.connections import postgres, redis
 from consistency.connections.loops import spawn
+from consistency.connections.outages import Outage
 from consistency.runs import events, workers
-from consistency.runs.recovery import QUIET_IF_DISCONNECTED, Sweeper
+from consistency.runs.models import Attempt
+from consistency.runs.recovery import QUIET_IF_DISCONNECTED, Sweeper, fence_out
 from portal.worker.runner import Runner
 
 logger = logging.getLogger(__name__)
 
 INTERVAL = 0.5
-# A run loop that has not looked for work for this long does not count as consuming.
-UNRESPONSIVE_AFTER = 10.0
+# Runs are claimed only this soon after a heartbeat.
+CLAIM_WITHIN = 3.0
+# A run loop that has been blocked for this many intervals does not count as consuming. They are
+# counted and not timed, so that a process that was frozen as a whole does not blame its loop.
+UNRESPONSIVE_AFTER = 10
 
 
 class Pulse:
@@ -31,6 +34,7 @@ class Pulse:
         self._has_subscribed = False
         self._beat_at: float | None = None
         self._troubled_at = float("-inf")
+        self._blocked_for = 0
         self._tasks: list[asyncio.Task[None]] = []
         # Blocking the loop is allowed, but not past the end of a run that is on it.
         self.is_loop_wedged = False
@@ -39,16 +43,27 @@ class Pulse:
         channel = events.worker_channel(self.runner.id)
         # The subscription itself is the sign of life that other workers look for.
         presence = redis.listen(channel, lambda _: self._is_nudged.set(), self._on_subscribed)
-        self._tasks = [
-            spawn(work) for work in (presence, self._beat(), self._ping(), self._sweep())
-        ]
+        chores = presence, self._beat(), self._ping(), self._probe_run_loop(), self._sweep()
+        self._tasks = [spawn(chore) for chore in chores]
 
     async def leave(self) -> None:
+        """Hand over whatever the run loop could not. The process must end right after this."""
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks, timeout=1)
         with contextlib.suppress(postgres.DatabaseDown):
+            for run in await self._tell_alive(is_consuming=False):
+                await fence_out(run, Attempt.Cause.HANDOVER)
             await workers.forget_workers(leaving=self.runner.id)
+
+    async def _tell_alive(self, *, is_consuming: bool) -> list[Any]:
+        runner = self.runner
+        return await workers.beat(
+            runner.id,
+            list(runner.deployments),
+            is_spare=bool(runner.only),
+            is_consuming=is_consuming,
+        )
 
     def _on_subscribed(self) -> None:
         if self._has_subscribed:
@@ -57,26 +72,22 @@ class Pulse:
         self._is_nudged.set()
 
     async def _beat(self) -> None:
-        runner = self.runner
+        runner, outage = self.runner, Outage(logger, "The heartbeat")
         while True:
             self._is_nudged.clear()
             asked_at = time.monotonic()
-            is_responsive = asked_at - runner.looked_at < UNRESPONSIVE_AFTER
+            is_responsive = self._blocked_for < UNRESPONSIVE_AFTER
             is_consuming = self._is_redis_up and is_responsive and not runner.is_draining
             try:
-                owned = await workers.beat(
-                    runner.id,
-                    list(runner.deployments),
-                    is_spare=bool(runner.only),
-                    is_consuming=is_consuming,
-                )
+                owned = await self._tell_alive(is_consuming=is_consuming)
             except Exception as error:
-                logger.warning("Missed a heartbeat: %s", error)
+                if not isinstance(error, postgres.DatabaseDown):
+                    outage.report(error)
                 self._troubled_at = time.monotonic()
-                self._on_run_loop(runner.wake)
             else:
+                outage.end()
                 self._note_beat()
-                runner.may_claim = self._is_redis_up
+                runner.may_claim_until = time.monotonic() + CLAIM_WITHIN if self._is_redis_up else 0
                 ended = set(runner.in_flight) - {row.fence for row in owned}
                 self.is_loop_wedged = bool(ended) and not is_responsive
                 self._on_run_loop(runner.on_heartbeat, asked_at, owned)
@@ -96,14 +107,21 @@ class Pulse:
     async def _ping(self) -> None:
         while True:
             await asyncio.sleep(INTERVAL)
-            try:
-                await redis.client().ping()
-                self._is_redis_up = self._has_subscribed
-            except RedisError:
-                self._is_redis_up = False
+            self._is_redis_up = await redis.is_usable() and self._has_subscribed
+
+    async def _probe_run_loop(self) -> None:
+        while True:
+            self._blocked_for += 1
+            if self._blocked_for == UNRESPONSIVE_AFTER:
+                logger.warning(
+                    "An async node is blocking the event loop, and with it every run of this "
+                    "worker. Make it a sync node, or await its slow call."
+                )
+            self._on_run_loop(setattr, self, "_blocked_for", 0)
+            await asyncio.sleep(INTERVAL)
 
     async def _sweep(self) -> None:
-        sweeper = Sweeper()
+        sweeper, outage = Sweeper(), Outage(logger, "Looking for abandoned runs")
         while not self.runner.only:
             await asyncio.sleep(INTERVAL)
             calm_for = 0 if self._is_late() else time.monotonic() - self._troubled_at
@@ -112,5 +130,7 @@ class Pulse:
                 await workers.forget_workers()
             except postgres.DatabaseDown:
                 pass
-            except Exception:
-                logger.exception("Could not look for abandoned runs.")
+            except Exception as error:
+                outage.report(error)
+            else:
+                outage.end()

@@ -11,11 +11,11 @@ from typing import Any
 
 from consistency.connections import postgres
 from consistency.connections.loops import spawn
-from consistency.locks.fence import Hold
-from consistency.runs import status
+from consistency.connections.outages import Outage
 from consistency.runs.attempt import RunAttempt
-from consistency.runs.claims import Claim, claim_runs
+from consistency.runs.claims import Claim, claim_runs, waiting_suspects
 from consistency.runs.models import Attempt
+from consistency.runs.recovery import fence_out
 from portal.deployment import Deployment
 from portal.worker.node_threads import NodeThreads, current_fence
 
@@ -43,13 +43,19 @@ class Runner:
         self.threads = NodeThreads(slots)
         self.in_flight: dict[int, InFlight] = {}
         self.is_draining = False
-        # A run cannot start without its lock, and must not start before the first heartbeat.
-        self.may_claim = False
-        self.has_claimed = False
-        self.looked_at = time.monotonic()
+        # A run cannot start without its lock, and must not start unless heartbeats get through.
+        self.may_claim_until = 0.0
+        # For a spare: none of its runs is left.
+        self.is_done = False
+        self._outage = Outage(logger, "Looking for runs")
+        self._strays: set[int] = set()
         self._has_news = asyncio.Event()
         self._may_have_backlog = False
         self._owned: tuple[float, list[Any]] | None = None
+
+    @property
+    def may_claim(self) -> bool:
+        return not self.is_draining and time.monotonic() < self.may_claim_until
 
     def wake(self) -> None:
         self._has_news.set()
@@ -63,14 +69,15 @@ class Runner:
         while True:
             await self._has_news.wait()
             self._has_news.clear()
-            self.looked_at = time.monotonic()
             try:
                 await self._reconcile()
                 await self._claim()
             except postgres.DatabaseDown:
                 pass  # The next heartbeat brings us back.
-            except Exception:
-                logger.exception("Could not look for runs.")
+            except Exception as error:
+                self._outage.report(error)
+            else:
+                self._outage.end()
 
     async def drain(self, seconds: float) -> None:
         """Hand every run over: at its next step boundary, or after `seconds` wherever it is."""
@@ -83,18 +90,22 @@ class Runner:
 
     async def _claim(self) -> None:
         free = self.slots - len(self.in_flight)
-        if self.is_draining or not self.may_claim or (self.only and self.has_claimed):
+        if not self.may_claim or self.is_done:
             return
-        claims = await claim_runs(self.id, self.limits, free, self.only)
-        is_limited = any(limits.concurrency for limits in self.limits.values())
-        self._may_have_backlog = len(claims) == free or is_limited
-        for claim in claims:
+        async for claim in claim_runs(self.id, self.limits, free, self.only):
+            free -= 1
             attempt = RunAttempt(claim, self.deployments[claim.graph_id])
             if self.is_draining:
                 attempt.halt()
             task = spawn(self._run(claim, attempt))
             self.in_flight[claim.fence] = InFlight(attempt, task, time.monotonic())
-        self.has_claimed = True
+        self._may_have_backlog = free <= 0
+        if self._may_have_backlog and len(self.in_flight) < self.slots:
+            self.wake()  # Runs have ended meanwhile.
+        if self.only and not self.in_flight:
+            self.is_done = all(
+                run.id not in self.only for run in await waiting_suspects(self.limits)
+            )
 
     async def _run(self, claim: Claim, attempt: RunAttempt) -> None:
         current_fence.set(claim.fence)
@@ -107,7 +118,7 @@ class Runner:
                 await attempt.give_up(error)
         finally:
             del self.in_flight[claim.fence]
-            if self._may_have_backlog:
+            if self._may_have_backlog or self.limits[claim.graph_id].concurrency:
                 self.wake()
 
     async def _reconcile(self) -> None:
@@ -120,8 +131,8 @@ class Runner:
             is_taken_away = fence not in stops and run.claimed_at < asked_at
             if is_taken_away or stops.get(fence):
                 run.attempt.halt()
+        # Seen once, a run may have just finished. Seen twice, the reply to its claim was lost.
+        earlier, self._strays = self._strays, stops.keys() - self.in_flight.keys()
         for row in owned:
-            # Either it has just finished, or the reply to its claim never arrived.
-            hold = Hold(row.thread, row.fence)
-            if row.fence not in self.in_flight and await hold.is_current():
-                await status.requeue(hold, row.id, Attempt.Cause.HANDOVER)
+            if row.fence in earlier:
+                await fence_out(row, Attempt.Cause.HANDOVER)

@@ -6,43 +6,56 @@ further crash, until the culprit has a process to itself.
 
 import asyncio
 import contextlib
+import logging
 import subprocess
-import sys
+import time
 from typing import Any
 
 from consistency.connections import postgres
+from consistency.connections.outages import Outage
 from consistency.runs.claims import waiting_suspects
+from portal.worker.launch import Launch
 from portal.worker.runner import Runner
+
+logger = logging.getLogger(__name__)
 
 MOST_SPARES = 8
 WAYS_TO_SPLIT = 4
 
 
 class Spares:
-    def __init__(self, runner: Runner, queues: list[str]) -> None:
+    def __init__(self, runner: Runner, queues: list[str], launch: Launch) -> None:
+        self.launch = launch
         self.runner = runner
         self.queues = queues
         # Each process, and the runs given to it.
         self._given: dict[subprocess.Popen[bytes], list[int]] = {}
+        self._is_ending = False
 
     async def serve(self) -> None:
-        while not self.runner.is_draining:
+        outage = Outage(logger, "Starting a spare process")
+        while not self._is_ending:
             self._given = {
                 spare: runs for spare, runs in self._given.items() if spare.poll() is None
             }
-            with contextlib.suppress(postgres.DatabaseDown):
+            try:
                 if self.runner.may_claim:
                     self._start_for(await waiting_suspects(self.runner.limits))
+            except postgres.DatabaseDown:
+                pass
+            except Exception as error:
+                outage.report(error)
             await asyncio.sleep(0.5)
 
     def terminate(self) -> None:
+        self._is_ending = True
         for spare in list(self._given):
             spare.terminate()
 
-    def wait(self, seconds: float) -> None:
+    def wait(self, until: float) -> None:
         for spare in list(self._given):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                spare.wait(seconds)
+                spare.wait(max(0, until - time.monotonic()))
             spare.kill()
 
     def _start_for(self, suspects: list[Any]) -> None:
@@ -52,12 +65,7 @@ class Spares:
         groups = [[run] for run in waiting if run.lone_crashes]
         groups += [crowd[start::WAYS_TO_SPLIT] for start in range(min(WAYS_TO_SPLIT, len(crowd)))]
         for group in groups[: MOST_SPARES - len(self._given)]:
-            command = [
-                "worker",
-                "--queues",
-                *self.queues,
-                "--only",
-                *(str(run.id) for run in group),
-            ]
-            spare = subprocess.Popen([sys.executable, "-P", "-m", "portal", *command])
-            self._given[spare] = [run.id for run in group]
+            if not self._is_ending:
+                ids = [run.id for run in group]
+                options = ["--queues", *self.queues, "--only", *map(str, ids)]
+                self._given[self.launch.start("worker", *options)] = ids

@@ -28,7 +28,9 @@ def celery_app() -> Celery:
     # Not as the current app, which a graph's own Celery tasks would then be sent through.
     app = Celery("interlock", set_as_current=False, fixups=[])
     app.conf.update(
-        broker_url=settings.REDIS_URL,
+        # Not `broker_url`, which a CELERY_BROKER_URL meant for a graph's own tasks would replace.
+        broker_read_url=settings.REDIS_URL,
+        broker_write_url=settings.REDIS_URL,
         broker_transport_options={
             "global_keyprefix": "interlock:celery:",
             "socket_connect_timeout": 2,

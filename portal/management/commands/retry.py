@@ -7,7 +7,8 @@ from django.core.management import CommandError
 from consistency.connections.loops import run_sync
 from consistency.models import Run
 from consistency.runs.retry import retry_run
-from portal.management.base import ServerCommand
+from portal.deployment import find_deployment
+from portal.management.base import ServerCommand, add_config_option
 
 
 class Command(ServerCommand):
@@ -15,9 +16,11 @@ class Command(ServerCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("run_id", type=uuid.UUID)
+        add_config_option(parser)
 
     def handle(self, *args: Any, run_id: uuid.UUID, **options: Any) -> None:
-        run = Run.objects.filter(run_id=run_id).only("id").first()
+        run = Run.objects.filter(run_id=run_id).only("id", "graph_id").first()
         if run is None:
             raise CommandError(f"Run {run_id} not found.")
+        find_deployment(run.graph_id)  # The run's order may hold the project's own classes.
         self.stdout.write(str(run_sync(retry_run(run.id)).run_id))

@@ -6,6 +6,7 @@ from django.core.management import CommandError
 
 from portal.deployment import deployments
 from portal.management.base import ServerCommand, add_config_option
+from portal.worker.launch import Launch
 from portal.worker.process import WorkerProcess
 
 
@@ -21,6 +22,7 @@ class Command(ServerCommand):
     def handle(
         self, *args: Any, queues: list[str] | None, only: list[int] | None, **options: Any
     ) -> None:
+        launch = Launch()
         known = {deployment.options.queue for deployment in deployments().values()}
         queues = [name for names in queues or sorted(known) for name in names.split(",")]
         if unknown := set(queues) - known:
@@ -31,4 +33,4 @@ class Command(ServerCommand):
             name: each for name, each in deployments().items() if each.options.queue in queues
         }
         gc.freeze()  # What start-up loaded stays, so the collector need not keep visiting it.
-        WorkerProcess(served, queues, only).serve()
+        WorkerProcess(served, queues, only, launch).serve()

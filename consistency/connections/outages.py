@@ -1,0 +1,25 @@
+"""Logging a lasting fault when it begins and ends, however often it is met in between."""
+
+import logging
+import time
+
+REMIND_EVERY = 60.0
+
+
+class Outage:
+    def __init__(self, logger: logging.Logger, subject: str) -> None:
+        self._logger, self._subject = logger, subject
+        self._is_reported = False
+        self._reported_at = float("-inf")
+
+    def report(self, error: BaseException) -> None:
+        # A fault that comes and goes is logged at most once a second.
+        if time.monotonic() - self._reported_at > (REMIND_EVERY if self._is_reported else 1):
+            self._is_reported, self._reported_at = True, time.monotonic()
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            self._logger.warning("%s is failing: %s", self._subject, cause)
+
+    def end(self) -> None:
+        if self._is_reported:
+            self._is_reported = False
+            self._logger.warning("%s works again.", self._subject)
