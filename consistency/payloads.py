@@ -13,6 +13,8 @@ def dump(value: Any) -> bytes:
 
 
 def load(payload: bytes | memoryview) -> Any:
+    if not payload:
+        raise UnreadableValue("Cannot read a stored value: it has no bytes.")
     if payload[:1] != MSGPACK:
         raise UnreadableValue(f"Codec {payload[0]} is unknown: a newer release wrote this value.")
     return decode(bytes(payload[1:]))

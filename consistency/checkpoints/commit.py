@@ -20,18 +20,18 @@ SUSPICIOUS_WAIT = 1.0
 # JSON and their payloads as one bytea, since the driver is slow to convert many parameters.
 COMMIT = """
 WITH held AS MATERIALIZED (
-    SELECT thread.fence
-    FROM json_to_recordset(%(holds)s::json) AS hold(thread bigint, fence bigint),
+    SELECT hold
+    FROM json_to_recordset(%(holds)s::json) AS claimed(hold int, thread bigint, fence bigint),
     LATERAL (
-        SELECT fence FROM consistency_thread
-        WHERE id = hold.thread AND fence = hold.fence FOR SHARE
+        SELECT FROM consistency_thread
+        WHERE id = claimed.thread AND fence = claimed.fence FOR SHARE
     ) AS thread
 ), blobs AS (
     INSERT INTO consistency_blob (thread_id, digest, refs, data)
     SELECT thread, digest, refs, substring(%(data)b::bytea FROM start FOR size)
     FROM json_to_recordset(%(blobs)s::json)
-        AS new(thread bigint, fence bigint, digest uuid, refs uuid[], start int, size int)
-    WHERE fence = ANY(ARRAY(SELECT fence FROM held))
+        AS new(hold int, thread bigint, digest uuid, refs uuid[], start int, size int)
+    WHERE hold = ANY(ARRAY(SELECT hold FROM held))
     ON CONFLICT DO NOTHING
 ), checkpoints AS (
     INSERT INTO consistency_checkpoint
@@ -39,9 +39,9 @@ WITH held AS MATERIALIZED (
     SELECT thread, fence, run_id, shape, ns, checkpoint_id, parent_id, source, refs,
         substring(%(data)b::bytea FROM start FOR size)
     FROM json_to_recordset(%(checkpoints)s::json) AS new(
-        thread bigint, fence bigint, run_id text, shape bigint, ns text, checkpoint_id text,
-        parent_id text, source text, refs uuid[], start int, size int)
-    WHERE fence = ANY(ARRAY(SELECT fence FROM held))
+        hold int, thread bigint, fence bigint, run_id text, shape bigint, ns text,
+        checkpoint_id text, parent_id text, source text, refs uuid[], start int, size int)
+    WHERE hold = ANY(ARRAY(SELECT hold FROM held))
     ON CONFLICT DO NOTHING
 ), writes AS (
     INSERT INTO consistency_pendingwrite (thread_id, fence, run_id, shape_id, ns, checkpoint_id,
@@ -49,15 +49,16 @@ WITH held AS MATERIALIZED (
     SELECT thread, fence, run_id, shape, ns, checkpoint_id, task_id, task_path, idx, node, channel,
         refs, substring(%(data)b::bytea FROM start FOR size)
     FROM json_to_recordset(%(writes)s::json) AS new(
-        thread bigint, fence bigint, run_id text, shape bigint, ns text, checkpoint_id text,
-        task_id text, task_path text, idx int, node text, channel text,
+        hold int, thread bigint, fence bigint, run_id text, shape bigint, ns text,
+        checkpoint_id text, task_id text, task_path text, idx int, node text, channel text,
         refs uuid[], start int, size int)
-    WHERE fence = ANY(ARRAY(SELECT fence FROM held))
+    WHERE hold = ANY(ARRAY(SELECT hold FROM held))
     ON CONFLICT (thread_id, ns, checkpoint_id, task_id, idx, fence)
     DO UPDATE SET refs = excluded.refs, data = excluded.data WHERE excluded.idx < 0
 )
-SELECT fence FROM held
+SELECT hold FROM held
 """
+WRITE_KEY = ("ns", "checkpoint_id", "task_id", "idx")
 
 Row = tuple[dict[str, Any], Packed]
 
@@ -83,36 +84,55 @@ async def commit(change: Change) -> None:
 
 
 async def _send(changes: list[Change]) -> list[bool | Exception]:
+    numbers = {change.hold: number for number, change in enumerate(changes)}
     try:
-        params = _params(changes)
-        held = await postgres.until_it_answers(lambda: postgres.fetch(COMMIT, **params))
+        params = _params(changes, numbers)
+        rows = await postgres.until_it_answers(lambda: postgres.fetch(COMMIT, **params))
     except Exception as error:
         if len(changes) == 1:
             return [error]
-        # A change that Postgres refuses must fail alone.
-        return [result for change in changes for result in await _send([change])]
-    fences = {row.fence for row in held}
-    return [change.hold.fence in fences for change in changes]
+        # A change that Postgres refuses must fail alone. Halving finds it in few statements.
+        middle = len(changes) // 2
+        return await _send(changes[:middle]) + await _send(changes[middle:])
+    held = {row.hold for row in rows}
+    return [numbers[change.hold] in held for change in changes]
 
 
-def _params(changes: list[Change]) -> dict[str, Any]:
-    data = bytearray()
-    tables: dict[str, list[dict[str, Any]]] = {"blobs": [], "checkpoints": [], "writes": []}
+def _params(changes: list[Change], numbers: dict[Hold, int]) -> dict[str, Any]:
     holds = {
-        change.hold.fence: {"thread": change.hold.thread, "fence": change.hold.fence}
-        for change in changes
+        hold: {"hold": number, "thread": hold.thread, "fence": hold.fence}
+        for hold, number in numbers.items()
     }
-    for change in changes:
-        for table, rows in tables.items():
-            for columns, packed in getattr(change, table):
-                refs = [digest.hex() for digest in packed.refs]
-                place = {"refs": refs, "start": len(data) + 1, "size": len(packed.data)}
-                rows.append(holds[change.hold.fence] | columns | place)
-                data += packed.data
+    tables = {
+        "blobs": [(change.hold, row) for change in changes for row in change.blobs],
+        "checkpoints": [(change.hold, row) for change in changes for row in change.checkpoints],
+        "writes": _distinct_writes(changes),
+    }
+    data = bytearray()
+    params = {"holds": json.dumps(list(holds.values())), "data": data}
+    for table, rows in tables.items():
+        records = []
+        for hold, (columns, packed) in rows:
+            refs = [digest.hex() for digest in packed.refs]
+            place = {"refs": refs, "start": len(data) + 1, "size": len(packed.data)}
+            records.append(holds[hold] | columns | place)
+            data += packed.data
+        params[table] = json.dumps(records)
     if len(data) > LARGEST_COMMIT:
         raise ValueError(f"One step may store {LARGEST_COMMIT >> 20} MB, not {len(data) >> 20} MB.")
-    params = {table: json.dumps(rows) for table, rows in tables.items()}
-    return {**params, "holds": json.dumps(list(holds.values())), "data": data}
+    return params
+
+
+def _distinct_writes(changes: list[Change]) -> list[tuple[Hold, Row]]:
+    """Postgres refuses to upsert a row twice, and a task saves its answers once per question."""
+    writes: dict[tuple[Any, ...], tuple[Hold, Row]] = {}
+    for change in changes:
+        for row in change.writes:
+            columns = row[0]
+            key = (change.hold, *(columns[name] for name in WRITE_KEY))
+            if columns["idx"] < 0 or key not in writes:
+                writes[key] = change.hold, row
+    return list(writes.values())
 
 
 @per_loop

@@ -52,6 +52,8 @@ class Checkpoint(StepRecord):
     pk = models.CompositePrimaryKey("thread", "ns", "checkpoint_id")
     parent_id = models.TextField(db_collation="C")
     source = models.TextField()
+    # Deleted, except that a later checkpoint's delta channel is still replayed from it.
+    is_hidden = models.BooleanField(db_default=False)
     created_at = models.DateTimeField(db_default=Now())
 
     class Meta:

@@ -1,8 +1,10 @@
 """The reading half of the checkpointer, which is all that a web process needs."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -15,14 +17,25 @@ from langgraph.checkpoint.base import (
 )
 
 from consistency.checkpoints import steps
-from consistency.checkpoints.records import Blobs, Record, StoredValue, ThreadMemory, read_field
+from consistency.checkpoints.records import Blobs, StoredValue, ThreadMemory, read_field
 from consistency.checkpoints.sharing import Pieces, join
-from consistency.checkpoints.steps import Step, Write
+from consistency.checkpoints.steps import Place, Step, Write
 from consistency.connections.loops import run_sync
 from consistency.langgraph_private import Transcript, TranscriptEntry, TranscriptRef
 from consistency.locks.fence import Hold
+from consistency.refusals import Conflict
+
+T = TypeVar("T")
 
 PAGE = 200
+REREADS = 5
+
+
+class CheckpointDeleted(Conflict):
+    """LangGraph came back for the rest of a checkpoint that has gone since it was given it."""
+
+    def __init__(self) -> None:
+        super().__init__("The checkpoint was rolled back or pruned while it was read. Try again.")
 
 
 def locate(config: RunnableConfig) -> tuple[str, str]:
@@ -49,8 +62,11 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         self.memory: defaultdict[int, ThreadMemory] = defaultdict(ThreadMemory)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        step = await self.find_step(config)
-        return await self.load_step(config, step) if step else None
+        async def read() -> CheckpointTuple | None:
+            step = await self.find_step(config)
+            return await self.load_step(config, step) if step else None
+
+        return await _despite_deletions(read)
 
     async def find_step(self, config: RunnableConfig) -> Step | None:
         thread_id, ns = locate(config)
@@ -78,56 +94,77 @@ class CheckpointReader(BaseCheckpointSaver[int]):
     ) -> AsyncIterator[CheckpointTuple]:
         wanted = config["configurable"] if config else {}
         left = steps.NO_LIMIT if limit is None else limit
+        before_id = get_checkpoint_id(before) if before else None
+        only = wanted.get("checkpoint_id")
         for thread_id in [wanted["thread_id"]] if config else list(self.holds):
             hold = self.holds[thread_id]
+            start = await steps.place_of(hold.thread, before_id) if before_id else steps.END
             one_ns = wanted.get("checkpoint_ns")
             for ns in await steps.namespaces(hold.thread) if one_ns is None else [one_ns]:
-                pages = _pages(
-                    hold.thread,
-                    ns,
-                    only=wanted.get("checkpoint_id"),
-                    before=get_checkpoint_id(before) if before else None,
-                    size=PAGE if filter else min(left, PAGE),
-                )
-                while left > 0 and (page := await anext(pages, None)):
-                    page = [step for step in page if _matches(step, filter)][:left]
+                place: Place | None = start
+                while place and left > 0:
+                    read = partial(self._page, hold, ns, only, place, filter, left)
+                    page, blobs, place = await _despite_deletions(read)
                     left -= len(page)
-                    blobs = await self._blobs_of(hold, page)
                     for step in page:
                         yield _as_tuple(thread_id, step, blobs)
 
+    async def _page(
+        self,
+        hold: Hold,
+        ns: str,
+        only: str | None,
+        before: Place,
+        filter: dict[str, Any] | None,
+        most: int,
+    ) -> tuple[list[Step], Blobs, Place | None]:
+        """Matching steps, their blobs, and where to go on from if there may be more."""
+        size = PAGE if filter else min(most, PAGE)
+        if only:
+            found = await steps.lineage(hold.thread, ns, only, as_of=self.as_of)
+        else:
+            found = await steps.newest(hold.thread, ns, size, before, self.as_of)
+        page = [step for step in found if step.place < before and _matches(step, filter)][:most]
+        goes_on = not only and len(found) == size
+        return page, await self._blobs_of(hold, page), found[-1].place if goes_on else None
+
     async def aget_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
-        # Read by checkpoint, since two forks can hold different entries under one pointer.
-        thread_id, ns = locate(config)
-        hold = self.holds[thread_id]
-        memory = self.memory[hold.thread]
-        record = memory.heads.get(ns)
-        if record is None or record.checkpoint_id != get_checkpoint_id(config):
-            record = cast(Step, await self.find_step(config)).record
-        await self._fetch_transcripts(hold, record)
-        channel = next(name for name, value in record.values.items() if value.transcript == ref)
-        memory.transcripts[ref] = record.values[channel]
-        messages = record.values[channel].load(channel, memory.transcript_blobs)
+        memory = self.memory[self.holds[locate(config)[0]].thread]
+        if ref not in memory.transcripts:
+            await self.aget_tuple(config)
+        if ref not in memory.transcripts:
+            raise CheckpointDeleted
+        channel, value = memory.transcripts[ref]
+        messages = value.load(channel, memory.transcript_blobs)
         entries = [TranscriptEntry(seq, item.id, item) for seq, item in enumerate(messages, 1)]
-        return Transcript(ref.transcript_id, entries, has_later_entries=False)
+        # So LangGraph appends under a new id, and one pointer never names two forks' entries.
+        return Transcript(ref.transcript_id, entries, has_later_entries=True)
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
+        return await _despite_deletions(partial(self._delta_histories, config, channels))
+
+    async def _delta_histories(
+        self, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        hold = self.holds[locate(config)[0]]
         target = await self.find_step(config)
-        thread = self.holds[locate(config)[0]].thread
+        if target is None:
+            raise CheckpointDeleted
         seeds: dict[str, StoredValue] = {}
         writes: list[Write] = []
-        unseeded = set(channels)
-        async for step in steps.ancestors(thread, target):
-            writes += [write for write in reversed(step.writes) if write.channel in unseeded]
-            seeds |= {name: step.record.values[name] for name in unseeded & {*step.record.values}}
-            unseeded -= seeds.keys()
-            if not unseeded:
-                break
+        async for step, names in steps.replay_path(hold.thread, target, channels, self.as_of):
+            writes += [write for write in reversed(step.writes) if write.channel in names]
+            seeds |= {name: step.record.values[name] for name in names & {*step.record.values}}
         blobs: dict[bytes, Pieces] = {}
         needed = [*(seed.pieces for seed in seeds.values()), *(write.pieces for write in writes)]
-        await steps.fetch_blobs(thread, needed, blobs)
+        await steps.fetch_blobs(hold.thread, needed, blobs)
+        # A rollback also takes writes from ancestors that stay, which leaves no other trace.
+        # Whoever holds the fence is the only one who could roll back.
+        checkpoint_id = target.record.checkpoint_id
+        if hold.fence is None and not await steps.lineage(hold.thread, target.ns, checkpoint_id):
+            raise CheckpointDeleted
         histories: dict[str, DeltaChannelHistory] = {name: {"writes": []} for name in channels}
         for write in reversed(writes):
             histories[write.channel]["writes"].append(_load_write(write, blobs))
@@ -142,11 +179,13 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         blobs = memory.transcript_blobs if any(s.record.has_transcript for s in found) else {}
         await steps.fetch_blobs(hold.thread, needed, blobs)
         memory.stored.update(blobs)
+        for step in found:
+            memory.note_transcripts(step.record)
         return blobs
 
-    async def _fetch_transcripts(self, hold: Hold, record: Record) -> None:
-        needed = [value.pieces for value in record.values.values() if value.transcript]
-        await steps.fetch_blobs(hold.thread, needed, self.memory[hold.thread].transcript_blobs)
+    def with_allowlist(self, extra_allowlist: object) -> Self:
+        """The codec has its own list, and a clone would keep its failures from the original."""
+        return self
 
     # A sync node that invokes a subgraph comes through these.
 
@@ -166,22 +205,12 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         return iter(run_sync(collect()))
 
 
-async def _pages(
-    thread: int, ns: str, only: str | None, before: str | None, size: int
-) -> AsyncIterator[list[Step]]:
-    if only:
-        yield await steps.lineage(thread, ns, only)
-        return
-    last = None
-    if before:
-        last = next(iter(await steps.lineage(thread, ns, before)), None)
-        if last is None:
-            return
-    while page := await steps.newest(thread, ns, size, last):
-        yield page
-        if len(page) < size:
-            return
-        last = page[-1]
+async def _despite_deletions(read: Callable[[], Awaitable[T]]) -> T:
+    """Readers take no lock, so a rollback or prune may come between two of their statements."""
+    for _ in range(REREADS):
+        with contextlib.suppress(steps.MissingRows):
+            return await read()
+    return await read()
 
 
 def _matches(step: Step, filter: dict[str, Any] | None) -> bool:

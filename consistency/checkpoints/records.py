@@ -45,6 +45,11 @@ class Record:
     def has_transcript(self) -> bool:
         return any(value.transcript for value in self.values.values())
 
+    @property
+    def valueless(self) -> set[str]:
+        """Channels that have been written but hold nothing here: emptied, or kept as deltas."""
+        return set(self.progress["channel_versions"]) - self.values.keys()
+
     def pack(self) -> Packed:
         channels = [
             [channel, value.is_snapshot, value.transcript and list(value.transcript)]
@@ -81,8 +86,14 @@ class ThreadMemory:
     # By namespace, the record last read or written.
     heads: dict[str, Record] = field(default_factory=dict)
     # A transcript arrives as its new entries only, so the earlier ones are kept at hand.
-    transcripts: dict[TranscriptRef, StoredValue] = field(default_factory=dict)
+    transcripts: dict[TranscriptRef, tuple[str, StoredValue]] = field(default_factory=dict)
     transcript_blobs: dict[bytes, Pieces] = field(default_factory=dict)
+
+    def note_transcripts(self, record: Record) -> None:
+        """For a record whose blobs are all in `transcript_blobs`."""
+        for channel, value in record.values.items():
+            if value.transcript:
+                self.transcripts[value.transcript] = channel, value
 
 
 def make_record(
@@ -116,8 +127,8 @@ def _store(
     if isinstance(value, DeltaSnapshot):
         return StoredValue(cutter.cut(write_field(channel, value.value)), is_snapshot=True)
     if isinstance(value, TranscriptRef):
-        # Only a copy of a checkpoint has a bare pointer, and LangGraph has just read its target.
-        return memory.transcripts[value]
+        # Only a copy of a checkpoint has a bare pointer, and the original has just been read.
+        return memory.transcripts[value][1]
     if isinstance(value, TranscriptWrite):
         kept = (
             before.load(channel, memory.transcript_blobs)[: value.base]

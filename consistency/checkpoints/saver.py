@@ -16,7 +16,7 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 
-from consistency.checkpoints import upkeep
+from consistency.checkpoints import steps, upkeep
 from consistency.checkpoints.commit import Change, Row, commit
 from consistency.checkpoints.reader import CheckpointReader, address, locate
 from consistency.checkpoints.records import UnstorableField, make_record, write_field
@@ -56,7 +56,8 @@ class FencedSaver(CheckpointReader):
             step = await self.find_step(config)
             parent = step.record if step else None
         if parent and parent.has_transcript:
-            await self._fetch_transcripts(hold, parent)
+            transcripts = [value.pieces for value in parent.values.values() if value.transcript]
+            await steps.fetch_blobs(hold.thread, transcripts, memory.transcript_blobs)
         # `configurable` is left out: it may hold secrets, and LangGraph would copy them all.
         metadata = get_checkpoint_metadata({"metadata": config.get("metadata", {})}, metadata)
         cutter = Cutter(memory.stored)
@@ -168,7 +169,9 @@ class FencedSaver(CheckpointReader):
         await upkeep.copy(self.holds[source_thread_id].thread, self._forgetting(target_thread_id))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        prune = {"keep_latest": upkeep.keep_latest, "delete": upkeep.delete_all}[strategy]
+        prune = {"keep_latest": upkeep.keep_latest, "delete": upkeep.delete_all}.get(strategy)
+        if prune is None:
+            raise ValueError(f"A prune's strategy is 'keep_latest' or 'delete', not {strategy!r}.")
         for thread_id in thread_ids:
             await prune(self._forgetting(thread_id))
 
@@ -177,7 +180,7 @@ class FencedSaver(CheckpointReader):
         self.memory.pop(hold.thread, None)
         return hold
 
-    # A sync node that invokes a subgraph comes through these.
+    # Sync callers, such as a node that invokes a subgraph, come through these.
 
     def put(self, *args: Any, **kwargs: Any) -> RunnableConfig:
         return run_sync(self.aput(*args, **kwargs))
@@ -190,6 +193,18 @@ class FencedSaver(CheckpointReader):
         task_path: str = "",
     ) -> None:
         run_sync(self.aput_writes(config, writes, task_id, task_path))
+
+    def delete_thread(self, thread_id: str) -> None:
+        run_sync(self.adelete_thread(thread_id))
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        run_sync(self.adelete_for_runs(run_ids))
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        run_sync(self.acopy_thread(source_thread_id, target_thread_id))
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        run_sync(self.aprune(thread_ids, strategy=strategy))
 
 
 def _node_name(writes: Sequence[tuple[str, Any]], task_id: str, task_path: str) -> str:

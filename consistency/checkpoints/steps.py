@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from consistency.checkpoints.records import Record
 from consistency.checkpoints.sharing import Digest, Pieces, unpack
 from consistency.connections import postgres
+from consistency.values.errors import UnreadableValue
 
 # Digests travel joined into one bytea: the driver builds UUID objects slowly.
 REFS = """CASE WHEN cardinality({0}.refs) = 0 THEN ''::bytea
@@ -30,7 +31,7 @@ NEWEST = f"""
 WITH chosen AS (
     SELECT *, row_number() OVER (ORDER BY fence DESC, checkpoint_id DESC) AS position
     FROM consistency_checkpoint
-    WHERE thread_id = %(thread)s AND ns = %(ns)s
+    WHERE thread_id = %(thread)s AND ns = %(ns)s AND NOT is_hidden
         AND (fence, checkpoint_id) < (%(before_fence)s::bigint, %(before_id)s)
     ORDER BY fence DESC, checkpoint_id DESC LIMIT %(limit)s
 ) {WITH_WRITES}"""
@@ -38,6 +39,7 @@ LINEAGE = f"""
 WITH RECURSIVE chosen AS (
     SELECT *, 1 AS position FROM consistency_checkpoint
     WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = %(checkpoint_id)s
+        AND fence <= %(as_of)s AND (%(or_hidden)s OR NOT is_hidden)
     UNION ALL
     SELECT parent.*, position + 1 FROM chosen, LATERAL (
         SELECT * FROM consistency_checkpoint
@@ -45,6 +47,12 @@ WITH RECURSIVE chosen AS (
     ) AS parent
     WHERE position < %(limit)s
 ) {WITH_WRITES}"""
+# In any namespace, since a replayed subgraph asks for what came before its parent's checkpoint.
+# A checkpoint that is gone is placed by its id.
+PLACE = """
+SELECT fence, checkpoint_id FROM consistency_checkpoint
+WHERE thread_id = %(thread)s AND checkpoint_id >= %(checkpoint_id)s ORDER BY checkpoint_id LIMIT 1
+"""
 NAMESPACES = "SELECT DISTINCT ns FROM consistency_checkpoint WHERE thread_id = %(thread)s"
 BLOB_TREES = f"""
 WITH RECURSIVE tree(digest) AS (
@@ -63,6 +71,17 @@ FROM tree, LATERAL (
 """
 
 NO_LIMIT = 2**63 - 1
+
+# Where a checkpoint comes in its thread: its fence, then its id.
+Place = tuple[int, str]
+END: Place = (NO_LIMIT, "")
+
+
+class MissingRows(UnreadableValue):
+    """What one statement found refers to rows that the next did not."""
+
+    def __init__(self) -> None:
+        super().__init__("Cannot read a stored value: part of it is missing from the database.")
 
 
 class Write(NamedTuple):
@@ -86,44 +105,59 @@ class Step:
     record: Record
     writes: list[Write] = field(default_factory=list)
 
+    @property
+    def place(self) -> Place:
+        return self.fence, self.record.checkpoint_id
+
 
 async def newest(
-    thread: int, ns: str, limit: int, before: Step | None = None, as_of: int = NO_LIMIT
+    thread: int, ns: str, limit: int, before: Place = END, as_of: int = NO_LIMIT
 ) -> list[Step]:
-    """`as_of` is a fence: later attempts' writes are left out."""
+    """`as_of` is a fence: what later attempts stored is left out."""
+    fence, checkpoint_id = min(before, (as_of + 1, ""))
+    place = {"before_fence": fence, "before_id": checkpoint_id}
     return _steps(
-        await postgres.fetch(
-            NEWEST,
-            thread=thread,
-            ns=ns,
-            limit=limit,
-            as_of=as_of,
-            before_fence=before.fence if before else min(as_of + 1, NO_LIMIT),
-            before_id=before.record.checkpoint_id if before else "",
-        )
+        await postgres.fetch(NEWEST, thread=thread, ns=ns, limit=limit, as_of=as_of, **place)
     )
 
 
 async def lineage(
-    thread: int, ns: str, checkpoint_id: str, limit: int = 1, as_of: int = NO_LIMIT
+    thread: int,
+    ns: str,
+    checkpoint_id: str,
+    limit: int = 1,
+    as_of: int = NO_LIMIT,
+    *,
+    or_hidden: bool = False,
 ) -> list[Step]:
     """A checkpoint, then its parent, and so on."""
-    return _steps(
-        await postgres.fetch(
-            LINEAGE, thread=thread, ns=ns, checkpoint_id=checkpoint_id, limit=limit, as_of=as_of
-        )
-    )
+    start = {"thread": thread, "ns": ns, "checkpoint_id": checkpoint_id, "or_hidden": or_hidden}
+    return _steps(await postgres.fetch(LINEAGE, limit=limit, as_of=as_of, **start))
 
 
-async def ancestors(thread: int, step: Step | None) -> AsyncIterator[Step]:
-    """The step's parent, then that one's, for as long as the caller goes on."""
-    size = 16
-    while step and step.parent_id:
-        page = await lineage(thread, step.ns, step.parent_id, size)
-        for ancestor in page:
-            yield ancestor
-        step = page[-1] if page else None
-        size = min(size * 4, 1024)
+async def place_of(thread: int, checkpoint_id: str) -> Place:
+    row = await postgres.fetch_one(PLACE, thread=thread, checkpoint_id=checkpoint_id)
+    return (row.fence, row.checkpoint_id) if row else END
+
+
+async def replay_path(
+    thread: int, step: Step, channels: Iterable[str], as_of: int = NO_LIMIT
+) -> AsyncIterator[tuple[Step, set[str]]]:
+    """The ancestors that delta channels are rebuilt from, each with the channels that need it.
+
+    A channel's path ends where it has a stored value, or had not been written yet.
+    """
+    unseeded, size = set(channels), 16
+    page: list[Step] = []
+    while unseeded and step.parent_id:
+        if not page:
+            page = await lineage(thread, step.ns, step.parent_id, size, as_of, or_hidden=True)
+            size = min(size * 4, 1024)
+        if not page:
+            raise MissingRows
+        step = page.pop(0)
+        yield step, unseeded
+        unseeded = unseeded & step.record.valueless
 
 
 async def namespaces(thread: int) -> list[str]:
@@ -148,6 +182,9 @@ async def fetch_blobs(thread: int, values: Iterable[Pieces], blobs: dict[bytes, 
             BLOB_TREES, thread=thread, roots=json.dumps([digest.hex() for digest in roots])
         )
         blobs.update((row.digest, unpack(row.data, row.refs)[0]) for row in rows)
+        # One statement sees whole trees, so only a root can have been deleted meanwhile.
+        if not roots <= blobs.keys():
+            raise MissingRows
 
 
 def _steps(rows: list[Any]) -> list[Step]:

@@ -1,13 +1,41 @@
 """Deleting, pruning and copying a thread's checkpoints. All of it needs the thread's fence."""
 
+import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from consistency.checkpoints import steps
+from consistency.checkpoints.steps import Step
 from consistency.connections import postgres
 from consistency.locks.fence import IS_CURRENT, FencedOut, Hold
+from consistency.refusals import Conflict
 
-STEP_TABLES = ("consistency_checkpoint", "consistency_pendingwrite")
+TABLES = ("consistency_checkpoint", "consistency_pendingwrite", "consistency_blob")
+# `{doomed}` is a condition that suits both checkpoints and pending writes.
+HIDE = """
+UPDATE consistency_checkpoint SET is_hidden = true
+WHERE thread_id = %(thread)s AND NOT is_hidden AND {doomed}
+"""
+# Checkpoints that stay, and were made from a checkpoint or a write that goes.
+HEIRS = """
+SELECT ns, checkpoint_id FROM consistency_checkpoint
+WHERE thread_id = %(thread)s AND NOT is_hidden AND parent_id IN (
+    SELECT checkpoint_id FROM consistency_checkpoint WHERE thread_id = %(thread)s AND is_hidden
+    UNION
+    SELECT checkpoint_id FROM consistency_pendingwrite WHERE thread_id = %(thread)s AND {doomed}
+)
+"""
+# A write is needed only by an heir that was stored after it.
+DELETE_STEPS = """
+WITH checkpoints AS (
+    DELETE FROM consistency_checkpoint
+    WHERE thread_id = %(thread)s AND is_hidden AND NOT %(needed)s::jsonb ? checkpoint_id
+    RETURNING checkpoint_id
+)
+DELETE FROM consistency_pendingwrite
+WHERE thread_id = %(thread)s AND ({doomed} OR checkpoint_id IN (SELECT * FROM checkpoints))
+    AND NOT coalesce(fence <= (%(needed)s::jsonb ->> checkpoint_id)::bigint, false)
+"""
 DELETE_UNUSED_BLOBS = """
 WITH RECURSIVE used(digest) AS (
     SELECT unnest(refs) FROM consistency_checkpoint WHERE thread_id = %(thread)s
@@ -24,51 +52,62 @@ DELETE FROM consistency_blob WHERE thread_id = %(thread)s AND digest = ANY(ARRAY
     EXCEPT SELECT digest FROM used
 ))
 """
-STEP_COLUMNS = "ns, checkpoint_id, fence, run_id, shape_id, refs, data"
-COPIED_COLUMNS = {
-    "consistency_blob": "digest, refs, data",
-    "consistency_checkpoint": f"{STEP_COLUMNS}, parent_id, source, created_at",
-    "consistency_pendingwrite": f"{STEP_COLUMNS}, task_id, task_path, idx, node, channel",
-}
+IS_USED = "SELECT 1 FROM consistency_checkpoint WHERE thread_id = %(thread)s LIMIT 1"
+# One statement, so that the three tables are copied as of one moment. The source's fences are
+# lowered, in order, to below the target's: what the target stores next must come after them.
+COPY = """
+WITH shift AS MATERIALIZED (
+    SELECT greatest(0, max(fence) + 1 - %(fence)s) AS down FROM (
+        SELECT fence FROM consistency_checkpoint WHERE thread_id = %(source)s
+        UNION ALL SELECT fence FROM consistency_pendingwrite WHERE thread_id = %(source)s
+    ) AS fences
+), checkpoints AS (
+    INSERT INTO consistency_checkpoint (thread_id, fence, {step}, {checkpoint})
+    SELECT %(target)s, fence - down, {step}, {checkpoint}
+    FROM consistency_checkpoint, shift WHERE thread_id = %(source)s
+), writes AS (
+    INSERT INTO consistency_pendingwrite (thread_id, fence, {step}, {write})
+    SELECT %(target)s, fence - down, {step}, {write}
+    FROM consistency_pendingwrite, shift WHERE thread_id = %(source)s
+)
+INSERT INTO consistency_blob (thread_id, digest, refs, data)
+SELECT %(target)s, digest, refs, data FROM consistency_blob WHERE thread_id = %(source)s
+""".format(
+    step="ns, checkpoint_id, run_id, shape_id, refs, data",
+    checkpoint="parent_id, source, is_hidden, created_at",
+    write="task_id, task_path, idx, node, channel",
+)
 
 
 async def delete_all(hold: Hold) -> None:
     async with _fenced(hold):
-        await _delete(hold, "true")
+        for table in TABLES:
+            statement = f"DELETE FROM {table} WHERE thread_id = %(thread)s"
+            await postgres.fetch(statement, thread=hold.thread)
 
 
 async def delete_runs(hold: Hold, run_ids: Sequence[str]) -> None:
     async with _fenced(hold):
-        await _delete(hold, "run_id = ANY(%(run_ids)s::text[])", run_ids=list(run_ids))
+        await _delete(hold.thread, "run_id = ANY(%(run_ids)s::text[])", run_ids=list(run_ids))
 
 
 async def keep_latest(hold: Hold) -> None:
-    """Keep each namespace's head, and the ancestors that its delta channels are rebuilt from."""
+    """Keep only each namespace's head."""
     async with _fenced(hold):
-        kept = []
-        for ns in await steps.namespaces(hold.thread):
-            (head,) = await steps.newest(hold.thread, ns, 1)
-            kept.append(head.record.checkpoint_id)
-            deltas = head.record.metadata.get("counters_since_delta_snapshot", {}).keys()
-            written = head.record.progress["channel_versions"].keys()
-            unseeded = (deltas & written) - head.record.values.keys()
-            async for step in steps.ancestors(hold.thread, head):
-                if not unseeded:
-                    break
-                kept.append(step.record.checkpoint_id)
-                unseeded -= step.record.values.keys()
-        await _delete(hold, "checkpoint_id <> ALL(%(kept)s::text[])", kept=kept)
+        heads = [
+            head.record.checkpoint_id
+            for ns in await steps.namespaces(hold.thread)
+            for head in await steps.newest(hold.thread, ns, 1)
+        ]
+        doomed = "NOT %(heads)s::jsonb ? checkpoint_id"
+        await _delete(hold.thread, doomed, heads=json.dumps(dict.fromkeys(heads)))
 
 
 async def copy(source: int, target: Hold) -> None:
-    # One statement, so that the three tables are copied as of one moment.
-    inserts = ", ".join(
-        f"""{table}_copy AS (INSERT INTO {table} (thread_id, {columns})
-        SELECT %(target)s, {columns} FROM {table} WHERE thread_id = %(source)s)"""
-        for table, columns in COPIED_COLUMNS.items()
-    )
     async with _fenced(target):
-        await postgres.fetch(f"WITH {inserts} SELECT 1", source=source, target=target.thread)
+        if await postgres.fetch(IS_USED, thread=target.thread):
+            raise Conflict("A thread can be copied only into one that has no state yet.")
+        await postgres.fetch(COPY, source=source, target=target.thread, fence=target.fence)
 
 
 @asynccontextmanager
@@ -81,8 +120,21 @@ async def _fenced(hold: Hold) -> AsyncIterator[None]:
         yield
 
 
-async def _delete(hold: Hold, condition: str, **params: object) -> None:
-    for table in STEP_TABLES:
-        statement = f"DELETE FROM {table} WHERE thread_id = %(thread)s AND {condition}"
-        await postgres.fetch(statement, thread=hold.thread, **params)
-    await postgres.fetch(DELETE_UNUSED_BLOBS, thread=hold.thread)
+async def _delete(thread: int, doomed: str, **params: object) -> None:
+    """What the remaining checkpoints' delta channels are replayed from is hidden, not deleted."""
+    params["thread"] = thread
+    await postgres.fetch(HIDE.format(doomed=doomed), **params)
+    needed: dict[str, int] = {}
+    for row in await postgres.fetch(HEIRS.format(doomed=doomed), **params):
+        (heir,) = await steps.lineage(thread, row.ns, row.checkpoint_id)
+        async for step, _ in steps.replay_path(thread, heir, _deltas(heir)):
+            checkpoint_id = step.record.checkpoint_id
+            needed[checkpoint_id] = max(heir.fence, needed.get(checkpoint_id, heir.fence))
+    await postgres.fetch(DELETE_STEPS.format(doomed=doomed), needed=json.dumps(needed), **params)
+    await postgres.fetch(DELETE_UNUSED_BLOBS, thread=thread)
+
+
+def _deltas(step: Step) -> set[str]:
+    """The delta channels that have no snapshot in this checkpoint."""
+    counted = step.record.metadata.get("counters_since_delta_snapshot", {})
+    return step.record.valueless & set(counted)

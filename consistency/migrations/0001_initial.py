@@ -185,6 +185,7 @@ class Migration(migrations.Migration):
                 ('pk', models.CompositePrimaryKey('thread', 'ns', 'checkpoint_id', blank=True, editable=False, primary_key=True, serialize=False)),
                 ('parent_id', models.TextField(db_collation='C')),
                 ('source', models.TextField()),
+                ('is_hidden', models.BooleanField(db_default=False)),
                 ('created_at', models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
                 ('shape', models.ForeignKey(db_constraint=False, db_index=False, null=True, on_delete=django.db.models.deletion.DO_NOTHING, to='consistency.graphshape')),
                 ('thread', models.ForeignKey(db_constraint=False, db_index=False, on_delete=django.db.models.deletion.CASCADE, to='consistency.thread')),
