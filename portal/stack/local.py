@@ -21,6 +21,7 @@ from portal.stack.server import START_SECONDS, PrivateServer
 from portal.stack.supervisor import StopRequested, Supervisor
 
 WORKER_GRACE_SECONDS = 30  # A worker drains for up to 25.
+READY_SECONDS = 120
 
 
 class LocalStack:
@@ -129,7 +130,7 @@ class LocalStack:
             return False
 
         with httpx.Client(timeout=2, trust_env=False) as client:  # No proxy can reach loopback.
-            self.supervisor.wait_for(answers, url, START_SECONDS)
+            self.supervisor.wait_for(answers, url, READY_SECONDS)
 
     def _leave_demo_booking(self, prepared: Prepared) -> None:
         if demo.GRAPH not in prepared.graphs:
@@ -139,7 +140,7 @@ class LocalStack:
         arguments = (self.url, self.secrets.api_key, self.data)
         booking = Thread(target=demo.leave_booking, args=arguments, daemon=True)
         booking.start()
-        self.supervisor.wait_for(lambda: not booking.is_alive(), "the demo", START_SECONDS)
+        self.supervisor.wait_for(lambda: not booking.is_alive(), "the demo", READY_SECONDS)
 
     def _announce(self, prepared: Prepared, sandbox_url: str | None) -> None:
         if sandbox_url and demo.GRAPH in prepared.graphs:

@@ -1,5 +1,6 @@
 """Restarts whatever dies, until a signal says to stop."""
 
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -52,6 +53,7 @@ class Supervisor:
     def __init__(self) -> None:
         self._watched: list[Watched] = []
         self._stop_requested = False
+        self._in_foreground = False
 
     def catch_signals(self) -> None:
         signal.signal(signal.SIGINT, self._request_stop)
@@ -80,9 +82,18 @@ class Supervisor:
 
     def _round(self) -> None:
         time.sleep(POLL_SECONDS)
+        self._notice_closed_terminal()
         self._raise_if_stopping()
         for watched in self._watched:
             watched.keep_alive()
+
+    def _notice_closed_terminal(self) -> None:
+        """Under `ssh -t host make up` only make gets the SIGHUP, and it does not pass it on."""
+        try:
+            self._in_foreground = os.tcgetpgrp(1) == os.getpgrp()
+        except OSError:  # The output is not a terminal, or no longer one.
+            if self._in_foreground:
+                self._request_stop()
 
     def _raise_if_stopping(self) -> None:
         if self._stop_requested:

@@ -1,5 +1,6 @@
 import os
 import socket
+import subprocess
 import sys
 import time
 
@@ -74,6 +75,30 @@ def test_crash_loop_backs_off_and_fails_the_start():
     with pytest.raises(StackError, match="Worker 1 keeps stopping"):
         watcher.wait_for(lambda: False, "nothing", 30)
     assert time.monotonic() - began >= 1.5
+
+
+IN_A_TERMINAL = """
+import os, signal, sys
+from portal.stack.supervisor import StopRequested, Supervisor
+signal.signal(signal.SIGHUP, signal.SIG_IGN)  # As if make had kept the signal to itself.
+os.login_tty(os.open(sys.argv[1], os.O_RDWR))
+supervisor = Supervisor()
+supervisor.wait_for(iter([False, True]).__next__, "one round", 10)
+os.write(1, b"!")
+try:
+    supervisor.wait_for(lambda: False, "the terminal to close", 10)
+except StopRequested:
+    sys.exit(42)
+"""
+
+
+def test_closed_terminal_is_a_request_to_stop():
+    window, terminal = os.openpty()
+    with subprocess.Popen([sys.executable, "-c", IN_A_TERMINAL, os.ttyname(terminal)]) as process:
+        assert os.read(window, 1) == b"!"
+        os.close(terminal)
+        os.close(window)
+    assert process.returncode == 42
 
 
 def test_private_port_is_kept_while_it_is_free(tmp_path):
