@@ -11,7 +11,7 @@ from django.template.defaultfilters import pluralize
 from django.urls import reverse
 from django.utils.html import format_html
 from unfold.admin import ModelAdmin
-from unfold.widgets import UnfoldAdminCheckboxSelectMultiple
+from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
 
 from consistency.models import Client
 from portal.access.keys import issue_key, revoke_keys
@@ -44,7 +44,9 @@ class ClientAdmin(KeptAdmin):
 
 class KeyForm(forms.ModelForm[ApiKey]):
     scopes = forms.MultipleChoiceField(
-        choices=Scope.choices, initial=default_scopes, widget=UnfoldAdminCheckboxSelectMultiple
+        choices=Scope.choices,
+        initial=default_scopes,
+        widget=UnfoldAdminCheckboxSelectMultipleWidget,
     )
 
     class Meta:

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.browser import Operator, chromium
 from tests.support.cluster import GRAPHS, Cluster
 
 
@@ -9,3 +10,21 @@ def basics(servers, tmp_path_factory):
     folder = tmp_path_factory.mktemp("basics")
     with Cluster(servers, folder, GRAPHS / "basics.json", webs=2, workers=2) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def pauses(servers, tmp_path_factory):
+    """Serves `graphs/pauses.py`."""
+    with Cluster(servers, tmp_path_factory.mktemp("pauses"), GRAPHS / "pauses.json") as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def operator(pauses):
+    return Operator(pauses)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
