@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, cast
 
 from langchain_core.callbacks import AsyncCallbackHandler
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import GraphInterrupt
+from langgraph.errors import GraphInterrupt, is_invalid_resume
 from langgraph.graph import END
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel import Pregel
@@ -26,7 +27,7 @@ from consistency.langgraph_private import (
 from consistency.runs.claims import Claim
 from consistency.runs.loose_ends import with_open_calls_answered
 from consistency.runs.models import RunStatus
-from consistency.runs.order import Edit, Order, Outcome
+from consistency.runs.order import Edit, Order, Outcome, failure_of
 from consistency.runs.stream_modes import RunStream
 from consistency.threads.state import Graph, ThreadState
 
@@ -90,7 +91,15 @@ class Execution:
         command: Command[Any] = Command(resume=answers or None)
         if order.steers and not (done and (done.has_commanded or done.has_stepped)):
             command = Command(resume=answers or None, update=order.update, goto=order.goto)
-        return await self._stream(command if command != Command() else None)
+        try:
+            return await self._stream(command if command != Command() else None)
+        except Exception as error:
+            if not is_invalid_resume(error):
+                raise
+            # A model's own validators are not in its JSON schema, so only the node can apply them.
+            # LangGraph has not kept the answer, and the node asks again.
+            asked_again = await self._stream(None)
+            return replace(asked_again, status=RunStatus.ERROR, failure=failure_of(error))
 
     async def has_spoilt_thread(self) -> bool:
         """After an error: whether the client's own change is what the graph cannot take.

@@ -63,7 +63,7 @@ def _approving(kind: Kind) -> str:
     if isinstance(kind, PlainQuestion):
         return "resumes the graph with your answer, or with true if you type none."
     if (count := len(kind.proposals())) > 1:
-        return f"lets the agent go ahead with all {count}, with exactly these arguments."
+        return f"lets the agent go ahead with these {count} actions, with exactly these arguments."
     return "lets the agent go ahead with exactly these arguments."
 
 

@@ -44,7 +44,9 @@ def test_key_is_shown_once_works_within_its_scopes_and_stops_when_revoked(page, 
     assert (api.get("/threads/none").status_code, api.post("/threads").status_code) == (404, 403)
     assert "no-store" in created.value.headers["cache-control"]
     elsewhere = [page.url, page.context.cookies(), pauses.log.read_text()]
-    elsewhere += pauses.sql("SELECT * FROM django_admin_log, portal_apikey")
+    elsewhere += pauses.sql(
+        "SELECT log::text, key::text FROM django_admin_log log, portal_apikey key"
+    )
     page.get_by_role("link", name="Done").click()
     page.get_by_role("link", name=secret[:12]).click()
     assert secret not in str([*elsewhere, page.content()])

@@ -119,6 +119,18 @@ def test_answer_that_fits_the_schema_reaches_the_node_as_its_model(start, operat
     assert values["done"] == ["Seats(seats=2)"]
 
 
+def test_answer_that_only_the_models_validator_refuses_is_asked_for_again(pauses, start, operator):
+    thread = start("typed")
+
+    operator.decide(thread, "approve", answer='{"seats": 3}', answer_format="json")
+
+    (action,) = operator.waiting(thread)
+    assert "Seats come in pairs." in operator.read(action.path)
+    assert pauses.sdk.runs.list(thread)[0]["status"] == "error"
+    values = operator.decide(thread, "approve", answer='{"seats": 4}', answer_format="json")
+    assert values["done"] == ["Seats(seats=4)"]
+
+
 def test_approving_a_batch_runs_each_tool_call(start, operator):
     values = operator.decide(start("batched", PAY), "approve", "pay, tip")
 
@@ -310,6 +322,18 @@ def test_resume_by_id_sent_twice_does_not_answer_the_same_nodes_next_question(
     assert statuses == [200, 409]
     answer = dict.fromkeys(interrupt_ids(pauses, thread), "no")
     assert resume(pauses, thread, "repeated", answer).json()["done"] == ["yes", "no"]
+
+
+def test_retry_after_an_answer_does_not_answer_the_next_question(pauses, start, operator, tmp_path):
+    thread = start("fragile_asker", {"given": str(tmp_path / "file")})
+    assert "__error__" in resume(pauses, thread, "fragile_asker", "yes").json()
+    (tmp_path / "file").touch()
+
+    failed = pauses.sdk.runs.list(thread)[0]["run_id"]
+    pauses.http.post(f"/threads/{thread}/runs/{failed}/retry").raise_for_status()
+
+    assert settled(pauses, thread)["done"] == []
+    assert operator.decide(thread, "approve")["done"] == ["yes", True]
 
 
 @pytest.mark.parametrize(("answer", "status"), [(True, 422), ({"0" * 32: True}, 409)])

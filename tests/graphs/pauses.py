@@ -14,7 +14,7 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from consistency import request_approval
 
@@ -63,6 +63,13 @@ def ask(state):
 class Seats(BaseModel):
     seats: int
 
+    @field_validator("seats")
+    @classmethod
+    def in_pairs(cls, seats):
+        if seats % 2:
+            raise ValueError("Seats come in pairs.")
+        return seats
+
 
 def ask_typed(state):
     return {"done": [repr(interrupt("How many seats?", response_schema=Seats))]}
@@ -95,6 +102,12 @@ async def needs_file(state):
     return {"done": ["read"]}
 
 
+def fails_between_questions(state):
+    first = interrupt("First?")
+    Path(state["given"]).read_text()
+    return {"done": [first, interrupt("Second?")]}
+
+
 refund = chain(review)
 plain = chain(ask, does("after"))
 typed = chain(ask_typed)
@@ -103,6 +116,7 @@ inbox = chain(ask_inbox)
 two_in_a_row = chain(("first", asks("first")), ("second", asks("second")))
 parallel = side_by_side(left=asks("left"), right=asks("right"))
 nested = chain(("outer", chain(("inner", plain))))
+fragile_asker = chain(fails_between_questions)
 fragile = chain(does("start"), needs_file)
 
 gate_before = chain(does("draft"), does("send"), interrupt_before=["send"])
