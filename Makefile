@@ -1,7 +1,7 @@
 # `make up ARGS="--port 9000"` and `make test ARGS="-k locks"` pass options on.
 BIN := .venv/bin
 
-.PHONY: up test lint
+.PHONY: up test soak lint
 
 # With `exec`, the signals that make passes on reach `interlock` and not a shell in between.
 up:
@@ -12,6 +12,11 @@ test:
 	@scripts/setup test
 	@$(MAKE) --no-print-directory lint
 	exec $(BIN)/pytest $(ARGS)
+
+# The fault tests that wait out the default lease and drain period. They print what they measure.
+soak:
+	@scripts/setup test
+	exec $(BIN)/pytest -m soak -rP --show-capture=stdout $(ARGS)
 
 lint:
 	@scripts/setup lint
