@@ -61,6 +61,8 @@ async def accept_run(
             reply.add_to(new.order)
         is_paused = thread.status == ThreadStatus.INTERRUPTED
         goes_ahead = bool(replies) or (is_paused and new.order.input is None)
+        if if_match is not None and not goes_ahead and new.strategy == "enqueue":
+            await _check_first_in_line(thread)
         has_made_way = await _apply_strategy(thread, new.strategy, goes_ahead)
 
         priority = Priority.AHEAD if goes_ahead else Priority.QUEUED
@@ -87,6 +89,11 @@ async def _check_unchanged(thread: ThreadRow, revisions: list[str]) -> None:
         raise Stale("If-Match failed: a run is changing this thread. Read its state again.")
     if await revision_of(thread.id) not in revisions:
         raise Stale("If-Match failed: the thread's state has changed. Read it again.")
+
+
+async def _check_first_in_line(thread: ThreadRow) -> None:
+    if await postgres.fetch(OPEN_RUNS, thread=thread.id, limit=1):
+        raise Stale("If-Match failed: runs that wait on this thread would change it first.")
 
 
 async def _replies(caller: Caller, thread: ThreadRow, new: NewRun, resume: Any) -> list[Reply]:

@@ -35,6 +35,8 @@ def celery_app() -> Celery:
             "global_keyprefix": "interlock:celery:",
             "socket_connect_timeout": 2,
             "socket_timeout": 5,
+            # How soon a consumer gives up a connection that has gone silent.
+            "health_check_interval": 3,
             "ack_emulation": False,
             "priority_steps": [0],
             "max_retries": 0,
@@ -43,6 +45,7 @@ def celery_app() -> Celery:
         broker_connection_retry_on_startup=True,
         task_ignore_result=True,
         task_publish_retry=False,
+        worker_cancel_long_running_tasks_on_connection_loss=True,  # Unset, it logs a warning.
         worker_enable_remote_control=False,
         worker_hijack_root_logger=False,
         worker_redirect_stdouts=False,

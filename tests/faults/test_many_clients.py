@@ -52,16 +52,17 @@ def test_read_change_write_with_if_match_loses_no_update(rig):
 
 
 def test_if_match_is_refused_where_other_runs_could_go_first(rig):
-    paused = rig.start("asks")
-    queued = paused.then("asks")
+    held = rig.start("steps", "hold")
+    paused, queued = held.then("asks"), held.then("asks")
+    held.release()
     paused.join()
     tag = {"If-Match": rig.http.get(f"/threads/{paused.thread}/state").headers["ETag"]}
     path, body = f"/threads/{paused.thread}/runs", {"assistant_id": "asks", "input": {}}
 
     assert rig.http.post(path, json=body | {"after_seconds": 5}, headers=tag).status_code == 422
-    if queued.status() == "pending":
-        assert rig.http.post(path, json=body, headers=tag).status_code == 412
+    assert rig.http.post(path, json=body, headers=tag).status_code == 412
     queued.cancel()
+    assert rig.http.post(path, json=body, headers=tag).status_code == 200
 
 
 @pytest.mark.parametrize("strategy", ["enqueue", "reject", "interrupt", "rollback"])
