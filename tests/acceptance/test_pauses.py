@@ -1,9 +1,15 @@
 """What Approve and Reject do to each kind of pause, and what an answer may never reach."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
 import pytest
 
 from tests.support.browser import Operator, all_at_once, settled, text_of
+from tests.support.waiting import wait_for
 
+BLOCKED = """SELECT pid FROM pg_stat_activity
+WHERE datname = current_database() AND wait_event_type = 'Lock'"""
 PAY = {"messages": [{"role": "user", "content": "pay"}]}
 
 
@@ -291,7 +297,12 @@ def test_of_twenty_racing_decisions_one_wins_and_takes_effect_once(pauses, start
     (action,) = operator.waiting(thread)
     verdicts = ["approve", "reject"] * 10
 
-    replies = all_at_once(lambda verdict: operator.post(action.path, verdict=verdict), verdicts)
+    # The thread's row is held until several decisions are under way, so that they truly race.
+    with ThreadPoolExecutor(20) as pool, psycopg.connect(pauses.database_url) as holder:
+        holder.execute("SELECT FROM consistency_thread WHERE thread_id = %s FOR SHARE", [thread])
+        posts = [pool.submit(operator.post, action.path, verdict=each) for each in verdicts]
+        wait_for(lambda: len(pauses.sql(BLOCKED)) > 1)
+    replies = [post.result() for post in posts]
 
     assert sorted(reply.status_code for reply in replies) == [200] + [409] * 19
     won = next(v for v, reply in zip(verdicts, replies, strict=True) if reply.is_success)
