@@ -4,6 +4,7 @@ import asyncio
 
 import psycopg
 import pytest
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from consistency.checkpoints import commit
 from consistency.checkpoints.saver import FencedSaver
@@ -135,7 +136,7 @@ async def test_malformed_change_fails_alone():
 
 
 async def test_failed_task_write_stops_the_next_checkpoint():
-    saver = StoredThread().saver().with_allowlist([("some", "Class")])
+    saver = StoredThread().saver()
     first = await put(saver, n=1)
 
     with pytest.raises(psycopg.DataError):
@@ -143,6 +144,13 @@ async def test_failed_task_write_stops_the_next_checkpoint():
 
     with pytest.raises(psycopg.DataError):
         await put(saver, first, n=2)
+
+
+def test_langgraph_in_strict_mode_gets_no_clone_that_could_keep_a_failure_to_itself():
+    saver = StoredThread().saver()
+    saver.serde = JsonPlusSerializer(allowed_msgpack_modules=None)
+
+    assert saver.with_allowlist([("some", "Class")]) is saver
 
 
 async def test_task_may_save_its_answers_twice_in_one_write():

@@ -145,7 +145,7 @@ def comparable(value):
     """Without the ids and times, which differ between two runs of anything."""
     if isinstance(value, StateSnapshot):
         tasks = [
-            (task.name, task.result, task.error, [i.value for i in task.interrupts])
+            (task.name, task.result, task.error, sorted(i.value for i in task.interrupts))
             for task in value.tasks
         ]
         inner = [comparable(t.state) for t in value.tasks if isinstance(t.state, StateSnapshot)]

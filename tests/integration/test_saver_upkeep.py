@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from functools import partial
 
 import pytest
 from langchain_core.messages import AIMessage
@@ -47,6 +48,11 @@ async def chat(channel, turns):
     return graph, thread, [result["items"] for result in results]
 
 
+async def roll_back(thread):
+    last = thread.runs[-1]
+    await thread.saver().adelete_for_runs([last])
+
+
 async def raced(monkeypatch, read, moment, deletion):
     """What `read` gives if `deletion` lands after that many statements, or None if it has fewer."""
     fetch, sent = postgres.fetch, itertools.count()
@@ -71,7 +77,7 @@ async def test_reader_that_races_a_deletion_sees_a_whole_state(monkeypatch, kind
 
         async def delete(graph=graph, thread=thread, turns=turns):
             if upkeep == "rollback":
-                return await thread.saver().adelete_for_runs(thread.runs[-2:])
+                return await roll_back(thread)
             turns[0] = (await graph.ainvoke({}, thread.writing(), durability="sync"))["items"]
             return await thread.saver().aprune(["t"])
 
@@ -94,12 +100,28 @@ async def test_history_that_races_a_rollback_is_whole_or_asks_to_try_again(monke
             except CheckpointDeleted:
                 return "try again"
 
-        def roll_back(thread=thread):
-            return thread.saver().adelete_for_runs(thread.runs[-2:])
-
         before = await read()
-        history = await raced(monkeypatch, read, moment, roll_back)
+        history = await raced(monkeypatch, read, moment, partial(roll_back, thread))
         assert history in (None, before, before[3:], "try again" if kind == "delta" else None)
+
+
+async def test_checkpoint_is_not_read_without_the_writes_that_a_rollback_took(monkeypatch):
+    for moment in itertools.count(1):
+        graph, thread = one_node_graph(CHANNELS["delta"], lambda state: {}), StoredThread()
+        await graph.ainvoke({"items": [1]}, thread.writing(), durability="sync")
+        edited = await graph.aupdate_state(thread.writing(), {"items": [2]})
+
+        async def read(graph=graph, thread=thread, edited=edited):
+            try:
+                return (await graph.aget_state(thread.reading(**edited["configurable"]))).values
+            except CheckpointDeleted:
+                return "try again"
+
+        values = await raced(monkeypatch, read, moment, partial(roll_back, thread))
+        if values is None:
+            break
+        assert values in ({"items": [1, 2]}, "try again")
+    assert moment > 2
 
 
 @pytest.mark.parametrize(
@@ -128,6 +150,17 @@ async def test_prune_keeps_no_more_than_the_last_snapshot_needs():
 
     await thread.saver().adelete_for_runs(thread.runs[6:7])
     assert thread.stored_bytes() == b""
+
+
+async def test_forks_that_append_alike_keep_their_own_transcripts():
+    graph, thread, _ = await chat(TranscriptChannel, 1)
+    root = (await graph.aget_state(thread.reading())).config["configurable"]
+    for text in "ab":
+        await graph.aupdate_state(thread.writing(**root), {"items": [AIMessage(text)]})
+
+    forks = graph.aget_state_history(thread.reading(), limit=2)
+
+    assert [fork.values["items"][-1].content async for fork in forks] == ["b", "a"]
 
 
 async def test_copy_goes_on_under_a_fence_older_than_its_sources():
