@@ -1,12 +1,28 @@
 """What graph authors import. Nothing here needs Django settings, so graph files load anywhere."""
 
 from consistency.approvals.request import Decision, request_approval
+from consistency.effects.decorators import (
+    idempotency_key,
+    idempotent_call,
+    idempotent_node,
+    idempotent_tools,
+    llm_node,
+)
+from consistency.effects.errors import EffectError, NotPerformed, OutcomeUnknown
 from consistency.locks.thread_lock import LockLostError, LockTimeoutError, RedisThreadLock
 
 __all__ = [
     "Decision",
+    "EffectError",
     "LockLostError",
     "LockTimeoutError",
+    "NotPerformed",
+    "OutcomeUnknown",
     "RedisThreadLock",
+    "idempotency_key",
+    "idempotent_call",
+    "idempotent_node",
+    "idempotent_tools",
+    "llm_node",
     "request_approval",
 ]

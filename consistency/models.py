@@ -2,6 +2,7 @@
 
 from consistency.approvals.models import Decision, PendingAction
 from consistency.checkpoints.models import Blob, Checkpoint, GraphShape, PendingWrite
+from consistency.effects.models import Effect, EffectEvent, EffectUse
 from consistency.runs.models import Attempt, Graph, Run, Worker
 from consistency.threads.models import Client, RequestKey, Thread
 
@@ -11,6 +12,9 @@ __all__ = [
     "Checkpoint",
     "Client",
     "Decision",
+    "Effect",
+    "EffectEvent",
+    "EffectUse",
     "Graph",
     "GraphShape",
     "PendingAction",

@@ -25,7 +25,7 @@ INTERLOCK_CONFIG = env("INTERLOCK_CONFIG", cast=Path, default=None)
 # Runs that one worker process has in flight at once.
 INTERLOCK_CONCURRENCY = env.int("INTERLOCK_CONCURRENCY", 256)
 # How long a worker that is shutting down waits for its runs to reach a step boundary.
-INTERLOCK_DRAIN_SECONDS = env.float("INTERLOCK_DRAIN_SECONDS", 20)
+INTERLOCK_DRAIN_SECONDS = env.float("INTERLOCK_DRAIN_SECONDS", 15)
 # How long a worker that is connected but silent keeps its runs. The same for every worker.
 INTERLOCK_LEASE_SECONDS = env.float("INTERLOCK_LEASE_SECONDS", 20)
 

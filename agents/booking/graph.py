@@ -1,6 +1,5 @@
 """Route, search, approve, book, charge. No model is called."""
 
-import uuid
 from typing import Any, Literal
 
 import httpx
@@ -8,7 +7,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, RetryPolicy
 from pydantic import ValidationError
 
-from consistency import request_approval
+from consistency import idempotent_node, request_approval
 
 from . import provider
 from .state import Booking, Input, Request
@@ -17,7 +16,6 @@ from .state import Booking, Input, Request
 def route(state: Input) -> Command[Literal["search"]]:
     """Clear what the last turn left, and go on only if the request is complete."""
     fresh: Booking = {
-        "request_id": str(uuid.uuid4()),
         "request": {},
         "offer": {},
         "approved": {},
@@ -67,12 +65,14 @@ def approve(state: Booking) -> Command[Literal["book"]]:
     return Command(update={"status": "approved", "approved": decision.args}, goto="book")
 
 
+# The provider drops repeats of a key, so a call whose reply is lost can simply be sent again.
+@idempotent_node(on_unknown="retry")
 async def book(state: Booking) -> Booking:
-    key = f"{state['request_id']}:book"
-    booking_id = await provider.create("/bookings", state["approved"], key=key)
+    booking_id = await provider.create("/bookings", state["approved"])
     return {"status": "booked", "booking_id": booking_id}
 
 
+@idempotent_node(key_fields=["booking_id"], on_unknown="retry")
 async def charge(state: Booking) -> Booking:
     approved = state["approved"]
     payment = {
@@ -80,7 +80,7 @@ async def charge(state: Booking) -> Booking:
         "amount_cents": approved["amount_cents"],
         "currency": approved["currency"],
     }
-    charge_id = await provider.create("/charges", payment, key=f"{state['request_id']}:charge")
+    charge_id = await provider.create("/charges", payment)
     return {
         "status": "confirmed",
         "charge_id": charge_id,
@@ -98,17 +98,12 @@ def money(cents: int, currency: str) -> str:
     return f"{cents // 100:,}.{cents % 100:02} {currency}"
 
 
-# A lost reply may hide a success. Sending again is safe only because the key stays the same.
-resend = RetryPolicy(
-    retry_on=httpx.TransportError, max_attempts=5, initial_interval=0.2, jitter=False
-)
-
 builder = StateGraph(Booking, input_schema=Input)
 builder.add_node(route)
-builder.add_node(search, retry_policy=resend)
+builder.add_node(search, retry_policy=RetryPolicy(retry_on=httpx.TransportError))
 builder.add_node(approve)
-builder.add_node(book, retry_policy=resend)
-builder.add_node(charge, retry_policy=resend)
+builder.add_node(book)
+builder.add_node(charge)
 builder.add_edge(START, "route")
 builder.add_edge("book", "charge")
 graph = builder.compile(name="booking")

@@ -5,6 +5,8 @@ from typing import Any
 
 import httpx
 
+from consistency import idempotency_key
+
 # The provider is on loopback: no proxy applies, and a new connection costs next to nothing.
 client = httpx.AsyncClient(
     timeout=30, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
@@ -16,9 +18,10 @@ async def find_hotels(city: str) -> list[dict[str, Any]]:
     return list(response.raise_for_status().json())
 
 
-async def create(path: str, body: dict[str, Any], *, key: str) -> str:
+async def create(path: str, body: dict[str, Any]) -> str:
     """Make a booking or a charge, and return its id. Repeating a key makes nothing new."""
-    response = await client.post(_url(path), json=body, headers={"Idempotency-Key": key})
+    headers = {"Idempotency-Key": idempotency_key()}
+    response = await client.post(_url(path), json=body, headers=headers)
     return str(response.raise_for_status().json()["id"])
 
 

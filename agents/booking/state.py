@@ -40,8 +40,6 @@ class Booking(TypedDict, total=False):
     #: The status in a sentence, for a person.
     message: str
     request: dict[str, Any]
-    #: New on each turn. The provider's idempotency keys are made from it.
-    request_id: str
     offer: dict[str, Any]
     #: The arguments that the operator approved.
     approved: dict[str, Any]

@@ -9,7 +9,8 @@ from consistency.checkpoints.sharing import Packed
 from consistency.connections import postgres
 from consistency.connections.batching import Batcher
 from consistency.connections.loops import per_loop
-from consistency.locks.fence import FencedOut, Hold
+from consistency.locks.errors import FencedOut
+from consistency.locks.fence import Hold
 
 # Postgres takes at most 1 GB in a statement.
 LARGEST_COMMIT = 256 * 2**20

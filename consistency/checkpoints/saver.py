@@ -23,7 +23,8 @@ from consistency.checkpoints.records import UnstorableField, make_record, write_
 from consistency.checkpoints.sharing import Cutter, pack
 from consistency.connections.loops import run_sync
 from consistency.langgraph_private import ERROR, INTERRUPT, NULL_TASK_ID
-from consistency.locks.fence import FencedOut, Hold
+from consistency.locks.errors import FencedOut
+from consistency.locks.fence import Hold
 
 # LangGraph names a node as it finishes, in the context from which it then saves the node's writes.
 finished_node: ContextVar[str] = ContextVar("finished_node", default="")

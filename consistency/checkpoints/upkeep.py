@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 from consistency.checkpoints import steps
 from consistency.checkpoints.steps import Step
 from consistency.connections import postgres
-from consistency.locks.fence import IS_CURRENT, FencedOut, Hold
+from consistency.locks.errors import FencedOut
+from consistency.locks.fence import IS_CURRENT, Hold
 from consistency.refusals import Conflict
 
 TABLES = ("consistency_checkpoint", "consistency_pendingwrite", "consistency_blob")

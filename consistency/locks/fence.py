@@ -7,10 +7,6 @@ from consistency.connections import postgres
 IS_CURRENT = "SELECT 1 FROM consistency_thread WHERE id = %(thread)s AND fence = %(fence)s"
 
 
-class FencedOut(BaseException):
-    """The thread was taken from this worker. Not an `Exception`, so no node can swallow it."""
-
-
 @dataclass(frozen=True)
 class Hold:
     """A thread, and the right to write to it. Without a fence it can only be read."""

@@ -7,6 +7,7 @@ from consistency.approvals.actions import open_actions, supersede_all
 from consistency.approvals.decisions import Reply, replies_to
 from consistency.approvals.models import Verdict
 from consistency.connections import postgres
+from consistency.effects.unsettled import refuse_if_unsettled
 from consistency.refusals import Conflict, Forbidden, Stale
 from consistency.runs import status
 from consistency.runs.models import Priority, Stop
@@ -53,6 +54,7 @@ async def accept_run(
         if may_create_thread:
             await create_thread(caller.client, thread_id, {}, exist_ok=True)
         thread = await find_thread(caller.client, thread_id, lock=True)
+        await refuse_if_unsettled(thread.id)
         if if_match is not None:
             await _check_unchanged(thread, if_match)
 

@@ -14,7 +14,7 @@ from redis.exceptions import RedisError
 
 from consistency import payloads
 from consistency.connections import postgres, redis
-from consistency.locks.fence import FencedOut
+from consistency.locks.errors import FencedOut
 from consistency.locks.thread_lock import (
     HeldLock,
     LockLostError,
@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 LOCK_TTL = 5.0
 # How long a cancelled graph gets to unwind. After that the fence keeps it harmless.
 UNWIND_SECONDS = 2.0
+FINISH_STEP_SECONDS = 1.0
 
 
 class Deployment(Protocol):
@@ -66,6 +67,7 @@ class RunAttempt:
         self._control = RunControl()
         self._is_halted = asyncio.get_running_loop().create_future()
         self._is_resumable = False
+        self._execution: Execution | None = None
 
     def drain(self) -> None:
         """Hand the run over at its next step boundary."""
@@ -109,6 +111,9 @@ class RunAttempt:
         work = asyncio.create_task(self._execute(stream))
         try:
             await asyncio.wait([work, self._is_halted], return_when=asyncio.FIRST_COMPLETED)
+            if self._execution and await self._execution.saver.ledger.wind_down():
+                # Let the node put the effect's result into the state, where the next turn sees it.
+                await asyncio.wait([work], timeout=FINISH_STEP_SECONDS)
         finally:
             if not work.done():
                 work.cancel()
@@ -124,7 +129,7 @@ class RunAttempt:
             stream.modes, self._is_resumable = order.stream_modes, order.is_resumable
             config = self._config(order)
             async with self.deployment.for_run(config, order.context) as (graph, shape):
-                execution = Execution(
+                execution = self._execution = Execution(
                     self.claim, order, graph, shape, config, stream, self._control
                 )
                 return partial(self._finish, stream, await execution.run())

@@ -1,12 +1,10 @@
 """Carrying out an order on a graph, such that a second attempt applies nothing twice."""
 
-import asyncio
 import contextlib
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, cast
 
-from langchain_core.callbacks import AsyncCallbackHandler
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphInterrupt, is_invalid_resume
 from langgraph.graph import END
@@ -16,7 +14,7 @@ from langgraph.runtime import RunControl
 from langgraph.types import Command
 
 from consistency.approvals.actions import open_actions
-from consistency.approvals.pauses import PausingSaver
+from consistency.checkpoints.durable_first import DurableFirst
 from consistency.checkpoints.saver import finished_node
 from consistency.connections import postgres
 from consistency.langgraph_private import (
@@ -28,6 +26,7 @@ from consistency.runs.claims import Claim
 from consistency.runs.loose_ends import with_open_calls_answered
 from consistency.runs.models import RunStatus
 from consistency.runs.order import Edit, Order, Outcome, failure_of
+from consistency.runs.run_saver import RunSaver
 from consistency.runs.stream_modes import RunStream
 from consistency.threads.state import Graph, ThreadState
 
@@ -57,16 +56,25 @@ class Execution:
         self.claim, self.order, self.graph = claim, order, graph
         self.stream, self.control = stream, control
         self.own_runs = [*order.earlier_runs, str(claim.run_id)]
-        self.saver = PausingSaver(claim.thread_id, claim.hold, shape, self.own_runs)
+        self.saver = RunSaver(claim, shape, self.own_runs)
         self.state = ThreadState(graph, claim.thread, claim.thread_id)
         hooks = {CONFIG_KEY_CHECKPOINTER: self.saver, CONFIG_KEY_NODE_FINISHED: finished_node.set}
         self.config = cast(
             RunnableConfig, {**config, "configurable": config["configurable"] | hooks}
         )
         if not isinstance(graph, CompiledStateGraph):
-            self.config["callbacks"] = [DurableFirst(self.saver)]
+            self.config["callbacks"] = [DurableFirst(self.saver.settle)]
 
     async def run(self) -> Outcome:
+        ledger = self.saver.ledger
+        try:
+            return await self._carry_out()
+        finally:
+            # Sync effects outlive a failed step, and a node may have caught an unknown outcome.
+            await ledger.wind_down()
+            ledger.check_storable()
+
+    async def _carry_out(self) -> Outcome:
         order = self.order
         is_repeat = self.claim.attempt > 1 or bool(order.earlier_runs)
         done = await self._progress() if is_repeat else None
@@ -133,6 +141,8 @@ class Execution:
     async def _edit(self, edit: Edit, *, is_applied: bool) -> Outcome:
         waiting = [action.question for action in await open_actions(self.claim.thread)]
         if not is_applied:
+            waiting_nodes = (await self.state.current()).next
+            self.saver.ledger.places.is_same_step = edit["as_node"] not in (*waiting_nodes, END)
             await self._update(edit["values"], edit["as_node"])
         snapshot = await self.state.current()
         if not waiting:
@@ -202,26 +212,3 @@ class Execution:
         if not is_new_turn:
             gates[""] = self.order.interrupt_after or self.graph.interrupt_after_nodes
         return gates
-
-
-class DurableFirst(AsyncCallbackHandler):
-    """Holds each task of a functional graph until all earlier work is stored under the fence.
-
-    LangGraph waits like this between a StateGraph's steps, but not between such tasks.
-    """
-
-    raise_error = True
-    run_inline = True
-    ignore_llm = ignore_chat_model = ignore_retriever = ignore_agent = True
-
-    def __init__(self, saver: PausingSaver) -> None:
-        self.saver = saver
-        self.loop = asyncio.get_running_loop()
-
-    @property
-    def ignore_chain(self) -> bool:
-        # Tasks start on the run's loop. Anything else is a runnable inside a sync task.
-        return asyncio._get_running_loop() is not self.loop
-
-    async def on_chain_start(self, *args: Any, **kwargs: Any) -> None:
-        await self.saver.settle()

@@ -97,6 +97,18 @@ class Outcome:
             return cls.failed("RunTimeout", message, RunStatus.TIMEOUT)
         return cls(status=RunStatus.INTERRUPTED, is_discarded=stop == Stop.ROLLBACK)
 
+    def with_unknown(self, effect: str) -> "Outcome":
+        """However the run ended, an effect with no outcome is what its client must hear of."""
+        if self.failure and self.failure["error"] == "OutcomeUnknown":
+            return self
+        outcome = Outcome.failed(
+            "OutcomeUnknown",
+            f"{effect} may or may not have happened, since the run ended with no result from it. "
+            "An operator must settle it in the effect ledger.",
+        )
+        outcome.is_discarded = self.is_discarded
+        return outcome
+
     @property
     def interrupts(self) -> list[dict[str, Any]]:
         return [

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 from consistency import payloads
 from consistency.connections import postgres
+from consistency.effects.unsettled import refuse_if_unsettled
 from consistency.refusals import Conflict
 from consistency.runs import status
 from consistency.runs.models import Priority, RunStatus
 from consistency.runs.order import Order
 from consistency.runs.rows import NewRun, RunRow, run_by_key
 from consistency.threads.request_keys import RequestKey
-from consistency.threads.rows import thread_by_key
+from consistency.threads.rows import ThreadRow, thread_by_key
 
 IS_AHEAD = "SELECT FROM consistency_run WHERE id = %(run)s AND priority > 0"
 
@@ -31,13 +32,17 @@ async def retry_run(run: int, key: RequestKey | None = None) -> RunRow:
                 "The thread has moved on since this run failed, so it cannot be retried."
             )
 
-        order = Order.load(failed.work_order)
-        order = replace(order, earlier_runs=[*order.earlier_runs, str(failed.run_id)])
-        metadata = payloads.load(failed.metadata) | {"retry_of": str(failed.run_id)}
-        retry = await status.add_run(
-            thread, NewRun(failed.graph_id, order, metadata), Priority.AHEAD
-        )
+        await refuse_if_unsettled(thread.id)
+        retry = await add_retry(thread, failed, Priority.AHEAD)
         await status.advance(thread.id)
         if key:
             await key.record(thread.id, retry.id)
         return retry
+
+
+async def add_retry(thread: ThreadRow, failed: RunRow, priority: Priority) -> RunRow:
+    """The thread's row must be locked."""
+    order = Order.load(failed.work_order)
+    order = replace(order, earlier_runs=[*order.earlier_runs, str(failed.run_id)])
+    metadata = payloads.load(failed.metadata) | {"retry_of": str(failed.run_id)}
+    return await status.add_run(thread, NewRun(failed.graph_id, order, metadata), priority)

@@ -11,6 +11,7 @@ from consistency import payloads
 from consistency.approvals import actions
 from consistency.checkpoints import upkeep
 from consistency.connections import postgres
+from consistency.effects import ledger, unsettled
 from consistency.locks.fence import Hold
 from consistency.runs import events, rows
 from consistency.runs.models import Attempt, Priority, RunStatus, Stop
@@ -34,6 +35,7 @@ WITH slot AS (
     UPDATE consistency_thread
     SET status = 'busy', head_run = nextval('consistency_run_id_seq'), updated_at = now()
     WHERE client_id = %(client)s AND thread_id = %(thread_id)s AND status IN ('idle', 'error')
+        AND NOT is_crowded
     RETURNING id AS thread, head_run AS run, true AS is_first
 ) {INSERT}"""
 ADD = f"""
@@ -78,7 +80,9 @@ WITH thread AS (
     SET fence = NULL, head_run = NULL, is_at_rest = %(is_at_rest)s, updated_at = now(),
         has_failed = %(has_failed)s, status = CASE WHEN %(has_failed)s THEN 'error' ELSE 'idle' END,
         searchable_values = coalesce(%(values)s::jsonb, searchable_values)
-    WHERE id = %(thread)s AND fence = %(fence)s AND (%(is_locked)s OR NOT is_crowded) RETURNING id
+    WHERE id = %(thread)s AND fence = %(fence)s
+        AND (%(is_locked)s OR NOT (is_crowded OR EXISTS ({unsettled.OPEN})))
+    RETURNING id
 ) {END} AND EXISTS (SELECT FROM thread) RETURNING id
 """
 TAKE_FENCE = """
@@ -104,7 +108,7 @@ UPDATE consistency_run SET stop = %(stop)s, updated_at = now(),
     deadline = CASE WHEN stop = '' THEN now() + make_interval(secs => %(grace)s) ELSE deadline END
 WHERE id = %(run)s AND (stop = '' OR %(stop)s = 'rollback')
 """
-ADVANCE = """
+ADVANCE = f"""
 WITH open AS (
     SELECT id, graph_id, status, priority, stop, row_number() OVER in_order AS place
     FROM consistency_run WHERE thread_id = %(thread)s AND finished_at IS NULL
@@ -113,8 +117,9 @@ WITH open AS (
 ), question AS (
     SELECT FROM consistency_pendingaction WHERE thread_id = %(thread)s AND status = 'pending'
     LIMIT 1
-), head AS (
+), unknown AS ({unsettled.FIRST_UNKNOWN}), head AS (
     SELECT * FROM open WHERE place = 1 AND (priority > 0 OR NOT EXISTS (SELECT FROM question))
+        AND (status = 'running' OR NOT EXISTS (SELECT FROM unknown))
 ), overtaken AS (
     UPDATE consistency_run SET ready_at = NULL
     WHERE id = (SELECT head_run FROM consistency_thread WHERE id = %(thread)s)
@@ -128,9 +133,10 @@ WITH open AS (
 UPDATE consistency_thread
 SET head_run = (SELECT id FROM head), updated_at = now(),
     is_crowded = EXISTS (SELECT FROM open WHERE place = 2 OR stop <> '')
-        OR EXISTS (SELECT FROM question),
+        OR EXISTS (SELECT FROM question) OR EXISTS (SELECT FROM unknown),
     status = CASE
         WHEN EXISTS (SELECT FROM head) THEN 'busy'
+        WHEN EXISTS (SELECT FROM unknown) THEN 'error'
         WHEN EXISTS (SELECT FROM question) THEN 'interrupted'
         WHEN has_failed THEN 'error' ELSE 'idle' END
 WHERE id = %(thread)s
@@ -138,7 +144,7 @@ RETURNING (SELECT graph_id FROM head WHERE status = 'pending') AS ready_graph
 """
 
 # How long a run that is told to stop may take, before it is fenced out.
-STOP_GRACE = 10
+STOP_GRACE = ledger.GRACE + 4
 
 
 async def add_run_if_alone(client: int, thread_id: str, new: NewRun) -> RunRow | None:
@@ -162,7 +168,7 @@ async def start_runs(candidates: str, **params: Any) -> list[Any]:
 
 async def finish(hold: Hold, run: int, outcome: Outcome) -> Outcome | None:
     """Return the outcome as recorded, which a cancel may overrule, or None if fenced out."""
-    is_simple = not outcome.questions and not outcome.is_discarded
+    is_simple = outcome.status == RunStatus.SUCCESS and not outcome.questions
     if is_simple and await _finish(hold, run, outcome, is_locked=False):
         return outcome
     async with postgres.transaction():
@@ -243,6 +249,8 @@ async def _finish_locked(hold: Hold, run: RunRow, outcome: Outcome) -> Outcome:
     # A graph that reached its end before it heard of the stop has really done its work.
     if run.stop == Stop.ROLLBACK or (run.stop and not outcome.is_at_rest):
         outcome = Outcome.stopped(Stop(run.stop))
+    if effect := await unsettled.give_up_on_open_effects(hold.thread):
+        outcome = outcome.with_unknown(effect)
     if outcome.is_discarded:
         await upkeep.delete_runs(hold, [str(run.run_id)])
     await _finish(hold, run.id, outcome, is_locked=True)

@@ -20,7 +20,7 @@ from portal.stack.redis import PrivateRedis
 from portal.stack.server import START_SECONDS, PrivateServer
 from portal.stack.supervisor import StopRequested, Supervisor
 
-WORKER_GRACE_SECONDS = 30  # A worker drains for up to 25.
+WORKER_GRACE_SECONDS = 35  # A worker drains for up to 30.
 READY_SECONDS = 120
 
 

@@ -20,7 +20,7 @@ from consistency.connections.outages import Outage
 from portal.deployment import Deployment
 from portal.worker.launch import Launch
 from portal.worker.pulse import Pulse
-from portal.worker.runner import Runner
+from portal.worker.runner import LONGEST_HALT, Runner
 from portal.worker.spares import Spares
 from portal.worker.waking import WAKE_TASK, celery_app
 
@@ -101,7 +101,7 @@ class WorkerProcess:
                 break
         self.spares.terminate()
         seconds = settings.INTERLOCK_DRAIN_SECONDS
-        end_by = time.monotonic() + seconds + 5
+        end_by = time.monotonic() + seconds + LONGEST_HALT + 1
         runner.is_draining = True
         drained = self.run_loop.submit(runner.drain(seconds))
         while not drained.done() and not self.pulse.is_loop_wedged and time.monotonic() < end_by:

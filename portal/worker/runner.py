@@ -12,6 +12,7 @@ from typing import Any
 from consistency.connections import postgres
 from consistency.connections.loops import spawn
 from consistency.connections.outages import Outage
+from consistency.effects import ledger
 from consistency.runs.attempt import RunAttempt
 from consistency.runs.claims import Claim, claim_runs, waiting_suspects
 from consistency.runs.models import Attempt
@@ -20,6 +21,9 @@ from portal.deployment import Deployment
 from portal.worker.node_threads import NodeThreads, current_fence
 
 logger = logging.getLogger(__name__)
+
+# A halted run first waits for its effects in flight.
+LONGEST_HALT = ledger.GRACE + 3
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class Runner:
     async def drain(self, seconds: float) -> None:
         """Hand every run over: at its next step boundary, or after `seconds` wherever it is."""
         self.is_draining = True
-        for stop, wait in ((RunAttempt.drain, seconds), (RunAttempt.halt, 4)):
+        for stop, wait in ((RunAttempt.drain, seconds), (RunAttempt.halt, LONGEST_HALT)):
             for run in self.in_flight.values():
                 stop(run.attempt)
             if self.in_flight:

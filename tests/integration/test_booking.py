@@ -7,15 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
+from consistency.testing import LocalThread
 from portal import bundled
 from portal.graphs.catalog import BUNDLED_CONFIG, load_catalog
 
 LISBON = {"city": "Lisbon", "nights": 2, "guest": "Demo guest"}
 STAY = {"hotel": "Sandbox Riverside", "nights": 2, "guest": "Demo guest"}
-THREAD = {"configurable": {"thread_id": "thread"}}
 
 
 class Sandbox:
@@ -56,8 +55,8 @@ def sandbox(tmp_path, monkeypatch):
 async def run(sandbox):
     """Send the booking graph an input or an answer, always on one thread."""
     async with load_catalog(BUNDLED_CONFIG).graphs["booking"].open({}, for_run=True) as graph:
-        saved = graph.copy({"checkpointer": InMemorySaver()})
-        yield lambda value: saved.ainvoke(value, THREAD)
+        thread = LocalThread(graph)
+        yield lambda value: asyncio.to_thread(thread.run, value)
 
 
 # The agent

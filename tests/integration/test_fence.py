@@ -9,7 +9,8 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from consistency.checkpoints import commit
 from consistency.checkpoints.saver import FencedSaver
 from consistency.connections import postgres
-from consistency.locks.fence import FencedOut, Hold
+from consistency.locks.errors import FencedOut
+from consistency.locks.fence import Hold
 from tests.support.holds import (
     HEAD,
     TAKE,

@@ -1,0 +1,1 @@
+"""The ledger of what graphs have done to the outside world."""

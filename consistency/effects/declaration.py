@@ -1,0 +1,159 @@
+"""What an author declares about an effect, and how a call's arguments identify it."""
+
+import contextlib
+import dataclasses
+import difflib
+import functools
+import inspect
+import json
+import typing
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.callbacks import BaseCallbackManager
+from langchain_core.callbacks.manager import BaseRunManager
+from langchain_core.tools import InjectedToolArg
+from langgraph.prebuilt import ToolRuntime
+from langgraph.runtime import Runtime
+from langgraph.store.base import BaseStore
+from pydantic import BaseModel, TypeAdapter
+
+from consistency.effects.errors import EffectError
+from consistency.effects.records import Kind
+from consistency.values.codec import encode
+from consistency.values.errors import UnstorableValue
+from consistency.values.jsonform import to_json
+
+# What the framework hands a function, as opposed to what the effect is about.
+PLUMBING = (Runtime, ToolRuntime, BaseStore, BaseCallbackManager, BaseRunManager)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declaration:
+    kind: Kind
+    function: Callable[..., Any]
+    name: str | None = None
+    key_fields: tuple[str, ...] | None = None
+    scope: str = "thread"
+    ttl: float = 0
+    on_unknown: str | Callable[..., Any] = "ask"
+    harmless: tuple[type[Exception], ...] = ()
+    provider_memory: float = 0
+    # Arguments that a tool's schema hides from the model.
+    injected: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
+            raise TypeError(f"{self.label} is a generator, which has no one result to record.")
+        parameters = self.signature.parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        if self.kind is Kind.CALL and not takes_any:
+            for field in self.key_fields or ():
+                if field not in parameters:
+                    raise TypeError(self._missing(field, parameters))
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    @property
+    def label(self) -> str:
+        """What operators read."""
+        return self.name or getattr(self._plain_function, "__name__", type(self.function).__name__)
+
+    def identity(self, node_path: str) -> str:
+        """Calls with the same identity and key fields are one effect."""
+        if self.name:
+            return self.name
+        function = self._plain_function
+        path = f"{function.__module__}:{getattr(function, '__qualname__', self.label)}"
+        # One piece of code can make many different nodes: closures, partials, methods, objects.
+        is_unique = inspect.isfunction(self.function) and "<" not in path
+        return path if is_unique or self.kind is Kind.CALL else f"{path}@{node_path}"
+
+    def values_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The key fields, or without any, the node's whole state or the call's arguments."""
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        values: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            is_rest = self.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            values |= value if is_rest else {name: value}
+        if self.kind is not Kind.CALL:
+            values = _fields_of(next(v for name, v in values.items() if name != "self"))
+        if self.key_fields is not None:
+            return {field: self._key_field(field, values) for field in self.key_fields}
+        if self.kind is Kind.CALL:
+            return {name: v for name, v in values.items() if not self._is_plumbing(name, v)}
+        return {name: value for name, value in values.items() if _is_storable(value)}
+
+    @functools.cached_property
+    def result_schema(self) -> str | None:
+        if self.kind is Kind.NODE:
+            return json.dumps({"type": ["object", "null"]})
+        with contextlib.suppress(Exception):  # Not every type has a schema.
+            return json.dumps(self._result_type.json_schema()) if self._result_type else None
+        return None
+
+    def typed(self, settled: Any) -> Any:
+        """An operator's JSON as the type that the function says it returns."""
+        if self.kind is Kind.NODE or self._result_type is None:
+            return settled
+        return self._result_type.validate_json(to_json(settled))
+
+    @functools.cached_property
+    def _result_type(self) -> TypeAdapter[Any] | None:
+        with contextlib.suppress(Exception):  # No annotation, or one that pydantic cannot use.
+            return TypeAdapter(self._hints["return"])
+        return None
+
+    @functools.cached_property
+    def _hints(self) -> dict[str, Any]:
+        with contextlib.suppress(NameError, TypeError):
+            return typing.get_type_hints(self._plain_function, include_extras=True)
+        return {}
+
+    @property
+    def _plain_function(self) -> Any:
+        return self.function.func if isinstance(self.function, functools.partial) else self.function
+
+    def _key_field(self, field: str, values: Mapping[str, Any]) -> Any:
+        if field not in values:
+            raise EffectError(self._missing(field, values))
+        return values[field]
+
+    def _missing(self, field: str, known: Collection[str]) -> str:
+        nearest = difflib.get_close_matches(field, [str(name) for name in known], n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        source = "its arguments" if self.kind is Kind.CALL else "the state"
+        return f"{self.label}: the key field {field!r} is not in {source}.{hint}"
+
+    def _is_plumbing(self, name: str, value: Any) -> bool:
+        marks = getattr(self._hints.get(name), "__metadata__", ())
+        return (
+            name in ("self", "cls", *self.injected)
+            or isinstance(value, PLUMBING)
+            or (isinstance(value, dict) and "configurable" in value and "callbacks" in value)
+            or any(
+                issubclass(m if isinstance(m, type) else type(m), InjectedToolArg) for m in marks
+            )
+        )
+
+
+def _fields_of(state: Any) -> dict[str, Any]:
+    if isinstance(state, Mapping):
+        return {str(name): value for name, value in state.items()}
+    if isinstance(state, BaseModel):
+        return dict(state)
+    if dataclasses.is_dataclass(state):
+        return {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+    return {"input": state}
+
+
+def _is_storable(value: Any) -> bool:
+    try:
+        encode(value)
+    except UnstorableValue:
+        return False
+    return True

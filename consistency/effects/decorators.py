@@ -1,0 +1,181 @@
+"""The names with which graph authors declare effects."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
+
+from langchain_core.tools import BaseTool
+
+from consistency.effects.call import EffectCall, inside
+from consistency.effects.declaration import Declaration
+from consistency.effects.errors import EffectError
+from consistency.effects.ledger import current_task
+from consistency.effects.records import Kind
+from consistency.effects.styles import Blocking, Style, is_async
+from consistency.effects.tools import with_wrapped_functions
+
+F = TypeVar("F", bound=Callable[..., Any] | BaseTool)
+
+
+class Options(TypedDict, total=False):
+    scope: Literal["thread", "global"]
+    ttl: timedelta | float
+    on_unknown: Literal["ask", "retry"] | Callable[..., Any]
+    harmless: Sequence[type[Exception]]
+    provider_memory: timedelta | float
+    name: str
+
+
+DEFAULTS: Options = {
+    "scope": "thread",
+    "ttl": timedelta(hours=24),
+    "on_unknown": "ask",
+    "harmless": (),
+    # An hour short of the 24 for which providers commonly keep a key.
+    "provider_memory": timedelta(hours=23),
+    "name": "",
+}
+
+
+@overload
+def idempotent_node(key_fields: F, /) -> F: ...
+@overload
+def idempotent_node(
+    key_fields: Sequence[str] | None = None, **options: Unpack[Options]
+) -> Callable[[F], F]: ...
+def idempotent_node(key_fields: Any = None, **options: Unpack[Options]) -> Any:
+    """Record a node's effect, so that it is not repeated.
+
+    With no `key_fields` it happens once per execution of its step. With them, once per set of
+    those fields' values in the thread, or with `scope="global"` in all the client's threads, within
+    `ttl`. If a call ends without an answer, `on_unknown` decides: "ask" waits for an operator;
+    "retry" resends under the same `idempotency_key()`, for up to `provider_memory`; a function,
+    given the same arguments, returns the result or raises `NotPerformed`. Exceptions of the types
+    in `harmless` count as `NotPerformed`.
+    """
+    return _decorator(Kind.NODE, key_fields, options)
+
+
+@overload
+def idempotent_call(key_fields: F, /) -> F: ...
+@overload
+def idempotent_call(
+    key_fields: Sequence[str] | None = None, **options: Unpack[Options]
+) -> Callable[[F], F]: ...
+def idempotent_call(key_fields: Any = None, **options: Unpack[Options]) -> Any:
+    """Like `idempotent_node`, for a function or tool. `key_fields` names its arguments."""
+    return _decorator(Kind.CALL, key_fields, options)
+
+
+def idempotent_tools(tools: Iterable[F], **options: Unpack[Options]) -> list[F]:
+    """Protected copies of tools, for `ToolNode` or `create_agent`. Protected ones are kept."""
+    return [_decorator(Kind.CALL, tool, options) for tool in tools]
+
+
+def llm_node(node: F) -> F:
+    """Record a costly node's result, so that recovery does not pay for it again."""
+    return cast(F, _protect(Declaration(kind=Kind.MODEL, function=cast(Any, node))))
+
+
+def idempotency_key() -> str:
+    """The key to hand the provider. It is the same on every try of the effect."""
+    if effect := inside.get():
+        return str(effect.record.provider_key)
+    raise EffectError("idempotency_key() works only inside an idempotent_node or idempotent_call.")
+
+
+def _decorator(kind: Kind, key_fields: Any, options: Options) -> Any:
+    if callable(key_fields) or isinstance(key_fields, BaseTool):
+        return _decorator(kind, None, options)(key_fields)
+    declare = functools.partial(Declaration, kind=kind, **_checked(key_fields, options))
+
+    def decorate(target: Any) -> Any:
+        if not isinstance(target, BaseTool):
+            return _protect(declare(function=target))
+        name = options.get("name") or target.name
+        return with_wrapped_functions(
+            target,
+            lambda function, hidden: _protect(
+                declare(function=function, name=name, injected=hidden)
+            ),
+        )
+
+    return decorate
+
+
+def _checked(key_fields: Any, given: Options) -> dict[str, Any]:
+    if unknown := given.keys() - DEFAULTS.keys():
+        raise TypeError(f"Unknown option {min(unknown)!r}. There are: {', '.join(DEFAULTS)}.")
+    options: dict[str, Any] = {**DEFAULTS, **given}
+    if key_fields is not None:
+        key_fields = None if isinstance(key_fields, str) else tuple(key_fields)
+        if not key_fields or not all(isinstance(field, str) for field in key_fields):
+            raise TypeError('key_fields must be a list of one or more names, such as ["order_id"].')
+    if options["scope"] not in ("thread", "global"):
+        raise ValueError('scope must be "thread" or "global".')
+    if key_fields is None and options["scope"] == "global":
+        raise ValueError('scope="global" needs key_fields, by which other threads know the effect.')
+    if options["on_unknown"] not in ("ask", "retry") and not callable(options["on_unknown"]):
+        raise ValueError('on_unknown must be "ask", "retry" or a function.')
+    for name in ("ttl", "provider_memory"):
+        span = options[name]
+        options[name] = span.total_seconds() if isinstance(span, timedelta) else float(span)
+        if not 0.001 <= options[name] <= timedelta(days=36_500).total_seconds():
+            raise ValueError(f"{name} must be a timedelta or seconds, up to 100 years and above 0.")
+    harmless = options["harmless"]
+    options["harmless"] = (harmless,) if isinstance(harmless, type) else tuple(harmless)
+    if not all(
+        isinstance(each, type) and issubclass(each, Exception) for each in options["harmless"]
+    ):
+        raise TypeError("harmless must be a list of exception classes.")
+    return {**options, "key_fields": key_fields}
+
+
+def _protect(declared: Declaration) -> Callable[..., Any]:
+    function = declared.function
+    if hasattr(function, "declaration"):
+        return function
+
+    def call_for(style: Style, args: Any, kwargs: Any) -> EffectCall | None:
+        if running := current_task():
+            return EffectCall(declared, style, running, args, kwargs)
+        if declared.kind is Kind.MODEL:
+            return None
+        raise EffectError(
+            f"{declared.label} is a protected effect, and runs only in a node of a graph that an "
+            "Interlock worker is running. In tests, run the graph with consistency.testing."
+        )
+
+    def blocking(*args: Any, **kwargs: Any) -> Any:
+        call = call_for(style := Blocking(), args, kwargs)
+        return style.finish(call.run()) if call else function(*args, **kwargs)
+
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        call = call_for(Style(), args, kwargs)
+        return await (_outlasting_cancel(call) if call else function(*args, **kwargs))
+
+    wrapper: Any = functools.wraps(function)(awaited if is_async(function) else blocking)
+    wrapper.declaration = declared
+    return cast(Callable[..., Any], wrapper)
+
+
+async def _outlasting_cancel(call: EffectCall) -> Any:
+    """A cancel waits, within the grace, for an effect in flight to finish and be recorded."""
+    work = asyncio.create_task(call.run())
+    work.add_done_callback(lambda _: work.cancelled() or work.exception())  # It may go unread.
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        give_up_at = call.ledger.grace_ends_at()
+        while call.is_in_flight and not work.done() and time.monotonic() < give_up_at:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([work], timeout=0.05)
+        if call.is_in_flight:
+            call.abandon()
+        work.cancel()
+        call.release()
+        raise

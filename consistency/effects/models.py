@@ -1,0 +1,97 @@
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Now
+
+from consistency.effects.records import Happening, Kind, Status
+
+
+def choices_of(values: type[Status | Happening | Kind]) -> list[tuple[str, str]]:
+    return [(value.value, value.replace("_", " ").capitalize()) for value in values]
+
+
+class Effect(models.Model):
+    """Something done to the outside world. No fork, rollback or retry erases it."""
+
+    client = models.ForeignKey("Client", models.PROTECT, db_index=False)
+    kind = models.TextField(choices=choices_of(Kind))
+    name = models.TextField()
+    provider_key = models.UUIDField(unique=True)
+    arguments = models.BinaryField()
+    # A digest of scope, name and key fields. Cleared when a repeat after `expires_at` takes it.
+    business_key = models.TextField(null=True)  # noqa: DJ001
+    ttl = models.DurationField()
+    expires_at = models.DateTimeField(null=True)
+
+    status = models.TextField(choices=choices_of(Status))
+    result = models.BinaryField(null=True)
+    result_schema = models.JSONField(null=True)
+    is_result_typed = models.BooleanField(db_default=True)
+    settled_by = models.TextField(db_default="")
+
+    # The latest try.
+    thread = models.ForeignKey("Thread", models.PROTECT)
+    run = models.ForeignKey("Run", models.PROTECT, related_name="effects")
+    node = models.TextField()
+    fence = models.BigIntegerField()
+    sender = models.UUIDField()
+
+    # The first try whose fate is still open: the provider has known the key since then at most.
+    sent_at = models.DateTimeField(db_default=Now())
+    created_at = models.DateTimeField(db_default=Now())
+    finished_at = models.DateTimeField(null=True)
+
+    class Meta:
+        permissions = [("settle_effect", "Can settle effects whose outcome is unknown")]
+        indexes = [
+            models.Index(fields=["id"], condition=Q(status="unknown"), name="unknown_effects"),
+        ]
+        constraints = [
+            models.UniqueConstraint(fields=["client", "business_key"], name="effect_key_once"),
+            models.CheckConstraint(
+                condition=Q(status="done", result__isnull=False, finished_at__isnull=False)
+                | Q(status__in=["started", "not_performed", "unknown"], expires_at=None),
+                name="effect_fits_its_status",
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class EffectUse(models.Model):
+    """A call in a thread, and the effect that answers it on every replay, however old."""
+
+    thread = models.ForeignKey("Thread", models.CASCADE, db_index=False)
+    position = models.TextField()
+    label = models.TextField()
+    digest = models.TextField()
+    ordinal = models.IntegerField()
+    effect = models.ForeignKey(Effect, models.CASCADE, related_name="uses")
+    run = models.ForeignKey("Run", models.PROTECT, related_name="effect_uses")
+    # The effect has no outcome yet. Once the run has ended, that holds the thread up.
+    is_open = models.BooleanField()
+
+    class Meta:
+        indexes = [models.Index(fields=["thread"], condition=Q(is_open=True), name="open_uses")]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["thread", "position", "label", "digest", "ordinal"], name="slot_filled_once"
+            )
+        ]
+
+
+class EffectEvent(models.Model):
+    """An entry in an effect's history."""
+
+    effect = models.ForeignKey(Effect, models.CASCADE, related_name="events")
+    sender = models.UUIDField()
+    what = models.TextField(choices=choices_of(Happening))
+    # A result, or a description of an error or of an operator's reason.
+    detail = models.BinaryField(null=True)
+    # From a worker that had been fenced out. It changed nothing, and is kept as evidence.
+    is_late = models.BooleanField(db_default=False)
+    by = models.TextField(db_default="")
+    at = models.DateTimeField(db_default=Now())
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["sender", "what"], name="event_once")]

@@ -1,0 +1,118 @@
+"""Where in a thread's life a task stands, in terms that outlast LangGraph's task ids.
+
+A task id changes when state is edited, and a subgraph then starts afresh under new ids. A position
+does not: it is the turn, and for each graph from the root down, the steps since that graph's input,
+the node, and which `Send` or call of it this is.
+"""
+
+import json
+from typing import Any, NamedTuple, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, get_checkpoint_id
+
+from consistency.effects.errors import EffectError
+
+# Stored in each checkpoint: the id of the one that began its turn, and the step to count from.
+ORIGIN = "turn"
+
+
+class Head(NamedTuple):
+    checkpoint_id: str
+    turn: str
+    first_step: int
+
+
+class Task(NamedTuple):
+    ns: str
+    step: int
+    node: str
+    path: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, config: RunnableConfig) -> "Task":
+        facts = config["metadata"]
+        names = ("checkpoint_ns", "step", "node", "path")
+        return cls(*(facts[f"langgraph_{name}"] for name in names))
+
+    @property
+    def graph_ns(self) -> str:
+        """The functional API nests a call's namespace in its caller's, within the same graph."""
+        depth, path = 1, self.path
+        while isinstance(path[1], tuple):
+            depth, path = depth + 1, path[1]
+        return "|".join(self.ns.split("|")[:-depth])
+
+    @property
+    def node_path(self) -> str:
+        parts = (part.partition(":")[0] for part in self.ns.split("|"))
+        return "|".join(part for part in parts if not part.isdigit())
+
+    @property
+    def indexes(self) -> list[int]:
+        indexes: list[int] = []
+        path = self.path
+        while isinstance(path[1], tuple):
+            indexes.insert(0, path[2])
+            path = path[1]
+        return [path[1], *indexes] if isinstance(path[1], int) else indexes
+
+
+class Places:
+    """A checkpointer tells this what it reads and writes."""
+
+    def __init__(self) -> None:
+        self._heads: dict[str, Head] = {}
+        self._callers: dict[str, Task] = {}
+        # Set during an edit after which the waiting nodes are still the same executions.
+        self.is_same_step = False
+
+    def note_read(self, config: RunnableConfig, checkpoint: Checkpoint | None) -> None:
+        ns = config["configurable"].get("checkpoint_ns", "")
+        # A subgraph reads its checkpoint with the config of the task that calls it.
+        if ns and "langgraph_path" in config.get("metadata", {}):
+            self._callers[ns] = Task.of(config)
+        if checkpoint and not get_checkpoint_id(config):
+            self.note_stored(config, checkpoint)
+
+    def stamp(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
+    ) -> None:
+        parent = self._heads.get(config["configurable"].get("checkpoint_ns", ""))
+        source = metadata.get("source")
+        if parent and (source == "loop" or (source == "update" and self.is_same_step)):
+            origin = [parent.turn, parent.first_step + (source == "update")]
+        else:
+            origin = [checkpoint["id"], metadata.get("step", 0)]
+        cast(dict[str, Any], checkpoint)[ORIGIN] = origin
+
+    def note_stored(self, config: RunnableConfig, checkpoint: Checkpoint) -> None:
+        turn, first_step = cast(dict[str, Any], checkpoint).get(ORIGIN, ("", 0))
+        ns = config["configurable"].get("checkpoint_ns", "")
+        self._heads[ns] = Head(checkpoint["id"], turn, first_step)
+
+    def is_stored(self, task: Task, checkpoint_id: str) -> bool:
+        """Whether the checkpoint from which the task runs is durable."""
+        self._caller(task)
+        head = self._heads.get(task.graph_ns)
+        return head is not None and head.checkpoint_id == checkpoint_id
+
+    def position(self, task: Task) -> str:
+        levels = []
+        level: Task | None = task
+        while level:
+            # LangGraph numbers the second and later subgraphs that one task calls.
+            last = level.graph_ns.rpartition("|")[2]
+            call = int(last) if last.isdigit() else 0
+            steps = level.step - self._heads[level.graph_ns].first_step
+            levels.append([level.node, steps, call, *level.indexes])
+            level = self._caller(level)
+        return json.dumps([self._heads[""].turn, *reversed(levels)], separators=(",", ":"))
+
+    def _caller(self, task: Task) -> Task | None:
+        if task.graph_ns and task.graph_ns not in self._callers:
+            raise EffectError(
+                f"Node {task.node!r} is in a subgraph compiled with checkpointer=False, "
+                "where an effect cannot be recognised after a crash. Remove that setting."
+            )
+        return self._callers.get(task.graph_ns)

@@ -1,0 +1,117 @@
+"""What the ledger stores, and what it needs of the store. Postgres has one, and tests another."""
+
+import uuid
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple, Protocol
+
+
+class Status(StrEnum):
+    STARTED = "started"  # The intent is stored, and no result yet.
+    DONE = "done"
+    NOT_PERFORMED = "not_performed"
+    UNKNOWN = "unknown"  # Its run ended with no result. An operator settles it.
+
+
+class Happening(StrEnum):
+    """An entry in an effect's history."""
+
+    SENT = "sent"
+    ASKED = "asked"  # The provider was asked what became of it.
+    RETURNED = "returned"
+    DECLINED = "declined"
+    RAISED = "raised"
+    UNSTORABLE = "unstorable"  # It returned a result that cannot be stored.
+    SETTLED_DONE = "settled_done"
+    SETTLED_NOT_DONE = "settled_not_done"
+
+
+class Kind(StrEnum):
+    NODE = "node"
+    CALL = "call"
+    MODEL = "model"
+
+
+class Slot(NamedTuple):
+    """One call in one execution of a task."""
+
+    position: str
+    label: str
+    digest: str
+    # Tells apart calls that have the same arguments.
+    ordinal: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Intent:
+    slot: Slot
+    kind: Kind
+    name: str
+    node: str
+    arguments: bytes
+    # Names the effect across steps, if it has key fields.
+    business_key: str | None
+    ttl: float
+    # JSON Schema of the result, by which an operator's is checked.
+    result_schema: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    id: int
+    provider_key: uuid.UUID
+    status: str
+    # Names the latest try. Whoever takes the effect over must know it.
+    sender: uuid.UUID
+    # Started by an attempt of this thread that has since been fenced out.
+    is_abandoned: bool
+    seconds_since_sent: float
+    result: bytes | None
+    # False if an operator gave the result, as JSON.
+    is_result_typed: bool
+
+
+class Use(NamedTuple):
+    """A slot that an earlier execution filled."""
+
+    slot: Slot
+    effect: int
+    status: str
+    is_keyed: bool
+    # Its run was rolled back.
+    is_undone: bool
+    # Another effect was begun here after this one had ended.
+    is_followed: bool
+    arguments: bytes
+
+
+class EffectStore(Protocol):
+    """Each write is one atomic step, refused unless the run still holds its thread."""
+
+    async def uses_at(self, position: str) -> list[Use]:
+        """In the order in which they were filled."""
+
+    async def get(self, effect: int) -> Record: ...
+
+    async def claim(self, intent: Intent, sender: uuid.UUID) -> Record:
+        """Store the intent and fill its slot, unless its business key is taken."""
+
+    async def take(
+        self, record: Record, intent: Intent, sender: uuid.UUID, why: Happening, is_new: bool
+    ) -> Record:
+        """Make a new try, unless someone else has made one since `record` was read.
+
+        A provider repeats its refusal for the same key, so a new call of a declined effect, as
+        opposed to a new try of the same call, gets a new key.
+        """
+
+    async def link(self, record: Record, slot: Slot) -> Record:
+        """Fill the slot with another's record, which is returned as it then stands."""
+
+    async def conclude(
+        self, record: Record, what: Happening, detail: bytes, status: Status
+    ) -> None:
+        """End the try. If the run has been fenced out, only the history gains the entry."""
+
+    async def remember(self, intent: Intent, result: bytes) -> None:
+        """Store a result that needed no intent."""

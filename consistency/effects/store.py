@@ -1,0 +1,195 @@
+"""The ledger in Postgres. Each statement is safe to repeat, and so waits out an outage."""
+
+import time
+import uuid
+from typing import Any
+
+from consistency.checkpoints.commit import SUSPICIOUS_WAIT
+from consistency.connections import postgres
+from consistency.effects.records import Happening, Intent, Record, Slot, Status, Use
+from consistency.locks.errors import FencedOut
+from consistency.locks.fence import Hold
+
+RECORD = """effect.id, provider_key, effect.status, sender, result, is_result_typed,
+    effect.status = 'started' AND effect.thread_id = %(thread)s AND effect.fence <> %(fence)s
+        AS is_abandoned,
+    extract(epoch FROM now() - sent_at)::float AS seconds_since_sent"""
+HELD = """held AS MATERIALIZED (
+    SELECT FROM consistency_thread WHERE id = %(thread)s AND fence = %(fence)s FOR SHARE
+)"""
+# A run that has been told to stop finishes the effects that it has begun, and begins no other.
+MAY_BEGIN = f"""{HELD}, may_begin AS (
+    SELECT FROM held, consistency_run WHERE id = %(run)s AND stop = ''
+)"""
+FILL_SLOT = """
+    INSERT INTO consistency_effectuse
+        (thread_id, run_id, position, label, digest, ordinal, effect_id, is_open)
+    SELECT %(thread)s, %(run)s, %(position)s, %(label)s, %(digest)s, %(ordinal)s, id,
+        status IN ('started', 'unknown')
+    FROM effect
+    ON CONFLICT (thread_id, position, label, digest, ordinal) DO UPDATE
+    SET effect_id = excluded.effect_id, run_id = excluded.run_id, is_open = excluded.is_open
+"""
+LOG = """
+    INSERT INTO consistency_effectevent (effect_id, sender, what)
+    SELECT id, sender, %(what)s FROM effect ON CONFLICT DO NOTHING
+"""
+ANSWER = f"SELECT {RECORD} FROM may_begin LEFT JOIN effect ON true"
+
+USES_AT = """
+SELECT label, digest, ordinal, effect_id, effect.status, effect.ttl > '0' AS is_keyed,
+    run.stop = 'rollback' AS is_undone,
+    coalesce(effect.finished_at < max(effect.sent_at) FILTER (
+        WHERE effect.status <> 'not_performed' AND kind <> 'model') OVER (), false) AS is_followed,
+    effect.arguments
+FROM consistency_effectuse AS use
+JOIN consistency_effect AS effect ON effect.id = effect_id
+JOIN consistency_run AS run ON run.id = use.run_id
+WHERE use.thread_id = %(thread)s AND position = %(position)s ORDER BY use.id
+"""
+GET = f"SELECT {RECORD} FROM consistency_effect AS effect WHERE id = %(effect)s"
+INSERT = f"""
+WITH {MAY_BEGIN}, effect AS (
+    INSERT INTO consistency_effect (client_id, thread_id, run_id, fence, kind, name, node,
+        provider_key, arguments, business_key, ttl, result_schema, sender, status, result,
+        finished_at)
+    SELECT %(client)s, %(thread)s, %(run)s, %(fence)s, %(kind)s, %(name)s, %(node)s,
+        %(sender)s, %(arguments)s, %(business_key)s, make_interval(secs => %(ttl)s),
+        %(result_schema)s::jsonb, %(sender)s, %(status)s, %(result)s::bytea,
+        CASE WHEN %(status)s = 'done' THEN now() END
+    FROM may_begin ON CONFLICT DO NOTHING RETURNING *
+), use AS ({FILL_SLOT}), event AS ({LOG})
+{ANSWER}
+"""
+# What stood in the way: the same claim, if its reply was lost, or the holder of the business key.
+IN_THE_WAY = f"""
+SELECT {RECORD}, expires_at < now() AS has_expired FROM consistency_effect AS effect
+WHERE id IN (
+    SELECT id FROM consistency_effect WHERE provider_key = %(sender)s UNION ALL
+    SELECT id FROM consistency_effect WHERE client_id = %(client)s AND business_key = %(key)s
+)
+"""
+FREE_KEY = "UPDATE consistency_effect SET business_key = NULL WHERE id = %(effect)s"
+TAKE = f"""
+WITH {MAY_BEGIN}, effect AS (
+    UPDATE consistency_effect
+    SET status = 'started', sender = %(sender)s, thread_id = %(thread)s, run_id = %(run)s,
+        fence = %(fence)s, settled_by = '', result = NULL, finished_at = NULL,
+        is_result_typed = true, arguments = %(arguments)s, node = %(node)s,
+        provider_key = CASE WHEN %(is_new)s AND settled_by = '' AND sender <> %(sender)s
+            THEN %(sender)s ELSE provider_key END,
+        sent_at = CASE WHEN status = 'not_performed' THEN now() ELSE sent_at END
+    WHERE id = %(effect)s AND EXISTS (SELECT FROM may_begin)
+        AND (sender = %(sender)s OR (sender = %(seen_sender)s AND status = %(seen_status)s))
+    RETURNING *
+), use AS ({FILL_SLOT}), event AS ({LOG})
+{ANSWER}
+"""
+# The lock keeps an operator from settling the effect between this reading and this slot.
+LINK = f"""
+WITH {MAY_BEGIN}, current AS (
+    SELECT * FROM consistency_effect WHERE id = %(effect)s AND EXISTS (SELECT FROM may_begin)
+    FOR SHARE
+), effect AS (SELECT * FROM current WHERE status IN ('done', 'unknown')), use AS ({FILL_SLOT})
+SELECT {RECORD} FROM may_begin LEFT JOIN current AS effect ON true
+"""
+CONCLUDE = f"""
+WITH {HELD}, effect AS (
+    UPDATE consistency_effect
+    SET status = %(status)s, result = %(detail)s, finished_at = now(),
+        expires_at = CASE WHEN %(status)s = 'done' THEN now() + ttl END
+    WHERE id = %(effect)s AND sender = %(sender)s AND %(status)s <> 'started'
+        AND EXISTS (SELECT FROM held)
+    RETURNING id
+), use AS (
+    UPDATE consistency_effectuse SET is_open = false
+    WHERE effect_id = (SELECT id FROM effect) AND is_open
+), event AS (
+    INSERT INTO consistency_effectevent (effect_id, sender, what, detail, is_late)
+    SELECT %(effect)s, %(sender)s, %(what)s,
+        CASE WHEN NOT EXISTS (SELECT FROM effect) THEN %(detail)s::bytea END,
+        NOT EXISTS (SELECT FROM held)
+    ON CONFLICT DO NOTHING
+)
+SELECT FROM held
+"""
+
+
+class PostgresStore:
+    def __init__(self, hold: Hold, client: int, run: int) -> None:
+        self.hold = hold
+        self._holder = {"thread": hold.thread, "fence": hold.fence, "client": client, "run": run}
+
+    async def uses_at(self, position: str) -> list[Use]:
+        rows = await self._fetch(USES_AT, position=position)
+        return [Use(Slot(position, *row[:3]), *row[3:]) for row in rows]
+
+    async def get(self, effect: int) -> Record:
+        return _record((await self._fetch(GET, effect=effect))[0])
+
+    async def claim(self, intent: Intent, sender: uuid.UUID) -> Record:
+        while not (record := await self._insert(intent, sender, None)):
+            rows = await self._fetch(IN_THE_WAY, sender=sender, key=intent.business_key)
+            if rows and not rows[0].has_expired:
+                return _record(rows[0])
+            for row in rows:
+                await self._fetch(FREE_KEY, effect=row.id)
+        return record
+
+    async def take(
+        self, record: Record, intent: Intent, sender: uuid.UUID, why: Happening, is_new: bool
+    ) -> Record:
+        taken = await self._write(
+            TAKE,
+            effect=record.id,
+            sender=sender,
+            seen_sender=record.sender,
+            seen_status=record.status,
+            what=why.value,
+            is_new=is_new,
+            arguments=intent.arguments,
+            node=intent.node,
+            **intent.slot._asdict(),
+        )
+        return taken or await self.get(record.id)
+
+    async def link(self, record: Record, slot: Slot) -> Record:
+        return await self._write(LINK, effect=record.id, **slot._asdict()) or record
+
+    async def conclude(
+        self, record: Record, what: Happening, detail: bytes, status: Status
+    ) -> None:
+        params = {"what": what.value, "detail": detail, "status": status.value}
+        if not await self._fetch(CONCLUDE, effect=record.id, sender=record.sender, **params):
+            raise FencedOut
+
+    async def remember(self, intent: Intent, result: bytes) -> None:
+        await self._insert(intent, uuid.uuid4(), result)
+
+    async def _insert(
+        self, intent: Intent, sender: uuid.UUID, result: bytes | None
+    ) -> Record | None:
+        status, what = (
+            (Status.DONE, Happening.RETURNED) if result else (Status.STARTED, Happening.SENT)
+        )
+        fields = vars(intent) | intent.slot._asdict() | {"kind": intent.kind.value}
+        return await self._write(
+            INSERT, sender=sender, status=status.value, what=what.value, result=result, **fields
+        )
+
+    async def _write(self, statement: str, **params: Any) -> Record | None:
+        asked_at = time.monotonic()
+        rows = await self._fetch(statement, **params)
+        may_be_stale = time.monotonic() - asked_at > SUSPICIOUS_WAIT
+        if not rows or (may_be_stale and not await self.hold.is_current()):
+            raise FencedOut
+        return _record(rows[0]) if rows[0].id else None
+
+    async def _fetch(self, statement: str, **params: Any) -> list[Any]:
+        return await postgres.until_it_answers(
+            lambda: postgres.fetch(statement, **self._holder, **params)
+        )
+
+
+def _record(row: Any) -> Record:
+    return Record(**{name: getattr(row, name) for name in Record.__dataclass_fields__})

@@ -1,0 +1,36 @@
+"""Effects that a run leaves without an outcome, which hold its thread up until they are settled."""
+
+from consistency.connections import postgres
+from consistency.refusals import Conflict
+
+OPEN = "SELECT FROM consistency_effectuse WHERE thread_id = %(thread)s AND is_open"
+FIRST_UNKNOWN = """
+SELECT name FROM consistency_effectuse AS use
+JOIN consistency_effect AS effect ON effect.id = effect_id
+WHERE use.thread_id = %(thread)s AND is_open AND effect.status = 'unknown' ORDER BY use.id LIMIT 1
+"""
+GIVE_UP = """
+UPDATE consistency_effect SET status = 'unknown' WHERE status = 'started' AND id = ANY(ARRAY(
+    SELECT effect_id FROM consistency_effectuse WHERE thread_id = %(thread)s AND is_open
+))
+"""
+
+
+async def unsettled_effect(thread: int) -> str | None:
+    """The name of an effect that the thread waits to have settled."""
+    effect = await postgres.fetch_one(FIRST_UNKNOWN, thread=thread)
+    return effect and str(effect.name)
+
+
+async def give_up_on_open_effects(thread: int) -> str | None:
+    """The thread's run is ending, so an effect that has no result by now will get none."""
+    await postgres.fetch(GIVE_UP, thread=thread)
+    return await unsettled_effect(thread)
+
+
+async def refuse_if_unsettled(thread: int) -> None:
+    if name := await unsettled_effect(thread):
+        raise Conflict(
+            f"The outcome of {name} is unknown. "
+            "The thread takes no runs until an operator settles it in the effect ledger."
+        )

@@ -1,0 +1,211 @@
+"""A checkpointer and a ledger in memory, which can be crashed at any of their writes."""
+
+import asyncio
+import itertools
+import threading
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.memory import InMemorySaver
+
+from consistency.effects.ledger import Ledger
+from consistency.effects.records import Happening, Intent, Record, Slot, Status, Use
+from consistency.langgraph_private import ERROR, DeltaSnapshot, TranscriptRef
+from consistency.locks.errors import FencedOut
+from consistency.values.codec import decode, encode
+
+
+class Process:
+    """Stands for a worker. Once it has crashed, nothing that it does is stored."""
+
+    def __init__(self) -> None:
+        self.boundaries: list[str] = []
+        self.crash_at: str | None = None
+        self.attempt = 0
+        self.has_crashed = False
+        self.lock = threading.RLock()
+
+    def reach(self, boundary: str) -> None:
+        with self.lock:
+            if not self.has_crashed:
+                repeats = sum(each.partition(" #")[0] == boundary for each in self.boundaries)
+                self.boundaries.append(f"{boundary} #{repeats + 1}" if repeats else boundary)
+                self.has_crashed = self.boundaries[-1] == self.crash_at
+            self.check()
+
+    def check(self) -> None:
+        if self.has_crashed:
+            raise FencedOut
+
+    async def settle(self) -> None:
+        await asyncio.sleep(0)  # LangGraph may have scheduled a write that has not begun.
+        self.check()
+
+
+class StrictSerializer:
+    """Refuses what a worker would refuse."""
+
+    def dumps_typed(self, value: Any) -> tuple[str, bytes]:
+        if isinstance(value, DeltaSnapshot | TranscriptRef):
+            return type(value).__name__, encode(list(value))
+        return "value", encode(value)
+
+    def loads_typed(self, stored: tuple[str, bytes]) -> Any:
+        kinds: dict[str, Any] = {kind.__name__: kind for kind in (DeltaSnapshot, TranscriptRef)}
+        value = decode(stored[1])
+        return kinds[stored[0]](*value) if stored[0] in kinds else value
+
+
+class MemorySaver(InMemorySaver):
+    ledger: Ledger
+
+    def __init__(self, process: Process) -> None:
+        super().__init__(serde=StrictSerializer())
+        self.process = process
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        found = super().get_tuple(config)
+        self.ledger.places.note_read(config, found.checkpoint if found else None)
+        return found
+
+    def put(self, config: RunnableConfig, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
+        graph = "|".join(part.partition(":")[0] for part in _ns(config).split("|"))
+        step = f"checkpoint {metadata['step']}{graph and f' of {graph}'}"
+        with self.process.lock:
+            self.ledger.check_storable()
+            self.process.reach(f"before {step}")
+            self.ledger.places.stamp(config, checkpoint, metadata)
+            stored = super().put(config, checkpoint, metadata, new_versions)
+            self.ledger.places.note_stored(config, checkpoint)
+            self.process.reach(f"after {step}")
+        return stored
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Any, task_id: str, task_path: str = ""
+    ) -> None:
+        if any(channel == ERROR for channel, _ in writes):
+            return
+        task = task_path.removeprefix("~__pregel_pull, ")
+        with self.process.lock:
+            self.ledger.check_storable()
+            self.process.reach(f"before the writes of {'a task' if '__pregel' in task else task}")
+            super().put_writes(config, writes, task_id, task_path)
+
+
+def _ns(config: RunnableConfig) -> str:
+    return str(config["configurable"].get("checkpoint_ns", ""))
+
+
+@dataclass
+class Entry:
+    id: int
+    intent: Intent
+    sender: uuid.UUID
+    provider_key: uuid.UUID
+    attempt: int
+    status: str = Status.STARTED
+    result: bytes | None = None
+    is_result_typed: bool = True
+    # What the call returned to a worker that crashed before storing it.
+    lost_result: bytes | None = None
+    sends: int = 1
+    sent_at: float = field(default_factory=time.monotonic)
+    finished_at: float | None = None
+
+
+class MemoryStore:
+    """See `EffectStore`."""
+
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self.entries: dict[int, Entry] = {}
+        self._slots: dict[Slot, Entry] = {}
+        self._ids = itertools.count(1)
+
+    async def uses_at(self, position: str) -> list[Use]:
+        here = {slot: entry for slot, entry in [*self._slots.items()] if slot.position == position}
+        begun = [entry.sent_at for entry in here.values() if entry.status != Status.NOT_PERFORMED]
+        return [
+            Use(
+                slot,
+                entry.id,
+                entry.status,
+                is_keyed=entry.intent.business_key is not None,
+                is_undone=False,
+                is_followed=any(entry.finished_at and entry.finished_at < at for at in begun),
+                arguments=entry.intent.arguments,
+            )
+            for slot, entry in here.items()
+        ]
+
+    async def get(self, effect: int) -> Record:
+        return self._record(self.entries[effect])
+
+    async def claim(self, intent: Intent, sender: uuid.UUID) -> Record:
+        with self.process.lock:
+            for entry in self.entries.values():
+                is_same = intent.business_key and entry.intent.business_key == intent.business_key
+                age = time.monotonic() - (entry.finished_at or 0)
+                if is_same and not (entry.status == Status.DONE and age > entry.intent.ttl):
+                    return self._record(entry)
+            self.process.reach(f"before the intent of {intent.name}")
+            entry = self._add(intent, sender)
+            self.process.reach(f"after the intent of {intent.name}")
+            entry.sends = 1
+            return self._record(entry)
+
+    async def take(
+        self, record: Record, intent: Intent, sender: uuid.UUID, why: Happening, is_new: bool
+    ) -> Record:
+        with self.process.lock:
+            entry = self.entries[record.id]
+            if (entry.sender, entry.status) == (record.sender, record.status):
+                self.process.reach(f"before another try of {intent.name}")
+                entry.sender, entry.attempt = sender, self.process.attempt
+                entry.status, entry.result, entry.finished_at = Status.STARTED, None, None
+                entry.provider_key = sender if is_new else entry.provider_key
+                entry.sends += why == Happening.SENT
+                self._slots[intent.slot] = entry
+            return self._record(entry)
+
+    async def link(self, record: Record, slot: Slot) -> Record:
+        self._slots[slot] = self.entries[record.id]
+        return await self.get(record.id)
+
+    async def conclude(
+        self, record: Record, what: Happening, detail: bytes, status: Status
+    ) -> None:
+        with self.process.lock:
+            entry = self.entries[record.id]
+            entry.lost_result = detail if status == Status.DONE else entry.lost_result
+            self.process.reach(f"before the result of {entry.intent.name}")
+            if status != Status.STARTED:
+                entry.status, entry.result, entry.finished_at = status, detail, time.monotonic()
+            self.process.reach(f"after the result of {entry.intent.name}")
+
+    async def remember(self, intent: Intent, result: bytes) -> None:
+        with self.process.lock:
+            self.process.reach(f"before the result of {intent.name}")
+            entry = self._add(intent, uuid.uuid4())
+            entry.status, entry.result, entry.sends = Status.DONE, result, 1
+
+    def _add(self, intent: Intent, sender: uuid.UUID) -> Entry:
+        entry = Entry(next(self._ids), intent, sender, sender, self.process.attempt, sends=0)
+        self.entries[entry.id] = self._slots[intent.slot] = entry
+        return entry
+
+    def _record(self, entry: Entry) -> Record:
+        return Record(
+            id=entry.id,
+            provider_key=entry.provider_key,
+            status=entry.status,
+            sender=entry.sender,
+            is_abandoned=entry.status == Status.STARTED and entry.attempt != self.process.attempt,
+            seconds_since_sent=time.monotonic() - entry.sent_at,
+            result=entry.result,
+            is_result_typed=entry.is_result_typed,
+        )

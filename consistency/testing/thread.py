@@ -1,0 +1,120 @@
+"""A thread in memory, on which a graph's effects are protected as they are on a worker."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.graph import StateGraph
+from langgraph.types import Command
+
+from consistency import payloads
+from consistency.checkpoints.durable_first import DurableFirst
+from consistency.connections.loops import LoopThread
+from consistency.effects.errors import OutcomeUnknown
+from consistency.effects.ledger import Ledger
+from consistency.effects.records import Status
+from consistency.langgraph_private import CONFIG_KEY_CHECKPOINTER
+from consistency.testing.memory import Entry, MemorySaver, MemoryStore, Process
+from consistency.values.trust import trust
+
+
+@dataclass(frozen=True)
+class RecordedEffect:
+    name: str
+    node: str
+    arguments: dict[str, Any]
+    key: str
+    # "done", "not_performed" or "unknown".
+    status: str
+    result: Any
+    # How often the function was called.
+    sends: int
+
+
+class LocalThread:
+    """`graph` is a compiled graph or a builder. Classes under the current folder may be stored."""
+
+    def __init__(
+        self, graph: Any, *, config: RunnableConfig | None = None, context: Any = None
+    ) -> None:
+        trust(folders=[Path.cwd()], names=[])
+        self.graph = graph.compile() if isinstance(graph, StateGraph) else graph
+        self.context = context
+        self.process = Process()
+        self.store = MemoryStore(self.process)
+        self.saver = MemorySaver(self.process)
+        self.saver.ledger = Ledger(self.store, 0, lambda: None)
+        own = {"thread_id": "local", CONFIG_KEY_CHECKPOINTER: self.saver}
+        configurable = (config or {}).get("configurable", {}) | own
+        self.config = cast(RunnableConfig, {**(config or {}), "configurable": configurable})
+
+    def run(self, input: Any = None) -> Any:
+        """Return what `graph.invoke` would. With no input, carry on from the last good step."""
+        if unknown := self._unknown():
+            raise OutcomeUnknown(f"Settle {unknown[0].intent.name} first.")
+        try:
+            return self.attempt(input)
+        finally:
+            for entry in self.store.entries.values():
+                entry.status = Status.UNKNOWN if entry.status == Status.STARTED else entry.status
+
+    def resume(self, answer: Any) -> Any:
+        """Answer the first waiting question. `request_approval` takes True or False."""
+        interrupts = self.graph.get_state(self.config).interrupts
+        if not interrupts:
+            raise ValueError("No question is waiting.")
+        return self.run(Command(resume={interrupts[0].id: answer}))
+
+    def settle(self, *, happened: bool, result: Any = None) -> Any:
+        """Settle the first unknown outcome as an operator would, and carry on if no other is."""
+        if not (unknown := self._unknown()):
+            raise ValueError("No outcome is unknown.")
+        unknown[0].status = Status.DONE if happened else Status.NOT_PERFORMED
+        unknown[0].result = payloads.dump(result) if happened else None
+        return None if unknown[1:] else self.run()
+
+    @property
+    def values(self) -> Any:
+        return self.graph.get_state(self.config).values
+
+    @property
+    def effects(self) -> list[RecordedEffect]:
+        return [
+            RecordedEffect(
+                name=entry.intent.name,
+                node=entry.intent.node,
+                arguments=payloads.load(entry.intent.arguments),
+                key=str(entry.provider_key),
+                status=str(entry.status),
+                result=payloads.load(entry.result)
+                if entry.result and entry.status == "done"
+                else None,
+                sends=entry.sends,
+            )
+            for entry in self.store.entries.values()
+        ]
+
+    def attempt(self, input: Any) -> Any:
+        """One worker's try at a run."""
+        return _run_loop().submit(self._attempt(input)).result()
+
+    async def _attempt(self, input: Any) -> Any:
+        self.process.attempt += 1
+        ledger = self.saver.ledger = Ledger(self.store, 0, self.process.check)
+        config: Any = {**self.config, "callbacks": [DurableFirst(self.process.settle)]}
+        try:
+            return await self.graph.ainvoke(input, config, context=self.context, durability="sync")
+        finally:
+            await ledger.wind_down()
+            ledger.check_storable()
+
+    def _unknown(self) -> list[Entry]:
+        return [entry for entry in self.store.entries.values() if entry.status == Status.UNKNOWN]
+
+
+@functools.cache
+def _run_loop() -> LoopThread:
+    """One for all tests, as on a worker, so that module-level async clients keep working."""
+    return LoopThread("local-runs")
