@@ -19,9 +19,13 @@ SELECT fence, id, run_id, worker_id, thread_id AS thread, stop FROM consistency_
 WHERE status = 'running' AND worker_id = %(worker)s
 """
 FORGET = """
-DELETE FROM consistency_worker AS worker
-WHERE (id = %(worker)s OR heartbeat_at < now() - make_interval(secs => %(lease)s)) AND NOT EXISTS (
-    SELECT FROM consistency_run WHERE status = 'running' AND worker_id = worker.id
+DELETE FROM consistency_worker WHERE id IN (
+    SELECT id FROM consistency_worker AS worker
+    WHERE (id = %(worker)s OR heartbeat_at < now() - make_interval(secs => %(lease)s))
+        AND NOT EXISTS (
+            SELECT FROM consistency_run WHERE status = 'running' AND worker_id = worker.id
+        )
+    FOR UPDATE SKIP LOCKED
 )
 """
 SERVED = """

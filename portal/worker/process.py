@@ -42,7 +42,7 @@ class WorkerProcess:
         self.queues, self.launch = queues, launch
         self.runner = Runner(deployments, settings.INTERLOCK_CONCURRENCY, only)
         self.run_loop, self.pulse_loop = LoopThread("runs"), LoopThread("pulse")
-        self.pulse = Pulse(self.runner, self.run_loop.loop.call_soon_threadsafe)
+        self.pulse = Pulse(self.runner, self.run_loop.loop)
         self.spares = Spares(self.runner, queues, launch)
         self.is_told_to_stop = threading.Event()
 

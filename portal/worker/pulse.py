@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
 from typing import Any
 
 from consistency.connections import postgres, redis
@@ -13,6 +12,7 @@ from consistency.connections.outages import Outage
 from consistency.runs import events, workers
 from consistency.runs.models import Attempt
 from consistency.runs.recovery import QUIET_IF_DISCONNECTED, Sweeper, fence_out
+from portal.worker.loop_watch import LoopWatch
 from portal.worker.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -20,30 +20,25 @@ logger = logging.getLogger(__name__)
 INTERVAL = 0.5
 # Runs are claimed only this soon after a heartbeat.
 CLAIM_WITHIN = 3.0
-# A run loop that has been blocked for this many intervals does not count as consuming. They are
-# counted and not timed, so that a process that was frozen as a whole does not blame its loop.
-UNRESPONSIVE_AFTER = 10
 
 
 class Pulse:
-    def __init__(self, runner: Runner, on_run_loop: Callable[..., Any]) -> None:
+    def __init__(self, runner: Runner, run_loop: asyncio.AbstractEventLoop) -> None:
         self.runner = runner
-        self._on_run_loop = on_run_loop
+        self._run_loop, self._run_loop_watch = run_loop, LoopWatch(run_loop)
         self._is_nudged = asyncio.Event()
         self._is_redis_up = False
         self._has_subscribed = False
         self._beat_at: float | None = None
         self._troubled_at = float("-inf")
-        self._blocked_for = 0
         self._tasks: list[asyncio.Task[None]] = []
-        # Blocking the loop is allowed, but not past the end of a run that is on it.
         self.is_loop_wedged = False
 
     async def start(self) -> None:
         channel = events.worker_channel(self.runner.id)
         # The subscription itself is the sign of life that other workers look for.
         presence = redis.listen(channel, lambda _: self._is_nudged.set(), self._on_subscribed)
-        chores = presence, self._beat(), self._ping(), self._probe_run_loop(), self._sweep()
+        chores = presence, self._beat(), self._ping(), self._watch_run_loop(), self._sweep()
         self._tasks = [spawn(chore) for chore in chores]
 
     async def leave(self) -> None:
@@ -76,7 +71,7 @@ class Pulse:
         while True:
             self._is_nudged.clear()
             asked_at = time.monotonic()
-            is_responsive = self._blocked_for < UNRESPONSIVE_AFTER
+            is_responsive = not self._run_loop_watch.is_blocked
             is_consuming = self._is_redis_up and is_responsive and not runner.is_draining
             try:
                 owned = await self._tell_alive(is_consuming=is_consuming)
@@ -88,9 +83,9 @@ class Pulse:
                 outage.end()
                 self._note_beat()
                 runner.may_claim_until = time.monotonic() + CLAIM_WITHIN if self._is_redis_up else 0
-                ended = set(runner.in_flight) - {row.fence for row in owned}
-                self.is_loop_wedged = bool(ended) and not is_responsive
-                self._on_run_loop(runner.on_heartbeat, asked_at, owned)
+                fences = {row.fence for row in owned}
+                self.is_loop_wedged = self._run_loop_watch.is_wedged(fences, runner.in_flight)
+                self._run_loop.call_soon_threadsafe(runner.on_heartbeat, asked_at, owned)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(INTERVAL):
                     await self._is_nudged.wait()
@@ -109,15 +104,18 @@ class Pulse:
             await asyncio.sleep(INTERVAL)
             self._is_redis_up = await redis.is_usable() and self._has_subscribed
 
-    async def _probe_run_loop(self) -> None:
+    async def _watch_run_loop(self) -> None:
+        watch = self._run_loop_watch
         while True:
-            self._blocked_for += 1
-            if self._blocked_for == UNRESPONSIVE_AFTER:
+            was_blocked = watch.is_blocked
+            watch.look()
+            if watch.is_blocked and not was_blocked:
+                run = self.runner.in_flight.get(watch.culprit or 0)
                 logger.warning(
-                    "An async node is blocking the event loop, and with it every run of this "
-                    "worker. Make it a sync node, or await its slow call."
+                    "%s is blocking the event loop, and with it every run of this worker. "
+                    "Await the slow call, or make it from a sync node.",
+                    f"Run {run.attempt.claim.run_id}" if run else "Something",
                 )
-            self._on_run_loop(setattr, self, "_blocked_for", 0)
             await asyncio.sleep(INTERVAL)
 
     async def _sweep(self) -> None:

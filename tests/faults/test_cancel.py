@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from tests.faults.rig import ALL_STEPS, Run, beats, frozen, in_parallel, measured
+from tests.faults.rig import ALL_STEPS, Run, frozen, in_parallel, measured
 from tests.support.waiting import wait_for
 
 KEPT = {"interrupt": [*ALL_STEPS, "first"], "rollback": ALL_STEPS}
@@ -167,5 +167,4 @@ def test_hanging_up_cancels_only_a_run_that_asked_for_it(rig, route):
     continued, cancelled = hang_up(), hang_up(on_disconnect="cancel")
 
     wait_for(lambda: cancelled.status() == "interrupted")
-    beats(rig, 0)
     continued.release().assert_ran_once()

@@ -1,6 +1,7 @@
 import time
 from dataclasses import dataclass
 
+import psutil
 import pytest
 
 from tests.faults.rig import ALL_STEPS, Rig, in_parallel, measured
@@ -131,6 +132,25 @@ def test_a_killed_workers_node_starts_elsewhere_without_waiting_for_the_lease(ri
 @pytest.mark.soak
 def test_takeover_after_a_kill_is_always_within_five_seconds(rig):
     assert max(take_over(rig.with_workers(2)) for _ in range(10)) < 5
+
+
+@pytest.mark.soak
+def test_a_run_that_has_seen_two_crashes_moves_to_a_spare_which_drains_like_any_worker(rig):
+    run = rig.start("steps", "hold")
+    rig.kill(rig.worker_with(run.entered().pid))
+    second = rig.worker_with(run.entered(2).pid)
+    (parent,) = [each for each in rig.with_workers(2).workers if each is not second]
+
+    killed_at = time.time()
+    rig.kill(second)
+    spare = run.entered(3)
+    measured("takeover after a second kill at one step", spare.at - killed_at)
+    assert psutil.Process(spare.pid).ppid() == parent.pid
+    rig.stop(parent)
+    rig.with_workers(1)
+
+    assert run.release().join()["log"] == ALL_STEPS
+    assert run.causes() == ["crash", "crash", "handover"]
 
 
 def test_input_updates_answers_and_gates_hold_at_every_crash_point(rig):

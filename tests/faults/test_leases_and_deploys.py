@@ -1,5 +1,6 @@
 import time
 
+import psycopg
 import pytest
 
 from tests.faults.rig import ALL_STEPS, beats, frozen, measured
@@ -58,15 +59,34 @@ def test_a_woken_worker_writes_nothing_emits_nothing_and_starts_no_node(paced):
     measured(f"takeover after a freeze, lease {rig.lease:g} s", waited)
 
 
+def test_a_worker_whose_heartbeat_alone_is_blocked_loses_its_run_and_takes_no_other(paced):
+    rig = paced.with_workers(2)
+    run = rig.start("steps", "hold")
+    pid = run.entered().pid
+
+    with psycopg.connect(rig.database_url) as blocker:
+        blocker.execute("SELECT FROM consistency_worker WHERE pid = %s FOR UPDATE", [pid])
+        assert run.entered(2).pid != pid
+        assert run.release().join()["log"] == ALL_STEPS
+        assert pid not in {rig.start("steps").entered().pid for _ in range(6)}
+
+    assert run.nodes() == ["first", "middle", "middle", "last"]
+
+
 def test_nodes_that_last_three_leases_run_once_whatever_celery_delivers(paced):
     rig, seconds = paced.with_workers(2), 3 * paced.lease
     kinds = [("steps", "sleep"), ("sync_steps", "block"), ("sync_steps", "spin")]
-    runs = [rig.start(*kind, seconds=seconds) for kind in kinds]
-    for run in runs:
-        run.entered()
-    runs.append(rig.start("steps", "block", seconds=seconds))  # This blocks the event loop.
-    runs[-1].entered()
+    busy, (bystander, *runs) = start_on_one_worker(
+        rig, lambda: [rig.start(*kind, seconds=seconds) for kind in [("steps", "hold"), *kinds]]
+    )
+    with frozen(rig.workers[1].pid):
+        runs.append(rig.start("steps", "block", seconds=seconds))  # This blocks the event loop.
+        assert runs[-1].entered().pid == busy.pid
 
+    # That another run on a blocked loop has ended is no reason to restart the worker.
+    bystander.cancel(wait=False)
+    rig.sql("UPDATE consistency_run SET deadline = now() WHERE run_id = %s", bystander.id)
+    bystander.join()
     rig.deliver_wake_ups(20)
     for run in runs:
         run.join()

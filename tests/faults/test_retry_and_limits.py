@@ -121,6 +121,19 @@ def test_a_concurrency_limit_holds_across_workers(rig):
     assert len({run.entered().pid for run in runs}) == 2
 
 
+def test_a_claim_is_kept_when_a_later_one_in_the_same_pass_fails(rig):
+    refuse = "ADD CONSTRAINT refuse CHECK (graph_id <> 'wide' OR status <> 'running')"
+    rig.sql(f"ALTER TABLE consistency_run {refuse}")
+    try:
+        refused, claimed = rig.start("wide", input={"count": 0}), rig.start("limited")
+        claimed.entered(node="last", timeout=10)
+        assert (refused.status(), claimed.causes()) == ("pending", [])
+    finally:
+        rig.sql("ALTER TABLE consistency_run DROP CONSTRAINT refuse")
+
+    assert "__error__" not in refused.join()
+
+
 def test_neither_a_busy_client_nor_a_busy_thread_starves_the_rest(rig):
     other = {"x-api-key": rig.new_key("other")}
     # What it runs on another graph must not count against it here.
