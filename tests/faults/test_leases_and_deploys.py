@@ -59,6 +59,7 @@ def test_a_woken_worker_writes_nothing_emits_nothing_and_starts_no_node(paced):
     measured(f"takeover after a freeze, lease {rig.lease:g} s", waited)
 
 
+@pytest.mark.soak
 def test_a_worker_whose_heartbeat_alone_is_blocked_loses_its_run_and_takes_no_other(paced):
     rig = paced.with_workers(2)
     run = rig.start("steps", "hold")

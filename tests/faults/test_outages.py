@@ -82,11 +82,11 @@ def test_they_go_on_while_redis_refuses_writes(rig):
     live_through_redis_outage(rig, read_only(rig))
 
 
-@pytest.mark.soak
 def test_they_go_on_while_redis_is_frozen(rig):
     live_through_redis_outage(rig, frozen(rig.servers.redis.pid))
 
 
+@pytest.mark.soak
 def test_they_go_on_while_traffic_to_redis_is_silently_dropped(servers, tmp_path):
     rig = Rig(servers, tmp_path, workers=2)
 
