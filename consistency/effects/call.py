@@ -9,26 +9,26 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from langgraph.errors import GraphInterrupt
 from langgraph.runtime import ExecutionInfo
+from pydantic import ValidationError
 
 from consistency import payloads
 from consistency.effects.declaration import Declaration
-from consistency.effects.errors import EffectError, NotPerformed, OutcomeUnknown
+from consistency.effects.errors import EffectError, OutcomeUnknown
 from consistency.effects.keys import digest_of
 from consistency.effects.ledger import MODEL_LABEL, NODE_LABEL, Ledger, Scope
 from consistency.effects.places import Task
 from consistency.effects.records import Happening, Intent, Kind, Record, Slot, Status
 from consistency.effects.styles import Style
+from consistency.effects.tools import addressed_to
+from consistency.effects.tries import Overtaken, Tries, refusal_in
 from consistency.locks.errors import FencedOut
-from consistency.values.codec import decode, encode
+from consistency.values.codec import encode
 from consistency.values.errors import UnreadableValue, UnstorableValue
-from consistency.values.jsonform import to_plain
 
-RESEND_PAUSES = (0.2, 0.5, 1.0, 2.0, 4.0)
 # How long a new call waits for calls made in parallel with it to be recognised.
 WAIT_FOR_SIBLINGS = 2.0
-# The record names a larger field of a node's state by its digest.
+# The record names a larger argument by its digest.
 LARGEST_SHOWN_FIELD = 2048
 
 
@@ -43,10 +43,6 @@ class Inside:
 
 
 inside: ContextVar[Inside | None] = ContextVar("inside_effect", default=None)
-
-
-class NoAnswer(Exception):
-    """A try ended without showing whether the effect happened."""
 
 
 class EffectCall:
@@ -71,6 +67,7 @@ class EffectCall:
             values = self.declared.values_of(self.args, self.kwargs)
             self.scope = await self.style.wait(self._open_scope())
             self.intent = self._intent(values)
+            self.tries = Tries(self.declared, self.style, self.ledger, self.intent, self._invoke)
             return await (self._cached() if self.declared.kind is Kind.MODEL else self._once())
         except BaseException as error:
             self.release()
@@ -79,7 +76,7 @@ class EffectCall:
             raise
 
     def abandon(self) -> None:
-        self.ledger.fail(self._unknown("it was still under way when its time ran out"))
+        self.ledger.fail(self.tries.unknown("it was still under way when its time ran out"))
 
     def release(self) -> None:
         if self._reserved:
@@ -113,7 +110,6 @@ class EffectCall:
             else:
                 # An edit may change a node's state without making it another execution.
                 digest = _hash(encode(values)) if declared.kind is Kind.MODEL else ""
-                values = {name: _shown(value) for name, value in values.items()}
             slot = self.scope.reserve(label, digest)
             self._reserved = self.scope, slot
         return Intent(
@@ -121,15 +117,25 @@ class EffectCall:
             kind=declared.kind,
             name=declared.label,
             node=self.task.node_path,
-            arguments=payloads.dump(values),
+            arguments=payloads.dump(self._shown(values)),
             business_key=business_key,
             ttl=declared.ttl if business_key else 0,
-            result_schema=declared.result_schema,
+            result_schema=declared.result_type.schema,
         )
+
+    def _shown(self, values: dict[str, Any]) -> dict[str, Any]:
+        """An operator needs all the arguments to look an effect up, not only its key fields."""
+        if self.declared.key_fields is not None:
+            values = values | self.declared.storable_arguments(self.args, self.kwargs)
+        is_state = self.declared.kind is not Kind.CALL
+        # An untracked field may be a secret that its author keeps out of the database.
+        hidden = self.ledger.places.unstored_fields(self.task) if is_state else ()
+        return {name: _shortened(value) for name, value in values.items() if name not in hidden}
 
     async def _cached(self) -> Any:
         """Repeating a model call only costs money, so it needs no intent."""
-        if use := self.scope.use_of(self.intent.slot):
+        # After a rollback the node's own questions may get other answers.
+        if (use := self.scope.use_of(self.intent.slot)) and not use.is_undone:
             return self._result_of(await self.style.wait(self.store.get(use.effect)))
         result = await self.style.call(self.declared.function, self.args, self.kwargs)
         # If it cannot be stored, saving the node's writes will fail and say why.
@@ -145,23 +151,27 @@ class EffectCall:
         pause = 0.01
         while True:
             self.ledger.check()
-            with self._flying():
+            with self._flying(), contextlib.suppress(Overtaken):
                 if record is None:
                     record = await self.style.wait(self.store.claim(self.intent, sender))
                 elif record.status == Status.NOT_PERFORMED:
-                    record = await self._take(record, sender, Happening.SENT, is_new=not is_own)
+                    taking = self.store.take(
+                        record, self.intent, sender, Happening.SENT, not is_own
+                    )
+                    record = await self.style.wait(taking)
                 elif record.is_abandoned:
-                    return await self._recover(record, "its worker stopped during the call")
+                    return await self.tries.recover(record, "its worker stopped during the call")
                 if record.sender == sender:
                     self.scope.filled[slot] = record.id
-                    return await self._perform(record)
+                    return await self.tries.perform(record)
+            assert record is not None
             if record.status in (Status.DONE, Status.UNKNOWN) and not is_replay:
                 record = await self.style.wait(self.store.link(record, slot))
             if record.status == Status.DONE:
                 return self._result_of(record)
             if record.status == Status.UNKNOWN:
-                raise self._unknown("another run made the same call, and got no result")
-            if record.status == Status.STARTED and not record.is_abandoned:
+                raise self.tries.unknown("another run made the same call, and got no result")
+            if record.status == Status.STARTED:
                 await self.style.sleep(pause := min(pause * 2, 0.25))
                 record = await self.style.wait(self.store.get(record.id))
 
@@ -177,7 +187,7 @@ class EffectCall:
         record = await self.style.wait(self.store.get(use.effect))
         if record.status == Status.NOT_PERFORMED and record.result and use.is_followed:
             # The node acted on this refusal, perhaps by paying another way.
-            raise _declined(record.result)
+            raise refusal_in(record.result)
         return record
 
     async def _check_is_new(self) -> None:
@@ -187,7 +197,7 @@ class EffectCall:
         give_up_at = time.monotonic() + WAIT_FOR_SIBLINGS
         while unreached := self.scope.unreached():
             if time.monotonic() > give_up_at:
-                raise EffectError(
+                raise self._fail(
                     f"Node {self.task.node!r} called {unreached[0].slot.label} earlier in this "
                     f"step, and now calls {self.declared.label} with other arguments. Nothing "
                     "was sent. If an argument varies between tries, as a time or a random id "
@@ -195,99 +205,12 @@ class EffectCall:
                 )
             await self.style.sleep(0.01)
 
-    async def _perform(self, record: Record) -> Any:
-        try:
-            return await self._try(record, self.declared.function, is_first=True)
-        except NoAnswer as no_answer:
-            cause = str(no_answer)
-        return await self._recover(record, cause)
-
-    async def _recover(self, record: Record, cause: str) -> Any:
-        """The effect may have happened. Find out, if the author has said how."""
-        policy = self.declared.on_unknown
-        for pause in () if policy == "ask" else RESEND_PAUSES:
-            await self.style.sleep(pause)
-            why = Happening.SENT if policy == "retry" else Happening.ASKED
-            age = (await self.style.wait(self.store.get(record.id))).seconds_since_sent
-            if policy == "retry" and age > self.declared.provider_memory:
-                raise self._unknown(f"{cause}, too long ago for the provider to know its key")
-            record = await self._take(record, sender := uuid.uuid4(), why)
-            if record.sender != sender:
-                return await self._once()  # A parallel call with the same key got there first.
-            try:
-                if isinstance(policy, str):
-                    return await self._try(record, self.declared.function, is_first=False)
-                if answer := await self._ask(record, policy):
-                    return answer[0]
-                record = await self._take(record, uuid.uuid4(), Happening.SENT)
-                return await self._try(record, self.declared.function, is_first=True)
-            except NoAnswer as no_answer:
-                cause = str(no_answer)
-        raise self._unknown(cause)
-
-    async def _try(self, record: Record, function: Any, *, is_first: bool) -> Any:
-        """After an earlier try with no answer, a refusal shows only that this try did nothing."""
-        try:
-            result = await self._invoke(record, function)
-        except BaseException as error:
-            if isinstance(error, FencedOut) or error is self.ledger.failure:
-                raise  # From an effect inside this one.
-            if is_first and isinstance(error, (NotPerformed, *self.declared.harmless)):
-                detail = _describe(error, keep=True)
-                await self._conclude(record, Happening.DECLINED, detail, Status.NOT_PERFORMED)
-                raise
-            await self._conclude(record, Happening.RAISED, _describe(error), Status.STARTED)
-            if isinstance(error, GraphInterrupt):
-                raise self._unknown(
-                    "it paused for a question. interrupt() and request_approval() cannot be used "
-                    "inside an effect: ask in an earlier node, or before an idempotent_call"
-                ) from None
-            if not isinstance(error, Exception | OutcomeUnknown):
-                raise self._unknown("it was stopped during the call") from error
-            raise NoAnswer(f"it raised {type(error).__name__}: {error}") from error
-        return await self._record_result(record, result)
-
-    async def _ask(self, record: Record, look_up: Any) -> tuple[Any] | None:
-        """The result in a tuple, or None if the provider says that nothing happened."""
-        try:
-            result = await self._invoke(record, look_up)
-        except NotPerformed as error:
-            await self._conclude(record, Happening.DECLINED, _describe(error), Status.STARTED)
-            return None
-        except Exception as error:
-            await self._conclude(record, Happening.RAISED, _describe(error), Status.STARTED)
-            raise NoAnswer(f"asking the provider raised {type(error).__name__}: {error}") from error
-        if result is None:
-            # It could mean "not found" as easily as "done", so it means neither.
-            raise self._unknown("on_unknown returned None, not a result or NotPerformed")
-        return (await self._record_result(record, result),)
-
     async def _invoke(self, record: Record, function: Any) -> Any:
         token = inside.set(Inside(record, self.execution, self.scope.position))
         try:
             return await self.style.call(function, self.args, self.kwargs)
         finally:
             inside.reset(token)
-
-    async def _record_result(self, record: Record, result: Any) -> Any:
-        try:
-            payload = payloads.dump(result)
-        except UnstorableValue as error:
-            await self._conclude(record, Happening.UNSTORABLE, _describe(error), Status.STARTED)
-            raise OutcomeUnknown(
-                f"Node {self.task.node!r}: {self.declared.label} was performed, but its result is "
-                f"lost. {error} An operator must give the result in the effect ledger."
-            ) from None
-        await self._conclude(record, Happening.RETURNED, payload, Status.DONE)
-        return result
-
-    async def _take(
-        self, record: Record, sender: uuid.UUID, why: Happening, *, is_new: bool = False
-    ) -> Record:
-        return await self.style.wait(self.store.take(record, self.intent, sender, why, is_new))
-
-    async def _conclude(self, record: Record, what: Happening, detail: bytes, then: Status) -> None:
-        await self.style.wait(self.store.conclude(record, what, detail, then))
 
     @contextlib.contextmanager
     def _flying(self) -> Iterator[None]:
@@ -300,37 +223,28 @@ class EffectCall:
 
     def _result_of(self, record: Record) -> Any:
         assert record.result is not None
-        result = payloads.load(record.result)
-        return result if record.is_result_typed else self.declared.typed(result)
+        try:
+            result = payloads.load(record.result)
+            if not record.is_result_typed:
+                result = self.declared.result_type.from_plain(result)
+        except (UnreadableValue, ValidationError) as error:
+            raise self._fail(
+                f"Node {self.task.node!r}: {self.declared.label} has happened, but the code as "
+                f"deployed cannot take its recorded result. {error}"
+            ) from error
+        return addressed_to(result, self.declared.tool_call_id(self.args, self.kwargs))
 
-    def _unknown(self, cause: str) -> OutcomeUnknown:
-        return OutcomeUnknown(
-            f"Node {self.task.node!r}: {self.declared.label} may or may not have happened, since "
-            f"{cause.rstrip('.')}. An operator must settle it in the effect ledger."
-        )
+    def _fail(self, message: str) -> BaseException:
+        """End the run. A handler that took this for a failed call might make the call afresh."""
+        return self.ledger.fail(EffectError(message))
 
 
 def _hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _shown(value: Any) -> Any:
+def _shortened(value: Any) -> Any:
     data = encode(value)
     return (
         value if len(data) <= LARGEST_SHOWN_FIELD else f"({len(data):,} bytes, {_hash(data)[:16]})"
     )
-
-
-def _describe(error: BaseException, *, keep: bool = False) -> bytes:
-    described = to_plain(error)
-    with contextlib.suppress(UnstorableValue):
-        described["exception"] = encode(error) if keep else None
-    return payloads.dump(described)
-
-
-def _declined(detail: bytes) -> Exception:
-    described = payloads.load(detail)
-    with contextlib.suppress(UnreadableValue, KeyError):
-        error: Exception = decode(described["exception"])
-        return error
-    return NotPerformed(f"{described['error']}: {described['message']}")

@@ -5,7 +5,6 @@ import dataclasses
 import difflib
 import functools
 import inspect
-import json
 import typing
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -13,17 +12,17 @@ from typing import Any
 
 from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.callbacks.manager import BaseRunManager
-from langchain_core.tools import InjectedToolArg
+from langchain_core.tools import InjectedToolArg, InjectedToolCallId
 from langgraph.prebuilt import ToolRuntime
 from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel
 
 from consistency.effects.errors import EffectError
 from consistency.effects.records import Kind
+from consistency.effects.results import ResultType
 from consistency.values.codec import encode
 from consistency.values.errors import UnstorableValue
-from consistency.values.jsonform import to_json
 
 # What the framework hands a function, as opposed to what the effect is about.
 PLUMBING = (Runtime, ToolRuntime, BaseStore, BaseCallbackManager, BaseRunManager)
@@ -74,39 +73,48 @@ class Declaration:
 
     def values_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The key fields, or without any, the node's whole state or the call's arguments."""
+        values = self._arguments(args, kwargs)
+        if self.key_fields is None:
+            return values if self.kind is Kind.CALL else self.storable_arguments(args, kwargs)
+        # A key field may name an injected argument.
+        values = self._bind(args, kwargs) if self.kind is Kind.CALL else values
+        key = {field: self._key_field(field, values) for field in self.key_fields}
+        if all(value is None for value in key.values()):
+            # Unset fields of a model. Every such call would get the first one's result.
+            raise EffectError(f"{self.label}: every key field is None: {', '.join(key)}.")
+        return key
+
+    def storable_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        values = self._arguments(args, kwargs)
+        return {name: value for name, value in values.items() if _is_storable(value)}
+
+    def tool_call_id(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """A tool that builds its own message is told which call to address it to."""
+        for name, value in self._bind(args, kwargs).items():
+            if isinstance(value, ToolRuntime):
+                return value.tool_call_id
+            if self._is_marked(name, InjectedToolCallId):
+                return str(value)
+        return None
+
+    @functools.cached_property
+    def result_type(self) -> ResultType:
+        return ResultType(self.kind, self._hints.get("return", Any))
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        values = self._bind(args, kwargs)
+        if self.kind is Kind.CALL:
+            return {name: v for name, v in values.items() if not self._is_plumbing(name, v)}
+        return _fields_of(next(v for name, v in values.items() if name != "self"))
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         values: dict[str, Any] = {}
         for name, value in bound.arguments.items():
             is_rest = self.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             values |= value if is_rest else {name: value}
-        if self.kind is not Kind.CALL:
-            values = _fields_of(next(v for name, v in values.items() if name != "self"))
-        if self.key_fields is not None:
-            return {field: self._key_field(field, values) for field in self.key_fields}
-        if self.kind is Kind.CALL:
-            return {name: v for name, v in values.items() if not self._is_plumbing(name, v)}
-        return {name: value for name, value in values.items() if _is_storable(value)}
-
-    @functools.cached_property
-    def result_schema(self) -> str | None:
-        if self.kind is Kind.NODE:
-            return json.dumps({"type": ["object", "null"]})
-        with contextlib.suppress(Exception):  # Not every type has a schema.
-            return json.dumps(self._result_type.json_schema()) if self._result_type else None
-        return None
-
-    def typed(self, settled: Any) -> Any:
-        """An operator's JSON as the type that the function says it returns."""
-        if self.kind is Kind.NODE or self._result_type is None:
-            return settled
-        return self._result_type.validate_json(to_json(settled))
-
-    @functools.cached_property
-    def _result_type(self) -> TypeAdapter[Any] | None:
-        with contextlib.suppress(Exception):  # No annotation, or one that pydantic cannot use.
-            return TypeAdapter(self._hints["return"])
-        return None
+        return values
 
     @functools.cached_property
     def _hints(self) -> dict[str, Any]:
@@ -130,15 +138,16 @@ class Declaration:
         return f"{self.label}: the key field {field!r} is not in {source}.{hint}"
 
     def _is_plumbing(self, name: str, value: Any) -> bool:
-        marks = getattr(self._hints.get(name), "__metadata__", ())
         return (
             name in ("self", "cls", *self.injected)
             or isinstance(value, PLUMBING)
             or (isinstance(value, dict) and "configurable" in value and "callbacks" in value)
-            or any(
-                issubclass(m if isinstance(m, type) else type(m), InjectedToolArg) for m in marks
-            )
+            or self._is_marked(name, InjectedToolArg)
         )
+
+    def _is_marked(self, name: str, mark: type) -> bool:
+        marks = getattr(self._hints.get(name), "__metadata__", ())
+        return any(issubclass(m if isinstance(m, type) else type(m), mark) for m in marks)
 
 
 def _fields_of(state: Any) -> dict[str, Any]:

@@ -73,7 +73,11 @@ def idempotent_call(key_fields: Any = None, **options: Unpack[Options]) -> Any:
 
 def idempotent_tools(tools: Iterable[F], **options: Unpack[Options]) -> list[F]:
     """Protected copies of tools, for `ToolNode` or `create_agent`. Protected ones are kept."""
-    return [_decorator(Kind.CALL, tool, options) for tool in tools]
+    protect = _decorator(Kind.CALL, None, options)
+    # A dict describes a tool that the model's provider runs.
+    return [
+        tool if isinstance(tool, dict) or _is_protected(tool) else protect(tool) for tool in tools
+    ]
 
 
 def llm_node(node: F) -> F:
@@ -135,10 +139,15 @@ def _checked(key_fields: Any, given: Options) -> dict[str, Any]:
     return {**options, "key_fields": key_fields}
 
 
+def _is_protected(target: Any) -> bool:
+    parts = [getattr(target, name, None) for name in ("func", "coroutine", "_run", "_arun")]
+    return any(hasattr(code, "declaration") for code in [target, *parts])
+
+
 def _protect(declared: Declaration) -> Callable[..., Any]:
     function = declared.function
-    if hasattr(function, "declaration"):
-        return function
+    if _is_protected(function):
+        raise TypeError(f"{declared.label} is already declared as an effect. Use one decorator.")
 
     def call_for(style: Style, args: Any, kwargs: Any) -> EffectCall | None:
         if running := current_task():

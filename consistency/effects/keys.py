@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections import deque
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -43,7 +44,7 @@ def _canonical(value: Any) -> bytes:
         return encode(["mapping", pairs])
     if isinstance(value, set | frozenset):
         return encode(["set", sorted(map(_canonical, value))])
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return encode([kind.__name__, list(map(_canonical, value))])
     if isinstance(value, datetime) and value.tzinfo:
         return encode(value.astimezone(UTC))

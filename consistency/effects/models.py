@@ -43,7 +43,10 @@ class Effect(models.Model):
     class Meta:
         permissions = [("settle_effect", "Can settle effects whose outcome is unknown")]
         indexes = [
-            models.Index(fields=["id"], condition=Q(status="unknown"), name="unknown_effects"),
+            models.Index(
+                fields=["status", "id"], condition=~Q(status="done"), name="undone_effects"
+            ),
+            models.Index(fields=["name", "id"], name="effects_by_name"),
         ]
         constraints = [
             models.UniqueConstraint(fields=["client", "business_key"], name="effect_key_once"),

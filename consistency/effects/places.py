@@ -21,6 +21,7 @@ class Head(NamedTuple):
     checkpoint_id: str
     turn: str
     first_step: int
+    unstored_fields: set[str]
 
 
 class Task(NamedTuple):
@@ -72,7 +73,8 @@ class Places:
         # A subgraph reads its checkpoint with the config of the task that calls it.
         if ns and "langgraph_path" in config.get("metadata", {}):
             self._callers[ns] = Task.of(config)
-        if checkpoint and not get_checkpoint_id(config):
+        # A fork names its checkpoint. Any later reading by id is only a look at the past.
+        if checkpoint and not (get_checkpoint_id(config) and ns in self._heads):
             self.note_stored(config, checkpoint)
 
     def stamp(
@@ -89,7 +91,11 @@ class Places:
     def note_stored(self, config: RunnableConfig, checkpoint: Checkpoint) -> None:
         turn, first_step = cast(dict[str, Any], checkpoint).get(ORIGIN, ("", 0))
         ns = config["configurable"].get("checkpoint_ns", "")
-        self._heads[ns] = Head(checkpoint["id"], turn, first_step)
+        unstored = checkpoint["channel_versions"].keys() - checkpoint["channel_values"].keys()
+        self._heads[ns] = Head(checkpoint["id"], turn, first_step, unstored)
+
+    def unstored_fields(self, task: Task) -> set[str]:
+        return self._heads[task.graph_ns].unstored_fields
 
     def is_stored(self, task: Task, checkpoint_id: str) -> bool:
         """Whether the checkpoint from which the task runs is durable."""

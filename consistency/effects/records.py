@@ -101,8 +101,8 @@ class EffectStore(Protocol):
     ) -> Record:
         """Make a new try, unless someone else has made one since `record` was read.
 
-        A provider repeats its refusal for the same key, so a new call of a declined effect, as
-        opposed to a new try of the same call, gets a new key.
+        A provider repeats its refusal for the same key, so a declined effect gets a new key
+        if the call `is_new` or its arguments have changed.
         """
 
     async def link(self, record: Record, slot: Slot) -> Record:

@@ -4,9 +4,9 @@ import uuid
 from typing import Any
 
 from consistency import payloads
-from consistency.approvals.answers import check_schema
 from consistency.connections import postgres
 from consistency.effects.records import Happening, Status
+from consistency.effects.results import check_result
 from consistency.effects.unsettled import unsettled_effect
 from consistency.refusals import Conflict, NotFound
 from consistency.runs import status
@@ -24,6 +24,17 @@ FROM consistency_effect AS effect WHERE id = %(effect)s FOR NO KEY UPDATE
 LATE_RESULT = """
 SELECT detail FROM consistency_effectevent
 WHERE effect_id = %(effect)s AND is_late AND what = 'returned' ORDER BY id DESC LIMIT 1
+"""
+# That of the run's last step, or after a rollback, the latest of its graph.
+SHAPE = """
+SELECT node, description FROM consistency_effect AS effect
+JOIN consistency_run AS run ON run.id = effect.run_id
+JOIN consistency_graphshape AS shape USING (graph_id)
+WHERE effect.id = %(effect)s AND kind = 'node'
+ORDER BY shape.id = (
+    SELECT shape_id FROM consistency_checkpoint WHERE thread_id = effect.thread_id AND ns = ''
+    ORDER BY fence DESC LIMIT 1
+) DESC, shape.created_at DESC LIMIT 1
 """
 SETTLE = """
 WITH effect AS (
@@ -67,7 +78,7 @@ async def settle(
                 raise Conflict("No worker has reported a result.")
             payload = late.detail
         elif happened:
-            check_schema(result, effect.result_schema, "It must be what the effect would return.")
+            check_result(result, effect.result_schema, await state_fields(effect_id))
             payload = payloads.dump(result)
         threads = await postgres.fetch(
             SETTLE,
@@ -84,11 +95,32 @@ async def settle(
             await _carry_on(row.thread_id)
 
 
+async def state_fields(effect_id: int) -> dict[str, Any] | None:
+    """The fields that a node's result may set, if its graph is one that can be seen into."""
+    found = await postgres.fetch_one(SHAPE, effect=effect_id)
+    if found is None:
+        return None
+    *subgraphs, node = found.node.split("|")
+    shape = found.description
+    for name in subgraphs:
+        shape = shape.get("subgraphs", {}).get(name, {})
+    if node not in shape.get("nodes", ()) or "__previous__" in shape["fields"]:
+        return None  # A graph that a node builds for itself, or one in the functional API.
+    return {name: field for name, field in shape["fields"].items() if name != "__start__"} or None
+
+
+def is_cancelled(run: Any) -> bool:
+    """Such a run stays stopped, however its effects are settled."""
+    return run.stop in (Stop.INTERRUPT, Stop.ROLLBACK)
+
+
 async def _carry_on(thread_key: int) -> None:
     thread = await thread_by_key(thread_key, lock=True)
     run = await run_by_key(thread.last_run)
-    # A cancelled run stays stopped.
-    has_failed = run.status == RunStatus.ERROR and run.stop not in (Stop.INTERRUPT, Stop.ROLLBACK)
+    if run.status == RunStatus.RUNNING:
+        # It has just met the unknown outcome, and would fail after this with no one to restart it.
+        raise Conflict("A run that needs this effect is still ending. Try again in a moment.")
+    has_failed = run.status == RunStatus.ERROR and not is_cancelled(run)
     if has_failed and not await unsettled_effect(thread_key):
         await add_retry(thread, run, Priority.STARTED)
     await status.advance(thread_key)

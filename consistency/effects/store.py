@@ -36,17 +36,18 @@ LOG = """
 """
 ANSWER = f"SELECT {RECORD} FROM may_begin LEFT JOIN effect ON true"
 
-USES_AT = """
+USES = """
 SELECT label, digest, ordinal, effect_id, effect.status, effect.ttl > '0' AS is_keyed,
     run.stop = 'rollback' AS is_undone,
     coalesce(effect.finished_at < max(effect.sent_at) FILTER (
-        WHERE effect.status <> 'not_performed' AND kind <> 'model') OVER (), false) AS is_followed,
-    effect.arguments
+        WHERE effect.status <> 'not_performed' AND kind <> 'model'
+    ) OVER (PARTITION BY position), false) AS is_followed, {more}
 FROM consistency_effectuse AS use
 JOIN consistency_effect AS effect ON effect.id = effect_id
 JOIN consistency_run AS run ON run.id = use.run_id
-WHERE use.thread_id = %(thread)s AND position = %(position)s ORDER BY use.id
+WHERE use.thread_id = %(thread)s AND {chosen} ORDER BY use.id
 """
+USES_AT = USES.format(more="effect.arguments", chosen="position = %(position)s")
 GET = f"SELECT {RECORD} FROM consistency_effect AS effect WHERE id = %(effect)s"
 INSERT = f"""
 WITH {MAY_BEGIN}, effect AS (
@@ -76,8 +77,8 @@ WITH {MAY_BEGIN}, effect AS (
     SET status = 'started', sender = %(sender)s, thread_id = %(thread)s, run_id = %(run)s,
         fence = %(fence)s, settled_by = '', result = NULL, finished_at = NULL,
         is_result_typed = true, arguments = %(arguments)s, node = %(node)s,
-        provider_key = CASE WHEN %(is_new)s AND settled_by = '' AND sender <> %(sender)s
-            THEN %(sender)s ELSE provider_key END,
+        provider_key = CASE WHEN status = 'not_performed' AND settled_by = ''
+            AND (%(is_new)s OR arguments <> %(arguments)s) THEN %(sender)s ELSE provider_key END,
         sent_at = CASE WHEN status = 'not_performed' THEN now() ELSE sent_at END
     WHERE id = %(effect)s AND EXISTS (SELECT FROM may_begin)
         AND (sender = %(sender)s OR (sender = %(seen_sender)s AND status = %(seen_status)s))

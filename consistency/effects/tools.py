@@ -4,9 +4,12 @@ There the arguments are final: they have been validated, and edited by whoever a
 """
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
+from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool, StructuredTool, Tool
+from langgraph.types import Command
 from pydantic import BaseModel
 
 Wrap = Callable[[Callable[..., Any], Collection[str]], Callable[..., Any]]
@@ -30,6 +33,22 @@ def with_wrapped_functions(tool: BaseTool, wrap: Wrap) -> BaseTool:
     copy = tool.model_copy()
     copy.__class__ = type(type(tool).__name__, (type(tool),), {"__module__": __name__, **methods})
     return copy
+
+
+def addressed_to(result: Any, call_id: str | None) -> Any:
+    """A recorded result as the answer to this tool call, which may not be the one that made it."""
+    if call_id is None:
+        return result
+    if isinstance(result, ToolMessage) and result.tool_call_id != call_id:
+        return result.model_copy(update={"tool_call_id": call_id, "id": None})
+    if isinstance(result, Command) and isinstance(result.update, dict):
+        update = {name: addressed_to(value, call_id) for name, value in result.update.items()}
+        return replace(result, update=update)
+    if type(result) is not list:
+        return result
+    # Several messages are a history that the tool passes on, with its own answer last.
+    answers = [i for i, each in enumerate(result) if isinstance(each, ToolMessage | Command)][-1:]
+    return [addressed_to(each, call_id) if i in answers else each for i, each in enumerate(result)]
 
 
 def _hidden_arguments(tool: BaseTool) -> set[str]:

@@ -71,7 +71,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name='effect',
-            index=models.Index(condition=models.Q(('status', 'unknown')), fields=['id'], name='unknown_effects'),
+            index=models.Index(condition=models.Q(('status', 'done'), _negated=True), fields=['status', 'id'], name='undone_effects'),
+        ),
+        migrations.AddIndex(
+            model_name='effect',
+            index=models.Index(fields=['name', 'id'], name='effects_by_name'),
         ),
         migrations.AddConstraint(
             model_name='effect',

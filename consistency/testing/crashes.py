@@ -106,8 +106,8 @@ def _complete(thread: LocalThread, next_input: Callable[[], Any]) -> bool:
             needed_operator = True
             for entry in thread.store.entries.values():
                 if entry.status == Status.STARTED:
-                    entry.result = entry.lost_result
-                    entry.status = Status.DONE if entry.result else Status.NOT_PERFORMED
+                    truth = Status.DONE if entry.lost_result else Status.NOT_PERFORMED
+                    entry.finish(truth, entry.lost_result, is_settled=True)
 
 
 def _answers(thread: LocalThread) -> list[Any]:

@@ -13,7 +13,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
 
 from consistency.effects.ledger import Ledger
-from consistency.effects.records import Happening, Intent, Record, Slot, Status, Use
+from consistency.effects.records import Happening, Intent, Kind, Record, Slot, Status, Use
 from consistency.langgraph_private import ERROR, DeltaSnapshot, TranscriptRef
 from consistency.locks.errors import FencedOut
 from consistency.values.codec import decode, encode
@@ -115,6 +115,11 @@ class Entry:
     sends: int = 1
     sent_at: float = field(default_factory=time.monotonic)
     finished_at: float | None = None
+    is_settled: bool = False
+
+    def finish(self, status: str, result: bytes | None, *, is_settled: bool = False) -> None:
+        self.status, self.result, self.finished_at = status, result, time.monotonic()
+        self.is_settled = is_settled
 
 
 class MemoryStore:
@@ -128,7 +133,11 @@ class MemoryStore:
 
     async def uses_at(self, position: str) -> list[Use]:
         here = {slot: entry for slot, entry in [*self._slots.items()] if slot.position == position}
-        begun = [entry.sent_at for entry in here.values() if entry.status != Status.NOT_PERFORMED]
+        begun = [
+            entry.sent_at
+            for entry in here.values()
+            if entry.status != Status.NOT_PERFORMED and entry.intent.kind is not Kind.MODEL
+        ]
         return [
             Use(
                 slot,
@@ -165,9 +174,14 @@ class MemoryStore:
             entry = self.entries[record.id]
             if (entry.sender, entry.status) == (record.sender, record.status):
                 self.process.reach(f"before another try of {intent.name}")
-                entry.sender, entry.attempt = sender, self.process.attempt
+                if entry.status == Status.NOT_PERFORMED:
+                    entry.sent_at = time.monotonic()
+                    is_other = is_new or entry.intent.arguments != intent.arguments
+                    if is_other and not entry.is_settled:
+                        entry.provider_key = sender
+                entry.intent, entry.sender, entry.attempt = intent, sender, self.process.attempt
                 entry.status, entry.result, entry.finished_at = Status.STARTED, None, None
-                entry.provider_key = sender if is_new else entry.provider_key
+                entry.is_result_typed = True
                 entry.sends += why == Happening.SENT
                 self._slots[intent.slot] = entry
             return self._record(entry)
@@ -184,7 +198,7 @@ class MemoryStore:
             entry.lost_result = detail if status == Status.DONE else entry.lost_result
             self.process.reach(f"before the result of {entry.intent.name}")
             if status != Status.STARTED:
-                entry.status, entry.result, entry.finished_at = status, detail, time.monotonic()
+                entry.finish(status, detail)
             self.process.reach(f"after the result of {entry.intent.name}")
 
     async def remember(self, intent: Intent, result: bytes) -> None:

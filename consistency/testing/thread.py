@@ -1,11 +1,13 @@
 """A thread in memory, on which a graph's effects are protected as they are on a worker."""
 
 import functools
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import merge_configs
 from langgraph.graph import StateGraph
 from langgraph.types import Command
 
@@ -15,8 +17,10 @@ from consistency.connections.loops import LoopThread
 from consistency.effects.errors import OutcomeUnknown
 from consistency.effects.ledger import Ledger
 from consistency.effects.records import Status
+from consistency.effects.results import check_result
 from consistency.langgraph_private import CONFIG_KEY_CHECKPOINTER
 from consistency.testing.memory import Entry, MemorySaver, MemoryStore, Process
+from consistency.values.jsonform import to_plain
 from consistency.values.trust import trust
 
 
@@ -71,8 +75,13 @@ class LocalThread:
         """Settle the first unknown outcome as an operator would, and carry on if no other is."""
         if not (unknown := self._unknown()):
             raise ValueError("No outcome is unknown.")
-        unknown[0].status = Status.DONE if happened else Status.NOT_PERFORMED
-        unknown[0].result = payloads.dump(result) if happened else None
+        entry, plain = unknown[0], to_plain(result)
+        if happened:
+            check_result(plain, json.loads(entry.intent.result_schema or "null"), None)
+            entry.finish(Status.DONE, payloads.dump(plain), is_settled=True)
+        else:
+            entry.finish(Status.NOT_PERFORMED, None, is_settled=True)
+        entry.is_result_typed = False
         return None if unknown[1:] else self.run()
 
     @property
@@ -103,7 +112,7 @@ class LocalThread:
     async def _attempt(self, input: Any) -> Any:
         self.process.attempt += 1
         ledger = self.saver.ledger = Ledger(self.store, 0, self.process.check)
-        config: Any = {**self.config, "callbacks": [DurableFirst(self.process.settle)]}
+        config = merge_configs(self.config, {"callbacks": [DurableFirst(self.process.settle)]})
         try:
             return await self.graph.ainvoke(input, config, context=self.context, durability="sync")
         finally:

@@ -1,0 +1,157 @@
+"""Calling an effect whose intent is stored, and what to do when no answer comes."""
+
+import contextlib
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from langgraph.errors import GraphInterrupt
+
+from consistency import payloads
+from consistency.effects.declaration import Declaration
+from consistency.effects.errors import NotPerformed, OutcomeUnknown
+from consistency.effects.ledger import Ledger
+from consistency.effects.records import Happening, Intent, Record, Status
+from consistency.effects.styles import Style
+from consistency.locks.errors import FencedOut
+from consistency.values.codec import decode, encode
+from consistency.values.errors import UnreadableValue, UnstorableValue
+from consistency.values.jsonform import to_plain
+
+RESEND_PAUSES = (0.2, 0.5, 1.0, 2.0, 4.0)
+
+
+class NoAnswer(Exception):
+    """A try ended without showing whether the effect happened."""
+
+
+class Overtaken(Exception):
+    """A parallel call with the same key has taken the effect over."""
+
+
+@dataclass(frozen=True)
+class Tries:
+    declared: Declaration
+    style: Style
+    ledger: Ledger
+    intent: Intent
+    # Calls a function with the effect's arguments, and with the record's key at hand.
+    invoke: Callable[[Record, Any], Awaitable[Any]]
+
+    async def perform(self, record: Record) -> Any:
+        try:
+            return await self._send(record, is_first=True)
+        except NoAnswer as no_answer:
+            cause = str(no_answer)
+        return await self.recover(record, cause)
+
+    async def recover(self, record: Record, cause: str) -> Any:
+        """The effect may have happened. Find out, if the author has said how."""
+        policy = self.declared.on_unknown
+        for pause in () if policy == "ask" else RESEND_PAUSES:
+            await self.style.sleep(pause)
+            try:
+                if isinstance(policy, str):
+                    await self._check_is_remembered(record, cause)
+                    record = await self._take_over(record, Happening.SENT)
+                    return await self._send(record, is_first=False)
+                record = await self._take_over(record, Happening.ASKED)
+                if answer := await self._ask(record, policy):
+                    return answer[0]
+                record = await self._take_over(record, Happening.SENT)
+                return await self._send(record, is_first=True)
+            except NoAnswer as no_answer:
+                cause = str(no_answer)
+        raise self.unknown(cause)
+
+    def unknown(self, cause: str) -> OutcomeUnknown:
+        return OutcomeUnknown(
+            f"Node {self.intent.node!r}: {self.intent.name} may or may not have happened, since "
+            f"{cause.rstrip('.')}. An operator must settle it in the effect ledger."
+        )
+
+    async def _check_is_remembered(self, record: Record, cause: str) -> None:
+        age = (await self.style.wait(self.ledger.store.get(record.id))).seconds_since_sent
+        if age > self.declared.provider_memory:
+            raise self.unknown(f"{cause}, too long ago for the provider to know its key")
+
+    async def _take_over(self, record: Record, why: Happening) -> Record:
+        sender = uuid.uuid4()
+        taking = self.ledger.store.take(record, self.intent, sender, why, is_new=False)
+        record = await self.style.wait(taking)
+        if record.sender != sender:
+            raise Overtaken
+        return record
+
+    async def _send(self, record: Record, *, is_first: bool) -> Any:
+        """After an earlier try with no answer, a refusal shows only that this try did nothing."""
+        try:
+            result = await self.invoke(record, self.declared.function)
+        except BaseException as error:
+            if isinstance(error, FencedOut) or error is self.ledger.failure:
+                raise  # From an effect inside this one.
+            if is_first and isinstance(error, (NotPerformed, *self.declared.harmless)):
+                detail = _describe(error, keep=True)
+                await self._conclude(record, Happening.DECLINED, detail, Status.NOT_PERFORMED)
+                raise
+            await self._conclude(record, Happening.RAISED, _describe(error), Status.STARTED)
+            if isinstance(error, GraphInterrupt):
+                raise self.unknown(
+                    "it paused for a question. interrupt() and request_approval() cannot be used "
+                    "inside an effect: ask in an earlier node, or before an idempotent_call"
+                ) from None
+            if not isinstance(error, Exception | OutcomeUnknown):
+                raise self.unknown("it was stopped during the call") from error
+            raise NoAnswer(f"it raised {_in_words(error)}") from error
+        return await self._record_result(record, result)
+
+    async def _ask(self, record: Record, look_up: Any) -> tuple[Any] | None:
+        """The result in a tuple, or None if the provider says that nothing happened."""
+        try:
+            result = await self.invoke(record, look_up)
+        except NotPerformed as error:
+            await self._conclude(record, Happening.DECLINED, _describe(error), Status.STARTED)
+            return None
+        except Exception as error:
+            await self._conclude(record, Happening.RAISED, _describe(error), Status.STARTED)
+            raise NoAnswer(f"asking the provider raised {_in_words(error)}") from error
+        if result is None:
+            # It could mean "not found" as easily as "done", so it means neither.
+            raise self.unknown("on_unknown returned None, not a result or NotPerformed")
+        return (await self._record_result(record, result),)
+
+    async def _record_result(self, record: Record, result: Any) -> Any:
+        try:
+            payload = payloads.dump(result)
+        except UnstorableValue as error:
+            await self._conclude(record, Happening.UNSTORABLE, _describe(error), Status.STARTED)
+            raise OutcomeUnknown(
+                f"Node {self.intent.node!r}: {self.intent.name} was performed, but its result is "
+                f"lost. {error} An operator must give the result in the effect ledger."
+            ) from None
+        await self._conclude(record, Happening.RETURNED, payload, Status.DONE)
+        return result
+
+    async def _conclude(self, record: Record, what: Happening, detail: bytes, then: Status) -> None:
+        await self.style.wait(self.ledger.store.conclude(record, what, detail, then))
+
+
+def refusal_in(detail: bytes) -> Exception:
+    """The exception with which an effect declined, as nearly as it could be stored."""
+    described = payloads.load(detail)
+    with contextlib.suppress(UnreadableValue, KeyError):
+        error: Exception = decode(described["exception"])
+        return error
+    return NotPerformed(f"{described['error']}: {described['message']}")
+
+
+def _describe(error: BaseException, *, keep: bool = False) -> bytes:
+    described = to_plain(error)
+    with contextlib.suppress(UnstorableValue):
+        described["exception"] = encode(error) if keep else None
+    return payloads.dump(described)
+
+
+def _in_words(error: BaseException) -> str:
+    return "{error}: {message}".format(**to_plain(error)).rstrip(": ")
