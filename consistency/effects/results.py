@@ -2,14 +2,21 @@
 
 import contextlib
 import difflib
+import functools
 import json
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from typing import Any, Literal, get_args, get_origin
+from uuid import UUID
 
+from jsonschema import Draft202012Validator, FormatChecker
+from jsonschema.exceptions import best_match
 from langgraph.constants import END
 from langgraph.types import Command
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
+from referencing import Registry
 
-from consistency.approvals.answers import check_schema
 from consistency.effects.records import Kind
 from consistency.refusals import Invalid
 from consistency.values.jsonform import to_json
@@ -24,6 +31,21 @@ JSON_TYPES = {
     "list": (list,),
     "dict": (dict,),
 }
+FORMATS = {
+    "date": date,
+    "date-time": datetime,
+    "time": time,
+    "duration": timedelta,
+    "uuid": UUID,
+    "decimal": Decimal,
+}
+
+
+class MarkingDecimals(GenerateJsonSchema):
+    """Pydantic's own schema lets any text pass for a Decimal."""
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        return super().decimal_schema(schema) | {"format": "decimal"}
 
 
 class ResultType:
@@ -38,7 +60,8 @@ class ResultType:
         elif kind is Kind.CALL:
             with contextlib.suppress(Exception):  # Pydantic cannot use or describe every type.
                 self._adapter = TypeAdapter(returns)
-                self.schema = json.dumps(self._adapter.json_schema(), allow_nan=False)
+                schema = self._adapter.json_schema(schema_generator=MarkingDecimals)
+                self.schema = json.dumps(schema, allow_nan=False)
 
     def from_plain(self, settled: Any) -> Any:
         if self._is_command:
@@ -48,11 +71,10 @@ class ResultType:
 
 def check_result(result: Any, schema: dict[str, Any] | None, fields: dict[str, Any] | None) -> None:
     """`fields` are those in the shape of a node's graph. LangGraph drops any other silently."""
-    try:
-        check_schema(result, schema)
-    except Invalid as error:
-        said = str(error).replace("The answer does not fit the question", "")
-        raise Invalid(f"The result is not what the effect would return{said}") from None
+    validator = Draft202012Validator(schema or {}, registry=Registry(), format_checker=_formats())
+    if error := best_match(validator.iter_errors(result)):
+        place = f" at {error.json_path}" if error.absolute_path else ""
+        raise Invalid(f"The result is not what the effect would return{place}: {error.message}.")
     update = result.get("update") if is_command(schema) else result
     if fields is not None:
         for name, value in (update or {}).items():
@@ -63,13 +85,28 @@ def is_command(schema: dict[str, Any] | None) -> bool:
     return schema is not None and schema.get("title") == Command.__name__
 
 
+@functools.cache
+def _formats() -> FormatChecker:
+    """As pydantic will read them when the result is replayed."""
+    checker = FormatChecker(formats=())
+    for name, kind in FORMATS.items():
+        checker.checks(name, raises=ValidationError)(functools.partial(_parses, TypeAdapter(kind)))
+    return checker
+
+
+def _parses(adapter: TypeAdapter[Any], text: object) -> bool:
+    return not isinstance(text, str) or adapter.validate_python(text) is not None
+
+
 def _check_field(name: str, value: Any, fields: dict[str, Any]) -> None:
     if name not in fields:
         nearest = difflib.get_close_matches(name, fields, n=1, cutoff=0)
         raise Invalid(f"The state has no field {name!r}. The nearest is {nearest[0]!r}.")
-    kind, reducer = fields[name].get("type", ""), fields[name]["reducer"]
-    # Any other reducer may take something else than it holds, as add_messages does.
-    is_checked = reducer == "_operator.add" or (reducer is None and value is not None)
+    field = fields[name]
+    kind = field["type"]["type"]
+    # Any other reducer or channel may take something else than it holds, as add_messages does.
+    is_plain = field["channel"] == "LastValue" and value is not None
+    is_checked = is_plain or field["reducer"] == "_operator.add"
     if is_checked and kind in JSON_TYPES and type(value) not in JSON_TYPES[kind]:
         raise Invalid(f"The field {name!r} takes a value of type {kind}.")
 

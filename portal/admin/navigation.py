@@ -6,12 +6,14 @@ from django.http import HttpRequest
 from django.urls import reverse
 
 from consistency.approvals.models import ActionStatus, PendingAction
+from consistency.effects.models import Effect
 
 # Title, icon, URL name and permission.
 GROUPS = {
     "": [
         ("Overview", "home", "admin:index", ""),
         ("Inbox", "inbox", "inbox", "consistency.view_pendingaction"),
+        ("Effects", "receipt_long", "effects", "consistency.view_effect"),
     ],
     "Agents": [
         ("Threads", "forum", "admin:consistency_thread_changelist", "consistency.view_thread"),
@@ -43,6 +45,8 @@ def sidebar(request: HttpRequest) -> list[dict[str, Any]]:
 
 
 def _badge(name: str) -> dict[str, Any]:
+    if name == "effects":
+        return {"badge": Effect.objects.filter(status="unknown").count(), "badge_variant": "danger"}
     if name != "inbox":
         return {}
     waiting = PendingAction.objects.filter(status=ActionStatus.PENDING).count()

@@ -5,7 +5,7 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 
 from consistency.connections.loops import run_sync
-from consistency.models import Graph, PendingAction, Run, Thread
+from consistency.models import Effect, Graph, PendingAction, Run, Thread
 from portal import readiness
 from portal.admin.pages import render_page
 
@@ -14,12 +14,13 @@ def overview(request: HttpRequest) -> HttpResponse:
     threads = reverse("admin:consistency_thread_changelist")
     runs = reverse("admin:consistency_run_changelist")
     open_runs = Run.objects.filter(finished_at=None)
-    figures: list[tuple[str, QuerySet[PendingAction | Thread | Run | Graph], str]] = [
+    figures: list[tuple[str, QuerySet[PendingAction | Effect | Thread | Run | Graph], str]] = [
         (
             "Waiting for a decision",
             PendingAction.objects.filter(status="pending"),
             reverse("inbox"),
         ),
+        ("Unknown outcomes", Effect.objects.filter(status="unknown"), reverse("effects")),
         ("Failed threads", Thread.objects.filter(status="error"), f"{threads}?status__exact=error"),
         ("Running", open_runs.filter(status="running"), f"{runs}?status__exact=running"),
         ("Queued", open_runs.filter(status="pending"), f"{runs}?status__exact=pending"),

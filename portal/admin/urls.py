@@ -6,6 +6,7 @@ from django.urls import path
 # Importing these registers their models. Only the web process needs them.
 from portal.admin import clients, people, runs, threads  # noqa: F401
 from portal.admin.api_reference import api_reference, api_schema
+from portal.admin.effects import effect_page, ledger
 from portal.admin.graphs import graphs
 from portal.admin.inbox import action_page, inbox
 from portal.admin.overview import overview
@@ -17,6 +18,12 @@ urlpatterns = [
     path("", staff_page(overview)),
     path("inbox/", staff_page(inbox, VIEW_ACTIONS), name="inbox"),
     path("inbox/<int:action_id>/", staff_page(action_page, VIEW_ACTIONS), name="action"),
+    path("effects/", staff_page(ledger, "consistency.view_effect"), name="effects"),
+    path(
+        "effects/<int:effect_id>/",
+        staff_page(effect_page, "consistency.view_effect"),
+        name="effect",
+    ),
     path("graphs/", staff_page(graphs, "consistency.view_graph"), name="graphs"),
     path("api/", staff_page(api_reference), name="api-reference"),
     path("api/openapi.json", staff_page(api_schema), name="api-schema"),

@@ -1,0 +1,53 @@
+"""Makes a worker's waits short, and parks a run at the point that its `park` setting names.
+
+A parked run goes no further, so one SIGKILL can catch many runs, each at its own point.
+"""
+
+import asyncio
+from pathlib import Path
+
+from agents.booking.graph import graph as booking  # noqa: F401
+from consistency.effects import ledger, tries
+from consistency.effects.store import PostgresStore
+from consistency.runs.run_saver import RunSaver
+
+ledger.GRACE = 4
+tries.RESEND_PAUSES = (0.01,) * len(tries.RESEND_PAUSES)
+
+# By the id of each run.
+settings, last_claimed = {}, {}
+
+
+async def reach(point, run):
+    wanted = settings[run].get("park")
+    marker = Path(settings[run].get("journal", "") + ".parked")
+    if wanted == f"{point} {last_claimed.get(run)}" and not marker.exists():
+        marker.touch()
+        await asyncio.Event().wait()
+
+
+def around(cls, name, before, after):
+    method = getattr(cls, name)
+
+    async def parking(self, first, *args):
+        run = self.hold.run_id
+        if name == "claim":
+            last_claimed[run] = first.name
+        await reach(before, run)
+        result = await method(self, first, *args)
+        await reach(after, run)
+        return result
+
+    setattr(cls, name, parking)
+
+
+async def noting_settings(self, config, read=RunSaver.aget_tuple):
+    settings.setdefault(self.hold.run_id, config["configurable"])
+    return await read(self, config)
+
+
+RunSaver.aget_tuple = noting_settings
+around(PostgresStore, "claim", "before-intent", "after-intent")
+around(PostgresStore, "conclude", "after-the-provider-accepted", "after-result")
+around(PostgresStore, "link", None, "after-link")
+around(RunSaver, "aput", None, "after-checkpoint")

@@ -1,0 +1,120 @@
+"""The ledger under a graph that runs in this process, where forks and statements can be seen."""
+
+import re
+import uuid
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from consistency.connections import postgres
+from consistency.effects.forecast import Fate, forecast
+from consistency.runs import status
+from consistency.runs.accept import Caller, accept_run
+from consistency.runs.claims import claim_runs
+from consistency.runs.models import RunStatus
+from consistency.runs.order import Order, Outcome
+from consistency.runs.rows import NewRun
+from consistency.runs.run_saver import RunSaver
+from tests.effects.threads import ORDER, Thread
+from tests.graphs import effects as graphs
+from tests.support.holds import StoredThread, sql
+
+pytestmark = pytest.mark.usefixtures("database")
+
+
+class InProcess(Thread):
+    def __init__(self, folder, graph):
+        super().__init__(folder, [], {})
+        self.graph, self.stored = graph, StoredThread()
+        (self.row,) = sql("SELECT * FROM consistency_thread WHERE id = %s", self.stored.key)
+
+    async def run(self, work, **place):
+        caller = Caller(self.row.client_id, "test", may_answer=True)
+        await accept_run(caller, self.row.thread_id, NewRun(self.id, Order()))
+        limits = {self.id: SimpleNamespace(timeout=60, concurrency=None)}
+        (claim,) = [each async for each in claim_runs(uuid.uuid4(), limits, 1)]
+        own = {"thread_id": claim.thread_id, "__pregel_checkpointer": RunSaver(claim, None, [])}
+        own |= {"checkpoint_ns": "", **place}
+        await work({"configurable": self.config["configurable"] | own})
+        await status.finish(claim.hold, claim.id, Outcome(status=RunStatus.SUCCESS))
+
+    async def invoke(self, input, **place):
+        await self.run(lambda config: self.graph.ainvoke(input, config, durability="sync"), **place)
+
+    def checkpoint(self, number):
+        return sorted(row.checkpoint_id for row in self.stored.rows("consistency_checkpoint"))[
+            number
+        ]
+
+
+@pytest.mark.parametrize(
+    ("number", "again", "replayed"),
+    [
+        (0, ["charge", "pay"], ["ship"]),
+        (1, ["charge", "pay"], ["ship"]),
+        (-1, ["pay"], ["ship"]),
+    ],
+)
+async def test_fork_repeats_what_its_forecast_says(tmp_path, number, again, replayed):
+    thread = InProcess(tmp_path, graphs.forkable)
+    await thread.invoke(ORDER)
+    start, before = thread.checkpoint(number), thread.calls()
+
+    fates = await forecast(thread.row.id, forking_from=start)
+    await thread.invoke(None, checkpoint_id=start)
+
+    assert [each.name for each in fates if each.fate is Fate.AGAIN] == again
+    assert [each.name for each in fates if each.fate is Fate.REPLAYED_BY_KEY] == replayed
+    assert thread.calls() == before + again
+    assert len(thread.stored.rows("consistency_effect")) == len(before + again)
+
+
+async def test_fork_that_begins_with_an_edit_can_run_its_effects(tmp_path):
+    thread = InProcess(tmp_path, graphs.forkable)
+    await thread.invoke(ORDER)
+    start = thread.checkpoint(1)
+
+    def edit(config):
+        return graphs.forkable.aupdate_state(config, {"note": "forked"})
+
+    fates = await forecast(thread.row.id, forking_from=start)
+    await thread.run(edit, checkpoint_id=start)
+    await thread.invoke(None, checkpoint_id=thread.checkpoint(-1))
+
+    assert thread.calls()[3:] == [each.name for each in fates if each.fate is Fate.AGAIN] != []
+
+
+async def test_effect_adds_two_writes_and_a_model_call_one(tmp_path, monkeypatch):
+    statements, fetch = Counter(), postgres.fetch
+
+    async def counting(statement, **params):
+        if re.search(r"(INSERT INTO|UPDATE) consistency_effect", statement):
+            statements[params.get("name") or "result"] += 1
+        return await fetch(statement, **params)
+
+    monkeypatch.setattr(postgres, "fetch", counting)
+
+    await InProcess(tmp_path, graphs.thinking).invoke(ORDER)
+
+    assert statements == {"think": 1, "charge": 1, "result": 1}
+
+
+async def test_recorded_model_call_is_not_paid_for_again(tmp_path, monkeypatch):
+    thread, put_writes = InProcess(tmp_path, graphs.thinking), RunSaver.aput_writes
+
+    async def losing_the_nodes_writes(self, config, writes, task_id, task_path=""):
+        if task_path.endswith("think"):
+            self.ledger.fail(ConnectionError())
+        await put_writes(self, config, writes, task_id, task_path)
+
+    async def fails(config):
+        with pytest.raises(ConnectionError):
+            await graphs.thinking.ainvoke(ORDER, config, durability="sync")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunSaver, "aput_writes", losing_the_nodes_writes)
+        await thread.run(fails)
+    await thread.invoke(None)
+
+    assert thread.calls() == ["think", "charge"]
