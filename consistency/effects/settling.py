@@ -16,7 +16,7 @@ from consistency.runs.rows import run_by_key
 from consistency.threads.rows import thread_by_key
 
 LOCK = """
-SELECT status, settled_by, result_schema, EXISTS (
+SELECT status, sender, settled_by, result_schema, EXISTS (
     SELECT FROM consistency_effectevent WHERE effect_id = effect.id AND what = 'unstorable'
 ) AS has_returned
 FROM consistency_effect AS effect WHERE id = %(effect)s FOR NO KEY UPDATE
@@ -58,9 +58,18 @@ LATE: Any = object()
 
 
 async def settle(
-    effect_id: int, *, happened: bool, by: str, result: Any = None, comment: str = ""
+    effect_id: int,
+    *,
+    happened: bool,
+    by: str,
+    result: Any = None,
+    comment: str = "",
+    seen_try: uuid.UUID | None = None,
 ) -> None:
-    """Record the verdict, and carry on each run that failed for want of it."""
+    """Record the verdict, and carry on each run that failed for want of it.
+
+    `seen_try` is the effect's `sender` as the operator saw it. A verdict holds for no later try.
+    """
     async with postgres.transaction():
         effect = await postgres.fetch_one(LOCK, effect=effect_id)
         if effect is None:
@@ -70,6 +79,8 @@ async def settle(
             raise Conflict(
                 f"{who} has already settled this." if who else "Its outcome is not unknown."
             )
+        if seen_try not in (None, effect.sender):
+            raise Conflict("It has been tried again since you opened this page. Look again.")
         late = await postgres.fetch_one(LATE_RESULT, effect=effect_id)
         if not happened and (late or effect.has_returned):
             raise Conflict("The call is on record as having returned, so the effect did happen.")

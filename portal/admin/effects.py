@@ -39,6 +39,7 @@ class LedgerForm(forms.Form):
 
 class SettleForm(forms.Form):
     verdict = forms.ChoiceField(choices=[(each, each) for each in ("done", "late", "not_done")])
+    seen_try = forms.UUIDField(required=False)
     answer = forms.CharField(required=False, widget=forms.Textarea({"rows": 4}))
     comment = forms.CharField(required=False, max_length=2000, widget=forms.Textarea({"rows": 2}))
 
@@ -167,6 +168,7 @@ def _settle(request: HttpRequest, effect: Effect, fields: dict[str, Any]) -> Htt
             by=request.user.get_username(),
             result=fields["answer"],
             comment=fields["comment"],
+            seen_try=fields["seen_try"],
         )
     )
     note = " The run was cancelled, so it will not continue." if all(cancelled) else ""

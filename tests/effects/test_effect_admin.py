@@ -68,7 +68,7 @@ def test_settled_run_continues_by_itself_ahead_of_queued_runs(page, rig, button,
     page.get_by_role("link", name=re.compile(r"[1-9]\d* Unknown outcomes")).click()
     page.get_by_role("link", name="charge").first.click()
     expect(page.get_by_role("row", name="order A1")).to_be_visible()
-    expect(page.get_by_text(thread.calls("key")[0])).to_be_visible()
+    expect(page.get_by_text(thread.calls("key")[0]).first).to_be_visible()
     page.get_by_label("Result, as JSON").fill(result)
     page.get_by_label("How you know").fill("Saw the statement.")
     page.get_by_role("button", name=button).click()
@@ -104,6 +104,18 @@ def test_of_racing_verdicts_one_stands(rig):
 
     assert sorted(reply.status_code for reply in replies) == [200] + [409] * 5
     assert (thread.ending(), len(rig.sdk.runs.list(thread.id))) == ("success", 2)
+
+
+def test_verdict_from_a_stale_page_does_not_settle_a_later_try(page, rig):
+    thread = OnWorker(rig, "once", "lose", "lose")
+    thread.run()
+    page.goto(thread.effects()[0].path)
+    assert thread.settle(False).startswith("OutcomeUnknown")
+
+    page.get_by_role("button", name="It did not happen").click()
+
+    expect(page.get_by_role("alert")).to_contain_text("tried again since you opened this page")
+    assert (thread.statuses(), len(thread.calls())) == (["unknown"], 2)
 
 
 def test_viewing_and_settling_each_need_their_permission(rig):

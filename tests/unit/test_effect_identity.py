@@ -3,7 +3,10 @@
 import asyncio
 import itertools
 import operator
+import re
+import runpy
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, TypedDict
 
 import pytest
@@ -230,6 +233,18 @@ def test_model_result_is_not_paid_for_twice_once_recorded():
     report = check_crashes(chain(think), {}, reset=sent.clear, observe=lambda: len(sent))
 
     assert report.problems == ["After a crash before the result of think, observe() is 2, not 1."]
+
+
+def test_example_in_the_docs_passes(tmp_path):
+    page = Path(__file__).parents[2] / "docs/testing-graphs.md"
+    (tmp_path / "example.py").write_text(
+        re.findall(r"(?s)```python\n(.*?)```", page.read_text())[0]
+    )
+
+    example = runpy.run_path(str(tmp_path / "example.py"))
+
+    example["test_order_is_paid"]()
+    example["test_no_crash_charges_twice"]()
 
 
 def test_effect_outside_a_worker_does_not_run():
