@@ -11,7 +11,7 @@ from consistency.effects import ledger, tries
 from consistency.effects.store import PostgresStore
 from consistency.runs.run_saver import RunSaver
 
-ledger.GRACE = 4
+ledger.GRACE = 3
 tries.RESEND_PAUSES = (0.01,) * len(tries.RESEND_PAUSES)
 
 # By the id of each run.
