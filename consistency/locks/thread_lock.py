@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import cast
 
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
@@ -147,6 +148,7 @@ class RedisThreadLock:
             pause = min(pause * 2, LONGEST_PAUSE)
 
     async def _keep(self, held: HeldLock, block: asyncio.Timeout) -> None:
+        task = cast(asyncio.Task[None], asyncio.current_task())
         while not held.is_lost:
             await asyncio.sleep(self.ttl / 3)
             try:
@@ -156,6 +158,8 @@ class RedisThreadLock:
                 would_expire = time.monotonic() + self.ttl / 3 > held.renewed_at + self.ttl
                 if would_expire and held.is_entitled is None:
                     held.is_lost = True
+            if task.cancelling():
+                return  # The block has ended. `wait_for` in a library may swallow the cancel.
         block.reschedule(0)
 
     async def _give_back(self, held: HeldLock, thread_id: object) -> None:

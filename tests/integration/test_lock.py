@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import signal
 import sys
@@ -213,3 +214,21 @@ async def test_wrong_arguments_are_named(server, redis, thread):
     with pytest.raises(ValueError, match="timeout"):
         async with RedisThreadLock(redis).acquire(thread, float("nan")):
             pass
+
+
+async def test_renewal_ends_with_the_block_even_if_its_cancel_is_swallowed(redis, thread):
+    asking = asyncio.get_running_loop().create_future()
+
+    async def is_entitled():
+        # As `asyncio.wait_for` may in Python 3.11, and with it the Postgres pool.
+        asking.set_result(asyncio.current_task())
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        return False
+
+    async with RedisThreadLock(redis, 0.1).acquire(thread, is_entitled=is_entitled):
+        await redis.delete(lock_key(thread))
+        renewal = await asking
+
+    await asyncio.wait([renewal])
+    assert renewal.exception() is None
