@@ -1,7 +1,7 @@
 # `make up ARGS="--port 9000"` and `make test ARGS="-k locks"` pass options on.
 BIN := .venv/bin
 
-.PHONY: up test soak lint
+.PHONY: up test soak chaos lint
 
 # With `exec`, the signals that make passes on reach `interlock` and not a shell in between.
 up:
@@ -17,6 +17,11 @@ test:
 soak:
 	@scripts/setup test
 	exec $(BIN)/pytest -m soak -rP --show-capture=stdout $(ARGS)
+
+# Runs under random faults, judged by an independent checker. See docs/chaos.md.
+chaos:
+	@scripts/setup test
+	exec $(BIN)/python -m tests.chaos $(ARGS)
 
 lint:
 	@scripts/setup lint

@@ -73,8 +73,7 @@ class Places:
         # A subgraph reads its checkpoint with the config of the task that calls it.
         if ns and "langgraph_path" in config.get("metadata", {}):
             self._callers[ns] = Task.of(config)
-        # A fork names its checkpoint. Any later reading by id is only a look at the past.
-        if checkpoint and not (get_checkpoint_id(config) and ns in self._heads):
+        if checkpoint and not get_checkpoint_id(config):
             self.note_stored(config, checkpoint)
 
     def stamp(

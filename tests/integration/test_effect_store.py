@@ -85,6 +85,21 @@ async def test_fork_that_begins_with_an_edit_can_run_its_effects(tmp_path):
     assert thread.calls()[3:] == [each.name for each in fates if each.fate is Fate.AGAIN] != []
 
 
+async def test_naming_an_edit_that_is_the_head_replays_as_its_forecast_says(tmp_path):
+    thread = InProcess(tmp_path, graphs.paused)
+    await thread.invoke(ORDER)
+
+    def edit(config):
+        config["configurable"]["__pregel_checkpointer"].ledger.places.is_same_step = True
+        return graphs.paused.aupdate_state(config, {"note": "edited"})
+
+    await thread.run(edit)
+    fates = await forecast(thread.row.id, forking_from=thread.checkpoint(-1))
+    await thread.invoke(None, checkpoint_id=thread.checkpoint(-1))
+
+    assert ([each.fate for each in fates], thread.calls()) == ([Fate.REPLAYED], ["pay"])
+
+
 async def test_effect_adds_two_writes_and_a_model_call_one(tmp_path, monkeypatch):
     statements, fetch = Counter(), postgres.fetch
 
