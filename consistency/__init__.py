@@ -1,5 +1,6 @@
 """What graph authors import. Nothing here needs Django settings, so graph files load anywhere."""
 
+from consistency.approvals.policy import Policy
 from consistency.approvals.request import Decision, request_approval
 from consistency.effects.decorators import (
     idempotency_key,
@@ -18,6 +19,7 @@ __all__ = [
     "LockTimeoutError",
     "NotPerformed",
     "OutcomeUnknown",
+    "Policy",
     "RedisThreadLock",
     "idempotency_key",
     "idempotent_call",

@@ -3,6 +3,8 @@
 from langgraph._internal._constants import (
     CONFIG_KEY_CHECKPOINTER,
     CONFIG_KEY_NODE_FINISHED,
+    CONFIG_KEY_SCRATCHPAD,
+    CONFIG_KEY_SEND,
     ERROR,
     INTERRUPT,
     NULL_TASK_ID,
@@ -17,6 +19,8 @@ from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
 __all__ = [
     "CONFIG_KEY_CHECKPOINTER",
     "CONFIG_KEY_NODE_FINISHED",
+    "CONFIG_KEY_SCRATCHPAD",
+    "CONFIG_KEY_SEND",
     "ERROR",
     "INTERRUPT",
     "NULL_TASK_ID",

@@ -1,13 +1,19 @@
 """Where Django finds the models, which live with their subjects."""
 
-from consistency.approvals.models import Decision, PendingAction
+from consistency.approvals.models import Approval, ApprovalUse, Decision, PendingAction, Rule
+from consistency.audit.models import AuditDetail, AuditEntry, AuditLink
 from consistency.checkpoints.models import Blob, Checkpoint, GraphShape, PendingWrite
 from consistency.effects.models import Effect, EffectEvent, EffectUse
 from consistency.runs.models import Attempt, Graph, Run, Worker
 from consistency.threads.models import Client, RequestKey, Thread
 
 __all__ = [
+    "Approval",
+    "ApprovalUse",
     "Attempt",
+    "AuditDetail",
+    "AuditEntry",
+    "AuditLink",
     "Blob",
     "Checkpoint",
     "Client",
@@ -20,6 +26,7 @@ __all__ = [
     "PendingAction",
     "PendingWrite",
     "RequestKey",
+    "Rule",
     "Run",
     "Thread",
     "Worker",

@@ -9,6 +9,7 @@ from django.conf import settings
 from django.core.management import CommandError
 from langchain_core.runnables import RunnableConfig
 
+from consistency.approvals import tool_questions
 from consistency.checkpoints.shapes import record_shape
 from consistency.refusals import NotFound
 from consistency.runs.order import Order
@@ -17,6 +18,7 @@ from consistency.threads.rows import ThreadRow
 from consistency.threads.state import Graph
 from portal.graphs.catalog import Catalog, DeployedGraph, load_catalog
 from portal.graphs.config import ConfigError
+from portal.graphs.governance import uses_policy
 from portal.graphs.shape import describe
 
 
@@ -26,6 +28,7 @@ class Deployment:
         self.name = deployed.name
         self.options = deployed.options
         self.assistant_id = deployed.assistant_id
+        self.has_policy = uses_policy(getattr(deployed.source, "function", deployed.source))
         self._shape: int | None = None
 
     @asynccontextmanager
@@ -66,6 +69,7 @@ class Deployment:
 
 @functools.cache
 def catalog() -> Catalog:
+    tool_questions.install()
     try:
         return load_catalog(settings.INTERLOCK_CONFIG)
     except ConfigError as error:

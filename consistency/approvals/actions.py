@@ -1,14 +1,27 @@
 """Opening and closing pending actions. Whoever changes them holds their thread's row lock."""
 
+import functools
 from dataclasses import dataclass
+from typing import Any
 
+from consistency import payloads
+from consistency.approvals.governance import Rules, note_policy, summary_of
+from consistency.approvals.kind import Kind, Proposal
 from consistency.approvals.kinds import kind_of
+from consistency.approvals.listeners import Change, announce
+from consistency.approvals.policy import Policy
 from consistency.approvals.question import Question
+from consistency.audit import log
 from consistency.connections import postgres
+from consistency.values.jsonform import to_json
+
+LONGEST_SEARCH_TEXT = 500
 
 OPEN = """
-SELECT id, asked_by_id, interrupt_id, question FROM consistency_pendingaction
-WHERE thread_id = %(thread)s AND status = 'pending' ORDER BY id
+SELECT id, thread_id, asked_by_id, graph_id, interrupt_id, question, revision, edited_answer,
+    is_escalated, approvals_needed,
+    extract(epoch FROM clock_timestamp() - created_at)::float AS age
+FROM consistency_pendingaction WHERE thread_id = %(thread)s AND status = 'pending'
 """
 # Open, or decided with the answer still on its way to the graph.
 UNDELIVERED = """
@@ -22,44 +35,93 @@ JOIN consistency_pendingaction AS action ON action.id = decision.action_id
 WHERE run.thread_id = %(thread)s AND run.finished_at IS NULL
 """
 ASK = """
-INSERT INTO consistency_pendingaction (thread_id, asked_by_id, interrupt_id, kind, name, question)
-VALUES (%(thread)s, %(run)s, %(interrupt_id)s, %(kind)s, %(name)s, %(question)s)
+INSERT INTO consistency_pendingaction (thread_id, asked_by_id, graph_id, interrupt_id, kind, name,
+    question, search_text, approvals_needed, groups, expires_at, review_at)
+VALUES (%(thread)s, %(run)s, %(graph_id)s, %(interrupt_id)s, %(kind)s, %(name)s, %(question)s,
+    %(search_text)s, %(approvals_needed)s, %(groups)s::text[],
+    statement_timestamp() + make_interval(secs => %(expires_in)s),
+    statement_timestamp() + make_interval(secs => least(%(expires_in)s, %(escalates_in)s)))
+ON CONFLICT DO NOTHING RETURNING id
+"""
+SUMMARISE = """
+UPDATE consistency_pendingaction
+SET approvals_needed = %(approvals_needed)s, groups = %(groups)s::text[],
+    is_escalated = %(is_escalated)s,
+    expires_at = created_at + make_interval(secs => %(expires_in)s),
+    review_at = created_at + make_interval(secs => least(%(expires_in)s, %(escalates_in)s))
+WHERE id = %(action)s
 """
 SUPERSEDE = """
 UPDATE consistency_pendingaction SET status = 'superseded', closed_at = now()
-WHERE thread_id = %(thread)s AND status = 'pending' AND id <> ALL(%(kept)s::bigint[])
+WHERE thread_id = %(thread)s AND status = 'pending' AND id <> ALL(%(kept)s::bigint[]) RETURNING id
 """
 # Not if the run made way for another, which would then have to wait for the answer.
-ASK_AGAIN = """
-INSERT INTO consistency_pendingaction (thread_id, asked_by_id, interrupt_id, kind, name, question)
-SELECT thread_id, asked_by_id, interrupt_id, kind, name, question
-FROM consistency_decision AS decision
+UNUSED = """
+SELECT thread_id, asked_by_id, graph_id, question FROM consistency_decision AS decision
 JOIN consistency_pendingaction AS action ON action.id = decision.action_id
 WHERE decision.run_id = %(run)s AND NOT EXISTS (
     SELECT FROM consistency_run WHERE thread_id = action.thread_id AND finished_at IS NULL
         AND id > %(run)s AND multitask_strategy IN ('interrupt', 'rollback')
 )
-ON CONFLICT DO NOTHING
 """
 
 
 @dataclass(frozen=True)
 class OpenAction:
     id: int
-    asked_by: int
-    question: Question
+    thread_id: int
+    asked_by_id: int
+    graph_id: str
+    interrupt_id: str
+    payload: bytes
+    # Counts the edits that wait for further approvals. A decision names the one that it saw.
+    revision: int
+    edited_answer: bytes | None
+    is_escalated: bool
+    approvals_needed: int
+    age: float
+
+    @functools.cached_property
+    def question(self) -> Question:
+        return Question.load(self.payload)
+
+    @functools.cached_property
+    def kind(self) -> Kind:
+        return kind_of(self.question)
+
+    @property
+    def standing_answer(self) -> Any:
+        """What approving it, as it now stands, would answer."""
+        return payloads.load(self.edited_answer) if self.edited_answer else self.kind.approval()
+
+    @property
+    def proposals(self) -> list[Proposal]:
+        """What operators are shown."""
+        return self.kind.proposals_in(self.standing_answer)
+
+    def policies(self, rules: Rules, *answers: Any) -> list[Policy]:
+        answers = (self.standing_answer, *answers)
+        return rules.policies(self.kind, [p for a in answers for p in self.kind.proposals_in(a)])
+
+    async def summarise(self, policies: list[Policy]) -> dict[str, Any]:
+        summary = summary_of(policies, self.age)
+        await postgres.fetch(SUMMARISE, action=self.id, **summary)
+        return summary
+
+    async def audit(self, actor: str, event: str, **detail: Any) -> None:
+        await log.record(actor, event, f"action {self.id}", thread=self.thread_id, **detail)
 
 
-async def open_actions(thread: int) -> list[OpenAction]:
-    rows = await postgres.fetch(OPEN, thread=thread)
-    return [OpenAction(row.id, row.asked_by_id, Question.load(row.question)) for row in rows]
+async def open_actions(thread: int, only: int | None = None) -> list[OpenAction]:
+    statement = f"{OPEN} AND id = %(only)s" if only else f"{OPEN} ORDER BY id"
+    return [OpenAction(*row) for row in await postgres.fetch(statement, thread=thread, only=only)]
 
 
 async def open_interrupt_ids(thread: int) -> set[str]:
-    return {row.interrupt_id for row in await postgres.fetch(OPEN, thread=thread)}
+    return {action.interrupt_id for action in await open_actions(thread)}
 
 
-async def record_questions(thread: int, run: int, questions: list[Question]) -> None:
+async def record_questions(thread: int, run: int, graph_id: str, questions: list[Question]) -> None:
     """Make the open actions match what the graph waits for, now that `run` has finished."""
     undelivered = await postgres.fetch(UNDELIVERED, thread=thread)
     earlier = {row.interrupt_id: row for row in undelivered}
@@ -72,24 +134,41 @@ async def record_questions(thread: int, run: int, questions: list[Question]) -> 
         else:
             new.append(question)
     if len(kept) < len(undelivered):
-        await postgres.fetch(SUPERSEDE, thread=thread, kept=kept)
-    for question in new:
-        kind = kind_of(question)
-        await postgres.fetch(
-            ASK,
-            thread=thread,
-            run=run,
-            interrupt_id=question.interrupt_id,
-            kind=kind.key,
-            name=kind.name,
-            question=question.dump(),
-        )
+        await supersede(thread, "the graph", kept)
+    await _ask(thread, run, graph_id, new)
 
 
-async def supersede_all(thread: int) -> None:
-    await postgres.fetch(SUPERSEDE, thread=thread, kept=[])
+async def supersede(thread: int, by: str, kept: list[int] | None = None) -> None:
+    closed = [row.id for row in await postgres.fetch(SUPERSEDE, thread=thread, kept=kept or [])]
+    for action in closed:
+        await log.record(by, "action.superseded", f"action {action}", thread=thread)
+    await announce(Change.SUPERSEDED, closed)
 
 
 async def ask_again(run: int) -> None:
     """The run was cancelled before it used its answers, so their questions are open anew."""
-    await postgres.fetch(ASK_AGAIN, run=run)
+    for row in await postgres.fetch(UNUSED, run=run):
+        await _ask(row.thread_id, row.asked_by_id, row.graph_id, [Question.load(row.question)])
+
+
+async def _ask(thread: int, run: int, graph_id: str, questions: list[Question]) -> None:
+    if not questions:
+        return
+    rules, kinds, opened = await Rules.of(graph_id), list(map(kind_of, questions)), []
+    for kind in kinds:
+        words = [[each.description, each.args] for each in kind.proposals()]
+        opened += await postgres.fetch(
+            ASK,
+            thread=thread,
+            run=run,
+            graph_id=graph_id,
+            interrupt_id=kind.question.interrupt_id,
+            kind=kind.key,
+            name=kind.name,
+            question=kind.question.dump(),
+            search_text=to_json(words).decode()[:LONGEST_SEARCH_TEXT],
+            **summary_of(rules.policies(kind), age=0),
+        )
+    if any(kind.policy for kind in kinds):
+        await note_policy(graph_id)
+    await announce(Change.OPENED, [row.id for row in opened])

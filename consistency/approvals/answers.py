@@ -1,5 +1,6 @@
 """Checking an answer before it is used."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from jsonschema import Draft202012Validator
@@ -9,7 +10,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from referencing import Registry
 
 from consistency.refusals import Invalid
-from consistency.values.jsonform import to_json
+from consistency.values.jsonform import to_json, to_plain
 
 
 def check_schema(answer: Any, schema: dict[str, Any] | None, hint: str = "") -> None:
@@ -28,7 +29,24 @@ def check_schema(answer: Any, schema: dict[str, Any] | None, hint: str = "") -> 
         )
 
 
-def edited_args(shown: dict[str, Any], edits: dict[str, Any]) -> dict[str, Any]:
+def fits(answer: Any, schema: dict[str, Any] | None) -> bool:
+    try:
+        check_schema(answer, schema)
+    except Invalid:
+        return False
+    return True
+
+
+def edited_value(shown: Any, edits: Mapping[str, Any]) -> Any:
+    """Any value with `edits` to its fields. One that has no fields is edited as "value"."""
+    if isinstance(shown, dict):
+        return edited_args(shown, edits)
+    if isinstance(fields := to_plain(shown), dict):
+        return _as_type_of(shown, edited_args(fields, edits), "pending_action")
+    return edited_args({"value": shown}, edits)["value"]
+
+
+def edited_args(shown: dict[str, Any], edits: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments with JSON `edits` applied. Each keeps the type that the node gave it."""
     if unknown := edits.keys() - shown.keys():
         raise Invalid(f"The action has no argument {min(unknown)!r}.")

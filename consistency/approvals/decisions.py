@@ -6,8 +6,10 @@ from typing import Any
 
 from consistency import payloads
 from consistency.approvals.actions import OpenAction
-from consistency.approvals.kinds import END_TURN, kind_of
+from consistency.approvals.kind import END_TURN
+from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
+from consistency.approvals.tool_questions import addressed
 from consistency.connections import postgres
 from consistency.refusals import Conflict, Invalid
 from consistency.runs.order import Order
@@ -37,7 +39,7 @@ class Reply:
         cls, action: OpenAction, verdict: Verdict, answer: Any, by: str, comment: str = ""
     ) -> "Reply":
         if answer is not END_TURN:
-            answer = kind_of(action.question).checked(answer, by, comment)
+            answer = action.kind.checked(answer, by, comment)
         return cls(action, verdict, answer, by, comment)
 
     @property
@@ -51,13 +53,13 @@ class Reply:
             cleared = {"pending_action": None, "human_approved": False}
             order.end_turn = cleared if has_pending_action else {}
         elif question.gate:
-            update = {"human_approved": True} if has_pending_action else {}
+            update = {**(self.answer or {}), "human_approved": True} if has_pending_action else {}
             order.passes.append({**question.gate, "update": update})
         elif question.place:
             order.answers.append(
                 {
                     "interrupt_id": question.interrupt_id,
-                    "value": self.answer,
+                    "value": addressed(self.answer, question.place.get("tool_call")),
                     "place": question.place,
                 }
             )
@@ -72,6 +74,8 @@ class Reply:
             by=self.by,
             detail=payloads.dump({**answer, "comment": self.comment}),
         )
+        change = Change.EXPIRED if self.verdict == Verdict.EXPIRED else Change.DECIDED
+        await announce(change, [self.action.id])
 
 
 def replies_to(actions: list[OpenAction], resume: Any, by: str) -> list[Reply]:
@@ -88,5 +92,10 @@ def replies_to(actions: list[OpenAction], resume: Any, by: str) -> list[Reply]:
     if unknown := resume.keys() - by_id.keys():
         raise Conflict(
             f"Question {min(unknown)} is not waiting. It may have been answered already."
+        )
+    if any(by_id[key].question.is_gate and value is not None for key, value in resume.items()):
+        raise Conflict(
+            "The thread waits at a static gate, which takes no answer. "
+            "To pass it, start a run with no input and no resume."
         )
     return [Reply.checked(by_id[key], Verdict.ANSWERED, value, by) for key, value in resume.items()]

@@ -1,7 +1,7 @@
 """A question as the worker records it, and the answers that a later run carries back."""
 
 from dataclasses import dataclass
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 from consistency import payloads
 
@@ -13,6 +13,8 @@ class Place(TypedDict):
     checkpoint_id: str
     task_id: str
     answered: int
+    # Set if it was asked from inside a tool call.
+    tool_call: NotRequired[str]
 
 
 class Answer(TypedDict):

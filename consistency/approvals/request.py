@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from langgraph.types import interrupt
+from consistency.approvals.policy import Policy
+from consistency.approvals.tool_questions import interrupt
 
 REQUEST_TYPE = "approval_request"
 
@@ -23,15 +24,18 @@ class Decision:
         return self.approved
 
 
-def request_approval(action: str, args: Mapping[str, Any], *, description: str = "") -> Decision:
+def request_approval(
+    action: str, args: Mapping[str, Any], *, description: str = "", policy: Policy | None = None
+) -> Decision:
     """Pause until someone decides. The node then runs again from its start."""
     if not isinstance(action, str) or not action:
         raise TypeError("request_approval needs the action's name as its first argument.")
     if not isinstance(args, Mapping) or not all(isinstance(name, str) for name in args):
         raise TypeError("request_approval needs the arguments as a dict with string keys.")
-    answer = interrupt(
-        {"type": REQUEST_TYPE, "action": action, "args": dict(args), "description": description}
-    )
+    if policy is not None and not isinstance(policy, Policy):
+        raise TypeError("request_approval's policy must be a Policy.")
+    asked = {"type": REQUEST_TYPE, "action": action, "args": dict(args), "description": description}
+    answer = interrupt(asked | ({"policy": policy.as_data()} if policy else {}))
     if isinstance(answer, bool):
         answer = {"approved": answer}
     return Decision(

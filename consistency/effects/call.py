@@ -17,6 +17,7 @@ from consistency.effects.declaration import Declaration
 from consistency.effects.errors import EffectError, OutcomeUnknown
 from consistency.effects.keys import digest_of
 from consistency.effects.ledger import MODEL_LABEL, NODE_LABEL, Ledger, Scope
+from consistency.effects.permission import use_approval
 from consistency.effects.places import Task
 from consistency.effects.records import Happening, Intent, Kind, Record, Slot, Status
 from consistency.effects.styles import Style
@@ -67,6 +68,11 @@ class EffectCall:
             values = self.declared.values_of(self.args, self.kwargs)
             self.scope = await self.style.wait(self._open_scope())
             self.intent = self._intent(values)
+            if action := self.declared.approval:
+                effect = self.declared.identity(self.task.node_path)
+                await self.style.wait(
+                    use_approval(self.ledger.grants, action, effect, self.intent.slot, values)
+                )
             self.tries = Tries(self.declared, self.style, self.ledger, self.intent, self._invoke)
             return await (self._cached() if self.declared.kind is Kind.MODEL else self._once())
         except BaseException as error:

@@ -39,12 +39,17 @@ class Declaration:
     on_unknown: str | Callable[..., Any] = "ask"
     harmless: tuple[type[Exception], ...] = ()
     provider_memory: float = 0
+    approval: str | None = None
     # Arguments that a tool's schema hides from the model.
     injected: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
             raise TypeError(f"{self.label} is a generator, which has no one result to record.")
+        if self.approval and self.kind is Kind.NODE and self.key_fields is None:
+            raise TypeError(
+                f"{self.label}: approval needs key_fields, to compare with what was approved."
+            )
         parameters = self.signature.parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         if self.kind is Kind.CALL and not takes_any:

@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     harmless: Sequence[type[Exception]]
     provider_memory: timedelta | float
     name: str
+    approval: str | None
 
 
 DEFAULTS: Options = {
@@ -38,6 +39,7 @@ DEFAULTS: Options = {
     # An hour short of the 24 for which providers commonly keep a key.
     "provider_memory": timedelta(hours=23),
     "name": "",
+    "approval": None,
 }
 
 
@@ -55,7 +57,8 @@ def idempotent_node(key_fields: Any = None, **options: Unpack[Options]) -> Any:
     `ttl`. If a call ends without an answer, `on_unknown` decides: "ask" waits for an operator;
     "retry" resends under the same `idempotency_key()`, for up to `provider_memory`; a function,
     given the same arguments, returns the result or raises `NotPerformed`. Exceptions of the types
-    in `harmless` count as `NotPerformed`.
+    in `harmless` count as `NotPerformed`. With `approval`, the name of an action, it runs only on
+    an operator's unused approval of that action, whose arguments match the key fields.
     """
     return _decorator(Kind.NODE, key_fields, options)
 
@@ -76,7 +79,11 @@ def idempotent_tools(tools: Iterable[F], **options: Unpack[Options]) -> list[F]:
     protect = _decorator(Kind.CALL, None, options)
     # A dict describes a tool that the model's provider runs.
     return [
-        tool if isinstance(tool, dict) or _is_protected(tool) else protect(tool) for tool in tools
+        tool
+        # Protecting it again raises, where keeping it would drop the approval without a word.
+        if isinstance(tool, dict) or (_is_protected(tool) and not options.get("approval"))
+        else protect(tool)
+        for tool in tools
     ]
 
 
@@ -125,6 +132,10 @@ def _checked(key_fields: Any, given: Options) -> dict[str, Any]:
         raise ValueError('scope="global" needs key_fields, by which other threads know the effect.')
     if options["on_unknown"] not in ("ask", "retry") and not callable(options["on_unknown"]):
         raise ValueError('on_unknown must be "ask", "retry" or a function.')
+    if options["approval"] is not None and not (
+        isinstance(options["approval"], str) and options["approval"]
+    ):
+        raise TypeError("approval must be the name of an action.")
     for name in ("ttl", "provider_memory"):
         span = options[name]
         options[name] = span.total_seconds() if isinstance(span, timedelta) else float(span)

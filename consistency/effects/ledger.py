@@ -11,6 +11,7 @@ from langgraph.config import get_config
 from langgraph.runtime import ExecutionInfo, get_runtime
 
 from consistency.effects.errors import EffectError
+from consistency.effects.permission import GrantStore
 from consistency.effects.places import Places, Task
 from consistency.effects.records import EffectStore, Slot, Status, Use
 from consistency.langgraph_private import CONFIG_KEY_CHECKPOINTER
@@ -69,8 +70,11 @@ class Scope:
 class Ledger:
     """The run's checkpointer carries it to the nodes, and stops storing at its `failure`."""
 
-    def __init__(self, store: EffectStore, thread: int, check_saver: Callable[[], None]) -> None:
+    def __init__(
+        self, store: EffectStore, grants: GrantStore, thread: int, check_saver: Callable[[], None]
+    ) -> None:
         self.store = store
+        self.grants = grants
         self.thread = thread
         self.places = Places()
         self.failure: BaseException | None = None

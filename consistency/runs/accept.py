@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from consistency.approvals.actions import open_actions, supersede_all
+from consistency.approvals import guards
+from consistency.approvals.actions import OpenAction, open_actions, supersede
 from consistency.approvals.decisions import Reply, replies_to
 from consistency.approvals.models import Verdict
+from consistency.checkpoints import steps
 from consistency.connections import postgres
 from consistency.effects.unsettled import refuse_if_unsettled
 from consistency.refusals import Conflict, Forbidden, Stale
 from consistency.runs import status
 from consistency.runs.models import Priority, Stop
+from consistency.runs.order import Order
 from consistency.runs.rows import NewRun, RunRow, run_by_key
 from consistency.threads.models import ThreadStatus
 from consistency.threads.request_keys import RequestKey
@@ -33,6 +36,8 @@ class Caller:
     # How a decision names them.
     name: str
     may_answer: bool
+    # The operator to whom the key belongs, if any.
+    operator: int | None = None
 
 
 async def accept_run(
@@ -45,7 +50,9 @@ async def accept_run(
     if_match: list[str] | None = None,
     key: RequestKey | None = None,
 ) -> RunRow:
-    is_simple = resume is NO_RESUME and if_match is None and key is None
+    new.order.requesters = [caller.operator] if caller.operator else []
+    is_plain_input = new.order.input is not None and not new.goes_round_edges and not new.head
+    is_simple = is_plain_input and if_match is None and key is None
     if is_simple and (run := await status.add_run_if_alone(caller.client, thread_id, new)):
         return run
     async with postgres.transaction():
@@ -58,7 +65,16 @@ async def accept_run(
         if if_match is not None:
             await _check_unchanged(thread, if_match)
 
-        replies = await _replies(caller, thread, new, resume)
+        await guards.refuse_steering(thread, new)
+        if new.head:
+            await _check_head(thread, new.head)
+        if new.order.input is None and thread.last_run:
+            earlier_order = Order.load((await run_by_key(thread.last_run)).work_order)
+            new.order.requesters = sorted({*new.order.requesters, *earlier_order.requesters})
+
+        actions = await open_actions(thread.id)
+        replies = await _replies(caller, thread, actions, new, resume)
+        await guards.refuse_governed(thread, actions, new, replies)
         for reply in replies:
             reply.add_to(new.order)
         is_paused = thread.status == ThreadStatus.INTERRUPTED
@@ -71,9 +87,12 @@ async def accept_run(
         run = await status.add_run(thread, new, priority)
         for reply in replies:
             await reply.record(run.id)
+            await reply.action.audit(
+                caller.name, "action.answered", saw=reply.action.proposals, answer=reply.answer
+            )
         changes_state = new.order.input is not None or new.order.steers
         if changes_state and (is_paused or has_made_way or replies):
-            await supersede_all(thread.id)
+            await supersede(thread.id, caller.name)
         await status.advance(thread.id)
         if key:
             await key.record(thread.id, run.id)
@@ -98,11 +117,20 @@ async def _check_first_in_line(thread: ThreadRow) -> None:
         raise Stale("If-Match failed: runs that wait on this thread would change it first.")
 
 
-async def _replies(caller: Caller, thread: ThreadRow, new: NewRun, resume: Any) -> list[Reply]:
+async def _check_head(thread: ThreadRow, checkpoint_id: str) -> None:
+    """Naming the latest checkpoint changes nothing. LangGraph would take it for a fork."""
+    heads = await steps.newest(thread.id, "", 1)
+    is_head = bool(heads) and heads[0].record.checkpoint_id == checkpoint_id
+    if not is_head or thread.status == ThreadStatus.BUSY:
+        raise Conflict("checkpoint: a run can start only from the thread's latest checkpoint.")
+
+
+async def _replies(
+    caller: Caller, thread: ThreadRow, actions: list[OpenAction], new: NewRun, resume: Any
+) -> list[Reply]:
     continues = new.order.input is None and new.order.edit is None
     if resume is NO_RESUME and not (continues and thread.status == ThreadStatus.INTERRUPTED):
         return []
-    actions = await open_actions(thread.id)
     # Continuing at a static gate is answering it.
     gates = [action for action in actions if action.question.is_gate]
     if (resume is not NO_RESUME or gates) and not caller.may_answer:

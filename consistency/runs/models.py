@@ -33,10 +33,12 @@ class Stop(models.TextChoices):
 
 
 class Graph(models.Model):
-    """What an admin can change about a deployed graph while it runs."""
+    """What is known about a deployed graph beyond its code."""
 
     graph_id = models.TextField(primary_key=True)
     is_paused = models.BooleanField(db_default=False)
+    # It has asked a question under a `Policy`.
+    has_policy = models.BooleanField(db_default=False)
 
     def __str__(self) -> str:
         return self.graph_id

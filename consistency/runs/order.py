@@ -31,6 +31,9 @@ class Order:
     # The failed runs that this one retries. What they have done counts as done by this one.
     earlier_runs: list[str] = field(default_factory=list)
 
+    # The operators whose API keys took part in this turn, and who therefore may not approve it.
+    requesters: list[int] = field(default_factory=list)
+
     config: dict[str, Any] = field(default_factory=dict)
     context: Any = None
     interrupt_before: list[str] | str | None = None
@@ -46,6 +49,7 @@ class Order:
     def follow_up(self) -> "Order":
         """An order that carries on with the same settings."""
         return Order(
+            requesters=self.requesters,
             config=self.config,
             context=self.context,
             interrupt_before=self.interrupt_before,

@@ -32,6 +32,16 @@ class NewRun:
     metadata: dict[str, Any] = field(default_factory=dict)
     strategy: str = "enqueue"
     delay: float = 0
+    # It leaves out one of the graph's own static gates.
+    lifts_gate: bool = False
+    # The graph's code is known to use a policy.
+    has_policy: bool = False
+    # The checkpoint that the client takes to be the thread's latest.
+    head: str | None = None
+
+    @property
+    def goes_round_edges(self) -> bool:
+        return self.order.steers or self.order.edit is not None or self.lifts_gate
 
 
 async def run_by_key(run: int) -> RunRow:

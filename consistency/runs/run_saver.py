@@ -11,6 +11,7 @@ from langgraph.checkpoint.base import (
     CheckpointTuple,
 )
 
+from consistency.approvals.grants import PostgresGrants
 from consistency.approvals.pauses import PausingSaver
 from consistency.effects.ledger import Ledger
 from consistency.effects.store import PostgresStore
@@ -22,7 +23,9 @@ class RunSaver(PausingSaver):
     def __init__(self, claim: Claim, shape: int, own_runs: Collection[str]) -> None:
         super().__init__(claim.thread_id, claim.hold, shape, own_runs)
         store = PostgresStore(claim.hold, claim.client_id, claim.id)
-        self.ledger = Ledger(store, claim.thread, self.raise_if_failed)
+        self.ledger = Ledger(
+            store, PostgresGrants(claim.thread), claim.thread, self.raise_if_failed
+        )
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         found = await super().aget_tuple(config)

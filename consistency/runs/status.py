@@ -35,7 +35,7 @@ WITH slot AS (
     UPDATE consistency_thread
     SET status = 'busy', head_run = nextval('consistency_run_id_seq'), updated_at = now()
     WHERE client_id = %(client)s AND thread_id = %(thread_id)s AND status IN ('idle', 'error')
-        AND NOT is_crowded
+        AND NOT is_crowded AND graph_id IN ('', %(graph_id)s)
     RETURNING id AS thread, head_run AS run, true AS is_first
 ) {INSERT}"""
 ADD = f"""
@@ -257,7 +257,7 @@ async def _finish_locked(hold: Hold, run: RunRow, outcome: Outcome) -> Outcome:
     if outcome.is_discarded:
         await actions.ask_again(run.id)
     elif outcome.questions is not None:
-        await actions.record_questions(hold.thread, run.id, outcome.questions)
+        await actions.record_questions(hold.thread, run.id, run.graph_id, outcome.questions)
     return outcome
 
 

@@ -81,8 +81,8 @@ def _play(thread: LocalThread, input: Any, answers: list[Any]) -> bool:
     needed_operator = _complete(
         thread, lambda: None if thread.saver.storage["local"][""] else input
     )
-    while answers and (interrupts := thread.graph.get_state(thread.config).interrupts):
-        needed_operator |= _answer(thread, Command(resume={interrupts[0].id: answers.pop(0)}))
+    while answers and thread.graph.get_state(thread.config).interrupts:
+        needed_operator |= _answer(thread, thread.answering(answers.pop(0)))
     return needed_operator
 
 

@@ -12,6 +12,7 @@ from langgraph.graph import StateGraph
 from langgraph.types import Command
 
 from consistency import payloads
+from consistency.approvals.question import GatePass, Question
 from consistency.checkpoints.durable_first import DurableFirst
 from consistency.connections.loops import LoopThread
 from consistency.effects.errors import OutcomeUnknown
@@ -19,6 +20,7 @@ from consistency.effects.ledger import Ledger
 from consistency.effects.records import Status
 from consistency.effects.results import check_result
 from consistency.langgraph_private import CONFIG_KEY_CHECKPOINTER
+from consistency.testing.grants import MemoryGrants
 from consistency.testing.memory import Entry, MemorySaver, MemoryStore, Process
 from consistency.values.jsonform import to_plain
 from consistency.values.trust import trust
@@ -48,8 +50,9 @@ class LocalThread:
         self.context = context
         self.process = Process()
         self.store = MemoryStore(self.process)
+        self.grants = MemoryGrants()
         self.saver = MemorySaver(self.process)
-        self.saver.ledger = Ledger(self.store, 0, lambda: None)
+        self.saver.ledger = Ledger(self.store, self.grants, 0, lambda: None)
         own = {"thread_id": "local", CONFIG_KEY_CHECKPOINTER: self.saver}
         configurable = (config or {}).get("configurable", {}) | own
         self.config = cast(RunnableConfig, {**(config or {}), "configurable": configurable})
@@ -65,11 +68,29 @@ class LocalThread:
                 entry.status = Status.UNKNOWN if entry.status == Status.STARTED else entry.status
 
     def resume(self, answer: Any) -> Any:
-        """Answer the first waiting question. `request_approval` takes True or False."""
-        interrupts = self.graph.get_state(self.config).interrupts
-        if not interrupts:
-            raise ValueError("No question is waiting.")
-        return self.run(Command(resume={interrupts[0].id: answer}))
+        """Answer the first waiting question as an operator. `request_approval` takes a bool."""
+        return self.run(self.answering(answer))
+
+    def pass_gate(self) -> Any:
+        """Approve the static gate at which the graph has stopped, as an operator would."""
+        state = self.graph.get_state(self.config)
+        if state.interrupts or not state.next:
+            raise ValueError("The graph is not waiting at a static gate.")
+        shown = state.values.get("pending_action")
+        gate = GatePass(ns="", checkpoint_id="", task_ids=[], update={})
+        self.grants.add(
+            Question(interrupt_id="", nodes=[*state.next], value=shown, gate=gate), None
+        )
+        return self.run(None if shown is None else Command(update={"human_approved": True}))
+
+    def answering(self, answer: Any) -> Command[Any]:
+        """Record an operator's answer to the first waiting question, and return its delivery."""
+        for task in self.graph.get_state(self.config).tasks:
+            for asked in task.interrupts if task.result is None else ():
+                question = Question(interrupt_id=asked.id, nodes=[task.name], value=asked.value)
+                self.grants.add(question, answer)
+                return Command(resume={asked.id: answer})
+        raise ValueError("No question is waiting.")
 
     def settle(self, *, happened: bool, result: Any = None) -> Any:
         """Settle the first unknown outcome as an operator would, and carry on if no other is."""
@@ -111,7 +132,7 @@ class LocalThread:
 
     async def _attempt(self, input: Any) -> Any:
         self.process.attempt += 1
-        ledger = self.saver.ledger = Ledger(self.store, 0, self.process.check)
+        ledger = self.saver.ledger = Ledger(self.store, self.grants, 0, self.process.check)
         config = merge_configs(self.config, {"callbacks": [DurableFirst(self.process.settle)]})
         try:
             return await self.graph.ainvoke(input, config, context=self.context, durability="sync")

@@ -40,7 +40,7 @@ def trust(folders: Iterable[Path] = (), names: Iterable[str] = ()) -> None:
 def is_allowed(cls: type) -> bool:
     if _is_named(f"{cls.__module__}.{cls.__qualname__}"):
         return True
-    return _in_trusted_folder(getattr(sys.modules.get(cls.__module__), "__file__", None))
+    return in_trusted_folder(getattr(sys.modules.get(cls.__module__), "__file__", None))
 
 
 def may_import(module: str, qualname: str) -> bool:
@@ -52,7 +52,7 @@ def may_import(module: str, qualname: str) -> bool:
     parts = module.split(".")
     if "__main__" in parts or not all(parts):
         return False
-    return _is_named(f"{module}.{qualname}") or _in_trusted_folder(_file_of(parts))
+    return _is_named(f"{module}.{qualname}") or in_trusted_folder(_file_of(parts))
 
 
 def is_framework(cls: type) -> bool:
@@ -64,7 +64,7 @@ def _is_named(dotted: str) -> bool:
     return any(".".join(parts[:end]) in _names for end in range(1, len(parts) + 1))
 
 
-def _in_trusted_folder(file: str | None) -> bool:
+def in_trusted_folder(file: str | None) -> bool:
     if file is None or not Path(file).is_file():
         return False
     path = Path(file).resolve()

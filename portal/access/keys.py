@@ -17,7 +17,7 @@ from portal.access.models import ApiKey, Scope
 
 # Asked on every request, with no cache, so that a revoked key stops working at once.
 LOOK_UP = """
-SELECT digest, client_id, client.name, prefix, scopes
+SELECT digest, client_id, client.name, prefix, scopes, owner_id
 FROM portal_apikey JOIN consistency_client AS client ON client.id = client_id
 WHERE digest = ANY(ARRAY(SELECT json_array_elements_text(%(digests)s::json))) AND revoked_at IS NULL
 """
@@ -30,10 +30,11 @@ class Access:
     client: int
     name: str
     scopes: list[str]
+    owner: int | None
 
     @property
     def caller(self) -> Caller:
-        return Caller(self.client, self.name, may_answer=Scope.ANSWER in self.scopes)
+        return Caller(self.client, self.name, Scope.ANSWER in self.scopes, self.owner)
 
     def require(self, scope: Scope, purpose: str = "This") -> None:
         if scope not in self.scopes:
@@ -62,7 +63,9 @@ async def access_of(secret: str) -> Access | None:
 
 async def _look_up(digests: list[str]) -> list[Access | None]:
     found = {
-        row.digest: Access(row.client_id, f"{row.name} (key {row.prefix})", row.scopes)
+        row.digest: Access(
+            row.client_id, f"{row.name} (key {row.prefix})", row.scopes, row.owner_id
+        )
         for row in await postgres.fetch(LOOK_UP, digests=json.dumps(digests))
     }
     return [found.get(digest) for digest in digests]

@@ -19,6 +19,13 @@ class ApiKey(models.Model):
 
     client = models.ForeignKey("consistency.Client", models.CASCADE, related_name="keys")
     name = models.CharField(max_length=200, blank=True)
+    owner = models.ForeignKey(
+        "auth.User",
+        models.PROTECT,
+        null=True,
+        blank=True,
+        help_text="The operator who uses it, and who therefore may not approve what it asks for.",
+    )
     # The key's first characters, by which people can tell keys apart.
     prefix = models.CharField(max_length=12, editable=False)
     digest = models.CharField(max_length=64, unique=True, editable=False)

@@ -1,11 +1,14 @@
 """The approval inbox: the open actions, and the page on which one is decided."""
 
+from typing import cast
+
 from django.contrib import messages
+from django.contrib.auth.models import User
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 
-from consistency.approvals.decide import decide
+from consistency.approvals.decide import Operator, approve, reject
 from consistency.approvals.models import ActionStatus, Decision, PendingAction
 from consistency.connections.loops import run_sync
 from consistency.refusals import Invalid, Refused
@@ -56,12 +59,18 @@ def action_page(request: HttpRequest, action_id: int) -> HttpResponse:
 
 def _decide(request: HttpRequest, action: PendingAction, form: DecisionForm) -> HttpResponse:
     fields = form.cleaned_data
-    approve = fields["verdict"] == "approve"
-    by = request.user.get_username()
-    run_sync(
-        decide(
-            action.id, approve=approve, by=by, comment=fields["comment"], answer=fields["answer"]
-        )
+    is_approval = fields["verdict"] == "approve"
+    operator = operator_of(request)
+    if is_approval:
+        run_sync(approve(action.id, operator, comment=fields["comment"], answer=fields["answer"]))
+    else:
+        run_sync(reject(action.id, operator, comment=fields["comment"]))
+    messages.success(
+        request, f"{'Approved' if is_approval else 'Rejected'}: {visible(action.name)}."
     )
-    messages.success(request, f"{'Approved' if approve else 'Rejected'}: {visible(action.name)}.")
     return redirect("inbox")
+
+
+def operator_of(request: HttpRequest) -> Operator:
+    user = cast(User, request.user)
+    return Operator(user.id, user.username, set(user.groups.values_list("name", flat=True)))

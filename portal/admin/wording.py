@@ -3,17 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from consistency.approvals.kinds import (
-    END_TURN,
-    AgentInbox,
-    Gate,
-    Kind,
-    PlainQuestion,
-    Proposal,
-    kind_of,
-)
+from consistency.approvals.kind import END_TURN, Kind, Proposal
+from consistency.approvals.kinds import Gate, PlainQuestion, kind_of
 from consistency.approvals.models import PendingAction
 from consistency.approvals.question import Question
+from consistency.approvals.tool_kinds import AgentInbox
 from consistency.values.errors import UnreadableValue
 from consistency.values.jsonform import to_json
 from portal.admin.showing import table_rows

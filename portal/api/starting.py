@@ -9,7 +9,6 @@ from consistency.refusals import Invalid
 from consistency.runs.accept import NO_RESUME, accept_run
 from consistency.runs.order import Order
 from consistency.runs.rows import NewRun, RunRow
-from portal.access.keys import Access
 from portal.access.models import Scope
 from portal.api import bodies
 from portal.api.handler import ApiRequest
@@ -37,8 +36,11 @@ async def start_run(
     )
     if order.steers:
         request.access.require(Scope.STEER, "A command with update or goto")
+    lifts_gate = False
     if order.goto or order.interrupt_before or order.interrupt_after:
-        await _check_nodes(request.access, deployment, thread_id, order)
+        lifts_gate = await _check_nodes(deployment, thread_id, order)
+    if lifts_gate:
+        request.access.require(Scope.STEER, "Leaving out one of the graph's own gates")
     if body.after_seconds and bodies.if_match(request):
         raise Invalid("If-Match cannot go with after_seconds: the state may change meanwhile.")
     if body.if_not_exists == "create":
@@ -46,7 +48,16 @@ async def start_run(
     return await accept_run(
         request.access.caller,
         thread_id,
-        NewRun(deployment.name, order, body.metadata, body.multitask_strategy, body.after_seconds),
+        NewRun(
+            deployment.name,
+            order,
+            body.metadata,
+            body.multitask_strategy,
+            body.after_seconds,
+            lifts_gate=lifts_gate,
+            has_policy=deployment.has_policy,
+            head=body.checkpoint_id or body.checkpoint.checkpoint_id,
+        ),
         resume=command.resume if command.is_answer else NO_RESUME,
         may_create_thread=body.if_not_exists == "create",
         if_match=bodies.if_match(request),
@@ -54,10 +65,9 @@ async def start_run(
     )
 
 
-async def _check_nodes(
-    access: Access, deployment: Deployment, thread_id: str, order: Order
-) -> None:
-    """LangGraph ignores a misspelt node, and lets a run's gates replace the graph's own."""
+async def _check_nodes(deployment: Deployment, thread_id: str, order: Order) -> bool:
+    """Refuse a misspelt node, which LangGraph would ignore. Return whether a gate is lifted."""
+    lifts_gate = False
     async with deployment.for_reading(thread_id, order) as graph:
         targets = [each if isinstance(each, str) else each.node for each in order.goto]
         _check_known("command.goto", targets, {*graph.nodes, END})
@@ -67,8 +77,9 @@ async def _check_nodes(
         ):
             if isinstance(given, list):
                 _check_known(parameter, given, graph.nodes)
-                if not set(own).issubset(given):
-                    access.require(Scope.STEER, f"Leaving the graph's own gates out of {parameter}")
+                # A run's gates replace the graph's own.
+                lifts_gate |= not set(own).issubset(given)
+    return lifts_gate
 
 
 def _check_known(parameter: str, names: list[str], known: Collection[str]) -> None:

@@ -95,7 +95,7 @@ async def update_state(
     run = await accept_run(
         request.access.caller,
         thread_id,
-        NewRun(graph_id, order, strategy="reject"),
+        NewRun(graph_id, order, strategy="reject", has_policy=deployments()[graph_id].has_policy),
         if_match=bodies.if_match(request),
         key=bodies.request_key(request),
     )

@@ -1,4 +1,4 @@
-"""A worker process: Celery on the main thread, runs on a second, heartbeats on a third."""
+"""A worker process: Celery on the main thread, and a thread each for runs, pulse and chores."""
 
 import contextlib
 import logging
@@ -18,6 +18,7 @@ from django.conf import settings
 from consistency.connections.loops import LoopThread
 from consistency.connections.outages import Outage
 from portal.deployment import Deployment
+from portal.worker.chores import do_chores
 from portal.worker.launch import Launch
 from portal.worker.pulse import Pulse
 from portal.worker.runner import LONGEST_HALT, Runner
@@ -54,6 +55,7 @@ class WorkerProcess:
         if self.runner.only:
             self._watch_over()
         self.pulse_loop.submit(self.spares.serve())
+        LoopThread("chores").submit(do_chores())
         threading.Thread(target=self._watch_over, name="watch", daemon=True).start()
         try:
             self._consume()

@@ -1,0 +1,49 @@
+"""A rule's condition on an action's arguments, such as `amount` over 500."""
+
+import operator
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from consistency.values.jsonform import to_plain
+
+COMPARISONS = {
+    ">": operator.gt,
+    ">=": operator.ge,
+    "<": operator.lt,
+    "<=": operator.le,
+    "=": operator.eq,
+    "!=": operator.ne,
+}
+
+
+def holds(field: str, comparison: str, limit: str, args: Any) -> bool:
+    """True also if it cannot be evaluated: a missing or malformed amount must not slip through."""
+    try:
+        value = to_plain(args)
+        for step in field.split("."):
+            value = value[int(step)] if isinstance(value, list) else value[step]
+        if (number := as_number(limit)) is not None:
+            return bool(COMPARISONS[comparison](_number(value), number))
+        text = str(value).lower() if isinstance(value, bool) else value
+        # "EUR " and "eur" may well be EUR to the provider, so neither test lets them through.
+        if comparison == "=":
+            return bool(text.strip().casefold() == limit.casefold())
+        return bool(comparison != "!=" or text != limit)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return True
+
+
+def as_number(text: str) -> Decimal | None:
+    try:
+        number = Decimal(text)
+    except InvalidOperation:
+        return None
+    return number if number.is_finite() else None
+
+
+def _number(value: Any) -> Decimal:
+    # A Decimal's JSON form is a string.
+    number = as_number(str(value)) if type(value) in (int, float, str) else None
+    if number is None:
+        raise ValueError("not a number")
+    return number

@@ -1,0 +1,49 @@
+"""Expiring and escalating actions, and applying changed rules to them. Any worker does this."""
+
+import logging
+
+from consistency.approvals.decide import deliver, locked_action
+from consistency.approvals.decisions import Reply
+from consistency.approvals.governance import Rules
+from consistency.approvals.listeners import Change, announce
+from consistency.approvals.models import Verdict
+from consistency.connections import postgres
+from consistency.refusals import Refused
+from consistency.values.errors import UnreadableValue
+
+logger = logging.getLogger(__name__)
+
+EXPIRY = "expiry"
+EXPIRY_COMMENT = "No one decided in time."
+# Putting them off claims them, and brings back any that this worker then fails to deal with.
+TAKE_DUE = """
+UPDATE consistency_pendingaction SET review_at = now() + interval '10 s' WHERE id = ANY(ARRAY(
+    SELECT id FROM consistency_pendingaction WHERE status = 'pending' AND review_at <= now()
+    ORDER BY review_at LIMIT 50 FOR NO KEY UPDATE SKIP LOCKED
+)) RETURNING id
+"""
+
+
+async def review_due_actions() -> None:
+    while due := await postgres.fetch(TAKE_DUE):
+        for row in due:
+            try:
+                await _review(row.id)
+            except Refused:
+                pass  # It has just been decided, or its thread is being edited.
+            except UnreadableValue as error:
+                logger.info("Action %s cannot be reviewed: %s", row.id, error)
+
+
+async def _review(action_id: int) -> None:
+    async with locked_action(action_id) as action:
+        summary = await action.summarise(action.policies(await Rules.of(action.graph_id)))
+        if summary["expires_in"] is not None and action.age >= summary["expires_in"]:
+            await action.audit(EXPIRY, "action.expired", saw=action.proposals)
+            answer = action.kind.rejection(EXPIRY_COMMENT)
+            await deliver(Reply.checked(action, Verdict.EXPIRED, answer, EXPIRY, EXPIRY_COMMENT))
+        elif summary["is_escalated"] and not action.is_escalated:
+            await action.audit("escalation", "action.escalated", groups=summary["groups"])
+            await announce(Change.ESCALATED, [action.id])
+        else:
+            await announce(Change.UPDATED, [action.id])

@@ -1,0 +1,82 @@
+"""Which policies govern an action: its own, and those of the rules that match it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from consistency.approvals import conditions
+from consistency.approvals.kind import Kind, Proposal
+from consistency.approvals.policy import Policy
+from consistency.connections import postgres
+
+RULES = """
+SELECT * FROM consistency_rule WHERE is_active AND graph_id IN ('', %(graph_id)s) ORDER BY id
+"""
+IS_GOVERNED = """
+SELECT FROM consistency_rule WHERE is_active AND graph_id IN ('', %(graph_id)s)
+UNION ALL SELECT FROM consistency_graph WHERE graph_id = %(graph_id)s AND has_policy LIMIT 1
+"""
+NOTE_POLICY = """
+INSERT INTO consistency_graph (graph_id, has_policy) SELECT %(graph_id)s, true
+WHERE NOT EXISTS (SELECT FROM consistency_graph WHERE graph_id = %(graph_id)s AND has_policy)
+ON CONFLICT (graph_id) DO UPDATE SET has_policy = true
+"""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A graph's rules as they are now. A new rule governs what is already waiting, too."""
+
+    rows: list[Any]
+
+    @classmethod
+    async def of(cls, graph_id: str) -> "Rules":
+        return cls(await postgres.fetch(RULES, graph_id=graph_id))
+
+    def policies(self, kind: Kind, edited: Iterable[Proposal] = ()) -> list[Policy]:
+        """Each must be met. An edit can bring an action under a rule, and never out from one."""
+        proposals = [*kind.proposals(), *edited]
+        own = [kind.policy] if kind.policy else []
+        return own + [
+            Policy(
+                rule.group or None,
+                rule.approvals,
+                rule.expires_in,
+                rule.escalate_after,
+                rule.escalate_to or None,
+            )
+            for rule in self.rows
+            if any(_matches(rule, proposal, kind.question.nodes) for proposal in proposals)
+        ]
+
+
+async def is_governed(graph_id: str) -> bool:
+    """Whether the graph has a rule, or has ever asked under a policy."""
+    return bool(await postgres.fetch(IS_GOVERNED, graph_id=graph_id))
+
+
+async def note_policy(graph_id: str) -> None:
+    await postgres.fetch(NOTE_POLICY, graph_id=graph_id)
+
+
+def summary_of(policies: list[Policy], age: float) -> dict[str, Any]:
+    """The columns by which the inbox lists an action, and by which its deadlines are found."""
+    expiries = [each for policy in policies if (each := policy.seconds("expires_in"))]
+    escalations = [each for policy in policies if (each := policy.seconds("escalate_after"))]
+    groups = [policy.groups_at(age) for policy in policies]
+    is_for_anyone = None in groups
+    return {
+        "approvals_needed": max((policy.approvals for policy in policies), default=0),
+        "groups": [] if is_for_anyone else sorted({g for each in groups for g in each or ()}),
+        "expires_in": min(expiries, default=None),
+        "escalates_in": min((each for each in escalations if each > age), default=None),
+        "is_escalated": any(each <= age for each in escalations),
+    }
+
+
+def _matches(rule: Any, proposal: Proposal, nodes: list[str]) -> bool:
+    if rule.action and rule.action not in (proposal.name, *nodes):
+        return False
+    return not rule.field or conditions.holds(
+        rule.field, rule.comparison, rule.value, proposal.args
+    )

@@ -1,0 +1,58 @@
+"""The approvals that an effect declared with `approval=` may use."""
+
+from typing import Any
+
+from consistency import payloads
+from consistency.approvals.kinds import kind_of
+from consistency.approvals.question import Question
+from consistency.connections import postgres
+from consistency.effects.permission import Grant
+
+# Only an operator's verdict is 'approved'. One whose run was undone or never began is void.
+GRANTS = """
+SELECT action.id, action.question, decision.detail FROM consistency_pendingaction AS action
+JOIN consistency_decision AS decision ON decision.action_id = action.id
+JOIN consistency_run AS run ON run.id = decision.run_id
+WHERE action.thread_id = %(thread)s AND decision.verdict = 'approved'
+    AND run.attempt > 0 AND run.stop <> 'rollback'
+ORDER BY action.id DESC
+"""
+HAS_SPENT = """
+SELECT FROM consistency_approvaluse AS use
+JOIN consistency_pendingaction AS action ON action.id = action_id
+WHERE action.thread_id = %(thread)s AND use.slot = %(slot)s
+"""
+SPEND = """
+INSERT INTO consistency_approvaluse (action_id, proposal, effect, slot)
+VALUES (%(action)s, %(proposal)s, %(effect)s, %(slot)s) ON CONFLICT DO NOTHING
+"""
+
+
+class PostgresGrants:
+    """See `GrantStore`."""
+
+    def __init__(self, thread: int) -> None:
+        self.thread = thread
+
+    async def has_spent(self, slot: str) -> bool:
+        return bool(await self._fetch(HAS_SPENT, slot=slot))
+
+    async def grants(self, name: str) -> list[Grant]:
+        return [
+            Grant(row.id, number, args)
+            for row in await self._fetch(GRANTS)
+            for number, args in kind_of(Question.load(row.question)).granted(
+                name, payloads.load(row.detail)["answer"]
+            )
+        ]
+
+    async def spend(self, grant: Grant, effect: str, slot: str) -> bool:
+        await self._fetch(
+            SPEND, action=grant.action, proposal=grant.proposal, effect=effect, slot=slot
+        )
+        return await self.has_spent(slot)
+
+    async def _fetch(self, statement: str, **params: Any) -> list[Any]:
+        return await postgres.until_it_answers(
+            lambda: postgres.fetch(statement, thread=self.thread, **params)
+        )

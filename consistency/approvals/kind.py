@@ -1,0 +1,102 @@
+"""What all kinds of pause have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from consistency.approvals.answers import check_schema
+from consistency.approvals.policy import Policy
+from consistency.approvals.question import Question
+from consistency.refusals import Invalid
+
+LONGEST_NAME = 120
+# In place of an answer: end the turn, since the node has no way to be told no.
+END_TURN = object()
+
+# Changed arguments, as JSON values, by the number of their proposal.
+Edits = Mapping[int, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """One thing that approving would allow."""
+
+    name: str
+    args: Any
+    description: str = ""
+    is_editable: bool = False
+    # JSON Schema of the arguments, if the question gives one.
+    schema: dict[str, Any] | None = None
+    # In a batch: whether this call can be refused on its own, and whether it has been.
+    is_refusable: bool = False
+    is_refused: bool = False
+
+
+class Kind(ABC):
+    key: str
+
+    def __init__(self, question: Question) -> None:
+        self.question = question
+        self.value = question.value
+
+    @abstractmethod
+    def matches(self) -> bool: ...
+
+    @abstractmethod
+    def proposals(self) -> list[Proposal]: ...
+
+    @abstractmethod
+    def approval(self) -> Any: ...
+
+    @abstractmethod
+    def rejection(self, comment: str) -> Any: ...
+
+    @property
+    def policy(self) -> Policy | None:
+        return None
+
+    def checked(self, answer: Any, by: str, comment: str) -> Any:
+        """The answer as the node will get it. LangGraph would store a bad one for good."""
+        check_schema(answer, self.question.response_schema)
+        return answer
+
+    def proposals_in(self, answer: Any) -> list[Proposal]:
+        """The proposals with the changes that a valid answer makes to them."""
+        return self.proposals()
+
+    def edited(self, answer: Any, edits: Edits, refused: Collection[int], comment: str) -> Any:
+        """An approving answer with further changes."""
+        proposals = self.proposals_in(answer)
+        if not all(0 <= n < len(proposals) and proposals[n].is_editable for n in edits):
+            raise Invalid("These arguments cannot be edited.")
+        if not all(0 <= n < len(proposals) and proposals[n].is_refusable for n in refused):
+            raise Invalid("This call cannot be refused on its own.")
+        return self._edited(answer, edits, refused, comment)
+
+    def _edited(self, answer: Any, edits: Edits, refused: Collection[int], comment: str) -> Any:
+        return answer
+
+    def granted(self, name: str, answer: Any) -> list[tuple[int, Any]]:
+        """The number and arguments of each proposal of this name that an approval allows."""
+        return [
+            (number, proposal.args)
+            for number, proposal in enumerate(self.proposals_in(answer))
+            if proposal.name == name and not proposal.is_refused
+        ]
+
+    @property
+    def name(self) -> str:
+        name = ", ".join(proposal.name for proposal in self.proposals())
+        # A text column cannot hold NUL.
+        return name.replace("\0", "\N{SYMBOL FOR NULL}").strip()[:LONGEST_NAME] or "question"
+
+
+def has(value: Any, **types: type) -> bool:
+    return isinstance(value, dict) and all(
+        isinstance(value.get(key), kind) for key, kind in types.items()
+    )
+
+
+def description_in(source: dict[str, Any]) -> str:
+    return str(source.get("description") or "")

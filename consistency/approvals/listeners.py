@@ -1,0 +1,23 @@
+"""Telling the rest of the product what happens to actions."""
+
+from collections.abc import Awaitable, Callable
+from enum import StrEnum
+
+
+class Change(StrEnum):
+    OPENED = "opened"
+    # Claimed, released, edited, brought under a rule, or approved by one of several.
+    UPDATED = "updated"
+    ESCALATED = "escalated"
+    DECIDED = "decided"
+    EXPIRED = "expired"
+    SUPERSEDED = "superseded"
+
+
+# Each is called inside the change's transaction, with the ids of the actions.
+listeners: list[Callable[[Change, list[int]], Awaitable[None]]] = []
+
+
+async def announce(change: Change, actions: list[int]) -> None:
+    for listener in listeners if actions else ():
+        await listener(change, actions)

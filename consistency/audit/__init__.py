@@ -1,0 +1,1 @@
+"""An append-only, hash-chained record of decisions and of what operators did."""

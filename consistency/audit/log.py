@@ -1,0 +1,62 @@
+"""Writing to the audit log, in the transaction of the change that is recorded."""
+
+import hashlib
+import json
+import secrets
+from typing import Any
+
+from django.db import connection
+
+from consistency import payloads
+from consistency.connections import postgres
+from consistency.values.jsonform import to_json
+
+RECORD = """
+WITH entry AS (
+    INSERT INTO consistency_auditentry (actor, event, subject, client, thread_id,
+        detail_digest, digest)
+    VALUES (%(actor)s, %(event)s, %(subject)s, %(client)s, %(thread_id)s,
+        %(detail_digest)s, %(digest)s)
+    RETURNING id
+)
+INSERT INTO consistency_auditdetail (entry_id, salt, data) SELECT id, %(salt)s, %(data)s FROM entry
+"""
+NAMES = """
+SELECT client.name AS client, thread_id FROM consistency_thread AS thread
+JOIN consistency_client AS client ON client.id = client_id WHERE thread.id = %(thread)s
+"""
+
+
+async def record(
+    actor: str, event: str, subject: str, *, thread: int | None = None, **detail: Any
+) -> None:
+    names = await postgres.fetch_one(NAMES, thread=thread) if thread else ("", "")
+    await postgres.fetch(RECORD, **_columns([actor, event, subject, *names], detail))
+
+
+def record_with_orm(actor: str, event: str, subject: str, **detail: Any) -> None:
+    """For a change made through the ORM: call it inside that change's `atomic` block."""
+    with connection.cursor() as cursor:
+        cursor.execute(RECORD, _columns([actor, event, subject, "", ""], detail))
+
+
+def detail_digest(salt: bytes, detail_json: bytes) -> bytes:
+    return hashlib.sha256(salt + detail_json).digest()
+
+
+def entry_digest(fields: list[str], of_detail: bytes) -> bytes:
+    """`fields` are the actor, event, subject, client and thread id."""
+    return hashlib.sha256(json.dumps(fields).encode() + of_detail).digest()
+
+
+def _columns(fields: list[str], detail: dict[str, Any]) -> dict[str, Any]:
+    # As JSON, so that it can be read without the graph's classes, however long after.
+    salt, detail_json = secrets.token_bytes(16), to_json(detail)
+    of_detail = detail_digest(salt, detail_json)
+    return {
+        **dict(zip(("actor", "event", "subject", "client", "thread_id"), fields, strict=True)),
+        "salt": salt,
+        "data": payloads.dump(detail_json),
+        "detail_digest": of_detail,
+        "digest": entry_digest(fields, of_detail),
+    }

@@ -1,0 +1,62 @@
+"""`approval=`: an effect that checks for its approval itself, however the graph reached it."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from consistency.effects.errors import EffectError
+from consistency.effects.keys import digest_of
+from consistency.effects.records import Slot
+from consistency.values.codec import encode
+
+
+class Grant(NamedTuple):
+    """One thing that an operator approved in this thread."""
+
+    action: int
+    proposal: int
+    args: Any
+
+
+class GrantStore(Protocol):
+    async def has_spent(self, slot: str) -> bool:
+        """Whether this very call used an approval, on an earlier try."""
+
+    async def grants(self, name: str) -> list[Grant]:
+        """Newest first."""
+
+    async def spend(self, grant: Grant, effect: str, slot: str) -> bool:
+        """False if another call of that effect has used it."""
+
+
+async def use_approval(
+    store: GrantStore, name: str, effect: str, slot: Slot, values: Mapping[str, Any]
+) -> None:
+    """Each effect may use an approval once, so booking and charging can share one."""
+    call = hashlib.sha256(encode([effect, *slot])).hexdigest()
+    if await store.has_spent(call):
+        return
+    grants = await store.grants(name)
+    matching = [grant for grant in grants if not _differences(grant, values)]
+    for grant in matching:
+        if await store.spend(grant, effect, call):
+            return
+    if matching:
+        cause = "it has already been used"
+    elif grants:
+        cause = f"what was approved differs in {', '.join(_differences(grants[0], values))}"
+    else:
+        cause = "this thread has none"
+    raise EffectError(
+        f"Nothing was sent: this needs an operator's approval of {name!r}, and {cause}."
+    )
+
+
+def _differences(grant: Grant, values: Mapping[str, Any]) -> list[str]:
+    approved = grant.args if isinstance(grant.args, Mapping) else {}
+    return [
+        name
+        for name, value in values.items()
+        if name not in approved
+        or digest_of({name: approved[name]}, name) != digest_of({name: value}, name)
+    ]

@@ -1,0 +1,88 @@
+"""Whether a graph's code uses a policy, so that it is protected before it has ever asked.
+
+This follows the names that each node's functions mention. It can miss a policy that is reached in
+some other way; the graph then counts as governed from its first such question on.
+"""
+
+import functools
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from langchain_core.runnables import Runnable
+from langgraph.pregel import Pregel
+
+from consistency import Policy
+from consistency.values.trust import in_trusted_folder
+
+MOST_OBJECTS = 20_000
+
+
+def uses_policy(graph_or_factory: Any) -> bool:
+    seen: dict[int, Any] = {}
+    unvisited = [graph_or_factory]
+    while unvisited and len(seen) < MOST_OBJECTS:
+        item = unvisited.pop()
+        if id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if item is Policy or isinstance(item, Policy):
+            return True
+        if isinstance(item, FunctionType) and getattr(
+            vars(item).get("declaration"), "approval", None
+        ):
+            return True
+        unvisited += _reached_from(item)
+    return False
+
+
+def _reached_from(item: Any) -> list[Any]:
+    if isinstance(item, Pregel):
+        return [node.bound for node in item.nodes.values()]
+    if isinstance(item, FunctionType):
+        return list(_mentioned_by(item))
+    if isinstance(item, MethodType):
+        return [item.__func__, item.__self__]
+    if isinstance(item, functools.partial):
+        return [item.func, item.args, item.keywords]
+    if type(item) in (dict, list, tuple):
+        return list(item.values() if isinstance(item, dict) else item)[:200]
+    if isinstance(item, ModuleType | str | int | float | None):
+        return []
+    kind = item if isinstance(item, type) else type(item)
+    methods = [
+        each for each in vars(kind).values() if isinstance(each, FunctionType) and _is_own(each)
+    ]
+    # A library's object matters only if it wraps code, as a tool or a task does.
+    wraps_code = isinstance(item, Runnable) or (callable(item) and item is not kind)
+    return methods + (list(getattr(item, "__dict__", {}).values()) if methods or wraps_code else [])
+
+
+def _mentioned_by(function: FunctionType) -> Iterator[Any]:
+    yield vars(function).get("__wrapped__")
+    if not _is_own(function):
+        return
+    yield from (function.__defaults__, function.__kwdefaults__)
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:
+            continue  # Not assigned yet.
+    names = set(_names_in(function.__code__))
+    if "Policy" in names and "Policy" not in function.__globals__:
+        yield Policy  # Imported inside the function, or written `consistency.Policy`.
+    for value in (function.__globals__.get(name) for name in names):
+        yield value
+        if isinstance(value, ModuleType):
+            yield from (vars(value).get(name) for name in names)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _is_own(function: FunctionType) -> bool:
+    return in_trusted_folder(function.__code__.co_filename)

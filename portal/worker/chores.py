@@ -1,0 +1,34 @@
+"""Upkeep that any worker may do. Each chore claims its rows, so that workers share the work."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from consistency.approvals.deadlines import review_due_actions
+from consistency.connections import postgres
+from consistency.connections.outages import Outage
+
+logger = logging.getLogger(__name__)
+
+INTERVAL = 1.0
+CHORES: dict[str, Callable[[], Awaitable[None]]] = {
+    "Reviewing actions": review_due_actions,
+}
+
+
+async def do_chores() -> None:
+    await asyncio.gather(*(_repeat(name, chore) for name, chore in CHORES.items()))
+
+
+async def _repeat(name: str, chore: Callable[[], Awaitable[None]]) -> None:
+    outage = Outage(logger, name)
+    while True:
+        await asyncio.sleep(INTERVAL)
+        try:
+            await chore()
+        except postgres.DatabaseDown:
+            pass
+        except Exception as error:
+            outage.report(error)
+        else:
+            outage.end()
