@@ -11,7 +11,7 @@ up:
 test:
 	@scripts/setup test
 	@$(MAKE) --no-print-directory lint
-	exec $(BIN)/pytest $(ARGS)
+	exec $(BIN)/pytest -n 2 $(ARGS)
 
 # The fault tests that wait out the default lease and drain period. They print what they measure.
 soak:

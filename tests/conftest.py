@@ -10,6 +10,15 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the marks.
+def pytest_collection_modifyitems(items):
+    """Keep tests that share a cluster in one process: a folder with fixtures, else a module."""
+    for item in items:
+        folder = item.path.parent
+        group = folder if (folder / "conftest.py").exists() else item.path
+        item.add_marker(pytest.mark.xdist_group(group.stem))
+
+
 @pytest.fixture(scope="session")
 def servers(tmp_path_factory):
     """Shared by many tests. One that stops or freezes a server starts `Servers` of its own."""
