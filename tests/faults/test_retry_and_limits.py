@@ -2,7 +2,7 @@ import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.faults.rig import ALL_STEPS, Rig, Run, beats, in_parallel
+from tests.faults.rig import ALL_STEPS, Rig, Run, beats, frozen, in_parallel
 from tests.support.waiting import wait_for
 
 PAUSE = """
@@ -112,13 +112,20 @@ def test_a_paused_graph_starts_nothing_and_the_wait_is_no_part_of_the_timeout(ri
 
 
 def test_a_concurrency_limit_holds_across_workers(rig):
-    runs = in_parallel(lambda _: rig.start("limited", "sleep", seconds=0.1), range(45))
+    held = [rig.start("limited", "hold")]
+    # Its worker keeps one place and can take no more, so the other worker must count that one.
+    with frozen(held[0].entered().pid):
+        held += [rig.start("limited", "hold") for _ in range(3)]
+        assert held[1].entered().pid == held[2].entered().pid != held[0].entered().pid
+        beats(rig, 2)
+        assert held[3].status() == "pending"
+    runs = in_parallel(lambda _: rig.start("limited", "sleep", seconds=0.1), range(30))
+    runs += [run.release() for run in held]
     for run in runs:
         run.assert_ran_once()
 
     spans = [(run.entered(node="first").at, run.entered(node="last").at) for run in runs]
     assert max(sum(start <= at < end for start, end in spans) for at, _ in spans) == 3
-    assert len({run.entered().pid for run in runs}) == 2
 
 
 def test_a_claim_is_kept_when_a_later_one_in_the_same_pass_fails(rig):
