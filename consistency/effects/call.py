@@ -136,7 +136,7 @@ class EffectCall:
         is_state = self.declared.kind is not Kind.CALL
         # An untracked field may be a secret that its author keeps out of the database.
         hidden = self.ledger.places.unstored_fields(self.task) if is_state else ()
-        return {name: _shortened(value) for name, value in values.items() if name not in hidden}
+        return {name: shortened(value) for name, value in values.items() if name not in hidden}
 
     async def _cached(self) -> Any:
         """Repeating a model call only costs money, so it needs no intent."""
@@ -249,7 +249,7 @@ def _hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _shortened(value: Any) -> Any:
+def shortened(value: Any) -> Any:
     data = encode(value)
     return (
         value if len(data) <= LARGEST_SHOWN_FIELD else f"({len(data):,} bytes, {_hash(data)[:16]})"

@@ -133,10 +133,12 @@ class Execution:
         if self.claim.is_at_rest:
             return new_input
         snapshot = await self.state.current()
+        thread = self.claim.thread
+        repaired = await with_open_calls_answered(self.graph, thread, snapshot.values, new_input)
         if len(snapshot.next) < len(snapshot.tasks):
             # LangGraph would discard what the finished tasks of the unfinished step wrote.
             await self._update(None, END)
-        return with_open_calls_answered(self.graph, snapshot.values, new_input)
+        return repaired
 
     async def _edit(self, edit: Edit, *, is_applied: bool) -> Outcome:
         waiting = [action.question for action in await open_actions(self.claim.thread)]

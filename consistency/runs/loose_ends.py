@@ -6,15 +6,17 @@ Model providers refuse a conversation in which a call has no result, which would
 from collections.abc import Mapping
 from typing import Any
 
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langgraph.channels import LastValue
 
+from consistency.effects.finished_calls import recorded_answers
 from consistency.threads.state import Graph
 
 NO_RESULT = "This call has no result: its turn ended before the call was known to have finished."
 
 
-def with_open_calls_answered(graph: Graph, values: Any, new_input: Any) -> Any:
+async def with_open_calls_answered(graph: Graph, thread: int, values: Any, new_input: Any) -> Any:
+    """Call it while the step that left the calls open is still the thread's last."""
     if not isinstance(values, Mapping) or not isinstance(new_input, Mapping):
         return new_input
     repaired = dict(new_input)
@@ -24,21 +26,29 @@ def with_open_calls_answered(graph: Graph, values: Any, new_input: Any) -> Any:
             continue
         given = new_input.get(field, [])
         given = given if isinstance(given, list) else [given]
-        if results := _missing_results(messages, given):
+        calls, answered = _last_calls(messages)
+        answered |= {each.get("tool_call_id") for each in given if isinstance(each, Mapping)}
+        if any(call["id"] not in answered for call in calls):
+            recorded = await recorded_answers(thread, calls, answered)
+            results = [_result(call, recorded) for call in calls if call["id"] not in answered]
             repaired[field] = [*results, *given]
     return repaired
 
 
-def _missing_results(messages: list[Any], given: list[Any]) -> list[ToolMessage]:
-    answered = {each.get("tool_call_id") for each in given if isinstance(each, Mapping)}
+def _last_calls(messages: list[Any]) -> tuple[list[ToolCall], set[Any]]:
+    """The calls with which a conversation ends, and the ids of those that have a result."""
+    answered: set[Any] = set()
     for message in reversed(messages):
-        if isinstance(message, ToolMessage):
-            answered.add(message.tool_call_id)
-            continue
-        calls = message.tool_calls if isinstance(message, AIMessage) else []
-        return [
-            ToolMessage(NO_RESULT, tool_call_id=call["id"], name=call["name"], status="error")
-            for call in calls
-            if call["id"] not in answered
-        ]
-    return []
+        if not isinstance(message, ToolMessage):
+            return message.tool_calls if isinstance(message, AIMessage) else [], answered
+        answered.add(message.tool_call_id)
+    return [], answered
+
+
+def _result(call: ToolCall, recorded: Mapping[Any, str]) -> ToolMessage:
+    return ToolMessage(
+        recorded.get(call["id"], NO_RESULT),
+        tool_call_id=call["id"],
+        name=call["name"],
+        status="success" if call["id"] in recorded else "error",
+    )

@@ -2,6 +2,8 @@
 
 import pytest
 
+from consistency.effects.finished_calls import TOOK_EFFECT
+from consistency.runs.loose_ends import NO_RESULT
 from tests.effects.threads import OnWorker, wish
 from tests.faults.rig import frozen
 from tests.support.browser import text_of
@@ -107,6 +109,20 @@ def test_cancel_hang_up_and_timeout_let_an_effect_finish(rig):
     assert [thread.ending() for thread in cancelled] == ["interrupted"] * 6
     assert all(thread.ending().startswith("RunTimeout") for thread in timed_out)
     assert_next_turn_sees_the_result(cancelled + timed_out)
+
+
+def test_next_turn_hears_of_the_calls_that_finished_in_a_tool_node_that_was_cut_short(rig):
+    thread = OnWorker(rig, "tool_node").start(wish("plain endless awaited plain commanding"))
+    wait_for(lambda: thread.statuses() == ["done"] * 4)
+    thread.last.cancel()
+
+    assert thread.run(wish(" ")) == "success"
+
+    first, endless, awaited, second, commanding = thread.log()
+    results = {f"{call}-{number}" for number, call in enumerate(thread.calls(), 1)}
+    assert {first, awaited, second} < results and first != second
+    assert awaited.startswith("awaited")
+    assert (endless, commanding) == (NO_RESULT, TOOK_EFFECT)
 
 
 def test_effect_that_outlasts_its_grace_is_unknown_and_its_run_stays_cancelled(rig):

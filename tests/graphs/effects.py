@@ -314,6 +314,12 @@ def commanding(amount: int, call_id: Annotated[str, InjectedToolCallId]):
     return Command(update={"messages": [message]})
 
 
+@tool
+async def endless(amount: int):
+    """No effect, and no end."""
+    await asyncio.Event().wait()
+
+
 class Subclassed(BaseTool):
     name: str = "subclassed"
     description: str = "Pay."
@@ -340,7 +346,7 @@ reviewed_agent = create_agent(
 tool_node = (
     StateGraph(MessagesState)
     .add_node("model", lambda state: {"messages": [Payer().invoke(state["messages"])]})
-    .add_node("tools", ToolNode(TOOLS, handle_tool_errors=True))
+    .add_node("tools", ToolNode([*TOOLS, endless], handle_tool_errors=True))
     .add_edge(START, "model")
     .add_conditional_edges("model", tools_condition)
     .add_edge("tools", "model")
