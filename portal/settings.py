@@ -1,6 +1,5 @@
 """Django settings, read from `INTERLOCK_*`, `DATABASE_URL` and `REDIS_URL`."""
 
-import json
 import secrets
 from pathlib import Path
 from typing import Any
@@ -10,24 +9,34 @@ import environ
 
 from portal.admin.look import UNFOLD as UNFOLD
 from portal.bundled import TEMPLATES as TEMPLATE_FOLDER
+from portal.stack.data_dir import DataDir
+from portal.stack.errors import StackError
 
 django_stubs_ext.monkeypatch()
 env = environ.Env()
 
 # Commands run beside `interlock up` find its private servers.
-_up_file = Path(env.str("INTERLOCK_DATA_DIR", ".interlock")) / "up.json"
-_is_beside_up = "DATABASE_URL" not in env and _up_file.exists()
-_up = json.loads(_up_file.read_bytes()) if _is_beside_up else {}
+_up: dict[str, Any] = {}
+UP_FILE_PROBLEM = ""
+if "DATABASE_URL" not in env:
+    try:
+        _up = DataDir(Path(env.str("INTERLOCK_DATA_DIR", "") or ".interlock")).read("up.json")
+    except (StackError, OSError) as error:
+        # Only the commands that need the servers report it. `up` itself replaces the file.
+        UP_FILE_PROBLEM = str(error)
 
 DATABASE_URL = env.str("DATABASE_URL", _up.get("database_url", ""))
 REDIS_URL = env.str("REDIS_URL", _up.get("redis_url", ""))
-INTERLOCK_CONFIG = env("INTERLOCK_CONFIG", cast=Path, default=None)
+_config = env.str("INTERLOCK_CONFIG", _up.get("config", ""))
+INTERLOCK_CONFIG = Path(_config) if _config else None
 # Runs that one worker process has in flight at once.
 INTERLOCK_CONCURRENCY = env.int("INTERLOCK_CONCURRENCY", 256)
 # How long a worker that is shutting down waits for its runs to reach a step boundary.
 INTERLOCK_DRAIN_SECONDS = env.float("INTERLOCK_DRAIN_SECONDS", 15)
 # How long a worker that is connected but silent keeps its runs. The same for every worker.
 INTERLOCK_LEASE_SECONDS = env.float("INTERLOCK_LEASE_SECONDS", 20)
+# How long the API and workers wait for a statement or transaction before they drop its connection.
+INTERLOCK_STATEMENT_SECONDS = env.float("INTERLOCK_STATEMENT_SECONDS", 30)
 
 # Only the web process signs anything, and it refuses to start with a key made up here.
 HAS_SECRET_KEY = bool(env.str("INTERLOCK_SECRET_KEY", ""))

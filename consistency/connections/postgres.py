@@ -9,10 +9,12 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import psycopg
+from django.conf import settings
 from django.db import connections
 from psycopg.rows import namedtuple_row
 from psycopg_pool import AsyncConnectionPool
 
+from consistency.connections.deadline import Deadline
 from consistency.connections.loops import per_loop
 from consistency.connections.outages import Outage
 
@@ -119,7 +121,8 @@ async def _borrow() -> AsyncIterator[Connection]:
             await connections.putconn(connection)
             connection = await connections.getconn()
         try:
-            yield connection
+            with Deadline(connection, settings.INTERLOCK_STATEMENT_SECONDS):
+                yield connection
         finally:
             await connections.putconn(connection)
     except psycopg.Error as error:
@@ -139,12 +142,13 @@ def _was_hung_up_on(connection: Connection) -> bool:
 
 
 async def _configure(connection: Connection) -> None:
-    cursor = await connection.execute("SELECT pg_backend_pid() AS pid", prepare=False)
-    row: Any = await cursor.fetchone()
-    # A pooler such as PgBouncer announces a made-up process id, and keeps no session state.
-    if row.pid == connection.info.backend_pid:
-        await connection.execute(TUNING, prepare=False)
-        connection.prepare_threshold = 1
+    with Deadline(connection, settings.INTERLOCK_STATEMENT_SECONDS):
+        cursor = await connection.execute("SELECT pg_backend_pid() AS pid", prepare=False)
+        row: Any = await cursor.fetchone()
+        # A pooler such as PgBouncer announces a made-up process id, and keeps no session state.
+        if row.pid == connection.info.backend_pid:
+            await connection.execute(TUNING, prepare=False)
+            connection.prepare_threshold = 1
 
 
 @per_loop

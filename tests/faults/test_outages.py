@@ -169,6 +169,23 @@ def test_a_postgres_frozen_for_longer_than_the_lease_gives_503_and_unseats_no_ru
     run.release().assert_ran_once()
 
 
+def test_runs_and_the_api_recover_after_traffic_to_postgres_was_silently_dropped(servers, tmp_path):
+    rig = Rig(servers, tmp_path, env={"INTERLOCK_STATEMENT_SECONDS": "1"})
+    with Proxy(rig.database_url) as proxy:
+        rig.env["DATABASE_URL"] = proxy.url
+        with rig:
+            run = rig.start("steps", "hold")
+            run.entered()
+
+            proxy.is_dropping = True
+            run.release()
+            assert rig.http.get(run.path).status_code == 503
+            proxy.is_dropping = False
+
+            wait_for(lambda: rig.problems() == {}, 60)
+            run.assert_ran_once()
+
+
 def test_cutting_sessions_under_load_loses_and_doubles_nothing(rig):
     threads, cuts = [rig.new_thread() for _ in range(4)], []
 
