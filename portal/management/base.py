@@ -17,6 +17,8 @@ class ServerCommand(BaseCommand):
     requires_system_checks = []
 
     def execute(self, *args: Any, **options: Any) -> Any:
+        if settings.UP_FILE_PROBLEM:
+            raise CommandError(f"Cannot find the servers of `up`: {settings.UP_FILE_PROBLEM}")
         for name in ("DATABASE_URL", "REDIS_URL"):
             if not getattr(settings, name):
                 raise CommandError(

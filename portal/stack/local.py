@@ -154,7 +154,11 @@ class LocalStack:
             "database_url": self.environment["DATABASE_URL"],
             "redis_url": self.environment["REDIS_URL"],
         }
-        self.data.write("up.json", details | ({"sandbox_url": sandbox_url} if sandbox_url else {}))
+        if sandbox_url:
+            details["sandbox_url"] = sandbox_url
+        if config := self.environment.get("INTERLOCK_CONFIG"):
+            details["config"] = str(Path(config).absolute())
+        self.data.write("up.json", details)
 
 
 def _check_redis(url: str) -> None:

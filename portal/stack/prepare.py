@@ -22,7 +22,7 @@ def prepare(supervisor: Supervisor, environment: Mapping[str, str], secrets: Sec
     """Checks the graphs, applies migrations, and makes sure of the operator and the key."""
     child = Child("prepare", interlock("prepare"), environment)
     login = {"api_key": secrets.api_key, "username": secrets.username, "password": secrets.password}
-    # Nameless files rather than pipes, which a graph that prints a lot would fill.
+    # Nameless files rather than pipes, so that neither process waits for the other to read.
     with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout:
         stdin.write(json.dumps(login).encode())
         stdin.seek(0)
@@ -34,13 +34,10 @@ def prepare(supervisor: Supervisor, environment: Mapping[str, str], secrets: Sec
         finally:
             stop_together([child], grace=2)
         stdout.seek(0)
-        printed = stdout.read().decode(errors="replace")
+        printed = stdout.read()
 
     if exit_code == 1:
         raise SystemExit(1)  # It has said why.
-    # Graph files may print too, before or after the report.
-    start = printed.rfind('{"graphs":')
-    if exit_code != 0 or start < 0:
+    if exit_code != 0 or not printed:
         raise StackError(f"The process that loads the graphs ended early, with status {exit_code}.")
-    report, _ = json.JSONDecoder().raw_decode(printed, start)
-    return Prepared(report["graphs"], report["bundled"])
+    return Prepared(**json.loads(printed))

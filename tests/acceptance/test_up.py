@@ -27,10 +27,12 @@ from portal.stack.redis import PrivateRedis
 REPOSITORY = Path(__file__).parents[2]
 UP = [sys.executable, "-P", "-m", "portal", "up"]
 GRAPH = """
+import atexit, os
 from typing import TypedDict
 from langgraph.graph import StateGraph
 
 print("A graph file may print", end="")
+atexit.register(os.write, 1, b'{"graphs": "also as it ends"')
 
 class State(TypedDict, total=False):
     said: str
@@ -126,6 +128,12 @@ class Up:
 
 def working_in(folder):
     return processes.find(lambda process: Path(process.cwd()).is_relative_to(folder.resolve()))
+
+
+def beside(folder, *arguments):
+    """Run another command on the same data folder."""
+    env = {"INTERLOCK_DATA_DIR": str(folder / "data")}
+    return subprocess.run([*UP[:-1], *arguments], env=env, capture_output=True, text=True)
 
 
 def write_config(folder, source=GRAPH):
@@ -228,6 +236,7 @@ def test_own_config_and_servers_are_used(tmp_path_factory):
         assert up.try_the_printed_request() == {"said": "hello"}
         assert len(up.children("portal worker")) == 2
         assert not up.children("postgres|redis-server")
+        assert beside(folder, "graphs", "list").stdout.startswith("greeter\t")
         assert up.stop(signal.SIGHUP) == 0
         assert redis.running
         with psycopg.connect(postgres.url) as connection:
@@ -271,6 +280,23 @@ def test_ctrl_c_during_start_up_leaves_nothing(tmp_path, step):
         up.wait_for(lambda: up.children(step))
         assert up.stop(signal.SIGINT) == 0
         assert "Interlock is ready" not in up.output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the process's memory map.")
+def test_ctrl_c_while_up_is_still_importing_is_quiet(tmp_path):
+    with Up(tmp_path) as up:
+        maps = Path(f"/proc/{up.process.pid}/maps")
+        up.wait_for(lambda: "psycopg" in maps.read_text())
+        assert up.stop(signal.SIGINT) in (-signal.SIGINT, 0)
+
+
+def test_damaged_up_json_is_named_by_other_commands_and_does_not_stop_up(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "up.json").write_text("{")
+    [message] = beside(tmp_path, "keys", "list").stderr.splitlines()
+    assert "up.json is damaged" in message
+    with Up(tmp_path) as up:
+        up.wait_for(lambda: not up.up_json.exists())
 
 
 def test_broken_graph_file_is_named(tmp_path):

@@ -1,5 +1,5 @@
-import contextlib
 import json
+import os
 import sys
 from typing import Any
 
@@ -18,8 +18,11 @@ class Command(ServerCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         secrets = json.load(sys.stdin)
-        with contextlib.redirect_stdout(sys.stderr):  # A graph file may print.
-            graphs = catalog()
+        # Standard output is for the report alone. A graph file, a thread of its or a program
+        # that it starts may print at any time.
+        report = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+        graphs = catalog()
         call_command("migrate", verbosity=0, skip_checks=True)
 
         # Existing ones are left alone: a changed password or a revoked key stays that way.
@@ -29,4 +32,5 @@ class Command(ServerCommand):
             client, _ = Client.objects.get_or_create(name="default")
             key = ApiKey(client=client, name="interlock up", scopes=Scope.values)
             issue_key(key, secrets["api_key"])
-        self.stdout.write(json.dumps({"graphs": list(graphs.graphs), "bundled": graphs.bundled}))
+        with report:
+            json.dump({"graphs": list(graphs.graphs), "bundled": graphs.bundled}, report)
