@@ -9,7 +9,7 @@ from django.conf import settings
 from django.core.management import CommandError
 from langchain_core.runnables import RunnableConfig
 
-from consistency.approvals import tool_questions
+from consistency.approvals import addressing
 from consistency.checkpoints.shapes import record_shape
 from consistency.refusals import NotFound
 from consistency.runs.order import Order
@@ -69,7 +69,7 @@ class Deployment:
 
 @functools.cache
 def catalog() -> Catalog:
-    tool_questions.install()
+    addressing.install()
     try:
         return load_catalog(settings.INTERLOCK_CONFIG)
     except ConfigError as error:

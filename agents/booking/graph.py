@@ -1,5 +1,6 @@
 """Route, search, approve, book, charge. No model is called."""
 
+import uuid
 from typing import Any, Literal
 
 import httpx
@@ -7,7 +8,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, RetryPolicy
 from pydantic import ValidationError
 
-from consistency import idempotent_node, request_approval
+from consistency import Policy, idempotent_call, request_approval
 
 from . import provider
 from .state import Booking, Input, Request
@@ -42,6 +43,8 @@ async def search(state: Booking) -> Command[Literal["approve"]]:
 
     hotel = min(hotels, key=lambda each: each["nightly_cents"])
     offer = {
+        # New in each turn, so that an approval left from an earlier one fits nothing here.
+        "reference": uuid.uuid4().hex[:12],
         "hotel": hotel["name"],
         "city": hotel["city"],
         "nights": request.nights,
@@ -59,28 +62,43 @@ async def search(state: Booking) -> Command[Literal["approve"]]:
 def approve(state: Booking) -> Command[Literal["book"]]:
     """This node runs again when the answer arrives, so it does nothing but ask."""
     offer = state["offer"]
-    decision = request_approval("book_hotel", offer, description=f"Book {summary(offer)}.")
+    decision = request_approval(
+        "book_hotel", offer, description=f"Book {summary(offer)}.", policy=Policy()
+    )
     if not decision.approved:
         return Command(update={"status": "rejected", "message": decision.comment})
-    return Command(update={"status": "approved", "approved": decision.args}, goto="book")
+    # With an edited reference, `reserve` refuses: it could be that of a stay already paid for.
+    approved = decision.args | {"reference": offer["reference"]}
+    return Command(update={"status": "approved", "approved": approved}, goto="book")
 
 
+# Each effect checks its arguments against an operator's approval, however the graph came to it.
 # The provider drops repeats of a key, so a call whose reply is lost can simply be sent again.
-@idempotent_node(on_unknown="retry")
+@idempotent_call(name="book", approval="book_hotel", on_unknown="retry")
+async def reserve(**stay: Any) -> str:
+    return await provider.create("/bookings", stay)
+
+
+@idempotent_call(
+    name="charge",
+    key_fields=["reference", "amount_cents", "currency"],
+    approval="book_hotel",
+    on_unknown="retry",
+)
+async def pay(reference: str, amount_cents: int, currency: str, booking_id: str | None) -> str:
+    payment = {"booking_id": booking_id, "amount_cents": amount_cents, "currency": currency}
+    return await provider.create("/charges", payment | {"reference": reference})
+
+
 async def book(state: Booking) -> Booking:
-    booking_id = await provider.create("/bookings", state["approved"])
-    return {"status": "booked", "booking_id": booking_id}
+    return {"status": "booked", "booking_id": await reserve(**state["approved"])}
 
 
-@idempotent_node(key_fields=["booking_id"], on_unknown="retry")
 async def charge(state: Booking) -> Booking:
     approved = state["approved"]
-    payment = {
-        "booking_id": state["booking_id"],
-        "amount_cents": approved["amount_cents"],
-        "currency": approved["currency"],
-    }
-    charge_id = await provider.create("/charges", payment)
+    charge_id = await pay(
+        approved["reference"], approved["amount_cents"], approved["currency"], state["booking_id"]
+    )
     return {
         "status": "confirmed",
         "charge_id": charge_id,

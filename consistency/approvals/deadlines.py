@@ -9,6 +9,7 @@ from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
 from consistency.connections import postgres
 from consistency.refusals import Refused
+from consistency.runs.order import origin_of
 from consistency.values.errors import UnreadableValue
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,11 @@ async def review_due_actions() -> None:
                 pass  # It has just been decided, or its thread is being edited.
             except UnreadableValue as error:
                 logger.info("Action %s cannot be reviewed: %s", row.id, error)
+            except postgres.DatabaseDown:
+                raise
+            except Exception as error:
+                # It would otherwise hold up the same neighbours each time that it comes back.
+                logger.error("Reviewing action %s raised %s.", row.id, origin_of(error))
 
 
 async def _review(action_id: int) -> None:

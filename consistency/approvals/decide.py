@@ -150,7 +150,7 @@ async def deliver(reply: Reply) -> None:
     thread = await thread_by_key(reply.action.thread_id)
     asking_run = await run_by_key(reply.action.asked_by_id)
     order = Order.load(asking_run.work_order).follow_up()
-    reply.add_to(order)
+    await reply.add_to(order)
     new_run = NewRun(asking_run.graph_id, order, payloads.load(asking_run.metadata))
     run = await status.add_run(thread, new_run, Priority.AHEAD)
     await reply.record(run.id)

@@ -6,10 +6,11 @@ from typing import Any
 
 from consistency import payloads
 from consistency.approvals.actions import OpenAction
+from consistency.approvals.addressing import addressed
+from consistency.approvals.governance import Rules
 from consistency.approvals.kind import END_TURN
 from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
-from consistency.approvals.tool_questions import addressed
 from consistency.connections import postgres
 from consistency.refusals import Conflict, Invalid
 from consistency.runs.order import Order
@@ -46,8 +47,8 @@ class Reply:
     def ends_turn(self) -> bool:
         return self.answer is END_TURN
 
-    def add_to(self, order: Order) -> None:
-        question = self.action.question
+    async def add_to(self, order: Order) -> None:
+        question, kind = self.action.question, self.action.kind
         has_pending_action = question.is_gate and question.value is not None
         if self.ends_turn:
             cleared = {"pending_action": None, "human_approved": False}
@@ -56,12 +57,12 @@ class Reply:
             update = {**(self.answer or {}), "human_approved": True} if has_pending_action else {}
             order.passes.append({**question.gate, "update": update})
         elif question.place:
+            is_guarded = kind.is_exact or (await Rules.of(self.action.graph_id)).concern(kind)
+            # A no holds whatever is asked, or a node whose arguments vary could never be refused.
+            is_exact = is_guarded and not kind.is_refusal(self.answer)
+            value = addressed(self.answer, question.place.get("address"), is_exact=is_exact)
             order.answers.append(
-                {
-                    "interrupt_id": question.interrupt_id,
-                    "value": addressed(self.answer, question.place.get("tool_call")),
-                    "place": question.place,
-                }
+                {"interrupt_id": question.interrupt_id, "value": value, "place": question.place}
             )
 
     async def record(self, run: int) -> None:

@@ -49,6 +49,11 @@ class Rules:
             if any(_matches(rule, proposal, kind.question.nodes) for proposal in proposals)
         ]
 
+    def concern(self, kind: Kind) -> bool:
+        """Whether a rule would govern it with some arguments."""
+        nodes = kind.question.nodes
+        return any(_names(rule, each, nodes) for rule in self.rows for each in kind.proposals())
+
 
 async def is_governed(graph_id: str) -> bool:
     """Whether the graph has a rule, or has ever asked under a policy."""
@@ -74,8 +79,12 @@ def summary_of(policies: list[Policy], age: float) -> dict[str, Any]:
     }
 
 
+def _names(rule: Any, proposal: Proposal, nodes: list[str]) -> bool:
+    return rule.action in ("", proposal.name, *nodes)
+
+
 def _matches(rule: Any, proposal: Proposal, nodes: list[str]) -> bool:
-    if rule.action and rule.action not in (proposal.name, *nodes):
+    if not _names(rule, proposal, nodes):
         return False
     return not rule.field or conditions.holds(
         rule.field, rule.comparison, rule.value, proposal.args

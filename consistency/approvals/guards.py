@@ -1,39 +1,77 @@
 """Keeping API clients from getting past a policy. The thread's row is locked."""
 
+from collections.abc import Collection
+
 from consistency.approvals.actions import OpenAction
 from consistency.approvals.decisions import Reply
 from consistency.approvals.governance import Rules, is_governed
+from consistency.checkpoints import steps
 from consistency.connections import postgres
 from consistency.refusals import Conflict, Forbidden
+from consistency.runs.order import Order
 from consistency.runs.rows import NewRun
 from consistency.threads.models import ThreadStatus
 from consistency.threads.rows import ThreadRow
 from consistency.values.errors import UnreadableValue
 
-OTHER_GRAPH = """
-SELECT graph_id FROM consistency_run
-WHERE thread_id = %(thread)s AND finished_at IS NULL AND graph_id <> %(graph_id)s LIMIT 1
+QUEUED_GRAPHS = """
+SELECT DISTINCT graph_id FROM consistency_run WHERE thread_id = %(thread)s AND finished_at IS NULL
 """
+# The run that the thread's state came from, and then the last to start, which may have left none.
+TURN_ORDERS = """
+SELECT work_order FROM consistency_run WHERE id = %(last_run)s OR run_id = %(wrote_head)s::uuid
+ORDER BY id
+"""
+TURN_SETTINGS = ("config", "context", "interrupt_before", "interrupt_after")
 
 
-async def refuse_steering(thread: ThreadRow, new: NewRun) -> None:
+async def refuse_steering(new: NewRun) -> None:
     """A client could otherwise jump past a question before it is ever asked."""
-    other = thread.graph_id if thread.graph_id != new.graph_id else ""
-    if not (other or new.goes_round_edges) and thread.status != ThreadStatus.BUSY:
-        return
-    if not (new.has_policy or await is_governed(new.graph_id)):
-        return
-    if new.goes_round_edges:
+    if new.goes_round_edges and await _has_policies(new):
         raise Forbidden(
             f"The graph {new.graph_id} has approval policies, so no key may steer it: "
             "no goto, command update, state edit or lifted gate."
         )
-    # Another graph, which may be steered, could prepare the state for this one.
-    if other or await postgres.fetch(OTHER_GRAPH, thread=thread.id, graph_id=new.graph_id):
+
+
+async def refuse_sharing(thread: ThreadRow, new: NewRun, with_policy: Collection[str]) -> None:
+    """Another graph, which may be steered, could prepare the state for one that has policies."""
+    queued = await postgres.fetch(QUEUED_GRAPHS, thread=thread.id) if thread.head_run else []
+    graphs = {thread.graph_id, new.graph_id, *(row.graph_id for row in queued)} - {""}
+    for graph_id in sorted(graphs) if len(graphs) > 1 else ():
+        if graph_id in with_policy or await is_governed(graph_id):
+            raise Conflict(
+                f"The graph {graph_id} has approval policies, so it does not share a thread "
+                "with another graph. Use a new thread."
+            )
+
+
+async def join_turn(thread: ThreadRow, new: NewRun, *, is_answer: bool) -> None:
+    """A run with no input carries on a turn, and takes over its requesters.
+
+    Under policies it takes over its settings too: nodes read them, so other settings could change
+    what an approval leads to, or drop a gate.
+    """
+    heads = await steps.newest(thread.id, "", 1)
+    wrote_head = heads[0].run_id or None if heads else None
+    rows = await postgres.fetch(TURN_ORDERS, last_run=thread.last_run, wrote_head=wrote_head)
+    orders, order = [Order.load(row.work_order) for row in rows], new.order
+    order.requesters = sorted({each for one in (order, *orders) for each in one.requesters})
+    if not await _has_policies(new):
+        return
+    if not is_answer and (new.delay or thread.status == ThreadStatus.BUSY):
         raise Conflict(
-            f"The graph {new.graph_id} has approval policies, so it does not share a thread "
-            "with another graph. Use a new thread."
+            f"The graph {new.graph_id} has approval policies, so a run with no input cannot be "
+            "queued or delayed: it might carry on another turn."
         )
+    for name in TURN_SETTINGS if orders else ():
+        kept = getattr(orders[0], name)
+        if getattr(order, name) not in (None, {}, kept):
+            raise Conflict(
+                f"The graph {new.graph_id} has approval policies, so `{name}` cannot change "
+                "during a turn. Leave it out, and the turn's own is used."
+            )
+        setattr(order, name, kept)
 
 
 async def refuse_governed(
@@ -70,3 +108,7 @@ def _is_governed(action: OpenAction, rules: Rules) -> bool:
         return bool(action.policies(rules))
     except UnreadableValue:
         return bool(rules.rows) or action.approvals_needed > 0
+
+
+async def _has_policies(new: NewRun) -> bool:
+    return new.has_policy or await is_governed(new.graph_id)

@@ -35,6 +35,9 @@ class Proposal:
 
 class Kind(ABC):
     key: str
+    # Whether a yes holds only for the very same question, even where no rule is concerned.
+    # Stock graphs may word a question anew each time that its node runs.
+    is_exact = False
 
     def __init__(self, question: Question) -> None:
         self.question = question
@@ -76,6 +79,9 @@ class Kind(ABC):
 
     def _edited(self, answer: Any, edits: Edits, refused: Collection[int], comment: str) -> Any:
         return answer
+
+    def is_refusal(self, answer: Any) -> bool:
+        return all(proposal.is_refused for proposal in self.proposals_in(answer))
 
     def granted(self, name: str, answer: Any) -> list[tuple[int, Any]]:
         """The number and arguments of each proposal of this name that an approval allows."""

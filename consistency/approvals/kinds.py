@@ -47,6 +47,7 @@ class Gate(Kind):
 
 class ApprovalRequest(Kind):
     key = "approval"
+    is_exact = True
 
     def matches(self) -> bool:
         return has(self.value, action=str, args=dict) and self.value.get("type") == REQUEST_TYPE
@@ -92,9 +93,11 @@ class ApprovalRequest(Kind):
     def _edited(self, answer: Any, edits: Edits, refused: Collection[int], comment: str) -> Any:
         return {"approved": True, "args": edited_args(self._args_in(answer), edits[0])}
 
+    def is_refusal(self, answer: Any) -> bool:
+        return (answer["approved"] if isinstance(answer, dict) else answer) is not True
+
     def granted(self, name: str, answer: Any) -> list[tuple[int, Any]]:
-        is_approved = answer["approved"] if isinstance(answer, dict) else answer
-        return super().granted(name, answer) if is_approved is True else []
+        return [] if self.is_refusal(answer) else super().granted(name, answer)
 
     def _args_in(self, answer: Any) -> dict[str, Any]:
         edits = answer.get("args", {}) if isinstance(answer, dict) else {}

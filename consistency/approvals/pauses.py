@@ -17,8 +17,8 @@ from langgraph.checkpoint.base import (
 from langgraph.errors import GraphInterrupt
 from langgraph.types import StateSnapshot
 
+from consistency.approvals.addressing import AskedQuestions
 from consistency.approvals.question import Answer, GatePass, Place, Question
-from consistency.approvals.tool_questions import ToolQuestions
 from consistency.checkpoints import steps
 from consistency.checkpoints.reader import address, locate
 from consistency.checkpoints.saver import FencedSaver
@@ -42,7 +42,7 @@ class PausingSaver(FencedSaver):
         self.gates_after: Mapping[str, Collection[str]] | None = None
         self._passed_tasks: list[str] = []
         self._asked: dict[str, Place] = {}
-        self.tool_questions = ToolQuestions()
+        self.asked_questions = AskedQuestions()
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         step = await self.find_step(config)
@@ -86,8 +86,8 @@ class PausingSaver(FencedSaver):
                 "task_id": task_id,
                 "answered": len(by_channel.get(RESUME, ())),
             }
-            if call := self.tool_questions.call_of(interrupt):
-                place["tool_call"] = call
+            if answer_to := self.asked_questions.address_of(interrupt):
+                place["address"] = answer_to
             # The task that asks saves the question first, and each enclosing task after it.
             self._asked.setdefault(interrupt.id, place)
         await super().aput_writes(config, writes, task_id, task_path)

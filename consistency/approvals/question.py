@@ -6,6 +6,15 @@ from typing import Any, NotRequired, Self, TypedDict
 from consistency import payloads
 
 
+class Address(TypedDict):
+    """The two names under which a question looks for its answer."""
+
+    # Its tool call, if any, and its action's name.
+    asker: str
+    # The same, with what it asks.
+    exact: str
+
+
 class Place(TypedDict):
     """The task that asked, and how many answers it had been given by then."""
 
@@ -13,8 +22,7 @@ class Place(TypedDict):
     checkpoint_id: str
     task_id: str
     answered: int
-    # Set if it was asked from inside a tool call.
-    tool_call: NotRequired[str]
+    address: NotRequired[Address]
 
 
 class Answer(TypedDict):

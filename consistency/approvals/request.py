@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from consistency.approvals.addressing import ask
 from consistency.approvals.policy import Policy
-from consistency.approvals.tool_questions import interrupt
 
 REQUEST_TYPE = "approval_request"
 
@@ -27,15 +27,19 @@ class Decision:
 def request_approval(
     action: str, args: Mapping[str, Any], *, description: str = "", policy: Policy | None = None
 ) -> Decision:
-    """Pause until someone decides. The node then runs again from its start."""
+    """Pause until someone decides. The node then runs again from its start.
+
+    If it then asks with other arguments or another policy, that is a new question.
+    """
     if not isinstance(action, str) or not action:
         raise TypeError("request_approval needs the action's name as its first argument.")
     if not isinstance(args, Mapping) or not all(isinstance(name, str) for name in args):
         raise TypeError("request_approval needs the arguments as a dict with string keys.")
     if policy is not None and not isinstance(policy, Policy):
         raise TypeError("request_approval's policy must be a Policy.")
-    asked = {"type": REQUEST_TYPE, "action": action, "args": dict(args), "description": description}
-    answer = interrupt(asked | ({"policy": policy.as_data()} if policy else {}))
+    terms = {"args": dict(args)} | ({"policy": policy.as_data()} if policy else {})
+    asked = {"type": REQUEST_TYPE, "action": action, **terms, "description": description}
+    answer = ask(asked, action, terms)
     if isinstance(answer, bool):
         answer = {"approved": answer}
     return Decision(

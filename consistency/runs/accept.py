@@ -1,5 +1,6 @@
 """Accepting a client's run. It is in Postgres before the client hears yes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,6 @@ from consistency.effects.unsettled import refuse_if_unsettled
 from consistency.refusals import Conflict, Forbidden, Stale
 from consistency.runs import status
 from consistency.runs.models import Priority, Stop
-from consistency.runs.order import Order
 from consistency.runs.rows import NewRun, RunRow, run_by_key
 from consistency.threads.models import ThreadStatus
 from consistency.threads.request_keys import RequestKey
@@ -49,6 +49,7 @@ async def accept_run(
     may_create_thread: bool = False,
     if_match: list[str] | None = None,
     key: RequestKey | None = None,
+    graphs_with_policy: Collection[str] = (),
 ) -> RunRow:
     new.order.requesters = [caller.operator] if caller.operator else []
     is_plain_input = new.order.input is not None and not new.goes_round_edges and not new.head
@@ -65,18 +66,18 @@ async def accept_run(
         if if_match is not None:
             await _check_unchanged(thread, if_match)
 
-        await guards.refuse_steering(thread, new)
+        await guards.refuse_steering(new)
+        await guards.refuse_sharing(thread, new, graphs_with_policy)
         if new.head:
             await _check_head(thread, new.head)
-        if new.order.input is None and thread.last_run:
-            earlier_order = Order.load((await run_by_key(thread.last_run)).work_order)
-            new.order.requesters = sorted({*new.order.requesters, *earlier_order.requesters})
 
         actions = await open_actions(thread.id)
         replies = await _replies(caller, thread, actions, new, resume)
         await guards.refuse_governed(thread, actions, new, replies)
+        if new.order.input is None:
+            await guards.join_turn(thread, new, is_answer=bool(replies))
         for reply in replies:
-            reply.add_to(new.order)
+            await reply.add_to(new.order)
         is_paused = thread.status == ThreadStatus.INTERRUPTED
         goes_ahead = bool(replies) or (is_paused and new.order.input is None)
         if if_match is not None and not goes_ahead and new.strategy == "enqueue":

@@ -12,7 +12,7 @@ from consistency.runs.rows import NewRun, RunRow
 from portal.access.models import Scope
 from portal.api import bodies
 from portal.api.handler import ApiRequest
-from portal.deployment import Deployment, find_deployment
+from portal.deployment import Deployment, deployments, find_deployment
 
 
 async def start_run(
@@ -62,6 +62,7 @@ async def start_run(
         may_create_thread=body.if_not_exists == "create",
         if_match=bodies.if_match(request),
         key=bodies.request_key(request),
+        graphs_with_policy=[name for name, each in deployments().items() if each.has_policy],
     )
 
 

@@ -32,7 +32,8 @@ def killed(shared_rig):
     for (graph, *_), thread in threads.items():
         if graph == "booking":
             thread.run({"city": "Lisbon", "nights": 2, "guest": thread.id})
-            thread.start(command={"resume": True})
+            (action,) = rig.operator.waiting(thread.id)
+            rig.operator.post(action.path, verdict="approve").raise_for_status()
         else:
             thread.start()
     for thread in threads.values():

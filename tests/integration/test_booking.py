@@ -9,6 +9,7 @@ import httpx
 import pytest
 from langgraph.types import Command
 
+from consistency.effects.errors import EffectError
 from consistency.testing import LocalThread
 from portal import bundled
 from portal.graphs.catalog import BUNDLED_CONFIG, load_catalog
@@ -56,7 +57,13 @@ async def run(sandbox):
     """Send the booking graph an input or an answer, always on one thread."""
     async with load_catalog(BUNDLED_CONFIG).graphs["booking"].open({}, for_run=True) as graph:
         thread = LocalThread(graph)
-        yield lambda value: asyncio.to_thread(thread.run, value)
+
+        def send(value):
+            if isinstance(value, Command) and value.resume:
+                return asyncio.to_thread(thread.resume, value.resume)
+            return asyncio.to_thread(thread.run, value)
+
+        yield send
 
 
 # The agent
@@ -83,6 +90,18 @@ async def test_the_approved_arguments_are_used_and_not_the_offer(run, sandbox):
     await run(Command(resume={"approved": True, "args": edited}))
     assert sandbox.get("/calls")[0]["body"] == edited
     assert sandbox.get("/charges")[0]["amount_cents"] == 5000
+
+
+@pytest.mark.parametrize("node", ["book", "charge"])
+async def test_jumping_past_the_question_sends_nothing(run, sandbox, node):
+    await run(LISBON)
+    # The same stay as the one that was approved in the turn before.
+    await run(Command(resume={"approved": True}))
+    offer = (await run(LISBON))["offer"]
+
+    with pytest.raises(EffectError, match="differs in reference"):
+        await run(Command(update={"approved": offer}, goto=node))
+    assert sandbox.outcomes() == [("/bookings", "acted"), ("/charges", "acted")]
 
 
 async def test_a_rejection_writes_nothing(run, sandbox):

@@ -1,0 +1,136 @@
+"""Getting each answer to the question that it was given to.
+
+LangGraph hands a task's answers out in the order in which `interrupt()` happens to be reached. So
+the answer given to one call in a `ToolNode` can approve another, and a node that runs again and
+asks for more gets the approval of what it asked before. Here each question has an address, and an
+answer is stored under it.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import threading
+from typing import Any
+
+import langgraph.types
+from langchain_core.runnables.config import var_child_runnable_config
+from langgraph.errors import GraphInterrupt
+from langgraph.types import Interrupt
+
+from consistency.approvals.question import Address
+from consistency.langgraph_private import (
+    CONFIG_KEY_CHECKPOINTER,
+    CONFIG_KEY_SCRATCHPAD,
+    CONFIG_KEY_SEND,
+    RESUME,
+)
+from consistency.values.errors import UnstorableValue
+from consistency.values.jsonform import to_plain
+
+TO = "interlock:to"
+
+_stock_interrupt = langgraph.types.interrupt
+
+
+class TaskAnswers:
+    """The answers that one execution of a task was given. Its tool calls may run on threads."""
+
+    def __init__(self, task: dict[str, Any]) -> None:
+        self.scratchpad = task[CONFIG_KEY_SCRATCHPAD]
+        self.given: list[Any] = self.scratchpad.resume
+        self._used: set[int] = set()
+        self._kept = 0
+        self._lock = threading.Lock()
+
+    def take(self, address: Address) -> int | None:
+        with self._lock:
+            for number, each in enumerate(self.given):
+                if number not in self._used and _is_for(address, each):
+                    self._used.add(number)
+                    return number
+        return None
+
+    def keep(self, count: int, task: dict[str, Any]) -> None:
+        """Store the first `count` with the task. Each write replaces the one before."""
+        with self._lock:
+            self._kept = max(self._kept, count)
+            if self._kept:
+                task[CONFIG_KEY_SEND]([(RESUME, self.given[: self._kept])])
+
+
+class AskedQuestions:
+    """What an attempt's tasks have asked. Its checkpointer carries it."""
+
+    def __init__(self) -> None:
+        # By the id of an interrupt and of a scratchpad, which are kept so that it is not reused.
+        self._asked: dict[int, tuple[Interrupt[Any], Address]] = {}
+        self._answers: dict[int, TaskAnswers] = {}
+
+    def address_of(self, asked: Interrupt[Any]) -> Address | None:
+        found = self._asked.get(id(asked))
+        return found[1] if found else None
+
+    def ask(self, config: Any, address: Address, value: Any, **options: Any) -> Any:
+        task = config["configurable"]
+        scratchpad = task[CONFIG_KEY_SCRATCHPAD]
+        answers = self._answers.setdefault(id(scratchpad), TaskAnswers(task))
+        given, own = answers.given, answers.take(address)
+        # Show LangGraph only this question's answer, or else that every answer is used up.
+        shown, place = (given, len(given)) if own is None else ([given[own]["answer"]], 0)
+        view = dataclasses.replace(scratchpad, resume=shown, interrupt_counter=lambda: place)
+        alone = {CONFIG_KEY_SCRATCHPAD: view, CONFIG_KEY_SEND: lambda writes: None}
+        token = var_child_runnable_config.set(config | {"configurable": task | alone})
+        try:
+            answer = _stock_interrupt(value, **options)
+        except GraphInterrupt as pause:
+            asked = pause.args[0][0]
+            self._asked[id(asked)] = asked, address
+            answers.keep(len(given), task)
+            raise
+        finally:
+            var_child_runnable_config.reset(token)
+        # Not a later answer, which its own question may yet refuse.
+        answers.keep((own or 0) + 1, task)
+        return answer
+
+
+def addressed(answer: Any, address: Address | None, *, is_exact: bool) -> Any:
+    if address is None:
+        return answer
+    return {TO: address["exact" if is_exact else "asker"], "answer": answer}
+
+
+def ask(value: Any, name: str, terms: Any, **options: Any) -> Any:
+    """`interrupt(value)`. An exact answer is for this question only while `terms` are the same."""
+    config = var_child_runnable_config.get() or {}
+    saver = config.get("configurable", {}).get(CONFIG_KEY_CHECKPOINTER)
+    questions: AskedQuestions | None = getattr(saver, "asked_questions", None)
+    if questions is None:
+        return _stock_interrupt(value, **options)
+    asker = [config.get("metadata", {}).get("lc_tool_call_id"), name]
+    address = Address(asker=_digest(asker), exact=_digest([asker, terms]))
+    return questions.ask(config, address, value, **options)
+
+
+@functools.wraps(_stock_interrupt)
+def interrupt(value: Any, **options: Any) -> Any:
+    return ask(value, "", value, **options)
+
+
+def install() -> None:
+    """Call it before graph code imports `interrupt`. LangGraph has no hook for this."""
+    langgraph.types.interrupt = interrupt
+
+
+def _digest(value: Any) -> str:
+    """Of the JSON form, which is what an operator is shown."""
+    try:
+        shown = json.dumps(to_plain(value), sort_keys=True)
+    except UnstorableValue:
+        return ""  # Saving the question will fail, and name its node.
+    return hashlib.sha256(shown.encode()).hexdigest()[:32]
+
+
+def _is_for(address: Address, stored: Any) -> bool:
+    return isinstance(stored, dict) and stored.get(TO) in address.values()
