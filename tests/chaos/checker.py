@@ -52,6 +52,8 @@ def check_runs(thread):
     # Settling an unknown outcome carries a failed run on as a new one, with the same metadata.
     allowed = Counter(request.op for request in thread.requests if not request.refusal)
     allowed.update(run["op"] for run in thread.runs if run["status"] == "error")
+    # So does a decision.
+    allowed.update(request.op for request in thread.requests if request.notes.get("votes"))
     for op in Counter(run["op"] for run in thread.runs) - allowed:
         yield kinds.EXTRA_RUN, f"{op} has a run too many"
 

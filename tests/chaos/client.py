@@ -27,8 +27,8 @@ class Surprise(Exception):
 class Api:
     """The web processes, as if behind a load balancer."""
 
-    def __init__(self, urls):
-        self.urls = urls
+    def __init__(self, urls, desk):
+        self.urls, self.desk = urls, desk
         self.session = None
         self.open_requests = Counter()
         self.runs_completed = 0
@@ -61,7 +61,7 @@ class Client:
         """Run the graph on new input."""
         return await self.run({"input": {"op": self._next_op(), **(values or {})}}, **options)
 
-    async def run(self, body, *, if_match=None, meanwhile=None, **notes):
+    async def run(self, body, *, if_match=None, meanwhile=None, allow=(), **notes):
         """Start a run in any of the three ways, and return its `Request` once it has ended.
 
         `meanwhile` is awaited with the request once it is accepted. `notes` are for the checker.
@@ -74,7 +74,7 @@ class Client:
             f"/threads/{self.thread.id}/runs{way}",
             {"assistant_id": self.thread.workload, "metadata": {"op": request.op}, **body},
             {"Idempotency-Key": request.op, **({"If-Match": if_match} if if_match else {})},
-            allow=[412] if if_match else [],
+            allow=[412] if if_match else allow,
             request=request,
         )
         if reply.status != 200:

@@ -16,6 +16,7 @@ from pathlib import Path
 import httpx
 
 from tests.chaos.client import Api, Client, Surprise
+from tests.chaos.desk import Desk
 from tests.chaos.evidence import Evidence, Thread
 from tests.chaos.faults import LANES, Faults, wanted_faults
 from tests.chaos.nodes import PROVIDERS
@@ -70,7 +71,7 @@ class Experiment:
     def __init__(self, options, cluster, providers, evidence):
         self.options, self.cluster, self.providers = options, cluster, providers
         self.evidence = evidence
-        self.api = Api([web.url for web in cluster.webs])
+        self.api = Api([web.url for web in cluster.webs], Desk(cluster, providers))
         self.clients = []
         self.has_enough = False
 

@@ -11,6 +11,7 @@ from tests.chaos.checker import WORKLOADS, check_coverage, check_thread, report
 from tests.chaos.evidence import Evidence, Request, Thread
 from tests.chaos.nodes import PROVIDERS
 from tests.chaos.workloads.cancels import CANCEL_IGNORED
+from tests.chaos.workloads.governed import GOT_ROUND, UNAPPROVED
 
 TURN = {"input": {}}
 
@@ -82,6 +83,18 @@ def payments():
     return thread
 
 
+def governed():
+    thread = thread_of(
+        "governed",
+        (TURN, "a:draft a:approved", {"votes": ["ann approve", "bob approve"]}),
+        (TURN, "b:draft b:rejected", {"votes": ["ann approve", "bob reject"]}),
+    )
+    thread.requests.append(Request("c", {}, {"is_way_round": True}, refusal=403))
+    thread.charges = [charge("deduplicating", "1")]
+    thread.runs += [run_of("a"), run_of("b")]
+    return thread
+
+
 def charge(provider, id):
     return {"provider": provider, "booking_id": "a", "id": id}
 
@@ -136,6 +149,13 @@ DOCTORED = [
     (payments, kinds.EXTRA_RUN, lambda t: t.runs.append(run_of("a"))),
     (payments, kinds.FALSE_SUCCESS, lambda t: t.values["receipts"].append("forgetful:9")),
     (payments, kinds.LOST_UPDATE, lambda t: t.values["receipts"].pop()),
+    (governed, UNAPPROVED, lambda t: t.charges[0].update(booking_id="b")),
+    (governed, UNAPPROVED, lambda t: t.requests[0].notes.update(votes=["ann approve"] * 2)),
+    (governed, UNAPPROVED, lambda t: t.requests[0].notes.update(was_paid_early=True)),
+    (governed, GOT_ROUND, lambda t: setattr(t.requests[2], "run_id", "c")),
+    (governed, kinds.MISSING_EFFECT["deduplicating"], lambda t: t.charges.clear()),
+    (governed, kinds.WRONG_ANSWER, lambda t: t.log.append("b:approved")),
+    (governed, kinds.EXTRA_RUN, lambda t: t.runs.append(run_of("a"))),
 ]
 
 

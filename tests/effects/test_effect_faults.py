@@ -5,7 +5,7 @@ import pytest
 from consistency.effects.finished_calls import TOOK_EFFECT
 from consistency.runs.loose_ends import NO_RESULT
 from tests.effects.threads import OnWorker, wish
-from tests.faults.rig import frozen
+from tests.faults.rig import Run, frozen
 from tests.support.browser import text_of
 from tests.support.waiting import wait_for
 
@@ -34,6 +34,7 @@ def killed(shared_rig):
             thread.run({"city": "Lisbon", "nights": 2, "guest": thread.id})
             (action,) = rig.operator.waiting(thread.id)
             rig.operator.post(action.path, verdict="approve").raise_for_status()
+            thread.last = Run(rig, thread.id, rig.sdk.runs.list(thread.id)[0]["run_id"], None)
         else:
             thread.start()
     for thread in threads.values():

@@ -60,6 +60,12 @@ def ask_price(state):
     return {"done": [[interrupt({"action": "pay", "amount": price}), price]]}
 
 
+def ask_inbox(state):
+    action = {"action": "send_email", "args": {"to": "a@example.com"}}
+    config = {"allow_accept": True, "allow_edit": True}
+    return {"done": interrupt([{"action_request": action, "config": config}])}
+
+
 async def hold(state):
     while not Path(state["path"]).read_text():
         await asyncio.sleep(0.02)
@@ -113,7 +119,7 @@ ruled_price = payment(ask_price)
 ruled_gate = payment(propose, wire, interrupt_before=["wire"])
 ruled_batched = pauses.batched
 ruled_per_call = pauses.per_call
-ruled_inbox = pauses.inbox
+ruled_inbox = payment(ask_inbox)
 ruled_sibling = pauses.sibling_before
 
 two_branches = chain(("inner", pauses.parallel))

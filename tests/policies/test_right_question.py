@@ -143,6 +143,28 @@ def test_model_that_proposes_the_original_again_needs_a_new_approval(start):
     assert (edit["saw"][0]["args"], edit["after"][0]["args"]) == ({"amount": 5}, {"amount": 2})
 
 
+def test_batch_is_edited_and_refused_call_by_call(start):
+    thread = start("ruled_batched", **PAY)
+
+    thread.approve(edits={0: {"amount": 2}}, refused=[1], comment="No tips.")
+
+    pay, tip = (text for _, text in sorted(results(thread).items()))
+    assert ("paid 2" in pay, "No tips." in tip, "tipped" in tip) == (True, True, False)
+
+
+def test_single_tool_call_and_agent_inbox_request_get_their_edits(start):
+    call, request = start("ruled_per_call", **PAY), start("ruled_inbox")
+
+    call.approve(name="pay", edits={0: {"amount": 2}})
+    call.values()
+    call.approve(name="tip")
+    request.approve(edits={0: {"to": "b@example.com"}})
+
+    assert "paid 2" in results(call)["pay-1"]
+    edited = {"action": "send_email", "args": {"to": "b@example.com"}}
+    assert request.done() == [{"type": "edit", "args": edited}]
+
+
 def test_half_approved_action_outlasts_an_empty_redis_and_a_restart(cluster, start):
     thread = start("governed", policy={"approvals": 2})
     thread.approve("ann")
