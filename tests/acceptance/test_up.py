@@ -236,7 +236,9 @@ def test_own_config_and_servers_are_used(tmp_path_factory):
         assert up.try_the_printed_request() == {"said": "hello"}
         assert len(up.children("portal worker")) == 2
         assert not up.children("postgres|redis-server")
-        assert "greeter\tactive" in beside(folder, "graphs", "list").stdout
+        listed = beside(folder, "graphs", "list")
+        assert "greeter\tactive" in listed.stdout
+        assert "A graph file may print" in listed.stderr
         assert up.stop(signal.SIGHUP) == 0
         assert redis.running
         with psycopg.connect(postgres.url) as connection:

@@ -9,6 +9,7 @@ from consistency.models import Run
 from consistency.runs.retry import retry_run
 from portal.deployment import find_deployment
 from portal.management.base import ServerCommand, add_config_option
+from portal.management.output import load_graphs_aside
 
 
 class Command(ServerCommand):
@@ -22,5 +23,6 @@ class Command(ServerCommand):
         run = Run.objects.filter(run_id=run_id).only("id", "graph_id").first()
         if run is None:
             raise CommandError(f"Run {run_id} not found.")
+        load_graphs_aside()
         find_deployment(run.graph_id)  # The run's order may hold the project's own classes.
         self.stdout.write(str(run_sync(retry_run(run.id)).run_id))
