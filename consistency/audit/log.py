@@ -11,6 +11,8 @@ from consistency import payloads
 from consistency.connections import postgres
 from consistency.values.jsonform import to_json
 
+SALT_SIZE = 16
+
 RECORD = """
 WITH entry AS (
     INSERT INTO consistency_auditentry (actor, event, subject, client, thread_id,
@@ -51,7 +53,7 @@ def entry_digest(fields: list[str], of_detail: bytes) -> bytes:
 
 def _columns(fields: list[str], detail: dict[str, Any]) -> dict[str, Any]:
     # As JSON, so that it can be read without the graph's classes, however long after.
-    salt, detail_json = secrets.token_bytes(16), to_json(detail)
+    salt, detail_json = secrets.token_bytes(SALT_SIZE), to_json(detail)
     of_detail = detail_digest(salt, detail_json)
     return {
         **dict(zip(("actor", "event", "subject", "client", "thread_id"), fields, strict=True)),

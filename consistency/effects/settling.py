@@ -4,6 +4,7 @@ import uuid
 from typing import Any
 
 from consistency import payloads
+from consistency.audit import log
 from consistency.connections import postgres
 from consistency.effects.records import Happening, Status
 from consistency.effects.results import check_result
@@ -16,7 +17,7 @@ from consistency.runs.rows import run_by_key
 from consistency.threads.rows import thread_by_key
 
 LOCK = """
-SELECT status, sender, settled_by, result_schema, EXISTS (
+SELECT name, thread_id, provider_key, status, sender, settled_by, result_schema, EXISTS (
     SELECT FROM consistency_effectevent WHERE effect_id = effect.id AND what = 'unstorable'
 ) AS has_returned
 FROM consistency_effect AS effect WHERE id = %(effect)s FOR NO KEY UPDATE
@@ -101,6 +102,17 @@ async def settle(
             sender=uuid.uuid4(),
             what=(Happening.SETTLED_DONE if happened else Happening.SETTLED_NOT_DONE).value,
             detail=payloads.dump({"message": comment}),
+        )
+        await log.record(
+            by,
+            "effect.settled",
+            f"effect {effect_id}",
+            thread=effect.thread_id,
+            name=effect.name,
+            key=effect.provider_key,
+            happened=happened,
+            result="as a worker reported it" if result is LATE else result,
+            comment=comment,
         )
         for row in threads:
             await _carry_on(row.thread_id)

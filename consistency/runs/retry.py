@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from consistency import payloads
+from consistency.audit import log
 from consistency.connections import postgres
 from consistency.effects.unsettled import refuse_if_unsettled
 from consistency.refusals import Conflict
@@ -16,7 +17,7 @@ from consistency.threads.rows import ThreadRow, thread_by_key
 IS_AHEAD = "SELECT FROM consistency_run WHERE id = %(run)s AND priority > 0"
 
 
-async def retry_run(run: int, key: RequestKey | None = None) -> RunRow:
+async def retry_run(run: int, by: str, key: RequestKey | None = None) -> RunRow:
     """Queue a new run that carries on the failed one's order, ahead of any that wait."""
     async with postgres.transaction():
         if key and (earlier := await key.earlier_use()):
@@ -35,6 +36,8 @@ async def retry_run(run: int, key: RequestKey | None = None) -> RunRow:
         await refuse_if_unsettled(thread.id)
         retry = await add_retry(thread, failed, Priority.AHEAD)
         await status.advance(thread.id)
+        subject = f"run {failed.run_id}"
+        await log.record(by, "run.retried", subject, thread=thread.id, new_run=retry.run_id)
         if key:
             await key.record(thread.id, retry.id)
         return retry

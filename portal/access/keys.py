@@ -5,14 +5,17 @@ import json
 import secrets
 from dataclasses import dataclass
 
+from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
 from consistency.connections import postgres
 from consistency.connections.batching import Batcher
 from consistency.connections.loops import per_loop
+from consistency.models import Client
 from consistency.refusals import Forbidden
 from consistency.runs.accept import Caller
+from portal.access.changes import record_change, record_creation
 from portal.access.models import ApiKey, Scope
 
 # Asked on every request, with no cache, so that a revoked key stops working at once.
@@ -53,8 +56,25 @@ def issue_key(key: ApiKey, secret: str | None = None) -> str:
     return secret
 
 
-def revoke_keys(keys: QuerySet[ApiKey]) -> int:
-    return keys.filter(revoked_at=None).update(revoked_at=Now())
+@transaction.atomic
+def issue_key_to(client: str, key: ApiKey, by: str, secret: str | None = None) -> str:
+    """As `issue_key`, for commands. A new name makes a new client."""
+    key.client, is_new = Client.objects.get_or_create(name=client)
+    if is_new:
+        record_creation(by, key.client)
+    secret = issue_key(key, secret)
+    record_creation(by, key)
+    return secret
+
+
+@transaction.atomic
+def revoke_keys(keys: QuerySet[ApiKey], by: str) -> int:
+    active = list(ApiKey.objects.filter(id__in=keys, revoked_at=None).select_for_update())
+    for key in active:
+        key.revoked_at = Now()
+        key.save(update_fields=["revoked_at"])
+        record_change(by, "revoked", key, client=key.client.name, name=key.name)
+    return len(active)
 
 
 async def access_of(secret: str) -> Access | None:

@@ -1,26 +1,28 @@
 """API clients and their keys. Neither can be deleted, since threads and decisions name them."""
 
+import uuid
 from typing import Any
 
 from django import forms
 from django.contrib import admin, messages
+from django.db import IntegrityError
 from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.template.defaultfilters import pluralize
 from django.urls import reverse
 from django.utils.html import format_html
-from unfold.admin import ModelAdmin
 from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
 
 from consistency.models import Client
 from portal.access.keys import issue_key, revoke_keys
 from portal.access.models import ApiKey, Scope, default_scopes
+from portal.admin.audited import AuditedAdmin
 from portal.admin.pages import render_page
 from portal.admin.showing import ago, badge
 
 
-class KeptAdmin(ModelAdmin):
+class KeptAdmin(AuditedAdmin):
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
 
@@ -48,6 +50,7 @@ class KeyForm(forms.ModelForm[ApiKey]):
         initial=default_scopes,
         widget=UnfoldAdminCheckboxSelectMultipleWidget,
     )
+    token = forms.UUIDField(required=False, widget=forms.HiddenInput)
 
     class Meta:
         help_texts = {"name": "What the key is for."}
@@ -56,8 +59,9 @@ class KeyForm(forms.ModelForm[ApiKey]):
 @admin.register(ApiKey)
 class KeyAdmin(KeptAdmin):
     form = KeyForm
-    fields = ["client", "name", "scopes"]
-    list_display = ["__str__", "name", "client", "allowed", "state", "created"]
+    fields = ["client", "name", "owner", "scopes", "token"]
+    list_display = ["__str__", "name", "client", "owner", "allowed", "state", "created"]
+    list_select_related = ["client", "owner"]
     list_filter = ["client"]
     search_fields = ["prefix", "name", "client__name"]
     actions = ["revoke"]
@@ -73,7 +77,7 @@ class KeyAdmin(KeptAdmin):
 
     @admin.action(description="Revoke the selected keys", permissions=["change"])
     def revoke(self, request: HttpRequest, keys: QuerySet[ApiKey]) -> HttpResponse:
-        count = revoke_keys(keys)
+        count = revoke_keys(keys, request.user.get_username())
         messages.success(request, f"{count} key{pluralize(count)} revoked.")
         return redirect("admin:portal_apikey_changelist")
 
@@ -86,9 +90,24 @@ class KeyAdmin(KeptAdmin):
     def save_model(self, request: HttpRequest, obj: Any, form: KeyForm, change: bool) -> None:
         if change:
             # Saving every field would undo a revocation that landed since the row was read.
-            obj.save(update_fields=["name", "scopes"])
+            obj.save(update_fields=["name", "owner", "scopes"])
         else:
+            obj.form_token = form.cleaned_data["token"]
             obj.secret = issue_key(obj)
+
+    def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, Any]:
+        return {**super().get_changeform_initial_data(request), "token": uuid.uuid4()}
+
+    def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        """A reload posts the form again. Each showing of it has a token, good for one key."""
+        try:
+            return super().add_view(request, *args, **kwargs)
+        except IntegrityError:
+            token = request.POST.get("token")
+            key = ApiKey.objects.filter(form_token=token).first() if token else None
+            if key is None:
+                raise
+            return render_page(request, "new_key", "New API key", key=key)
 
     def response_add(self, request: HttpRequest, obj: Any, *args: Any) -> HttpResponse:
         """Not a redirect, which would have to carry the secret in a URL, cookie or session."""

@@ -40,7 +40,7 @@ def _pause_or_resume(request: HttpRequest) -> HttpResponse:
     if name not in deployments():
         messages.error(request, "That graph is not deployed.")
     else:
-        set_paused(name, pauses)
+        set_paused(name, pauses, request.user.get_username())
         effect = "is paused: it accepts runs but starts none" if pauses else "starts runs again"
         messages.success(request, f"{name} {effect}.")
     return redirect("graphs")

@@ -25,6 +25,7 @@ GROUPS = {
         ("API keys", "key", "admin:portal_apikey_changelist", "portal.view_apikey"),
         ("Users", "person", "admin:auth_user_changelist", "auth.view_user"),
         ("Groups", "group", "admin:auth_group_changelist", "auth.view_group"),
+        ("Audit log", "history", "audit", "consistency.view_auditentry"),
         ("API reference", "code", "api-reference", ""),
     ],
 }

@@ -143,15 +143,15 @@ def _confirm(request: HttpRequest, runs: QuerySet[Run], action: str) -> HttpResp
     return None
 
 
-async def _cancel(stop: Stop, key: int) -> None:
+async def _cancel(stop: Stop, key: int, by: str) -> None:
     run = await run_by_key(key)
     if run.is_edit:
         raise Conflict("A state edit cannot be cancelled.")
-    if not await cancel_run(run, stop):
+    if not await cancel_run(run, stop, by):
         raise Conflict("The run has already finished.")
 
 
-Operation = Callable[[int], Coroutine[Any, Any, object]]
+Operation = Callable[[int, str], Coroutine[Any, Any, object]]
 OPERATIONS: dict[str, tuple[Operation, str]] = {
     "retry": (retry_run, "retried"),
     "cancel": (partial(_cancel, Stop.INTERRUPT), "cancelled"),
@@ -166,7 +166,7 @@ def _apply(request: HttpRequest, runs: QuerySet[Run], operation: Operation, done
     results: Counter[str] = Counter()
     for key in keys:
         try:
-            run_sync(operation(key))
+            run_sync(operation(key, request.user.get_username()))
             results[""] += 1
         except (Refused, UnreadableValue) as refusal:
             results[str(refusal)] += 1

@@ -6,6 +6,8 @@ from django.urls import path
 # Importing these registers their models. Only the web process needs them.
 from portal.admin import clients, people, runs, threads  # noqa: F401
 from portal.admin.api_reference import api_reference, api_schema
+from portal.admin.audit import audit_entry, audit_log
+from portal.admin.audited import change_own_password
 from portal.admin.effects import effect_page, ledger
 from portal.admin.graphs import graphs
 from portal.admin.inbox import action_page, inbox
@@ -13,6 +15,7 @@ from portal.admin.overview import overview
 from portal.admin.pages import staff_page
 
 VIEW_ACTIONS = "consistency.view_pendingaction"
+VIEW_AUDIT = "consistency.view_auditentry"
 
 urlpatterns = [
     path("", staff_page(overview)),
@@ -25,6 +28,9 @@ urlpatterns = [
         name="effect",
     ),
     path("graphs/", staff_page(graphs, "consistency.view_graph"), name="graphs"),
+    path("audit/", staff_page(audit_log, VIEW_AUDIT), name="audit"),
+    path("audit/<int:position>/", staff_page(audit_entry, VIEW_AUDIT), name="audit-entry"),
+    path("password_change/", staff_page(change_own_password)),
     path("api/", staff_page(api_reference), name="api-reference"),
     path("api/openapi.json", staff_page(api_schema), name="api-schema"),
     path("", admin.site.urls),

@@ -101,7 +101,7 @@ async def cancel(
 ) -> HttpResponse | LiveResponse:
     """`rollback` also deletes the run and what it wrote. A finished run is left as it is."""
     run = await _find(request, thread_id, run_id)
-    if not await cancel_run(run, Stop(action)) and action == "rollback":
+    if not await cancel_run(run, Stop(action), request.access.name) and action == "rollback":
         raise Conflict("The run has already finished, so it can no longer be rolled back.")
     return wait_response(run, thread_id) if wait else HttpResponse(status=202)
 
@@ -114,11 +114,11 @@ async def cancel_many(
     thread = (await find_thread(client, body.thread_id)).id if body.thread_id else None
     if body.status:
         statuses: list[str] = ["pending", "running"] if body.status == "all" else [body.status]
-        await cancel_all(client, statuses, Stop(action), thread)
+        await cancel_all(client, statuses, Stop(action), thread, request.access.name)
     elif thread:
         runs = [await find_run(thread, run_id) for run_id in body.run_ids]
         for run in sorted(runs, key=lambda run: -run.id):
-            await cancel_run(run, Stop(action))
+            await cancel_run(run, Stop(action), request.access.name)
     return HttpResponse(status=204)
 
 
@@ -126,7 +126,8 @@ async def cancel_many(
 async def retry(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> HttpResponse:
     """Start a new run that carries on a failed one from its last good step."""
     failed = await _find(request, thread_id, run_id)
-    return _run_response(await retry_run(failed.id, bodies.request_key(request)), thread_id)
+    run = await retry_run(failed.id, request.access.name, bodies.request_key(request))
+    return _run_response(run, thread_id)
 
 
 async def _find(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> RunRow:

@@ -5,6 +5,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
+import psutil
 from django.conf import settings
 from django.core.management import BaseCommand, CommandError
 from django.db import OperationalError
@@ -33,6 +34,11 @@ class ServerCommand(BaseCommand):
             raise CommandError(str(refusal)) from refusal
         except (OperationalError, DatabaseDown) as error:
             raise CommandError(f"Cannot use the database: {error}") from error
+
+
+def actor() -> str:
+    """How the audit log names whoever runs a command."""
+    return f"{psutil.Process().username()} (command line)"
 
 
 def add_config_option(parser: ArgumentParser) -> None:

@@ -47,6 +47,11 @@ def test_key_is_shown_once_works_within_its_scopes_and_stops_when_revoked(page, 
     elsewhere += pauses.sql(
         "SELECT log::text, key::text FROM django_admin_log log, portal_apikey key"
     )
+    page.reload()
+    expect(page.get_by_text("No second key was made.")).to_be_visible()
+    elsewhere.append(page.content())
+    of_shop = "SELECT 1 FROM portal_apikey JOIN consistency_client AS c ON c.id = client_id"
+    assert len(pauses.sql(f"{of_shop} WHERE c.name = 'shop'")) == 1
     page.get_by_role("link", name="Done").click()
     page.get_by_role("link", name=secret[:12]).click()
     assert secret not in str([*elsewhere, page.content()])

@@ -130,6 +130,7 @@ def test_viewing_and_settling_each_need_their_permission(rig):
     assert effect.path not in outsider.http.get(thread.run_page()).text
     assert viewer.post(effect.path, verdict="not_done").status_code == 403
     assert "Settled by settler" in text_of(settler.post(effect.path, verdict="done", answer="{}"))
+    assert "effect.settled effect" in rig.operator.read("/admin/audit/?q=settler")
 
 
 def test_ledger_pages_through_unknown_outcomes_first_and_is_searchable(rig):

@@ -6,7 +6,7 @@ from django.core.management import CommandError
 from consistency.models import Graph
 from consistency.runs.pausing import set_paused
 from portal.deployment import deployments, find_deployment
-from portal.management.base import ServerCommand, add_config_option
+from portal.management.base import ServerCommand, actor, add_config_option
 from portal.management.output import load_graphs_aside
 
 
@@ -25,7 +25,7 @@ class Command(ServerCommand):
         chosen = [find_deployment(name) for name in names]
         if verb != "list":
             for deployment in chosen:
-                set_paused(deployment.name, verb == "pause")
+                set_paused(deployment.name, verb == "pause", actor())
         paused = set(Graph.objects.filter(is_paused=True).values_list("graph_id", flat=True))
         for deployment in chosen or deployments().values():
             state = "paused" if deployment.name in paused else "active"

@@ -1,12 +1,12 @@
 from argparse import ArgumentParser
 from typing import Any
 
+from django.contrib.auth.models import User
 from django.core.management import CommandError
 
-from consistency.models import Client
-from portal.access.keys import issue_key, revoke_keys
+from portal.access.keys import issue_key_to, revoke_keys
 from portal.access.models import ApiKey, Scope, default_scopes
-from portal.management.base import ServerCommand
+from portal.management.base import ServerCommand, actor
 
 
 class Command(ServerCommand):
@@ -18,18 +18,27 @@ class Command(ServerCommand):
         create.add_argument("client", help="the client's name; a new name makes a new client")
         create.add_argument("--scopes", nargs="+", choices=Scope.values, default=default_scopes())
         create.add_argument("--name", default="", help="what the key is for")
+        create.add_argument("--owner", metavar="USER", help="who may not approve what it asks for")
         verbs.add_parser("list")
         verbs.add_parser("revoke").add_argument("prefix", help="as `list` shows it")
 
     def handle(self, *args: Any, verb: str, **options: Any) -> None:
         if verb == "create":
-            client, _ = Client.objects.get_or_create(name=options["client"])
-            key = ApiKey(client=client, name=options["name"], scopes=options["scopes"])
-            self.stdout.write(issue_key(key))
+            owner = _user(options["owner"])
+            key = ApiKey(name=options["name"], scopes=options["scopes"], owner=owner)
+            self.stdout.write(issue_key_to(options["client"], key, actor()))
         elif verb == "revoke":
-            if not revoke_keys(ApiKey.objects.filter(prefix=options["prefix"][:12])):
+            if not revoke_keys(ApiKey.objects.filter(prefix=options["prefix"][:12]), actor()):
                 raise CommandError("No active key has that prefix.")
         else:
-            for key in ApiKey.objects.select_related("client").order_by("id"):
+            for key in ApiKey.objects.select_related("client", "owner").order_by("id"):
                 scopes = "revoked" if key.revoked_at else ",".join(key.scopes)
-                self.stdout.write(f"{key.prefix}\t{key.client}\t{scopes}\t{key.name}")
+                columns = [key.prefix, key.client, scopes, key.name, key.owner or ""]
+                self.stdout.write("\t".join(map(str, columns)))
+
+
+def _user(name: str | None) -> User | None:
+    try:
+        return None if name is None else User.objects.get(username=name)
+    except User.DoesNotExist:
+        raise CommandError(f"There is no user {name!r}.") from None

@@ -5,12 +5,13 @@ from typing import Any
 
 from django.contrib.auth.models import User
 from django.core.management import call_command
+from django.db import transaction
 
-from consistency.models import Client
-from portal.access.keys import digest_of, issue_key
+from portal.access.changes import record_creation
+from portal.access.keys import digest_of, issue_key_to
 from portal.access.models import ApiKey, Scope
 from portal.deployment import catalog
-from portal.management.base import ServerCommand
+from portal.management.base import ServerCommand, actor
 
 
 class Command(ServerCommand):
@@ -27,10 +28,11 @@ class Command(ServerCommand):
 
         # Existing ones are left alone: a changed password or a revoked key stays that way.
         if not User.objects.filter(username=secrets["username"]).exists():
-            User.objects.create_superuser(secrets["username"], password=secrets["password"])
+            with transaction.atomic():
+                name, password = secrets["username"], secrets["password"]
+                record_creation(actor(), User.objects.create_superuser(name, password=password))
         if not ApiKey.objects.filter(digest=digest_of(secrets["api_key"])).exists():
-            client, _ = Client.objects.get_or_create(name="default")
-            key = ApiKey(client=client, name="interlock up", scopes=Scope.values)
-            issue_key(key, secrets["api_key"])
+            key = ApiKey(name="interlock up", scopes=Scope.values)
+            issue_key_to("default", key, actor(), secrets["api_key"])
         with report:
             json.dump({"graphs": list(graphs.graphs), "bundled": graphs.bundled}, report)

@@ -8,7 +8,7 @@ from consistency.connections.loops import run_sync
 from consistency.models import Run
 from consistency.runs.retry import retry_run
 from portal.deployment import find_deployment
-from portal.management.base import ServerCommand, add_config_option
+from portal.management.base import ServerCommand, actor, add_config_option
 from portal.management.output import load_graphs_aside
 
 
@@ -25,4 +25,4 @@ class Command(ServerCommand):
             raise CommandError(f"Run {run_id} not found.")
         load_graphs_aside()
         find_deployment(run.graph_id)  # The run's order may hold the project's own classes.
-        self.stdout.write(str(run_sync(retry_run(run.id)).run_id))
+        self.stdout.write(str(run_sync(retry_run(run.id, actor())).run_id))

@@ -1,0 +1,65 @@
+"""A model's admin whose additions, changes and deletions go to the audit log."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.auth.admin import UserAdmin
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.views.decorators.debug import sensitive_post_parameters
+from unfold.admin import ModelAdmin
+
+from portal.access.changes import record_change, record_creation, snapshot
+
+
+class AuditedAdmin(ModelAdmin):
+    """Django runs each of these forms in a transaction, so the entry commits with the change."""
+
+    def save_form(self, request: HttpRequest, form: Any, change: bool) -> Any:
+        form.before = snapshot(form.instance) if change else None
+        return super().save_form(request, form, change)
+
+    def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
+        super().save_related(request, form, formsets, change)
+        by, row = request.user.get_username(), form.instance
+        if not change:
+            record_creation(by, row)
+            return
+        after = snapshot(row)
+        changed = [name for name in after if after[name] != form.before[name]]
+        # The form's list also names secrets, whose values are left out.
+        if fields := sorted({*changed, *form.changed_data}):
+            before, after = ({name: of[name] for name in changed} for of in (form.before, after))
+            record_change(by, "changed", row, fields=fields, before=before, after=after)
+
+    def delete_model(self, request: HttpRequest, obj: Any) -> None:
+        record_change(request.user.get_username(), "deleted", obj, before=snapshot(obj))
+        super().delete_model(request, obj)
+
+    @transaction.atomic
+    def delete_queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> None:
+        for row in queryset:
+            self.delete_model(request, row)
+
+
+class AuditedUserAdmin(UserAdmin[User], AuditedAdmin):
+    @transaction.atomic
+    def user_change_password(self, request: HttpRequest, id: str, form_url: str = "") -> Any:
+        before = getattr(self.get_object(request, id), "password", None)
+        response = super().user_change_password(request, id, form_url)
+        user: Any = self.get_object(request, id)
+        if request.method == "POST" and user.password != before:
+            record_change(request.user.get_username(), "password_changed", user)
+        return response
+
+
+@sensitive_post_parameters()
+@transaction.atomic
+def change_own_password(request: Any) -> HttpResponse:
+    before = request.user.password
+    response = admin.site.password_change(request)
+    if request.user.password != before:
+        record_change(request.user.get_username(), "password_changed", request.user)
+    return response
