@@ -104,6 +104,14 @@ async def test_jumping_past_the_question_sends_nothing(run, sandbox, node):
     assert sandbox.outcomes() == [("/bookings", "acted"), ("/charges", "acted")]
 
 
+async def test_an_edited_reference_sends_nothing(run, sandbox):
+    offer = (await run(LISBON))["offer"]
+
+    with pytest.raises(EffectError, match="differs in reference"):
+        await run(Command(resume={"approved": True, "args": offer | {"reference": "other"}}))
+    assert sandbox.outcomes() == []
+
+
 async def test_a_rejection_writes_nothing(run, sandbox):
     await run(LISBON)
     state = await run(Command(resume={"approved": False, "comment": "Too dear"}))
