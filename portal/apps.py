@@ -1,4 +1,5 @@
 from django.apps import AppConfig
+from django.db.models.signals import post_migrate
 
 
 class PortalConfig(AppConfig):
@@ -6,7 +7,12 @@ class PortalConfig(AppConfig):
     verbose_name = "Access"
 
     def ready(self) -> None:
+        from consistency.approvals.listeners import listeners
         from consistency.runs.signals import run_ready
+        from portal.access.roles import sync_roles
+        from portal.live.topics import announce_inbox
         from portal.worker.waking import wake_worker
 
         run_ready.connect(wake_worker)
+        listeners.append(announce_inbox)
+        post_migrate.connect(sync_roles, sender=self)

@@ -5,12 +5,16 @@ from typing import Any
 from django.core.asgi import get_asgi_application
 
 from portal.api.handler import ApiHandler
+from portal.live.socket import page_socket
 
 admin = get_asgi_application()
 api = ApiHandler()
 
 
 async def application(scope: dict[str, Any], receive: Any, send: Any) -> None:
+    if scope["type"] == "websocket":
+        await page_socket(scope, receive, send)
+        return
     path = scope["path"]
     is_for_people = path in ("/", "/admin", "/favicon.ico") or path.startswith(
         ("/admin/", "/static/")

@@ -58,6 +58,14 @@ DATABASES = {
 }
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
+_redis = {"address": REDIS_URL, "socket_timeout": 2, "socket_connect_timeout": 2}
+CHANNEL_LAYERS = {
+    "default": {
+        "BACKEND": "channels_redis.pubsub.RedisPubSubChannelLayer",
+        "CONFIG": {"hosts": [_redis], "prefix": "interlock:live:"},
+    }
+}
+
 INSTALLED_APPS = [
     "portal.apps.PortalConfig",
     "consistency",
@@ -122,5 +130,6 @@ LOGGING = {
         "psycopg.pool": {"level": "ERROR"},
         # Likewise, with a traceback for each try to reconnect.
         "celery.worker.consumer": {"level": "CRITICAL"},
+        "channels_redis.pubsub": {"level": "CRITICAL"},
     },
 }

@@ -35,6 +35,7 @@ def database(servers, django_db_blocker):
         {key: address[key] for key in ("NAME", "USER", "PASSWORD", "HOST", "PORT")}
     )
     settings.REDIS_URL = with_path(servers.redis.url, 0)
+    settings.CHANNEL_LAYERS["default"]["CONFIG"]["hosts"][0]["address"] = settings.REDIS_URL
     with django_db_blocker.unblock():
         yield
         connections.close_all()

@@ -156,7 +156,7 @@ async def _ask(thread: int, run: int, graph_id: str, questions: list[Question]) 
         return
     rules, kinds, opened = await Rules.of(graph_id), list(map(kind_of, questions)), []
     for kind in kinds:
-        words = [[each.description, each.args] for each in kind.proposals()]
+        words = [[each.name, each.description, each.args] for each in kind.proposals()]
         opened += await postgres.fetch(
             ASK,
             thread=thread,
@@ -166,7 +166,7 @@ async def _ask(thread: int, run: int, graph_id: str, questions: list[Question]) 
             kind=kind.key,
             name=kind.name,
             question=kind.question.dump(),
-            search_text=to_json(words).decode()[:LONGEST_SEARCH_TEXT],
+            search_text=to_json(words).decode().casefold()[:LONGEST_SEARCH_TEXT],
             **summary_of(rules.policies(kind), age=0),
         )
     if any(kind.policy for kind in kinds):

@@ -1,76 +1,135 @@
-"""The approval inbox: the open actions, and the page on which one is decided."""
+"""The approval inbox: the list of actions, and deciding several at once."""
 
+from dataclasses import dataclass
 from typing import cast
 
+from django import forms
 from django.contrib import messages
 from django.contrib.auth.models import User
-from django.core.paginator import Paginator
+from django.core.exceptions import BadRequest
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404, redirect
+from django.shortcuts import redirect
+from django.urls import reverse
+from django.views.decorators.http import require_POST
 
-from consistency.approvals.decide import Operator, approve, reject
-from consistency.approvals.models import ActionStatus, Decision, PendingAction
+from consistency.approvals.decide import Operator, approve, claim, reject
+from consistency.approvals.models import PendingAction
 from consistency.connections.loops import run_sync
-from consistency.refusals import Invalid, Refused
+from consistency.connections.postgres import DatabaseDown
+from consistency.refusals import Refused
 from consistency.values.errors import UnreadableValue
-from portal.admin.decision_form import DecisionForm
-from portal.admin.pages import render_page, require
-from portal.admin.showing import visible
-from portal.admin.wording import wording_of
+from portal.admin.inbox_filter import InboxFilter
+from portal.admin.pages import render_page
+from portal.admin.wording import Wording, wording_of
 
 PAGE_SIZE = 50
-ACTIONS = PendingAction.objects.select_related("thread__client", "asked_by").defer(
-    "asked_by__order", "asked_by__outcome"
+ACTIONS = (
+    PendingAction.objects.select_related("thread__client", "decision")
+    .prefetch_related("approvals")
+    .defer("thread__metadata", "thread__searchable_values", "thread__searchable_metadata")
 )
 
 
+@dataclass
+class Row:
+    action: PendingAction
+    wording: Wording
+    # What a bulk decision came to.
+    result: str = ""
+    has_failed: bool = False
+
+    @property
+    def approvers(self) -> list[str]:
+        current = (a for a in self.action.approvals.all() if a.revision == self.action.revision)
+        return [each.operator for each in sorted(current, key=lambda each: each.id)]
+
+
+def rows_of(ids: list[int]) -> list[Row]:
+    found = ACTIONS.in_bulk(ids)
+    return [Row(found[key], wording_of(found[key])) for key in ids if key in found]
+
+
 def inbox(request: HttpRequest) -> HttpResponse:
-    waiting = ACTIONS.filter(status=ActionStatus.PENDING).order_by("id")
-    page = Paginator(waiting, PAGE_SIZE).get_page(request.GET.get("page"))
-    rows = [(action, wording_of(action)) for action in page]
-    return render_page(request, "inbox", "Inbox", page=page, rows=rows)
-
-
-def action_page(request: HttpRequest, action_id: int) -> HttpResponse:
-    action = get_object_or_404(ACTIONS, id=action_id)
-    wording = wording_of(action)
-    form, status = DecisionForm(wording), 200
-    if request.method == "POST":
-        require(request, "consistency.decide_pendingaction")
-        form, status = DecisionForm(wording, request.POST), 422
-        try:
-            if form.is_valid():
-                return _decide(request, action, form)
-        except (Refused, UnreadableValue) as refusal:
-            form.add_error(None, str(refusal))
-            status = 422 if isinstance(refusal, Invalid) else 409
-            action = get_object_or_404(ACTIONS, id=action_id)
+    view = InboxFilter(request.GET, operator_of(request))
+    key = request.GET.get("after", "")
+    is_later = key.isdecimal() and len(key) < 19
+    after = PendingAction.objects.filter(id=key).only("expires_at").first() if is_later else None
+    ids = view.ids(PAGE_SIZE + 1, after)
     return render_page(
         request,
-        "action",
-        visible(action.name),
-        status=status,
-        action=action,
-        wording=wording,
+        "inbox",
+        "Inbox",
+        view=view,
+        rows=rows_of(ids[:PAGE_SIZE]),
+        is_later=after is not None,
+        next_after=ids[PAGE_SIZE - 1] if len(ids) > PAGE_SIZE else None,
+    )
+
+
+class BulkForm(forms.Form):
+    verdict = forms.ChoiceField(choices=[(each, each) for each in ("approve", "reject", "claim")])
+    comment = forms.CharField(required=False, max_length=2000, widget=forms.Textarea({"rows": 2}))
+    is_confirmed = forms.BooleanField(required=False)
+
+
+@require_POST
+def bulk(request: HttpRequest) -> HttpResponse:
+    """Shows the chosen actions in full, and then decides each in a transaction of its own."""
+    operator, form = operator_of(request), BulkForm(request.POST)
+    view, seen = InboxFilter(request.GET, operator), _chosen(request)
+    if "verdict" in form.errors:
+        raise BadRequest("Choose approve, reject or claim.")
+    if not seen:
+        messages.warning(request, "Select at least one action.")
+        return redirect(reverse("inbox") + view.query)
+    rows, verdict = rows_of(list(seen)), form.cleaned_data["verdict"]
+    is_done = form.is_valid() and (form.cleaned_data["is_confirmed"] or verdict == "claim")
+    for row in rows if is_done else ():
+        revision, comment = seen[row.action.id], form.cleaned_data["comment"]
+        try:
+            row.result = _apply(verdict, row.action.id, operator, revision, comment)
+        except (Refused, UnreadableValue) as refusal:
+            row.result, row.has_failed = str(refusal), True
+        except DatabaseDown:
+            row.result, row.has_failed = "Postgres did not answer. Open it to see.", True
+    return render_page(
+        request,
+        "bulk_results" if is_done else "bulk",
+        f"{verdict.capitalize()} {len(rows)} action{'s' * (len(rows) != 1)}",
+        view=view,
         form=form,
-        decision=Decision.objects.filter(action=action).first(),
+        verdict=verdict,
+        rows=rows,
+        failed=sum(row.has_failed for row in rows),
     )
 
 
-def _decide(request: HttpRequest, action: PendingAction, form: DecisionForm) -> HttpResponse:
-    fields = form.cleaned_data
-    is_approval = fields["verdict"] == "approve"
-    operator = operator_of(request)
-    if is_approval:
-        run_sync(approve(action.id, operator, comment=fields["comment"], answer=fields["answer"]))
-    else:
-        run_sync(reject(action.id, operator, comment=fields["comment"]))
-    messages.success(
-        request, f"{'Approved' if is_approval else 'Rejected'}: {visible(action.name)}."
-    )
-    return redirect("inbox")
+def approval_in_words(missing: int) -> str:
+    return f"Your approval is recorded, and it needs {missing} more" if missing else "Approved"
 
 
 def operator_of(request: HttpRequest) -> Operator:
     user = cast(User, request.user)
     return Operator(user.id, user.username, set(user.groups.values_list("name", flat=True)))
+
+
+def _apply(verdict: str, action: int, operator: Operator, revision: int, comment: str) -> str:
+    if verdict == "approve":
+        missing = run_sync(approve(action, operator, revision=revision, comment=comment))
+        return f"{approval_in_words(missing)}."
+    if verdict == "reject":
+        run_sync(reject(action, operator, comment=comment))
+        return "Rejected."
+    run_sync(claim(action, operator))
+    return "Claimed."
+
+
+def _chosen(request: HttpRequest) -> dict[int, int]:
+    """The revision that the operator saw, by action."""
+    pairs = [each.partition(".") for each in request.POST.getlist("chosen")]
+    if len(pairs) > PAGE_SIZE:
+        raise BadRequest(f"At most {PAGE_SIZE} actions can be decided at once.")
+    try:
+        return {int(action[:18]): int(revision) for action, _, revision in pairs}
+    except ValueError as error:
+        raise BadRequest("The selection cannot be read.") from error

@@ -2,11 +2,15 @@
 
 from typing import Any
 
-from django.http import HttpRequest
+from django.db.models import QuerySet
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import render
 from django.urls import reverse
 
 from consistency.approvals.models import ActionStatus, PendingAction
 from consistency.effects.models import Effect
+from portal.admin.pages import require
+from portal.live.topics import Topic
 
 # Title, icon, URL name and permission.
 GROUPS = {
@@ -21,6 +25,7 @@ GROUPS = {
         ("Graphs", "account_tree", "graphs", "consistency.view_graph"),
     ],
     "Access": [
+        ("Rules", "gavel", "admin:consistency_rule_changelist", "consistency.view_rule"),
         ("Clients", "apps", "admin:consistency_client_changelist", "consistency.view_client"),
         ("API keys", "key", "admin:portal_apikey_changelist", "portal.view_apikey"),
         ("Users", "person", "admin:auth_user_changelist", "auth.view_user"),
@@ -28,6 +33,11 @@ GROUPS = {
         ("Audit log", "history", "audit", "consistency.view_auditentry"),
         ("API reference", "code", "api-reference", ""),
     ],
+}
+# By URL name: what is counted, the count's colour, and the topic that keeps it up to date.
+COUNTS: dict[str, tuple[QuerySet[Any], str, Topic | None]] = {
+    "inbox": (PendingAction.objects.filter(status=ActionStatus.PENDING), "active", Topic.INBOX),
+    "effects": (Effect.objects.filter(status="unknown"), "error", None),
 }
 
 
@@ -45,10 +55,15 @@ def sidebar(request: HttpRequest) -> list[dict[str, Any]]:
     ]
 
 
-def _badge(name: str) -> dict[str, Any]:
-    if name == "effects":
-        return {"badge": Effect.objects.filter(status="unknown").count(), "badge_variant": "danger"}
-    if name != "inbox":
+def count_fragment(request: HttpRequest, page: str) -> HttpResponse:
+    if page not in COUNTS:
+        raise Http404
+    require(request, f"consistency.view_{COUNTS[page][0].model._meta.model_name}")
+    return render(request, "unfold/helpers/app_list_badge.html", {"item": _badge(page)})
+
+
+def _badge(page: str) -> dict[str, Any]:
+    if page not in COUNTS:
         return {}
-    waiting = PendingAction.objects.filter(status=ActionStatus.PENDING).count()
-    return {"badge": waiting, "badge_variant": "primary"}
+    rows, tone, topic = COUNTS[page]
+    return {"page": page, "count": rows.count(), "tone": tone, "topic": topic}

@@ -25,5 +25,8 @@ def require(request: HttpRequest, permission: str) -> None:
 def render_page(
     request: HttpRequest, template: str, title: str, *, status: int = 200, **context: Any
 ) -> HttpResponse:
-    context = {**admin.site.each_context(request), "title": title, **context}
+    # A live page that fetches itself again has no use for the sidebar and its counts.
+    is_refetch = "X-Live" in request.headers
+    frame = {"frame": "portal/bare.html"} if is_refetch else admin.site.each_context(request)
+    context = {**frame, "title": title, **context}
     return render(request, f"portal/{template}.html", context, status=status)

@@ -3,8 +3,10 @@
 from django.contrib import admin
 from django.contrib.auth import admin as stock
 from django.contrib.auth.models import Group, User
+from django.http import HttpRequest
 from unfold import forms
 
+from portal.access.roles import ROLES
 from portal.admin.audited import AuditedAdmin, AuditedUserAdmin
 
 admin.site.unregister([User, Group])
@@ -19,4 +21,10 @@ class UserAdmin(AuditedUserAdmin):
 
 @admin.register(Group)
 class GroupAdmin(stock.GroupAdmin, AuditedAdmin):
-    pass
+    """The ready-made groups are read-only, since the next `migrate` would undo a change."""
+
+    def has_change_permission(self, request: HttpRequest, obj: Group | None = None) -> bool:
+        return not (obj and obj.name in ROLES) and super().has_change_permission(request, obj)
+
+    def has_delete_permission(self, request: HttpRequest, obj: Group | None = None) -> bool:
+        return not (obj and obj.name in ROLES) and super().has_delete_permission(request, obj)

@@ -11,7 +11,7 @@ import pydantic_core
 from django import template
 from django.utils import timezone
 from django.utils.html import format_html
-from django.utils.timesince import timesince
+from django.utils.timesince import timesince, timeuntil
 
 from consistency import payloads
 from consistency.values.errors import UnreadableValue
@@ -28,6 +28,12 @@ UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 def visible(text: object) -> str:
     """The text, with each character that would not show spelt out."""
     return _spell_out(str(text), lambda character: f"⟨U+{ord(character):04X}⟩")
+
+
+@register.filter
+def shortened(text: str, longest: int) -> str:
+    """Django's `truncatechars` looks at each character in Python, which slows a long list."""
+    return text if len(text) <= longest else f"{text[:longest]}\N{HORIZONTAL ELLIPSIS}"
 
 
 @register.filter
@@ -67,6 +73,19 @@ def ago(moment: datetime | None) -> str:
         moment.isoformat(),
         exact_time(moment),
         "just now" if is_recent else f"{timesince(moment, depth=1)} ago",
+    )
+
+
+@register.filter
+def time_left(moment: datetime) -> str:
+    left = moment - timezone.now()
+    words = timeuntil(moment, depth=2) if left >= timedelta(minutes=1) else "under a minute"
+    return format_html(
+        '<time class="il-badge il-{}" datetime="{}" title="{}">{}</time>',
+        "error" if left < timedelta(hours=1) else "pending",
+        moment.isoformat(),
+        exact_time(moment),
+        f"expires in {words}" if left > timedelta() else "expired",
     )
 
 

@@ -4,29 +4,40 @@ from django.contrib import admin
 from django.urls import path
 
 # Importing these registers their models. Only the web process needs them.
-from portal.admin import clients, people, runs, threads  # noqa: F401
+from portal.admin import clients, people, rules, runs, threads  # noqa: F401
+from portal.admin.action import action_page, action_status, next_action
 from portal.admin.api_reference import api_reference, api_schema
 from portal.admin.audit import audit_entry, audit_log
 from portal.admin.audited import change_own_password
 from portal.admin.effects import effect_page, ledger
 from portal.admin.graphs import graphs
-from portal.admin.inbox import action_page, inbox
+from portal.admin.inbox import bulk, inbox
+from portal.admin.navigation import count_fragment
 from portal.admin.overview import overview
 from portal.admin.pages import staff_page
 
 VIEW_ACTIONS = "consistency.view_pendingaction"
 VIEW_AUDIT = "consistency.view_auditentry"
+DECIDE = "consistency.decide_pendingaction"
 
 urlpatterns = [
     path("", staff_page(overview)),
     path("inbox/", staff_page(inbox, VIEW_ACTIONS), name="inbox"),
     path("inbox/<int:action_id>/", staff_page(action_page, VIEW_ACTIONS), name="action"),
+    path("inbox/<int:action_id>/next/", staff_page(next_action, VIEW_ACTIONS), name="next-action"),
+    path(
+        "inbox/<int:action_id>/status/<int:revision>/",
+        staff_page(action_status, VIEW_ACTIONS),
+        name="action-status",
+    ),
+    path("inbox/bulk/", staff_page(bulk, VIEW_ACTIONS, DECIDE), name="bulk"),
     path("effects/", staff_page(ledger, "consistency.view_effect"), name="effects"),
     path(
         "effects/<int:effect_id>/",
         staff_page(effect_page, "consistency.view_effect"),
         name="effect",
     ),
+    path("counts/<slug:page>/", staff_page(count_fragment), name="count"),
     path("graphs/", staff_page(graphs, "consistency.view_graph"), name="graphs"),
     path("audit/", staff_page(audit_log, VIEW_AUDIT), name="audit"),
     path("audit/<int:position>/", staff_page(audit_entry, VIEW_AUDIT), name="audit-entry"),

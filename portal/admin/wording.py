@@ -1,8 +1,10 @@
 """A pending action in words: what is asked, and what each button will do."""
 
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
+from consistency import payloads
 from consistency.approvals.kind import END_TURN, Kind, Proposal
 from consistency.approvals.kinds import Gate, PlainQuestion, kind_of
 from consistency.approvals.models import PendingAction
@@ -16,6 +18,9 @@ from portal.admin.showing import table_rows
 @dataclass(frozen=True)
 class Wording:
     proposals: list[Proposal] = field(default_factory=list)
+    # As the graph asked, if an operator has changed them since.
+    asked: list[Proposal] = field(default_factory=list)
+    nodes: list[str] = field(default_factory=list)
     approving: str = ""
     rejecting: str = ""
     takes_answer: bool = False
@@ -28,20 +33,40 @@ class Wording:
     def summary(self) -> str:
         if self.fault:
             return "This question cannot be read."
+        if self.asked:  # The description would tell of the old arguments.
+            return f"Edited. {self.arguments}"
         return " ".join(each.description or _in_line(each.args) for each in self.proposals)
+
+    @property
+    def with_originals(self) -> list[tuple[Proposal, Proposal | None]]:
+        """Each proposal, and what the graph had asked for if that is different."""
+        pairs = zip_longest(self.proposals, self.asked)
+        return [(now, None if asked == now else asked) for now, asked in pairs]
+
+    @property
+    def arguments(self) -> str:
+        return "; ".join(filter(None, (_in_line(each.args) for each in self.proposals)))
 
 
 def wording_of(action: PendingAction) -> Wording:
     try:
         question = Question.load(bytes(action.question))
+        kind = kind_of(question)
+        asked = proposals = kind.proposals()
+        if action.edited_answer:
+            proposals = kind.proposals_in(edited_answer := payloads.load(action.edited_answer))
     except UnreadableValue as error:
         return Wording(fault=str(error))
-    kind = kind_of(question)
+    is_plain = isinstance(kind, PlainQuestion)
+    if is_plain and action.edited_answer:
+        proposals = [*asked, Proposal("The proposed answer", {"answer": edited_answer})]
     return Wording(
-        proposals=kind.proposals(),
-        approving=_approving(kind),
+        proposals=proposals,
+        asked=asked if action.edited_answer else [],
+        nodes=question.nodes,
+        approving=_approving(kind, is_edited=bool(action.edited_answer)),
         rejecting=_rejecting(kind),
-        takes_answer=isinstance(kind, PlainQuestion),
+        takes_answer=is_plain,
         schema=question.response_schema,
         raw={"nodes": question.nodes, **question.as_interrupt()},
     )
@@ -51,12 +76,15 @@ def _in_line(args: Any) -> str:
     return ", ".join(f"{name}: {to_json(value).decode()}" for name, value in table_rows(args))
 
 
-def _approving(kind: Kind) -> str:
+def _approving(kind: Kind, *, is_edited: bool) -> str:
     if isinstance(kind, Gate):
         return "lets the graph go on past this gate."
     if isinstance(kind, PlainQuestion):
-        return "resumes the graph with your answer, or with true if you type none."
-    if (count := len(kind.proposals())) > 1:
+        if kind.question.response_schema and not is_edited:
+            return "resumes the graph with your answer."
+        usual = "the proposed one" if is_edited else "true"
+        return f"resumes the graph with your answer, or with {usual} if you type none."
+    if (count := len(kind.proposals())) > 1 and not is_edited:
         return f"lets the agent go ahead with these {count} actions, with exactly these arguments."
     return "lets the agent go ahead with exactly these arguments."
 

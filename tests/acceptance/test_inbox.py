@@ -19,7 +19,7 @@ def test_model_text_is_only_text_and_hidden_characters_are_spelt_out(browser, pa
     thread, path = ask(pauses, operator, question)
 
     with admin_page(browser, pauses, operator) as page:
-        page.goto("/admin/inbox/?page=999")
+        page.goto("/admin/inbox/?sort=newest")
         page.get_by_role("link", name=f"pay\N{SYMBOL FOR NULL}{markup}").click()
         row = page.get_by_role("row").filter(has=page.get_by_role("rowheader", name=markup))
         expect(row).to_contain_text("10⟨U+202E⟩00⟨U+0000⟩⟨U+001B⟩")
@@ -46,7 +46,7 @@ def test_unreadable_question_breaks_no_page_and_cannot_be_approved(pauses, opera
     key = int(path.split("/")[-2])
     pauses.sql(r"UPDATE consistency_pendingaction SET question = '\x01c1' WHERE id = %s", key)
 
-    assert "This question cannot be read" in operator.read("/admin/inbox/?page=999")
+    assert "This question cannot be read" in operator.read("/admin/inbox/?sort=newest")
     assert "This question cannot be read" in operator.read(path)
     assert operator.post(path, verdict="approve").status_code == 409
     pauses.sdk.runs.wait(thread, "plain", input={"given": "Readable"})
@@ -68,7 +68,7 @@ def test_pages_hold_every_open_action_once_oldest_first(pauses, operator):
     while link is not None:
         page = operator.http.get(f"/admin/inbox/{link}").text
         listed.append([int(key) for key in re.findall(r'href="/admin/inbox/(\d+)/"', page)])
-        link = next(iter(re.findall(r'href="([^"]+)">Newer', page)), None)
+        link = next(iter(re.findall(r'href="([^"]+)">Next page', page)), None)
     operator.post(path, verdict="reject")
     settled(pauses, thread)
 

@@ -99,7 +99,7 @@ def test_typed_answer_arrives_exactly(start, operator, answer_format, typed, ans
     ("graph", "answer_format", "typed", "cause"),
     [
         ("typed", "json", '{"seats": "many"}', "at $.seats: 'many' is not of type 'integer'"),
-        ("typed", "json", "", "True is not of type 'object'"),
+        ("typed", "json", "", "'seats' is a required property"),
         ("typed", "json", "{seats", "Invalid JSON"),
         ("plain", "text", "False", "Choose JSON"),
         ("plain", "", "12", "Choose whether the answer is text or JSON"),

@@ -1,0 +1,114 @@
+"""A thread's recent messages and next nodes, for `parts/conversation.html`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from langgraph.types import StateSnapshot
+
+from consistency.checkpoints.steps import NO_LIMIT
+from consistency.connections.loops import run_sync
+from consistency.connections.postgres import DatabaseDown
+from consistency.models import Run
+from consistency.threads.rows import thread_by_key
+from consistency.threads.state import ThreadState, visible_values
+from consistency.values.jsonform import to_plain
+from portal.deployment import find_deployment
+
+RECENT = 10
+SPEAKERS = {
+    "human": "User",
+    "user": "User",
+    "ai": "Agent",
+    "assistant": "Agent",
+    "tool": "Tool",
+    "system": "System",
+}
+
+
+@dataclass(frozen=True)
+class Message:
+    speaker: str
+    text: str
+    # The name and arguments of each tool call.
+    calls: list[tuple[Any, Any]] = field(default_factory=list)
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message] = field(default_factory=list)
+    earlier: int = 0
+    next_nodes: list[str] = field(default_factory=list)
+    # The rest of the state.
+    values: Any = None
+    fault: str = ""
+
+
+def conversation_of(thread: int, as_of: Run | None = None) -> Conversation:
+    """As a run left it, or as it is now."""
+    try:
+        values, next_nodes = run_sync(_read(thread, as_of))
+    except DatabaseDown:
+        raise
+    except Exception as error:  # A graph's own code runs here, and must not take the page down.
+        return Conversation(fault=str(error) or type(error).__name__)
+    has_messages = isinstance(values, dict) and isinstance(values.get("messages"), list)
+    said = values.pop("messages") if has_messages else []
+    recent = [_message(to_plain(each)) for each in said[-RECENT:]]
+    return Conversation(recent, len(said) - len(recent), next_nodes, values)
+
+
+async def _read(key: int, run: Run | None) -> tuple[Any, list[str]]:
+    thread = await thread_by_key(key)
+    async with find_deployment(run.graph_id if run else thread.graph_id).for_thread(
+        thread
+    ) as graph:
+        fence = run.fence if run and run.fence else NO_LIMIT
+        snapshot = await ThreadState(graph, key, thread.thread_id, fence).current(subgraphs=True)
+        values = visible_values(graph, snapshot.values)
+    # An agent inside a subgraph has said more than its parent knows yet.
+    for inner in _paused_inside(snapshot):
+        if isinstance(values, dict) and isinstance(inner.values, dict):
+            values |= {name: inner.values[name] for name in {"messages"} & inner.values.keys()}
+    return values, _next_nodes(snapshot)
+
+
+def _paused_inside(snapshot: StateSnapshot) -> list[StateSnapshot]:
+    inner = [task.state for task in snapshot.tasks if isinstance(task.state, StateSnapshot)]
+    return [*inner, *_paused_inside(inner[0])] if len(inner) == 1 else []
+
+
+def _next_nodes(snapshot: StateSnapshot) -> list[str]:
+    paths = []
+    for task in snapshot.tasks:
+        inner = _next_nodes(task.state) if isinstance(task.state, StateSnapshot) else []
+        if task.result is None or task.interrupts:
+            paths += [f"{task.name} / {path}" for path in inner] or [task.name]
+    return list(dict.fromkeys(paths))
+
+
+def _message(plain: Any) -> Message:
+    if isinstance(plain, list) and len(plain) == 2:
+        plain = {"role": plain[0], "content": plain[1]}
+    if not isinstance(plain, dict):
+        return Message("User", _text(plain))
+    role, calls = str(plain.get("role") or plain.get("type")), plain.get("tool_calls")
+    return Message(
+        SPEAKERS.get(role, "Other"),
+        _text(plain.get("content") or ""),
+        [
+            (call.get("name"), call.get("args", call))
+            for call in (calls if isinstance(calls, list) else ())
+            if isinstance(call, dict)
+        ],
+        str(plain.get("name") or ""),
+    )
+
+
+def _text(content: Any) -> str:
+    """Images and other blocks are only named: nothing that a model wrote is ever fetched."""
+    if isinstance(content, list):
+        return "\n".join(map(_text, content))
+    if isinstance(content, dict):
+        return str(content.get("text") or f"[{content.get('type', 'block')}]")
+    return str(content)

@@ -1,0 +1,54 @@
+"""The topics, and announcing that one has changed."""
+
+import asyncio
+from enum import StrEnum
+
+from channels.layers import get_channel_layer
+from redis.exceptions import RedisError
+
+from consistency.approvals.listeners import Change
+from consistency.connections import postgres, redis
+from consistency.connections.loops import per_loop, spawn
+
+# A process sends each topic at most this often, however busy it is.
+INTERVAL = 0.2
+
+
+class Topic(StrEnum):
+    INBOX = "inbox"
+
+
+PERMISSIONS: dict[str, str] = {Topic.INBOX: "consistency.view_pendingaction"}
+
+
+def announce(topic: Topic) -> None:
+    """Call it on an event loop. It is sent after the open transaction commits, and never waits."""
+    postgres.after_commit(lambda: _sender().add(topic))
+
+
+async def announce_inbox(change: Change, actions: list[int]) -> None:
+    announce(Topic.INBOX)
+
+
+class Sender:
+    def __init__(self) -> None:
+        self._due: set[Topic] = set()
+        self._task: asyncio.Task[None] | None = None
+
+    def add(self, topic: Topic) -> None:
+        self._due.add(topic)
+        if self._task is None or self._task.done():
+            self._task = spawn(self._send())
+
+    async def _send(self) -> None:
+        while self._due:
+            topics, self._due = self._due, set()
+            try:
+                for name in map(str, topics):
+                    await get_channel_layer().group_send(name, {"type": "changed", "topic": name})
+            except (RedisError, OSError) as error:
+                redis.outage.report(error)
+            await asyncio.sleep(INTERVAL)
+
+
+_sender = per_loop(Sender)
