@@ -25,7 +25,7 @@ def test_model_text_is_only_text_and_hidden_characters_are_spelt_out(browser, pa
         expect(row).to_contain_text("10⟨U+202E⟩00⟨U+0000⟩⟨U+001B⟩")
         expect(page.get_by_role("row", name="note café")).to_be_visible()
         page.get_by_text("Raw JSON").click()
-        expect(page.get_by_text(r'"10\u202e00\u0000\u001b"')).to_be_visible()
+        expect(page.get_by_text(r'"10\u202e00\u0000\u001b"').first).to_be_visible()
         expect(page.locator("img")).to_have_count(0)
 
         page.get_by_label("Answer").fill("{oops")

@@ -72,6 +72,19 @@ class Operator:
         )
         return cls(cluster, {"username": username, "password": "password"})
 
+    @classmethod
+    def in_groups(cls, cluster, username, *groups):
+        """Groups that do not exist yet are made, with no permissions."""
+        person = cls.with_permissions(cluster, username)
+        for group in groups:
+            cluster.sql("INSERT INTO auth_group (name) VALUES (%s) ON CONFLICT DO NOTHING", group)
+        cluster.sql(
+            """INSERT INTO auth_user_groups (user_id, group_id) SELECT u.id, g.id
+            FROM auth_user AS u, auth_group AS g WHERE username = %s AND name = ANY(%s::text[])""",
+            *(username, list(groups)),
+        )
+        return person
+
     def post(self, path, **fields):
         token = {"csrfmiddlewaretoken": self.http.cookies["csrftoken"]}
         return self.http.post(path, data=token | fields)
