@@ -11,8 +11,10 @@ class PortalConfig(AppConfig):
         from consistency.runs.signals import run_ready
         from portal.access.roles import sync_roles
         from portal.live.topics import announce_inbox
+        from portal.notices.outbox import add_action_notices
         from portal.worker.waking import wake_worker
 
         run_ready.connect(wake_worker)
         listeners.append(announce_inbox)
+        listeners.append(add_action_notices)
         post_migrate.connect(sync_roles, sender=self)

@@ -6,6 +6,7 @@ from typing import Any
 
 import django_stubs_ext
 import environ
+from django.core.exceptions import ImproperlyConfigured
 
 from portal.admin.look import UNFOLD as UNFOLD
 from portal.bundled import TEMPLATES as TEMPLATE_FOLDER
@@ -44,6 +45,20 @@ SECRET_KEY = env.str("INTERLOCK_SECRET_KEY", "") or secrets.token_urlsafe(50)
 ALLOWED_HOSTS = env.list("INTERLOCK_ALLOWED_HOSTS", default=["127.0.0.1", "localhost", "[::1]"])
 CSRF_TRUSTED_ORIGINS = env.list("INTERLOCK_TRUSTED_ORIGINS", default=[])
 DATA_UPLOAD_MAX_MEMORY_SIZE = 25 * 2**20
+
+# Where operators reach the admin, for the links in notices.
+INTERLOCK_PUBLIC_URL = env.str("INTERLOCK_PUBLIC_URL", "").rstrip("/")
+_mail_url = env.str("INTERLOCK_EMAIL_URL", "") or "smtp://"
+# A misspelt scheme would otherwise send the password without TLS.
+if not _mail_url.startswith(("smtp://", "smtp+tls://", "smtp+ssl://")):
+    raise ImproperlyConfigured("Start INTERLOCK_EMAIL_URL with smtp+tls://, smtp+ssl:// or smtp://")
+_mail = env.email_url_config(_mail_url)
+EMAIL_HOST, EMAIL_HOST_USER = _mail["EMAIL_HOST"], _mail["EMAIL_HOST_USER"]
+EMAIL_HOST_PASSWORD = _mail["EMAIL_HOST_PASSWORD"]
+EMAIL_USE_TLS, EMAIL_USE_SSL = _mail.get("EMAIL_USE_TLS", False), _mail.get("EMAIL_USE_SSL", False)
+EMAIL_PORT = _mail["EMAIL_PORT"] or (465 if EMAIL_USE_SSL else 587 if EMAIL_USE_TLS else 25)
+EMAIL_TIMEOUT = 10
+DEFAULT_FROM_EMAIL = env.str("INTERLOCK_EMAIL_FROM", "")
 
 _database: dict[str, Any] = env.db_url_config(DATABASE_URL or "postgresql:///interlock")
 DATABASES = {

@@ -71,6 +71,8 @@ class Run(models.Model):
     order = models.BinaryField(db_column="work_order")
     # A state edit waits its turn like a run, but clients do not see it as one.
     is_edit = models.BooleanField()
+    # Its order names one. A trigger then adds a notice as the run finishes.
+    has_webhook = models.BooleanField(db_default=False)
 
     priority = models.SmallIntegerField(choices=Priority)
     due_at = models.DateTimeField()

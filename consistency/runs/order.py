@@ -41,6 +41,8 @@ class Order:
     stream_modes: list[str] = field(default_factory=list)
     stream_subgraphs: bool = False
     is_resumable: bool = False
+    # A URL to tell when the run has finished.
+    webhook: str = ""
 
     @property
     def steers(self) -> bool:
@@ -57,6 +59,7 @@ class Order:
             stream_modes=self.stream_modes or ["values"],
             stream_subgraphs=self.stream_subgraphs,
             is_resumable=self.is_resumable,
+            webhook=self.webhook,
         )
 
     def dump(self) -> bytes:

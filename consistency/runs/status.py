@@ -23,10 +23,10 @@ from consistency.threads.searchable import searchable
 
 INSERT = f"""
 INSERT INTO consistency_run AS run (id, thread_id, client_id, ready_at, due_at, run_id, graph_id,
-    multitask_strategy, metadata, searchable_metadata, work_order, is_edit, priority)
+    multitask_strategy, metadata, searchable_metadata, work_order, is_edit, has_webhook, priority)
 SELECT slot.run, slot.thread, %(client)s, CASE WHEN slot.is_first THEN due_at END, due_at,
     %(run_id)s, %(graph_id)s, %(strategy)s, %(metadata)s, %(searchable)s::jsonb, %(order)s,
-    %(is_edit)s, %(priority)s
+    %(is_edit)s, %(has_webhook)s, %(priority)s
 FROM slot, LATERAL (SELECT clock_timestamp() + make_interval(secs => %(delay)s) AS due_at) AS due
 RETURNING {rows.COLUMNS}
 """
@@ -287,6 +287,7 @@ def _run_params(new: NewRun, priority: Priority) -> dict[str, Any]:
         "searchable": searchable(new.metadata),
         "order": new.order.dump(),
         "is_edit": new.order.edit is not None,
+        "has_webhook": bool(new.order.webhook),
         "priority": priority.value,
         "delay": float(new.delay),
     }

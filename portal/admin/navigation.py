@@ -24,6 +24,10 @@ GROUPS = {
         ("Runs", "play_circle", "admin:consistency_run_changelist", "consistency.view_run"),
         ("Graphs", "account_tree", "graphs", "consistency.view_graph"),
     ],
+    "Notices": [
+        ("Destinations", "send", "admin:portal_destination_changelist", "portal.view_destination"),
+        ("Notices", "outbox", "admin:portal_notice_changelist", "portal.view_notice"),
+    ],
     "Access": [
         ("Rules", "gavel", "admin:consistency_rule_changelist", "consistency.view_rule"),
         ("Clients", "apps", "admin:consistency_client_changelist", "consistency.view_client"),

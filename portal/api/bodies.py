@@ -148,6 +148,7 @@ class RunCreate(Body):
     stream_mode: Annotated[list[StreamMode], BeforeValidator(_listed)] = ["values"]
     stream_subgraphs: bool = False
     stream_resumable: bool = False
+    webhook: str | None = Field(default=None, description="Gets a POST when the run has finished.")
     durability: Literal["sync", "async", "exit"] = Field(
         default="sync", description="Runs are always at least this durable: each step is stored."
     )

@@ -36,7 +36,7 @@ def wait_response(run: RunRow, thread_id: str, *, cancels: bool = False) -> Live
     async def content() -> AsyncIterator[bytes]:
         async for ended in until_ended(run):
             # Until then, blank lines keep the connection alive.
-            yield to_json(await _result(ended, thread_id)) if ended else b"\n"
+            yield to_json(await result_of(ended, thread_id)) if ended else b"\n"
 
     return _live(content(), "application/json", run, thread_id, "join", cancels)
 
@@ -97,7 +97,7 @@ async def _ending_from_database(run: RunRow, thread_id: str) -> list[Event]:
     """The last events of a run that no worker announced, or whose events Redis has lost."""
     run = await postgres.until_it_answers(partial(run_by_key, run.id))
     events = [GAP] if run.attempt else []
-    result = await _result(run, thread_id)
+    result = await result_of(run, thread_id)
     if isinstance(result, dict) and "__error__" in result:
         events.append(Event("error", to_json(result["__error__"])))
     elif run.attempt:
@@ -110,7 +110,7 @@ async def _ending_from_database(run: RunRow, thread_id: str) -> list[Event]:
     return [*events, Event("end", to_json({"run_id": run.run_id, "status": status}))]
 
 
-async def _result(run: RunRow, thread_id: str) -> Any:
+async def result_of(run: RunRow, thread_id: str) -> Any:
     """The state as this run left it, even if later runs have moved the thread on."""
     try:
         outcome = payloads.load(run.outcome) if run.outcome else {"failure": None, "interrupts": []}

@@ -13,6 +13,7 @@ from portal.access.models import Scope
 from portal.api import bodies
 from portal.api.handler import ApiRequest
 from portal.deployment import Deployment, deployments, find_deployment
+from portal.notices import run_webhooks
 
 
 async def start_run(
@@ -33,6 +34,7 @@ async def start_run(
         stream_modes=body.stream_mode if has_events else [],
         stream_subgraphs=body.stream_subgraphs,
         is_resumable=body.stream_resumable,
+        webhook=body.webhook or "",
     )
     if order.steers:
         request.access.require(Scope.STEER, "A command with update or goto")
@@ -45,6 +47,8 @@ async def start_run(
         raise Invalid("If-Match cannot go with after_seconds: the state may change meanwhile.")
     if body.if_not_exists == "create":
         bodies.check_thread_id(thread_id)
+    if body.webhook is not None:
+        await run_webhooks.admit(request.access.client, body.webhook)
     return await accept_run(
         request.access.caller,
         thread_id,

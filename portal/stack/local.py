@@ -55,6 +55,7 @@ class LocalStack:
         self.environment = children.marked_environment(self.data.path)
         if not self.environment.get("INTERLOCK_SECRET_KEY"):
             self.environment["INTERLOCK_SECRET_KEY"] = self.secrets.secret_key
+        self.environment.setdefault("INTERLOCK_PUBLIC_URL", self.url)
         if self.config:
             self.environment["INTERLOCK_CONFIG"] = str(self.config.expanduser().absolute())
 

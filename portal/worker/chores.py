@@ -7,12 +7,15 @@ from collections.abc import Awaitable, Callable
 from consistency.approvals.deadlines import review_due_actions
 from consistency.connections import postgres
 from consistency.connections.outages import Outage
+from portal.notices.delivery import deliver_due_notices, forget_old_notices
 
 logger = logging.getLogger(__name__)
 
 INTERVAL = 1.0
 CHORES: dict[str, Callable[[], Awaitable[None]]] = {
     "Reviewing actions": review_due_actions,
+    "Delivering notices": deliver_due_notices,
+    "Forgetting old notices": forget_old_notices,
 }
 
 

@@ -1,0 +1,30 @@
+"""Sending a notice by email."""
+
+import smtplib
+
+from django.conf import settings
+from django.core.mail import EmailMessage
+
+from portal.notices.results import NotDelivered
+from portal.notices.wording import in_words
+
+NOT_SET_UP = "Email is not set up: set INTERLOCK_EMAIL_URL and INTERLOCK_EMAIL_FROM."
+
+
+def is_set_up() -> bool:
+    return bool(settings.EMAIL_HOST and settings.DEFAULT_FROM_EMAIL)
+
+
+def send(recipient: str, body: bytes, message_id: str) -> str:
+    """It blocks."""
+    if not is_set_up():
+        raise NotDelivered(NOT_SET_UP)
+    domain = settings.DEFAULT_FROM_EMAIL.rpartition("@")[2].rstrip("> ")
+    headers = {"Message-ID": f"<{message_id}@{domain}>", "Auto-Submitted": "auto-generated"}
+    try:
+        EmailMessage(*in_words(body), to=[recipient], headers=headers).send()
+    except smtplib.SMTPRecipientsRefused as refusal:
+        ((code, reason),) = refusal.recipients.values()
+        message = f"The recipient was refused: {code} {reason.decode(errors='replace')}"
+        raise NotDelivered(message, is_final=code >= 500) from refusal
+    return "Accepted by the mail server"

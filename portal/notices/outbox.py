@@ -1,0 +1,112 @@
+"""Adding notices. Each commits with its event, or not at all."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import QuerySet
+from django.db.models.functions import Now
+
+from consistency import payloads
+from consistency.approvals.kinds import kind_of
+from consistency.approvals.listeners import Change
+from consistency.approvals.question import Question
+from consistency.audit import log
+from consistency.connections import postgres
+from consistency.values.errors import UnreadableValue, UnstorableValue
+from consistency.values.jsonform import to_json
+from portal.notices.models import TEST, Destination, Event, Notice, NoticeStatus
+
+LARGEST_PROPOSALS = 64 * 1024
+
+# A row for each action that any destination wants to hear of.
+WANTED = """
+SELECT action.id, action.name, action.graph_id, action.groups, approvals_needed, expires_at,
+    question, edited_answer, client.name AS client, thread.thread_id, verdict, decided_by,
+    wanted.destinations, now()
+FROM consistency_pendingaction AS action
+JOIN LATERAL (
+    SELECT array_agg(id) AS destinations FROM portal_destination
+    WHERE is_active AND %(event)s = ANY(events) AND graph_id IN ('', action.graph_id)
+        AND ("group" = '' OR "group" = ANY(action.groups))
+) AS wanted ON destinations IS NOT NULL
+JOIN consistency_thread AS thread ON thread.id = action.thread_id
+JOIN consistency_client AS client ON client.id = thread.client_id
+LEFT JOIN consistency_decision AS decision ON decision.action_id = action.id
+WHERE action.id = ANY(%(actions)s::bigint[]) ORDER BY action.id
+"""
+# One for each email recipient, so that a refused address holds up no other.
+ADD = """
+INSERT INTO portal_notice (destination_id, recipient, event, subject, body)
+SELECT id, coalesce(recipient, ''), %(event)s, %(subject)s,
+    CASE WHEN has_arguments THEN %(full)s ELSE %(brief)s END
+FROM portal_destination LEFT JOIN unnest(recipients) AS recipient ON true
+WHERE id = ANY(%(destinations)s::bigint[])
+"""
+
+
+def body_of(event: str, at: datetime, data: dict[str, Any]) -> bytes:
+    return payloads.dump(to_json({"type": event, "timestamp": at, "data": data}))
+
+
+async def add_action_notices(change: Change, actions: list[int]) -> None:
+    event = f"action.{change}"
+    if event not in Event.values:
+        return
+    for action in await postgres.fetch(WANTED, event=event, actions=actions):
+        site = settings.INTERLOCK_PUBLIC_URL
+        data = {
+            "action_id": action.id,
+            "name": action.name,
+            "graph_id": action.graph_id,
+            "client": action.client,
+            "thread_id": action.thread_id,
+            "groups": action.groups,
+            "approvals_needed": action.approvals_needed,
+            "expires_at": action.expires_at,
+            "verdict": action.verdict,
+            "decided_by": action.decided_by,
+            "url": f"{site}/admin/inbox/{action.id}/" if site else None,
+        }
+        await postgres.fetch(
+            ADD,
+            destinations=action.destinations,
+            event=event,
+            subject=f"action {action.id}",
+            brief=body_of(event, action.now, data),
+            full=body_of(event, action.now, data | {"proposals": _proposals(action)}),
+        )
+
+
+def _proposals(action: Any) -> list[dict[str, Any]] | None:
+    """As operators last saw them. None if too large or unreadable: the event must still commit."""
+    try:
+        kind = kind_of(Question.load(action.question))
+        edited = action.edited_answer
+        proposals = [
+            {key: getattr(each, key) for key in ("name", "description", "args", "is_refused")}
+            for each in (kind.proposals_in(payloads.load(edited)) if edited else kind.proposals())
+        ]
+        return proposals if len(to_json(proposals)) <= LARGEST_PROPOSALS else None
+    except (UnreadableValue, UnstorableValue):
+        return None
+
+
+def add_test_notice(destination: Destination, by: str) -> None:
+    body = body_of(TEST, datetime.now(UTC), {"sent_by": by})
+    Notice.objects.bulk_create(
+        Notice(destination=destination, recipient=each, event=TEST, subject=TEST, body=body)
+        for each in destination.recipients or [""]
+    )
+
+
+@transaction.atomic
+def resend(notices: QuerySet[Notice], by: str) -> int:
+    """Try each at once, under its old id, and start its retry schedule again."""
+    keys = list(notices.values_list("id", flat=True))
+    for key in keys:
+        log.record_with_orm(by, "notice.resent", f"notice {key}")
+    return Notice.objects.filter(id__in=keys).update(
+        status=NoticeStatus.PENDING, due_at=Now(), finished_at=None, round_tries=0
+    )

@@ -1,0 +1,67 @@
+"""The `webhook` of a run. A trigger adds its notice as the run finishes, however that happens."""
+
+import contextlib
+from typing import Any
+
+from consistency import payloads
+from consistency.connections import postgres
+from consistency.refusals import Forbidden, Invalid
+from consistency.runs.order import Order
+from consistency.runs.rows import run_by_key
+from consistency.threads.rows import thread_by_key
+from consistency.values.jsonform import to_json
+from portal.api.following import result_of
+from portal.api.shapes import run_shape
+from portal.notices import addresses
+from portal.notices.models import RUN_FINISHED, new_secret
+from portal.notices.results import NotDelivered
+
+FIND = "SELECT is_active, allowed_networks FROM portal_destination WHERE client_id = %(client)s"
+CREATE = """
+INSERT INTO portal_destination (name, channel, is_active, secret, client_id)
+SELECT left('Runs of ' || name, 200), 'runs', true, %(secret)s, id
+FROM consistency_client WHERE id = %(client)s ON CONFLICT DO NOTHING
+"""
+KEEP_BODY = """
+UPDATE portal_notice SET body = coalesce(body, %(body)s) WHERE id = %(notice)s RETURNING body
+"""
+
+
+async def admit(client: int, webhook: str) -> None:
+    """Refuse what can be seen to be undeliverable. A name is checked each time it is looked up."""
+    try:
+        host = addresses.parse_url(webhook).host
+    except ValueError as error:
+        raise Invalid(f"webhook: {error}") from error
+    while not (destination := await postgres.fetch_one(FIND, client=client)):
+        await postgres.fetch(CREATE, client=client, secret=new_secret())
+    if not destination.is_active:
+        raise Forbidden("webhook: an admin has switched off this client's run webhooks.")
+    with contextlib.suppress(ValueError):  # It is a name.
+        if not addresses.is_allowed(host, destination.allowed_networks):
+            raise Invalid(f"webhook: {host} is not a public address, and no admin has allowed it.")
+
+
+async def url_and_body(notice: Any) -> tuple[str, bytes]:
+    run = await run_by_key(notice.run_key)
+    if run is None:
+        raise NotDelivered("The run has been deleted.", is_final=True)
+    body = notice.body
+    if body is None:
+        made = payloads.dump(to_json(await _describe(run)))
+        body = (await postgres.fetch_one(KEEP_BODY, notice=notice.id, body=made)).body
+    return Order.load(run.work_order).webhook, payloads.load(body)
+
+
+async def _describe(run: Any) -> dict[str, Any]:
+    """The run as the API shows it, with what waiting for it would have returned."""
+    thread_id = (await thread_by_key(run.thread)).thread_id
+    result = await result_of(run, thread_id) if run.attempt else None
+    error = result.get("__error__") if isinstance(result, dict) else None
+    return {
+        "type": RUN_FINISHED,
+        "timestamp": run.finished_at,
+        **run_shape(run, thread_id),
+        "values": None if error else result,
+        "error": error,
+    }
