@@ -127,8 +127,8 @@ async def test_three_hundred_idle_streams_and_joins_leave_the_pool_to_other_call
     for _ in range(5):
         rig.start("steps").assert_ran_once()
         assert rig.start("steps", "hold").cancel().is_success
-    # A pool of 5 for the web process, and two for each worker.
-    assert rig.sql(SESSIONS)[0].open <= 25
+    # A pool of 5 for the web process, and three for each worker: runs, pulse and chores.
+    assert rig.sql(SESSIONS)[0].open <= 35
     for run in runs:
         run.release()
     for reader, writer in followers:
