@@ -58,7 +58,18 @@ def _as_type_of(shown: Any, edit: Any, name: str) -> Any:
         return shown
     if shown is None:
         return edit
+    if type(shown) is type(edit) is dict:
+        return {key: _as_part_of(shown.get(key), part, name) for key, part in edit.items()}
+    if type(shown) is type(edit) is list and len(set(map(type, shown))) == 1:
+        # Items added at the end are like the last.
+        return [_as_part_of(shown[min(n, len(shown) - 1)], e, name) for n, e in enumerate(edit)]
     try:
         return TypeAdapter(type(shown)).validate_json(to_json(edit), strict=True)
     except (ValidationError, PydanticUserError):
         raise Invalid(f"The argument {name!r} must be of type {type(shown).__name__}.") from None
+
+
+def _as_part_of(shown: Any, edit: Any, name: str) -> Any:
+    """Inside an argument JSON's own types may change, but a Decimal must not turn into text."""
+    is_free = edit is None or type(shown) in (bool, int, float, str)
+    return edit if is_free else _as_type_of(shown, edit, name)

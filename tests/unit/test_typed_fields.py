@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
+from consistency.approvals.answers import edited_args
 from portal.admin.amounts import read_amount
 from portal.admin.typed_fields import ABSENT, fields_for, filled_in
 
@@ -121,3 +122,12 @@ def test_schema_gives_a_field_for_each_nested_property():
     entries = [(f.path, f.clean(text)) for f, text in zip(fields, ["9,90", "2"], strict=True)]
 
     assert filled_in({}, entries) == {"price": {"amount": "9.90"}, "count": 2}
+
+
+def test_edit_inside_an_argument_keeps_the_types_around_it():
+    shown = {"order": {"total": Decimal("5.00"), "lines": [{"price": Decimal("5.00")}], "n": 1}}
+    edit = {"order": {"total": "6.00", "lines": [{"price": "5.00"}, {"price": "1.00"}], "n": 2}}
+
+    assert edited_args(shown, edit) == {
+        "order": {"total": Decimal(6), "lines": [{"price": 5}, {"price": 1}], "n": 2}
+    }
