@@ -60,9 +60,8 @@ def conversation_of(thread: int, as_of: Run | None = None) -> Conversation:
 
 async def _read(key: int, run: Run | None) -> tuple[Any, list[str]]:
     thread = await thread_by_key(key)
-    async with find_deployment(run.graph_id if run else thread.graph_id).for_thread(
-        thread
-    ) as graph:
+    deployment = find_deployment(run.graph_id if run else thread.graph_id)
+    async with deployment.for_thread(thread) as graph:
         fence = run.fence if run and run.fence else NO_LIMIT
         snapshot = await ThreadState(graph, key, thread.thread_id, fence).current(subgraphs=True)
         values = visible_values(graph, snapshot.values)

@@ -1,7 +1,7 @@
-"""Which actions the inbox lists, and in what order. It counts nothing and skips nothing.
+"""Which actions the inbox lists, and in what order.
 
 Pages and "the next action" both continue from an action's place in the order, so they stay right
-while colleagues decide, and cost the same however deep they are.
+while colleagues decide, and need no count of the matches.
 """
 
 from typing import Any
@@ -40,7 +40,7 @@ class InboxFilter(forms.Form):
     sort = forms.ChoiceField(required=False, choices=SORT.items())
 
     def __init__(self, query: Any, operator: Operator) -> None:
-        super().__init__(query)
+        super().__init__(query, label_suffix="")
         self.operator = operator
         graphs = sorted({*deployments(), query.get("graph", "")} - {""})
         self.fields["graph"].widget = forms.Select(
@@ -69,7 +69,8 @@ class InboxFilter(forms.Form):
         """The next one in this view that the operator can decide, going round to the start."""
         others = self._matching().filter(self._mine(), status=ActionStatus.PENDING)
         others = others.exclude(id=action.id)
-        return next(iter(self._first(others, 1, action) or self._first(others, 1)), None)
+        earlier = others.exclude(self._beyond(action))
+        return next(iter(self._first(others, 1, action) or self._first(earlier, 1)), None)
 
     def _first(
         self, rows: QuerySet[PendingAction], limit: int, after: PendingAction | None = None

@@ -88,7 +88,7 @@ class RuleAdmin(AuditedAdmin):
     list_display = ["name", "applies_to", "needs", "is_active"]
     fieldsets = [
         (None, {"fields": ["name", "is_active"]}),
-        ("Applies to", {"fields": ["graph_id", "action", ("field", "comparison", "value")]}),
+        ("Applies to", {"fields": ["graph_id", "action", "field", "comparison", "value"]}),
         ("Who decides", {"fields": ["group", "approvals"]}),
         ("Deadlines", {"fields": ["expires_in", "escalate_after", "escalate_to"]}),
     ]

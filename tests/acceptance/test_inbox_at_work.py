@@ -110,7 +110,6 @@ def test_edit_is_shown_as_it_was_read_and_its_effect_is_shown_afterwards(page, d
 
     page.keyboard.press("e")
     page.get_by_label("amount").fill("1,234")
-    page.keyboard.press("Enter")
     press(page, "Approve")
     expect(page.get_by_role("alert")).to_contain_text("1,234 can be read in two ways")
     for typed, read in [("12", "12"), ("1 234,50", "1234.50")]:
@@ -238,10 +237,12 @@ def test_two_operators_see_each_other_and_a_stale_approval_is_refused(page, bobs
     assert settled(desk, thread)["done"] == [["Decimal('15')", "bob, ann", ""], "paid 15"]
 
 
-def test_second_half_of_a_double_click_decides_nothing(page, desk):
+def test_enter_in_a_field_and_the_second_half_of_a_double_click_decide_nothing(page, desk):
     thread, path = refund(desk)
     page.goto(path)
 
+    page.keyboard.press("e")
+    page.get_by_label("amount").press("Enter")
     page.get_by_role("button", name="Approve").hover()
     page.mouse.down(click_count=2)
     page.mouse.up(click_count=2)
@@ -307,11 +308,15 @@ def test_filters_and_the_next_action_keep_to_what_is_mine(desk):
 def test_each_role_can_do_its_own_work_and_no_more(desk):
     thread, path = refund(desk)
     viewer = Operator.in_groups(desk, "vic", "Viewer")
+    outsider = Operator.in_groups(desk, "olga", "finance")
     chosen = {"chosen": f"{path.split('/')[3]}.0", "is_confirmed": "yes"}
     (group,) = desk.sql("SELECT id FROM auth_group WHERE name = 'Viewer'")
     admin = Operator.in_groups(desk, "ada", "Admin")
 
     assert "not decide it" in viewer.read(path)
+    for page in (INBOX, f"{path}status/0/", "/admin/counts/inbox/", RULES):
+        assert viewer.http.get(page).status_code == 200
+        assert outsider.http.get(page).status_code == 403
     assert viewer.post(path, verdict="approve").status_code == 403
     assert viewer.post(path, claim="take").status_code == 403
     assert viewer.post(f"{INBOX}bulk/", verdict="approve", **chosen).status_code == 403
@@ -332,6 +337,7 @@ def test_rule_governs_what_is_waiting_and_its_changes_are_audited(desk):
     assert "if amount > 10.50 2 approvals within 1 day 2 hours" in saved
     wait_for(lambda: "0 of 2 approvals" in admin.read(path))
     (row,) = desk.sql("SELECT id FROM consistency_rule")
+    assert "10.50" in desk.ann.read(f"{RULES}{row.id}/change/")
     admin.post(f"{RULES}{row.id}/change/", **rule | {"approvals": 3})
     admin.post(RULES, action="delete_selected", _selected_action=row.id, post="yes")
     wait_for(lambda: "approvals" not in admin.read(path))
