@@ -11,20 +11,38 @@ from consistency.effects.decorators import (
 )
 from consistency.effects.errors import EffectError, NotPerformed, OutcomeUnknown
 from consistency.locks.thread_lock import LockLostError, LockTimeoutError, RedisThreadLock
+from consistency.versions.chain import versioned
+from consistency.versions.operations import (
+    AddField,
+    AskAgain,
+    ConvertField,
+    MoveClass,
+    RemoveField,
+    RenameField,
+    RenameNode,
+)
 
 __all__ = [
+    "AddField",
+    "AskAgain",
+    "ConvertField",
     "Decision",
     "EffectError",
     "LockLostError",
     "LockTimeoutError",
+    "MoveClass",
     "NotPerformed",
     "OutcomeUnknown",
     "Policy",
     "RedisThreadLock",
+    "RemoveField",
+    "RenameField",
+    "RenameNode",
     "idempotency_key",
     "idempotent_call",
     "idempotent_node",
     "idempotent_tools",
     "llm_node",
     "request_approval",
+    "versioned",
 ]

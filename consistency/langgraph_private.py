@@ -6,15 +6,25 @@ from langgraph._internal._constants import (
     CONFIG_KEY_SCRATCHPAD,
     CONFIG_KEY_SEND,
     ERROR,
+    ERROR_SOURCE_NODE,
     INTERRUPT,
+    NO_WRITES,
     NULL_TASK_ID,
+    PULL,
+    PUSH,
     RESUME,
+    TASKS,
 )
 from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
 from langgraph.checkpoint.serde.types import _Transcript as Transcript
 from langgraph.checkpoint.serde.types import _TranscriptEntry as TranscriptEntry
 from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
 from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
+from langgraph.pregel._algo import _xxhash_str as hash_task
+from langgraph.pregel._algo import task_path_str
+from langgraph.pregel._checkpoint import _replay as replay_channel
+from langgraph.pregel._write import ChannelWrite, ChannelWriteTupleEntry
+from langgraph.types import _interrupt_id as interrupt_id_of
 
 __all__ = [
     "CONFIG_KEY_CHECKPOINTER",
@@ -22,12 +32,23 @@ __all__ = [
     "CONFIG_KEY_SCRATCHPAD",
     "CONFIG_KEY_SEND",
     "ERROR",
+    "ERROR_SOURCE_NODE",
     "INTERRUPT",
+    "NO_WRITES",
     "NULL_TASK_ID",
+    "PULL",
+    "PUSH",
     "RESUME",
+    "TASKS",
+    "ChannelWrite",
+    "ChannelWriteTupleEntry",
     "DeltaSnapshot",
     "Transcript",
     "TranscriptEntry",
     "TranscriptRef",
     "TranscriptWrite",
+    "hash_task",
+    "interrupt_id_of",
+    "replay_channel",
+    "task_path_str",
 ]

@@ -6,6 +6,7 @@ from consistency.checkpoints.models import Blob, Checkpoint, GraphShape, Pending
 from consistency.effects.models import Effect, EffectEvent, EffectUse
 from consistency.runs.models import Attempt, Graph, Run, Worker
 from consistency.threads.models import Client, RequestKey, Thread
+from consistency.versions.models import Backfill, Quarantine, StateMigration
 
 __all__ = [
     "Approval",
@@ -14,6 +15,7 @@ __all__ = [
     "AuditDetail",
     "AuditEntry",
     "AuditLink",
+    "Backfill",
     "Blob",
     "Checkpoint",
     "Client",
@@ -25,9 +27,11 @@ __all__ = [
     "GraphShape",
     "PendingAction",
     "PendingWrite",
+    "Quarantine",
     "RequestKey",
     "Rule",
     "Run",
+    "StateMigration",
     "Thread",
     "Worker",
 ]

@@ -1,5 +1,6 @@
 """The graphs of the configured `langgraph.json`, as the API and the worker use them."""
 
+import contextlib
 import functools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,14 +9,18 @@ from typing import Any, cast
 from django.conf import settings
 from django.core.management import CommandError
 from langchain_core.runnables import RunnableConfig
+from langgraph.pregel import Pregel
 
 from consistency.approvals import addressing
-from consistency.checkpoints.shapes import record_shape
+from consistency.checkpoints.shapes import Shape, record_shape
+from consistency.checkpoints.steps import NO_LIMIT
 from consistency.refusals import NotFound
 from consistency.runs.order import Order
 from consistency.runs.rows import run_by_key
 from consistency.threads.rows import ThreadRow
-from consistency.threads.state import Graph
+from consistency.threads.state import Graph, ThreadState
+from consistency.versions.reading import ShapedState
+from consistency.versions.strict import ignored_keys
 from portal.graphs.catalog import Catalog, DeployedGraph, load_catalog
 from portal.graphs.config import ConfigError
 from portal.graphs.governance import uses_policy
@@ -29,16 +34,42 @@ class Deployment:
         self.options = deployed.options
         self.assistant_id = deployed.assistant_id
         self.has_policy = uses_policy(getattr(deployed.source, "function", deployed.source))
-        self._shape: int | None = None
+        self.timeout, self.concurrency = self.options.timeout, self.options.concurrency
+        # For a factory, that of the graph that it made last.
+        self.shape: Shape | None = None
+        if isinstance(deployed.source, Pregel):
+            self.shape = Shape.of(self.name, describe(deployed.source))
+        self.fixed_shape = self.shape.id if self.shape else None
+
+    def shape_of(self, graph: Graph) -> Shape:
+        if self.shape is None or self.deployed.is_factory:
+            self.shape = Shape.of(self.name, describe(graph))
+        return self.shape
+
+    async def stamp(self, thread_id: str, order: Order) -> None:
+        """Note in the order which shape it was made for, in case a deploy overtakes it."""
+        if self.shape is None:
+            # If the factory fails, so will the run, where the error is reported properly.
+            with contextlib.suppress(Exception):
+                async with self.for_reading(thread_id, order) as graph:
+                    self.shape_of(graph)
+        if shape := self.shape:
+            await record_shape(shape)
+            order.shape = shape.id
+
+    def state_of(
+        self, graph: Graph, thread: int, thread_id: str, as_of: int = NO_LIMIT
+    ) -> ThreadState:
+        return ShapedState(graph, self.shape_of(graph), thread, thread_id, as_of)
 
     @asynccontextmanager
     async def for_run(
         self, config: RunnableConfig, context: Any
-    ) -> AsyncIterator[tuple[Graph, int]]:
+    ) -> AsyncIterator[tuple[Graph, Shape]]:
         async with self.deployed.open(config, context=context, for_run=True) as graph:
-            shape = self._shape
-            if shape is None or self.deployed.is_factory:
-                shape = self._shape = await record_shape(self.name, describe(graph))
+            shape = self.shape_of(graph)
+            await record_shape(shape)
+            ignored_keys.set(self.options.ignore_keys)
             yield graph, shape
 
     @asynccontextmanager

@@ -64,6 +64,12 @@ WHERE decision.run_id = %(run)s AND NOT EXISTS (
         AND id > %(run)s AND multitask_strategy IN ('interrupt', 'rollback')
 )
 """
+# Closed in the transaction that accepted the run.
+SUPERSEDED_BY = """
+SELECT action.thread_id, asked_by_id, action.graph_id, question FROM consistency_run AS run
+JOIN consistency_pendingaction AS action USING (thread_id)
+WHERE run.id = %(run)s AND action.status = 'superseded' AND closed_at = run.created_at
+"""
 
 
 @dataclass(frozen=True)
@@ -145,9 +151,10 @@ async def supersede(thread: int, by: str, kept: list[int] | None = None) -> None
     await announce(Change.SUPERSEDED, closed)
 
 
-async def ask_again(run: int) -> None:
-    """The run was cancelled before it used its answers, so their questions are open anew."""
-    for row in await postgres.fetch(UNUSED, run=run):
+async def ask_again(run: int, *, also_superseded: bool = False) -> None:
+    """The run ended before it used its answers, so their questions are open anew."""
+    statement = f"{UNUSED} UNION ALL {SUPERSEDED_BY}" if also_superseded else UNUSED
+    for row in await postgres.fetch(statement, run=run):
         await _ask(row.thread_id, row.asked_by_id, row.graph_id, [Question.load(row.question)])
 
 

@@ -26,6 +26,7 @@ from consistency.checkpoints.steps import Step
 from consistency.langgraph_private import INTERRUPT, NULL_TASK_ID, RESUME
 from consistency.locks.fence import Hold
 from consistency.threads.state import node_path
+from consistency.versions.tasks import ALIASES, RENAMED
 
 # A pass is a pending write by this made-up task, which LangGraph ignores.
 PASS = "gate-pass"
@@ -42,6 +43,7 @@ class PausingSaver(FencedSaver):
         self.gates_after: Mapping[str, Collection[str]] | None = None
         self._passed_tasks: list[str] = []
         self._asked: dict[str, Place] = {}
+        self._aliases: dict[str, str] = {}
         self.asked_questions = AskedQuestions()
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -49,6 +51,7 @@ class PausingSaver(FencedSaver):
         if step is None:
             return None
         found = await self.load_step(config, step)
+        self._aliases |= step.record.progress.get(ALIASES, {})
         if self.gates_after is None or _has_begun(step):
             return found
         # A subgraph that a node builds for itself is invisible, so its gate counts as that node's.
@@ -88,6 +91,8 @@ class PausingSaver(FencedSaver):
             }
             if answer_to := self.asked_questions.address_of(interrupt):
                 place["address"] = answer_to
+            if held_id := self._aliases.get(interrupt.id):
+                place["resume_id"], interrupt.id = interrupt.id, held_id
             # The task that asks saves the question first, and each enclosing task after it.
             self._asked.setdefault(interrupt.id, place)
         await super().aput_writes(config, writes, task_id, task_path)
@@ -163,6 +168,7 @@ class PausingSaver(FencedSaver):
             return False
         parents = await steps.lineage(self.hold.thread, step.ns, step.parent_id)
         ran = {write.node for parent in parents for write in parent.writes} - {"", "__start__"}
+        ran = {step.record.progress.get(RENAMED, {}).get(node, node) for node in ran}
         return bool(ran if gated_nodes == "*" else ran.intersection(gated_nodes))
 
 

@@ -23,6 +23,9 @@ class Place(TypedDict):
     task_id: str
     answered: int
     address: NotRequired[Address]
+    # Set by migrations: the id by which LangGraph now knows it, and whether it is still asked.
+    resume_id: NotRequired[str]
+    is_withdrawn: NotRequired[bool]
 
 
 class Answer(TypedDict):

@@ -6,11 +6,14 @@ from consistency.threads.models import Thread
 
 
 class GraphShape(models.Model):
-    """A graph's fields and nodes as once deployed. Its id is a digest of both other fields."""
+    """A graph's fields and nodes as once deployed. Its id is a digest of name and description."""
 
     id = models.BigIntegerField(primary_key=True)
     graph_id = models.TextField()
     description = models.JSONField()
+    # See `Shape`.
+    version = models.IntegerField(db_default=1)
+    generation = models.IntegerField(db_default=1)
     created_at = models.DateTimeField(db_default=Now())
 
 

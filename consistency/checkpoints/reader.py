@@ -82,7 +82,16 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         hold = self.holds[thread_id]
         blobs = await self._blobs_of(hold, [step])
         self.memory[hold.thread].heads[ns] = step.record
-        return _as_tuple(thread_id, step, blobs)
+        return await self.as_tuple(thread_id, step, blobs)
+
+    async def as_tuple(self, thread_id: str, step: Step, blobs: Blobs) -> CheckpointTuple:
+        return CheckpointTuple(
+            config=address(thread_id, step.ns, step.record.checkpoint_id),
+            checkpoint=step.record.load(blobs),
+            metadata=cast(CheckpointMetadata, dict(step.record.metadata)),
+            parent_config=address(thread_id, step.ns, step.parent_id) if step.parent_id else None,
+            pending_writes=[_load_write(write, blobs) for write in step.writes],
+        )
 
     async def alist(
         self,
@@ -107,7 +116,7 @@ class CheckpointReader(BaseCheckpointSaver[int]):
                     page, blobs, place = await _despite_deletions(read)
                     left -= len(page)
                     for step in page:
-                        yield _as_tuple(thread_id, step, blobs)
+                        yield await self.as_tuple(thread_id, step, blobs)
 
     async def _page(
         self,
@@ -219,13 +228,3 @@ def _matches(step: Step, filter: dict[str, Any] | None) -> bool:
 
 def _load_write(write: Write, blobs: Blobs) -> PendingWrite:
     return write.task_id, write.channel, read_field(write.channel, join(write.pieces, blobs))
-
-
-def _as_tuple(thread_id: str, step: Step, blobs: Blobs) -> CheckpointTuple:
-    return CheckpointTuple(
-        config=address(thread_id, step.ns, step.record.checkpoint_id),
-        checkpoint=step.record.load(blobs),
-        metadata=cast(CheckpointMetadata, dict(step.record.metadata)),
-        parent_config=address(thread_id, step.ns, step.parent_id) if step.parent_id else None,
-        pending_writes=[_load_write(write, blobs) for write in step.writes],
-    )

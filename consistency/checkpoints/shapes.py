@@ -1,23 +1,69 @@
 """Records the shape of each deployed graph, so that stored state can name what wrote it."""
 
+import functools
 import hashlib
 import json
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from consistency.connections import postgres
 
+Json = dict[str, Any]
+
 RECORD = """
-INSERT INTO consistency_graphshape (id, graph_id, description)
-VALUES (%(id)s, %(graph_id)s, %(description)s::jsonb) ON CONFLICT DO NOTHING
+INSERT INTO consistency_graphshape (id, graph_id, description, version, generation)
+VALUES (%(id)s, %(graph_id)s, %(description)s::jsonb, %(version)s, %(generation)s)
+ON CONFLICT DO NOTHING
 """
+LOAD = "SELECT id, graph_id, description::text FROM consistency_graphshape WHERE id = %(id)s"
 
-_recorded: set[int] = set()
+
+@dataclass(frozen=True)
+class Shape:
+    id: int
+    graph_id: str
+    description: Json
+
+    @classmethod
+    def of(cls, graph_id: str, description: Json) -> Self:
+        text = f"{graph_id}\n{json.dumps(description, sort_keys=True)}"
+        digest = hashlib.sha256(text.encode()).digest()
+        return cls(int.from_bytes(digest[:8], signed=True), graph_id, description)
+
+    @property
+    def version(self) -> int:
+        return int(self.description.get("version", 1))
+
+    @functools.cached_property
+    def generation(self) -> int:
+        """Rises with the graph's version, and with that of any of its subgraphs."""
+        return 1 + _migrations_in(self.description)
 
 
-async def record_shape(graph_id: str, description: dict[str, Any]) -> int:
-    text = json.dumps(description, sort_keys=True)
-    shape = int.from_bytes(hashlib.sha256(f"{graph_id}\n{text}".encode()).digest()[:8], signed=True)
-    if shape not in _recorded:
-        await postgres.fetch(RECORD, id=shape, graph_id=graph_id, description=text)
-        _recorded.add(shape)
-    return shape
+_stored: dict[int, Shape] = {}
+
+
+async def record_shape(shape: Shape) -> None:
+    if shape.id not in _stored:
+        text = json.dumps(shape.description)
+        await postgres.fetch(
+            RECORD,
+            id=shape.id,
+            graph_id=shape.graph_id,
+            description=text,
+            version=shape.version,
+            generation=shape.generation,
+        )
+        _stored[shape.id] = shape
+
+
+async def load_shape(shape_id: int) -> Shape:
+    if shape_id not in _stored:
+        row = await postgres.fetch_one(LOAD, id=shape_id)
+        _stored[shape_id] = Shape(row.id, row.graph_id, json.loads(row.description))
+    return _stored[shape_id]
+
+
+def _migrations_in(description: Json) -> int:
+    inner = sum(map(_migrations_in, description["subgraphs"].values()))
+    return int(description.get("version", 1)) - 1 + inner

@@ -15,14 +15,16 @@ REFS = """CASE WHEN cardinality({0}.refs) = 0 THEN ''::bytea
     ELSE decode(translate({0}.refs::text, '{{-,}}', ''), 'hex') END"""
 
 WITH_WRITES = f"""
-SELECT chosen.ns, chosen.checkpoint_id, chosen.parent_id, chosen.run_id, chosen.position, part.*
+SELECT chosen.thread_id, chosen.ns, chosen.checkpoint_id, chosen.parent_id, chosen.position, part.*
 FROM chosen, LATERAL (
     SELECT NULL AS task_id, NULL AS task_path, NULL::int AS idx, NULL AS channel, NULL AS node,
-        chosen.fence, chosen.data, {REFS.format("chosen")} AS refs
+        chosen.fence, chosen.run_id, chosen.shape_id, chosen.data,
+        {REFS.format("chosen")} AS refs
     UNION ALL
-    SELECT task_id, task_path, idx, channel, node, fence, data, {REFS.format("write")}
+    SELECT task_id, task_path, idx, channel, node, fence, run_id, shape_id, data,
+        {REFS.format("write")}
     FROM consistency_pendingwrite AS write
-    WHERE thread_id = %(thread)s AND ns = chosen.ns AND checkpoint_id = chosen.checkpoint_id
+    WHERE thread_id = chosen.thread_id AND ns = chosen.ns AND checkpoint_id = chosen.checkpoint_id
         AND fence <= %(as_of)s
 ) AS part
 ORDER BY position, task_id IS NOT NULL, part.fence
@@ -34,6 +36,16 @@ WITH chosen AS (
     WHERE thread_id = %(thread)s AND ns = %(ns)s AND NOT is_hidden
         AND (fence, checkpoint_id) < (%(before_fence)s::bigint, %(before_id)s)
     ORDER BY fence DESC, checkpoint_id DESC LIMIT %(limit)s
+) {WITH_WRITES}"""
+HEADS = f"""
+WITH chosen AS (
+    SELECT head.*, position
+    FROM unnest(%(threads)s::bigint[]) WITH ORDINALITY AS wanted(id, position),
+    LATERAL (
+        SELECT * FROM consistency_checkpoint
+        WHERE thread_id = wanted.id AND ns = '' AND NOT is_hidden
+        ORDER BY fence DESC, checkpoint_id DESC LIMIT 1
+    ) AS head
 ) {WITH_WRITES}"""
 LINEAGE = f"""
 WITH RECURSIVE chosen AS (
@@ -92,18 +104,25 @@ class Write(NamedTuple):
     channel: str
     node: str
     pieces: Pieces
+    fence: int
+    run_id: str
+    shape: int | None
 
 
 @dataclass
 class Step:
     """A stored checkpoint with what its tasks wrote."""
 
+    thread: int
     ns: str
     fence: int
     run_id: str
+    shape: int | None
     parent_id: str
     record: Record
     writes: list[Write] = field(default_factory=list)
+    # Those of other attempts, which count again if the ones that stand are rolled back.
+    overruled: list[Write] = field(default_factory=list)
 
     @property
     def place(self) -> Place:
@@ -119,6 +138,10 @@ async def newest(
     return _steps(
         await postgres.fetch(NEWEST, thread=thread, ns=ns, limit=limit, as_of=as_of, **place)
     )
+
+
+async def heads(threads: list[int]) -> list[Step]:
+    return _steps(await postgres.fetch(HEADS, threads=threads, as_of=NO_LIMIT))
 
 
 async def lineage(
@@ -192,14 +215,18 @@ def _steps(rows: list[Any]) -> list[Step]:
     for row in rows:
         if row.task_id is None:
             record = Record.unpack(row.checkpoint_id, row.data, row.refs)
-            found.append((Step(row.ns, row.fence, row.run_id, row.parent_id, record), {}))
+            origin = row.fence, row.run_id, row.shape_id
+            found.append((Step(row.thread_id, row.ns, *origin, row.parent_id, record), {}))
             continue
-        writes = found[-1][1]
+        step, writes = found[-1]
+        (pieces,) = unpack(row.data, row.refs)
+        place = row.task_path, row.task_id, row.idx
+        write = Write(*place, row.channel, row.node, pieces, row.fence, row.run_id, row.shape_id)
         # Of a task's results the first stands; of its errors, questions and answers, the last.
-        if row.idx < 0 or (row.task_id, row.idx) not in writes:
-            (pieces,) = unpack(row.data, row.refs)
-            write = Write(row.task_path, row.task_id, row.idx, row.channel, row.node, pieces)
-            writes[row.task_id, row.idx] = write
+        if earlier := writes.get((row.task_id, row.idx)):
+            write, overruled = (write, earlier) if row.idx < 0 else (earlier, write)
+            step.overruled.append(overruled)
+        writes[row.task_id, row.idx] = write
     for step, writes in found:
         step.writes = sorted(writes.values())
     return [step for step, _ in found]

@@ -11,7 +11,12 @@ from consistency.locks.errors import FencedOut
 from consistency.locks.fence import IS_CURRENT, Hold
 from consistency.refusals import Conflict
 
-TABLES = ("consistency_checkpoint", "consistency_pendingwrite", "consistency_blob")
+TABLES = (
+    "consistency_checkpoint",
+    "consistency_pendingwrite",
+    "consistency_blob",
+    "consistency_statemigration",
+)
 # `{doomed}` is a condition that suits both checkpoints and pending writes.
 HIDE = """
 UPDATE consistency_checkpoint SET is_hidden = true
@@ -43,6 +48,8 @@ WITH RECURSIVE used(digest) AS (
     UNION
     SELECT unnest(refs) FROM consistency_pendingwrite WHERE thread_id = %(thread)s
     UNION
+    SELECT unnest(refs) FROM consistency_statemigration WHERE thread_id = %(thread)s
+    UNION
     SELECT child FROM used, LATERAL (
         SELECT unnest(refs) AS child FROM consistency_blob
         WHERE thread_id = %(thread)s AND digest = used.digest
@@ -52,6 +59,13 @@ DELETE FROM consistency_blob WHERE thread_id = %(thread)s AND digest = ANY(ARRAY
     SELECT digest FROM consistency_blob WHERE thread_id = %(thread)s
     EXCEPT SELECT digest FROM used
 ))
+"""
+# The thread has another head now, which may be of an older shape.
+NOTE_SHAPE = """
+UPDATE consistency_thread SET shape_id = (
+    SELECT shape_id FROM consistency_checkpoint WHERE thread_id = %(thread)s AND ns = ''
+        AND NOT is_hidden ORDER BY fence DESC, checkpoint_id DESC LIMIT 1
+) WHERE id = %(thread)s
 """
 IS_USED = "SELECT 1 FROM consistency_checkpoint WHERE thread_id = %(thread)s LIMIT 1"
 # One statement, so that the three tables are copied as of one moment. The source's fences are
@@ -90,6 +104,7 @@ async def delete_all(hold: Hold) -> None:
 async def delete_runs(hold: Hold, run_ids: Sequence[str]) -> None:
     async with _fenced(hold):
         await _delete(hold.thread, "run_id = ANY(%(run_ids)s::text[])", run_ids=list(run_ids))
+        await postgres.fetch(NOTE_SHAPE, thread=hold.thread)
 
 
 async def keep_latest(hold: Hold) -> None:
@@ -109,6 +124,7 @@ async def copy(source: int, target: Hold) -> None:
         if await postgres.fetch(IS_USED, thread=target.thread):
             raise Conflict("A thread can be copied only into one that has no state yet.")
         await postgres.fetch(COPY, source=source, target=target.thread, fence=target.fence)
+        await postgres.fetch(NOTE_SHAPE, thread=target.thread)
 
 
 @asynccontextmanager

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from langgraph.runtime import ExecutionInfo
+from langgraph.types import Command
 from pydantic import ValidationError
 
 from consistency import payloads
@@ -26,6 +27,7 @@ from consistency.effects.tries import Overtaken, Tries, refusal_in
 from consistency.locks.errors import FencedOut
 from consistency.values.codec import encode
 from consistency.values.errors import UnreadableValue, UnstorableValue
+from consistency.versions.errors import StateMismatch
 
 # How long a new call waits for calls made in parallel with it to be recognised.
 WAIT_FOR_SIBLINGS = 2.0
@@ -68,13 +70,18 @@ class EffectCall:
             values = self.declared.values_of(self.args, self.kwargs)
             self.scope = await self.style.wait(self._open_scope())
             self.intent = self._intent(values)
-            if action := self.declared.approval:
+            inherited = await self._inherited_record()
+            # A call that has been made before was approved then, perhaps under other names.
+            is_approved = inherited or self.scope.use_of(self.intent.slot)
+            if (action := self.declared.approval) and not is_approved:
                 effect = self.declared.identity(self.task.node_path)
                 await self.style.wait(
                     use_approval(self.ledger.grants, action, effect, self.intent.slot, values)
                 )
             self.tries = Tries(self.declared, self.style, self.ledger, self.intent, self._invoke)
-            return await (self._cached() if self.declared.kind is Kind.MODEL else self._once())
+            return await (
+                self._cached() if self.declared.kind is Kind.MODEL else self._once(inherited)
+            )
         except BaseException as error:
             self.release()
             if isinstance(error, FencedOut | OutcomeUnknown):
@@ -103,13 +110,13 @@ class EffectCall:
         declared, business_key = self.declared, None
         label = {Kind.NODE: NODE_LABEL, Kind.MODEL: MODEL_LABEL}.get(declared.kind, declared.label)
         if declared.key_fields is not None:
-            owner = self.ledger.thread if declared.scope == "thread" else None
             digest = digest_of(values, declared.label)
-            business_key = _hash(encode([owner, declared.identity(self.task.node_path), digest]))
+            business_key = self._business_key(digest)
             # Two functions of one name may be called in one node.
             slot = Slot(
                 self.scope.position, label, digest if label == NODE_LABEL else business_key, 0
             )
+            self.scope.reached.add(slot)
         else:
             if declared.kind is Kind.CALL:
                 digest = digest_of(values, declared.label)
@@ -129,6 +136,10 @@ class EffectCall:
             result_schema=declared.result_type.schema,
         )
 
+    def _business_key(self, digest: str) -> str:
+        owner = self.ledger.thread if self.declared.scope == "thread" else None
+        return _hash(encode([owner, self.declared.identity(self.task.node_path), digest]))
+
     def _shown(self, values: dict[str, Any]) -> dict[str, Any]:
         """An operator needs all the arguments to look an effect up, not only its key fields."""
         if self.declared.key_fields is not None:
@@ -136,24 +147,47 @@ class EffectCall:
         is_state = self.declared.kind is not Kind.CALL
         # An untracked field may be a secret that its author keeps out of the database.
         hidden = self.ledger.places.unstored_fields(self.task) if is_state else ()
-        return {name: shortened(value) for name, value in values.items() if name not in hidden}
+        # Key fields stay whole, since a migration works the key out from them again.
+        keys = self.declared.key_fields or ()
+        return {k: v if k in keys else shortened(v) for k, v in values.items() if k not in hidden}
 
     async def _cached(self) -> Any:
         """Repeating a model call only costs money, so it needs no intent."""
         # After a rollback the node's own questions may get other answers.
         if (use := self.scope.use_of(self.intent.slot)) and not use.is_undone:
-            return self._result_of(await self.style.wait(self.store.get(use.effect)))
+            return await self._result_of(await self.style.wait(self.store.get(use.effect)))
         result = await self.style.call(self.declared.function, self.args, self.kwargs)
         # If it cannot be stored, saving the node's writes will fail and say why.
         with contextlib.suppress(UnstorableValue):
             await self.style.wait(self.store.remember(self.intent, payloads.dump(result)))
         return result
 
-    async def _once(self) -> Any:
+    async def _inherited_record(self) -> Record | None:
+        """This node's effect as an earlier version recorded it, under other names or units."""
+        declared, intent, heritage = self.declared, self.intent, self.ledger.heritage
+        if not (heritage and intent.business_key and declared.kind is Kind.NODE):
+            return None
+
+        def key_of(state: dict[str, Any]) -> str:
+            return self._business_key(digest_of(declared.key_in(state), declared.label))
+
+        path, is_global = self.task.node_path, declared.scope == "global"
+        try:
+            effect = await self.style.wait(
+                heritage.find(intent.slot, intent.business_key, path, key_of, is_global=is_global)
+            )
+        except (StateMismatch, EffectError, UnreadableValue) as error:
+            raise self._fail(
+                f"Node {self.task.node!r}: nothing was sent, because an earlier version recorded "
+                f"{declared.label} and it cannot be told whether that was this effect. {error}"
+            ) from error
+        return await self.style.wait(self.store.get(effect)) if effect else None
+
+    async def _once(self, inherited: Record | None) -> Any:
         slot, sender = self.intent.slot, uuid.uuid4()
-        record = await self._earlier_record()
+        record = inherited or await self._earlier_record()
         is_own = record is not None
-        is_replay = record is not None and record.status == Status.DONE
+        is_replay = record is not None and record.status == Status.DONE and not inherited
         pause = 0.01
         while True:
             self.ledger.check()
@@ -174,7 +208,7 @@ class EffectCall:
             if record.status in (Status.DONE, Status.UNKNOWN) and not is_replay:
                 record = await self.style.wait(self.store.link(record, slot))
             if record.status == Status.DONE:
-                return self._result_of(record)
+                return await self._result_of(record)
             if record.status == Status.UNKNOWN:
                 raise self.tries.unknown("another run made the same call, and got no result")
             if record.status == Status.STARTED:
@@ -198,18 +232,28 @@ class EffectCall:
 
     async def _check_is_new(self) -> None:
         """A node that calls with other arguments than last time may well mean the same effect."""
-        if self.intent.business_key or self.declared.kind is Kind.NODE:
+        if self.declared.kind is Kind.NODE:
             return
+        older: list[Slot] = []
+        if self.intent.business_key and self.ledger.heritage and self.scope.earlier:
+            # A migration may have changed the unit of what this call is keyed by.
+            slots = await self.style.wait(self.ledger.heritage.keyed_slots(self.scope.position))
+            older = [slot for slot in slots if slot.label == self.intent.slot.label]
         give_up_at = time.monotonic() + WAIT_FOR_SIBLINGS
-        while unreached := self.scope.unreached():
+        while unreached := self._unreached(older):
             if time.monotonic() > give_up_at:
                 raise self._fail(
-                    f"Node {self.task.node!r} called {unreached[0].slot.label} earlier in this "
+                    f"Node {self.task.node!r} called {unreached[0].label} earlier in this "
                     f"step, and now calls {self.declared.label} with other arguments. Nothing "
                     "was sent. If an argument varies between tries, as a time or a random id "
                     "does, name the others in key_fields. New input starts a fresh turn."
                 )
             await self.style.sleep(0.01)
+
+    def _unreached(self, older: list[Slot]) -> list[Slot]:
+        if self.intent.business_key:
+            return [slot for slot in older if slot not in self.scope.reached]
+        return [use.slot for use in self.scope.unreached()]
 
     async def _invoke(self, record: Record, function: Any) -> Any:
         token = inside.set(Inside(record, self.execution, self.scope.position))
@@ -227,13 +271,19 @@ class EffectCall:
         finally:
             self.is_in_flight = was_in_flight
 
-    def _result_of(self, record: Record) -> Any:
+    async def _result_of(self, record: Record) -> Any:
         assert record.result is not None
         try:
             result = payloads.load(record.result)
             if not record.is_result_typed:
                 result = self.declared.result_type.from_plain(result)
-        except (UnreadableValue, ValidationError) as error:
+            is_update = self.declared.kind is Kind.NODE or isinstance(result, Command)
+            if is_update and (heritage := self.ledger.heritage):
+                migrating = heritage.migrated(
+                    record.id, record.shape_id, self.task.node_path, result
+                )
+                result = await self.style.wait(migrating)
+        except (UnreadableValue, ValidationError, StateMismatch) as error:
             raise self._fail(
                 f"Node {self.task.node!r}: {self.declared.label} has happened, but the code as "
                 f"deployed cannot take its recorded result. {error}"

@@ -83,7 +83,10 @@ class Declaration:
             return values if self.kind is Kind.CALL else self.storable_arguments(args, kwargs)
         # A key field may name an injected argument.
         values = self._bind(args, kwargs) if self.kind is Kind.CALL else values
-        key = {field: self._key_field(field, values) for field in self.key_fields}
+        return self.key_in(values)
+
+    def key_in(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        key = {field: self._key_field(field, values) for field in self.key_fields or ()}
         if all(value is None for value in key.values()):
             # Unset fields of a model. Every such call would get the first one's result.
             raise EffectError(f"{self.label}: every key field is None: {', '.join(key)}.")

@@ -11,6 +11,7 @@ from langgraph.config import get_config
 from langgraph.runtime import ExecutionInfo, get_runtime
 
 from consistency.effects.errors import EffectError
+from consistency.effects.heritage import Heritage
 from consistency.effects.permission import GrantStore
 from consistency.effects.places import Places, Task
 from consistency.effects.records import EffectStore, Slot, Status, Use
@@ -77,6 +78,8 @@ class Ledger:
         self.grants = grants
         self.thread = thread
         self.places = Places()
+        # None where a graph has had only one version, as in tests.
+        self.heritage: Heritage | None = None
         self.failure: BaseException | None = None
         self._halted_at: float | None = None
         self._check_saver = check_saver

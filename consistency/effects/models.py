@@ -19,6 +19,14 @@ class Effect(models.Model):
     arguments = models.BinaryField()
     # A digest of scope, name and key fields. Cleared when a repeat after `expires_at` takes it.
     business_key = models.TextField(null=True)  # noqa: DJ001
+    # The graph's shape at the latest try, and the business key as it would be under `key_shape`.
+    shape = models.ForeignKey(
+        "GraphShape", models.DO_NOTHING, "+", null=True, db_constraint=False, db_index=False
+    )
+    key_shape = models.ForeignKey(
+        "GraphShape", models.DO_NOTHING, "+", null=True, db_constraint=False, db_index=False
+    )
+    migrated_key = models.TextField(null=True)  # noqa: DJ001
     ttl = models.DurationField()
     expires_at = models.DateTimeField(null=True)
 
@@ -47,6 +55,16 @@ class Effect(models.Model):
                 fields=["status", "id"], condition=~Q(status="done"), name="undone_effects"
             ),
             models.Index(fields=["name", "id"], name="effects_by_name"),
+            models.Index(
+                fields=["key_shape", "client", "node"],
+                condition=Q(business_key__isnull=False, kind="node"),
+                name="keys_by_shape",
+            ),
+            models.Index(
+                fields=["client", "migrated_key"],
+                condition=Q(migrated_key__isnull=False),
+                name="migrated_keys",
+            ),
         ]
         constraints = [
             models.UniqueConstraint(fields=["client", "business_key"], name="effect_key_once"),

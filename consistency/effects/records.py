@@ -69,6 +69,7 @@ class Record:
     result: bytes | None
     # False if an operator gave the result, as JSON.
     is_result_typed: bool
+    shape_id: int | None = None
 
 
 class Use(NamedTuple):

@@ -11,6 +11,7 @@ from consistency.locks.errors import FencedOut
 from consistency.locks.fence import Hold
 
 RECORD = """effect.id, provider_key, effect.status, sender, result, is_result_typed,
+    effect.shape_id,
     effect.status = 'started' AND effect.thread_id = %(thread)s AND effect.fence <> %(fence)s
         AS is_abandoned,
     extract(epoch FROM now() - sent_at)::float AS seconds_since_sent"""
@@ -53,11 +54,11 @@ INSERT = f"""
 WITH {MAY_BEGIN}, effect AS (
     INSERT INTO consistency_effect (client_id, thread_id, run_id, fence, kind, name, node,
         provider_key, arguments, business_key, ttl, result_schema, sender, status, result,
-        finished_at)
+        finished_at, shape_id, key_shape_id)
     SELECT %(client)s, %(thread)s, %(run)s, %(fence)s, %(kind)s, %(name)s, %(node)s,
         %(sender)s, %(arguments)s, %(business_key)s, make_interval(secs => %(ttl)s),
         %(result_schema)s::jsonb, %(sender)s, %(status)s, %(result)s::bytea,
-        CASE WHEN %(status)s = 'done' THEN now() END
+        CASE WHEN %(status)s = 'done' THEN now() END, %(shape)s, %(shape)s
     FROM may_begin ON CONFLICT DO NOTHING RETURNING *
 ), use AS ({FILL_SLOT}), event AS ({LOG})
 {ANSWER}
@@ -77,6 +78,7 @@ WITH {MAY_BEGIN}, effect AS (
     SET status = 'started', sender = %(sender)s, thread_id = %(thread)s, run_id = %(run)s,
         fence = %(fence)s, settled_by = '', result = NULL, finished_at = NULL,
         is_result_typed = true, arguments = %(arguments)s, node = %(node)s,
+        shape_id = %(shape)s,
         provider_key = CASE WHEN status = 'not_performed' AND settled_by = ''
             AND (%(is_new)s OR arguments <> %(arguments)s) THEN %(sender)s ELSE provider_key END,
         sent_at = CASE WHEN status = 'not_performed' THEN now() ELSE sent_at END
@@ -117,9 +119,10 @@ SELECT FROM held
 
 
 class PostgresStore:
-    def __init__(self, hold: Hold, client: int, run: int) -> None:
+    def __init__(self, hold: Hold, client: int, run: int, shape: int | None = None) -> None:
         self.hold = hold
         self._holder = {"thread": hold.thread, "fence": hold.fence, "client": client, "run": run}
+        self._holder["shape"] = shape
 
     async def uses_at(self, position: str) -> list[Use]:
         rows = await self._fetch(USES_AT, position=position)

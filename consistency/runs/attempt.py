@@ -13,6 +13,7 @@ from langgraph.runtime import RunControl
 from redis.exceptions import RedisError
 
 from consistency import payloads
+from consistency.checkpoints.shapes import Shape
 from consistency.connections import postgres, redis
 from consistency.locks.errors import FencedOut
 from consistency.locks.thread_lock import (
@@ -21,14 +22,17 @@ from consistency.locks.thread_lock import (
     LockTimeoutError,
     RedisThreadLock,
 )
-from consistency.runs import status
+from consistency.runs import refusing, status
 from consistency.runs.claims import Claim
 from consistency.runs.events import EventWriter
 from consistency.runs.execution import Execution
 from consistency.runs.models import Attempt, RunStatus
 from consistency.runs.order import Order, Outcome, failure_of, origin_of
+from consistency.runs.rows import run_by_key
 from consistency.runs.stream_modes import RunStream
 from consistency.threads.state import Graph
+from consistency.versions.errors import StateMismatch
+from consistency.versions.fitting import fit_thread
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +51,7 @@ class Deployment(Protocol):
 
     def for_run(
         self, config: RunnableConfig, context: Any
-    ) -> AbstractAsyncContextManager[tuple[Graph, int]]:
-        """The graph and the id of its shape."""
+    ) -> AbstractAsyncContextManager[tuple[Graph, Shape]]: ...
 
     def retry_delay(self, error: BaseException, failures: int) -> float | None:
         """Seconds until the next try, or None if the run should fail."""
@@ -123,16 +126,26 @@ class RunAttempt:
 
     async def _execute(self, stream: RunStream) -> Callable[[], Awaitable[None]] | None:
         """Return what remains to be done, which no halt may interrupt. None is a handover."""
-        execution = None
+        execution, claim = None, self.claim
         try:
-            order = Order.load(self.claim.work_order)
+            order = Order.load(claim.work_order)
             stream.modes, self._is_resumable = order.stream_modes, order.is_resumable
             config = self._config(order)
             async with self.deployment.for_run(config, order.context) as (graph, shape):
-                execution = self._execution = Execution(
-                    self.claim, order, graph, shape, config, stream, self._control
-                )
-                return partial(self._finish, stream, await execution.run())
+                try:
+                    if claim.shape_id != shape.id or claim.is_quarantined:
+                        await fit_thread(self.hold, graph, shape, order)
+                        order = Order.load((await run_by_key(claim.id)).work_order)
+                    execution = self._execution = Execution(
+                        claim, order, graph, shape, config, stream, self._control
+                    )
+                    return partial(self._finish, stream, await execution.run())
+                except StateMismatch as error:
+                    if others := await refusing.better_workers(claim, order, shape):
+                        return partial(self._hand_over, stream, only_for=others)
+                    return partial(
+                        self._finish, stream, await refusing.refusal(claim, shape, error)
+                    )
         except (GraphDrained, postgres.DatabaseDown, FencedOut):
             return None
         except BaseException as error:
@@ -157,9 +170,9 @@ class RunAttempt:
             await stream.writer.flush()
             await self._requeue(Attempt.Cause.ERROR, outcome=outcome, delay=delay)
 
-    async def _hand_over(self, stream: RunStream) -> None:
+    async def _hand_over(self, stream: RunStream, **details: Any) -> None:
         await stream.writer.flush()
-        if ended := await self._requeue(Attempt.Cause.HANDOVER):
+        if ended := await self._requeue(Attempt.Cause.HANDOVER, **details):
             await self._publish_end(stream, ended)
 
     async def _requeue(self, cause: Attempt.Cause, **details: Any) -> Outcome | None:

@@ -14,6 +14,9 @@ from consistency.runs.models import SUSPECT_AFTER
 READY = f"ready_at IS NOT NULL AND crashes < {SUSPECT_AFTER}"
 IS_SERVED = """{0}.graph_id IN (SELECT json_object_keys(%(timeouts)s::json)) AND NOT EXISTS (
     SELECT FROM consistency_graph WHERE graph_id = {0}.graph_id AND is_paused)"""
+IS_FOR_ME = """(only_for IS NULL OR %(worker)s = ANY(only_for) OR NOT EXISTS (
+    SELECT FROM consistency_worker
+    WHERE id = ANY(only_for) AND heartbeat_at > now() - interval '5 s'))"""
 
 # Skips from one client and graph to the next, so a backlog costs no more than its first rows.
 LANES = f"""
@@ -38,7 +41,7 @@ FAIR_SHARE = f"""
     FROM lane LEFT JOIN in_progress USING (client_id), LATERAL (
         SELECT id, thread_id, ready_at FROM consistency_run
         WHERE {READY} AND client_id = lane.client_id AND graph_id = lane.graph_id
-            AND ready_at <= now()
+            AND ready_at <= now() AND {IS_FOR_ME}
         ORDER BY ready_at LIMIT %(most)s
     ) AS run
     WHERE {IS_SERVED.format("lane")}
@@ -73,6 +76,10 @@ class Limits(Protocol):
     @property
     def concurrency(self) -> int | None: ...
 
+    @property
+    def fixed_shape(self) -> int | None:
+        """None for a factory, whose graph may differ from run to run."""
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -91,6 +98,8 @@ class Claim:
     thread: int
     thread_id: str
     is_at_rest: bool
+    shape_id: int | None
+    is_quarantined: bool
 
     @property
     def hold(self) -> Hold:
@@ -109,6 +118,7 @@ async def claim_runs(
         if not names or most <= 0:
             return []
         params = {"worker": worker, "timeouts": _timeouts(graphs, names), "most": most}
+        params["shapes"] = json.dumps({name: graphs[name].fixed_shape for name in names})
         started = await status.start_runs(CHOSEN if only else FAIR_SHARE, only=only, **params)
         return [Claim(**row._asdict()) for row in started]
 

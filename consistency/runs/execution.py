@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import GraphInterrupt, is_invalid_resume
+from langgraph.errors import GraphInterrupt, InvalidUpdateError, is_invalid_resume
 from langgraph.graph import END
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel import Pregel
@@ -16,6 +16,7 @@ from langgraph.types import Command
 from consistency.approvals.actions import open_actions
 from consistency.checkpoints.durable_first import DurableFirst
 from consistency.checkpoints.saver import finished_node
+from consistency.checkpoints.shapes import Shape
 from consistency.connections import postgres
 from consistency.langgraph_private import (
     CONFIG_KEY_CHECKPOINTER,
@@ -23,12 +24,14 @@ from consistency.langgraph_private import (
     NULL_TASK_ID,
 )
 from consistency.runs.claims import Claim
+from consistency.runs.conflicts import with_writers_named
 from consistency.runs.loose_ends import with_open_calls_answered
 from consistency.runs.models import RunStatus
 from consistency.runs.order import Edit, Order, Outcome, failure_of
 from consistency.runs.run_saver import RunSaver
 from consistency.runs.stream_modes import RunStream
 from consistency.threads.state import Graph, ThreadState
+from consistency.versions.fitting import fit_order
 
 PROGRESS = f"""
 SELECT coalesce(bool_or(source <> 'update'), false) AS has_stepped,
@@ -48,15 +51,15 @@ class Execution:
         claim: Claim,
         order: Order,
         graph: Graph,
-        shape: int,
+        shape: Shape,
         config: RunnableConfig,
         stream: RunStream,
         control: RunControl,
     ) -> None:
-        self.claim, self.order, self.graph = claim, order, graph
+        self.claim, self.order, self.graph, self.shape = claim, order, graph, shape
         self.stream, self.control = stream, control
         self.own_runs = [*order.earlier_runs, str(claim.run_id)]
-        self.saver = RunSaver(claim, shape, self.own_runs)
+        self.saver = RunSaver(claim, graph, shape, self.own_runs)
         self.state = ThreadState(graph, claim.thread, claim.thread_id)
         hooks = {CONFIG_KEY_CHECKPOINTER: self.saver, CONFIG_KEY_NODE_FINISHED: finished_node.set}
         self.config = cast(
@@ -69,15 +72,19 @@ class Execution:
         ledger = self.saver.ledger
         try:
             return await self._carry_out()
+        except InvalidUpdateError as error:
+            raise await with_writers_named(error, self.claim.thread) from None
         finally:
             # Sync effects outlive a failed step, and a node may have caught an unknown outcome.
             await ledger.wind_down()
             ledger.check_storable()
 
     async def _carry_out(self) -> Outcome:
-        order = self.order
-        is_repeat = self.claim.attempt > 1 or bool(order.earlier_runs)
+        is_repeat = self.claim.attempt > 1 or bool(self.order.earlier_runs)
         done = await self._progress() if is_repeat else None
+        if not (done and done.has_stepped):
+            self.order = await fit_order(self.order, self.claim.thread, self.graph, self.shape)
+        order = self.order
         if order.edit:
             return await self._edit(order.edit, is_applied=bool(done and done.has_updated))
         if order.end_turn is not None:
@@ -91,9 +98,10 @@ class Execution:
         if order.input is not None and not (done and done.has_stepped):
             return await self._stream(await self._new_turn(order.input), is_new_turn=True)
         answers = {
-            answer["interrupt_id"]: answer["value"]
+            answer["place"].get("resume_id", answer["interrupt_id"]): answer["value"]
             for answer in order.answers
-            if not is_repeat or await self.saver.is_unused(answer)
+            if not answer["place"].get("is_withdrawn")
+            and (not is_repeat or await self.saver.is_unused(answer))
         }
         # Always by id: a bare answer goes to whichever question comes next.
         command: Command[Any] = Command(resume=answers or None)

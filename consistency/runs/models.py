@@ -49,6 +49,8 @@ class Worker(models.Model):
     host = models.TextField()
     pid = models.IntegerField()
     graphs = ArrayField(models.TextField())
+    # By graph, the id of its shape. A factory has none until it has been called.
+    shapes = models.JSONField(db_default={})
     # A spare process runs only runs that are suspected of killing their worker.
     is_spare = models.BooleanField()
     is_consuming = models.BooleanField()
@@ -78,6 +80,8 @@ class Run(models.Model):
     due_at = models.DateTimeField()
     # Set while it is pending and first in its thread: from then on any worker may claim it.
     ready_at = models.DateTimeField(null=True)
+    # In a rolling deploy, the workers whose code fits the thread. Others wait until those are gone.
+    only_for = ArrayField(models.UUIDField(), null=True)
 
     attempt = models.IntegerField(db_default=0)
     # Attempts that raised an error listed for retry.

@@ -28,6 +28,8 @@ class Order:
     # End the turn without running anything, after writing these fields.
     end_turn: dict[str, Any] | None = None
     edit: Edit | None = None
+    # The graph's shape where the input, command or edit was accepted.
+    shape: int | None = None
     # The failed runs that this one retries. What they have done counts as done by this one.
     earlier_runs: list[str] = field(default_factory=list)
 
@@ -92,6 +94,8 @@ class Outcome:
     values: Any = None
     # Delete what the run wrote.
     is_discarded: bool = False
+    # It was refused before it wrote anything, so its answers are not used up.
+    has_not_begun: bool = False
 
     @classmethod
     def failed(cls, error: str, message: str, status: RunStatus = RunStatus.ERROR) -> Self:

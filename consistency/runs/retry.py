@@ -14,6 +14,7 @@ from consistency.runs.rows import NewRun, RunRow, run_by_key
 from consistency.threads.request_keys import RequestKey
 from consistency.threads.rows import ThreadRow, thread_by_key
 
+HAS_DECISIONS = "SELECT FROM consistency_decision WHERE run_id = %(run)s"
 IS_AHEAD = "SELECT FROM consistency_run WHERE id = %(run)s AND priority > 0"
 
 
@@ -27,6 +28,8 @@ async def retry_run(run: int, by: str, key: RequestKey | None = None) -> RunRow:
             raise Conflict(
                 f"Only a failed run can be retried; this one's status is {failed.status}."
             )
+        if not failed.attempt and await postgres.fetch(HAS_DECISIONS, run=run):
+            raise Conflict("This run was refused, and its question is open again. Answer that.")
         thread = await thread_by_key(failed.thread, lock=True)
         if thread.last_run != run or await postgres.fetch(IS_AHEAD, run=thread.head_run):
             raise Conflict(

@@ -13,19 +13,23 @@ from langgraph.checkpoint.base import (
 
 from consistency.approvals.grants import PostgresGrants
 from consistency.approvals.pauses import PausingSaver
+from consistency.checkpoints.shapes import Shape
 from consistency.effects.ledger import Ledger
 from consistency.effects.store import PostgresStore
-from consistency.langgraph_private import ERROR
+from consistency.langgraph_private import ERROR, ERROR_SOURCE_NODE, RESUME
 from consistency.runs.claims import Claim
+from consistency.threads.state import Graph
+from consistency.versions.effects import PostgresHeritage
 
 
 class RunSaver(PausingSaver):
-    def __init__(self, claim: Claim, shape: int, own_runs: Collection[str]) -> None:
-        super().__init__(claim.thread_id, claim.hold, shape, own_runs)
-        store = PostgresStore(claim.hold, claim.client_id, claim.id)
+    def __init__(self, claim: Claim, graph: Graph, shape: Shape, own_runs: Collection[str]) -> None:
+        super().__init__(claim.thread_id, claim.hold, shape.id, own_runs)
+        store = PostgresStore(claim.hold, claim.client_id, claim.id, shape.id)
         self.ledger = Ledger(
             store, PostgresGrants(claim.thread), claim.thread, self.raise_if_failed
         )
+        self.ledger.heritage = PostgresHeritage(graph, shape, claim.client_id, claim.thread)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         found = await super().aget_tuple(config)
@@ -55,5 +59,9 @@ class RunSaver(PausingSaver):
         if self.ledger.failure:
             # Only the error: the rest would finish the task, or hand it to an error handler.
             writes = [(channel, value) for channel, value in writes if channel == ERROR]
+        elif any(channel == ERROR for channel, _ in writes):
+            # A router fails after its node has written. With those writes stored, a retry would
+            # take the task for finished, and end the run with nowhere to go.
+            writes = [each for each in writes if each[0] in (ERROR, ERROR_SOURCE_NODE, RESUME)]
         if writes:
             await super().aput_writes(config, writes, task_id, task_path)

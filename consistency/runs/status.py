@@ -23,10 +23,11 @@ from consistency.threads.searchable import searchable
 
 INSERT = f"""
 INSERT INTO consistency_run AS run (id, thread_id, client_id, ready_at, due_at, run_id, graph_id,
-    multitask_strategy, metadata, searchable_metadata, work_order, is_edit, has_webhook, priority)
+    multitask_strategy, metadata, searchable_metadata, work_order, is_edit, has_webhook, priority,
+    created_at)
 SELECT slot.run, slot.thread, %(client)s, CASE WHEN slot.is_first THEN due_at END, due_at,
     %(run_id)s, %(graph_id)s, %(strategy)s, %(metadata)s, %(searchable)s::jsonb, %(order)s,
-    %(is_edit)s, %(has_webhook)s, %(priority)s
+    %(is_edit)s, %(has_webhook)s, %(priority)s, now()
 FROM slot, LATERAL (SELECT clock_timestamp() + make_interval(secs => %(delay)s) AS due_at) AS due
 RETURNING {rows.COLUMNS}
 """
@@ -54,8 +55,10 @@ WITH RECURSIVE {candidates}, free AS MATERIALIZED (
 ), fenced AS (
     UPDATE consistency_thread AS thread
     SET fence = nextval('consistency_fence'), last_run = free.run, graph_id = free.graph_id,
-        is_at_rest = false
-    FROM free WHERE thread.id = free.thread RETURNING free.*, thread.fence
+        is_at_rest = false,
+        -- A new thread has nothing to check, and so saves a statement.
+        shape_id = coalesce(shape_id, (%(shapes)s::json ->> free.graph_id)::bigint)
+    FROM free WHERE thread.id = free.thread RETURNING free.*, thread.fence, thread.shape_id
 )
 UPDATE consistency_run AS run
 SET status = 'running', priority = 2, ready_at = NULL, attempt = attempt + 1,
@@ -66,7 +69,9 @@ SET status = 'running', priority = 2, ready_at = NULL, attempt = attempt + 1,
     updated_at = now()
 FROM fenced WHERE run.id = fenced.run
 RETURNING run.id, run.run_id, run.graph_id, run.attempt, run.failures, run.fence, run.worker_id,
-    run.work_order, run.metadata, run.client_id, fenced.thread, fenced.thread_id, fenced.is_at_rest
+    run.work_order, run.metadata, run.client_id, fenced.thread, fenced.thread_id, fenced.is_at_rest,
+    fenced.shape_id,
+    EXISTS (SELECT FROM consistency_quarantine WHERE thread_id = fenced.thread) AS is_quarantined
 """
 
 END = """
@@ -97,12 +102,14 @@ attempt AS (
 )
 UPDATE consistency_run
 SET status = 'pending', updated_at = now(), failures = failures + (%(cause)s = 'error')::int,
+    only_for = %(only_for)s::uuid[],
     crashes = coalesce(%(crashes)s, crashes), lone_crashes = coalesce(%(lone)s, lone_crashes),
     due_at = CASE WHEN %(cause)s = 'error' THEN now() + make_interval(secs => %(delay)s)
         ELSE due_at END,
     deadline = CASE WHEN %(cause)s <> 'error' THEN deadline END
 WHERE id = %(run)s
 """
+UNBEGIN = "UPDATE consistency_run SET attempt = 0 WHERE id = %(run)s"
 ASK_TO_STOP = """
 UPDATE consistency_run SET stop = %(stop)s, updated_at = now(),
     deadline = CASE WHEN stop = '' THEN now() + make_interval(secs => %(grace)s) ELSE deadline END
@@ -188,6 +195,7 @@ async def requeue(
     delay: float = 0,
     crashes: int | None = None,
     lone_crashes: int | None = None,
+    only_for: list[uuid.UUID] | None = None,
 ) -> Outcome | None:
     """Let any worker make the next attempt. A run told to stop ends, with the outcome returned."""
     ended = None
@@ -207,6 +215,7 @@ async def requeue(
                 delay=float(delay),
                 crashes=crashes,
                 lone=lone_crashes,
+                only_for=only_for,
             )
         await advance(hold.thread)
     return ended
@@ -256,6 +265,9 @@ async def _finish_locked(hold: Hold, run: RunRow, outcome: Outcome) -> Outcome:
     await _finish(hold, run.id, outcome, is_locked=True)
     if outcome.is_discarded:
         await actions.ask_again(run.id)
+    elif outcome.has_not_begun:
+        await postgres.fetch(UNBEGIN, run=run.id)
+        await actions.ask_again(run.id, also_superseded=True)
     elif outcome.questions is not None:
         await actions.record_questions(hold.thread, run.id, run.graph_id, outcome.questions)
     return outcome

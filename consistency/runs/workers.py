@@ -1,5 +1,6 @@
 """The record of which workers are alive."""
 
+import json
 import os
 import socket
 import uuid
@@ -11,9 +12,11 @@ from consistency.connections import postgres
 
 BEAT = """
 WITH beat AS (
-    INSERT INTO consistency_worker (id, host, pid, graphs, is_spare, is_consuming)
-    VALUES (%(worker)s, %(host)s, %(pid)s, %(graphs)s::text[], %(is_spare)s, %(is_consuming)s)
-    ON CONFLICT (id) DO UPDATE SET heartbeat_at = now(), is_consuming = excluded.is_consuming
+    INSERT INTO consistency_worker (id, host, pid, graphs, shapes, is_spare, is_consuming)
+    VALUES (%(worker)s, %(host)s, %(pid)s, %(graphs)s::text[], %(shapes)s::jsonb, %(is_spare)s,
+        %(is_consuming)s)
+    ON CONFLICT (id) DO UPDATE
+    SET heartbeat_at = now(), is_consuming = excluded.is_consuming, shapes = excluded.shapes
 )
 SELECT fence, id, run_id, worker_id, thread_id AS thread, stop FROM consistency_run
 WHERE status = 'running' AND worker_id = %(worker)s
@@ -35,7 +38,7 @@ WHERE is_consuming AND NOT is_spare AND heartbeat_at > now() - interval '3 s'
 
 
 async def beat(
-    worker: uuid.UUID, graphs: list[str], *, is_spare: bool, is_consuming: bool
+    worker: uuid.UUID, shapes: dict[str, int | None], *, is_spare: bool, is_consuming: bool
 ) -> list[Any]:
     """One statement for all of a process's runs. Returns the runs that are still its own."""
     return await postgres.fetch(
@@ -43,7 +46,8 @@ async def beat(
         worker=worker,
         host=socket.gethostname(),
         pid=os.getpid(),
-        graphs=graphs,
+        graphs=list(shapes),
+        shapes=json.dumps(shapes),
         is_spare=is_spare,
         is_consuming=is_consuming,
     )

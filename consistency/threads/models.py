@@ -30,6 +30,10 @@ class Thread(models.Model):
     searchable_metadata = models.JSONField(db_default={})
     searchable_values = models.JSONField(db_default={})
     graph_id = models.TextField(db_default="")
+    # The code that its state was last found to fit. A worker with any other must check it first.
+    shape = models.ForeignKey(
+        "GraphShape", models.DO_NOTHING, null=True, db_constraint=False, db_index=False
+    )
     # Set while a worker may write, from the sequence `consistency_fence`.
     fence = models.BigIntegerField(null=True)
     # The run that is running or goes next, and the one that started last.
@@ -44,6 +48,7 @@ class Thread(models.Model):
     updated_at = models.DateTimeField(db_default=Now())
 
     class Meta:
+        indexes = [models.Index(fields=["shape", "id"], name="threads_by_shape")]
         constraints = [
             models.UniqueConstraint(fields=["client", "thread_id"], name="thread_id_per_client"),
             models.CheckConstraint(

@@ -50,7 +50,7 @@ class ThreadState:
             snapshot = await graph.aget_state(config, subgraphs=subgraphs)
             if any(task.result for task in snapshot.tasks):
                 encode(visible_values(graph, snapshot.values))
-            return snapshot
+            return self.completed(snapshot)
         except (UnreadableValue, postgres.DatabaseDown):
             raise
         except Exception:
@@ -68,7 +68,7 @@ class ThreadState:
         snapshot = await self._graph_at(ns).aget_state(config, subgraphs=subgraphs)
         if snapshot.created_at is None:
             raise NotFound(f"Checkpoint {checkpoint_id} not found.")
-        return snapshot
+        return self.completed(snapshot)
 
     async def history(
         self,
@@ -84,7 +84,11 @@ class ThreadState:
             filter=metadata,
             before={"configurable": {"checkpoint_id": before}} if before else None,
         )
-        return [snapshot async for snapshot in snapshots]
+        return [self.completed(snapshot) async for snapshot in snapshots]
+
+    def completed(self, snapshot: StateSnapshot) -> StateSnapshot:
+        """A subclass adds what is stored but invisible to the graph."""
+        return snapshot
 
     def _config(self, ns: str, **more: str) -> RunnableConfig:
         place = {"thread_id": self.thread_id, "checkpoint_ns": ns, **more}

@@ -25,6 +25,8 @@ from consistency.values.form import Form
 # Above the limit on request bodies, since state wraps what a client sent.
 MAX_DEPTH = 128
 
+SALVAGEABLE = (classes.MODEL, classes.RECORD, classes.ENUM)
+
 _NATIVE = frozenset({type(None), bool, float, bytes})
 _END_MARK = 0xFEDC_BA98_7654_3210
 
@@ -46,8 +48,20 @@ def encode(value: Any) -> bytes:
         raise too_deep(MAX_DEPTH) from None
 
 
-def decode(data: bytes) -> Any:
-    """Raises UnreadableValue unless every part of the value can be rebuilt."""
+class Remains(dict[str, Any]):
+    """The fields of an instance that its class, moved or changed since, no longer takes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def decode(data: bytes, *, salvage: bool = False) -> Any:
+    """Raises UnreadableValue unless every part of the value can be rebuilt.
+
+    With `salvage`, such an instance becomes `Remains`, and such an enum member its name.
+    """
     # ormsgpack replaces whatever the hook raises with an error that has no cause.
     failures: list[BaseException] = []
 
@@ -57,6 +71,8 @@ def decode(data: bytes) -> Any:
             parts = unpackb(payload, ext_hook=build)
             return _builders[code](*parts)
         except BaseException as error:
+            if salvage and parts and isinstance(error, UnreadableValue) and code in SALVAGEABLE:
+                return parts[1] if code == classes.ENUM else Remains(parts[1])
             failures.append(_explain(error, code, parts))
             raise
 

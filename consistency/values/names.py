@@ -18,6 +18,7 @@ from consistency.values.trust import is_allowed, may_import
 Name = str | list[Any]
 
 _ALLOW = 'Add "{}" to interlock.allowed_types in langgraph.json.'
+_MOVE = 'add the migration MoveClass("{}", NewClass).'
 
 # What a generic model's arguments may name besides allowed classes.
 _TYPE_WORDS: dict[str, Any] = {
@@ -31,6 +32,13 @@ _TYPE_WORDS: dict[str, Any] = {
     },
     **{cls.__name__: cls for cls in standard.FORMS},
 }
+
+_moves: dict[str, type] = {}
+
+
+def note_move(old: str, new: type) -> None:
+    """From now on, read what was stored under the dotted name `old` as `new`."""
+    _moves[old.replace(":", ".")] = new
 
 
 def name_of(cls: type) -> Name:
@@ -70,7 +78,7 @@ def find(name: Name) -> Any:
             # Not getattr: a module's __getattr__ may import anything.
             found = found.__dict__[part]
     except (AttributeError, KeyError):
-        found = _import(module, qualname)
+        found = _moves.get(f"{module}.{qualname}") or _import(module, qualname)
     if not isinstance(found, type):
         raise _moved(module, qualname)
     return found
@@ -94,7 +102,7 @@ def _import(module: str, qualname: str) -> Any:
             raise _moved(module, qualname)
         raise UnreadableValue(
             f"Cannot read a stored {dotted}: its module is gone or is not allowed. "
-            f"Restore the module if it has moved. Otherwise: {_ALLOW.format(dotted)}"
+            f"If it has moved, {_MOVE.format(dotted)} Otherwise: {_ALLOW.format(dotted)}"
         )
     try:
         # This also waits for a module that another thread is still importing.
@@ -111,7 +119,7 @@ def _import(module: str, qualname: str) -> Any:
 def _moved(module: str, qualname: str) -> UnreadableValue:
     return UnreadableValue(
         f"Cannot read a stored {module}.{qualname}: the class has moved or was removed. "
-        "Keep it importable under that name."
+        f"Keep it importable under that name, or {_MOVE.format(f'{module}.{qualname}')}"
     )
 
 

@@ -17,7 +17,7 @@ from consistency.runs.models import Stop
 from consistency.runs.order import Order
 from consistency.runs.rows import RunRow, run_by_key
 from consistency.runs.stream_modes import mode_of
-from consistency.threads.state import ThreadState, output_of
+from consistency.threads.state import output_of
 from consistency.values.errors import UnreadableValue
 from consistency.values.jsonform import to_json
 from portal.api.responses import LiveResponse
@@ -117,8 +117,9 @@ async def result_of(run: RunRow, thread_id: str) -> Any:
         if failure := outcome["failure"]:
             return {"__error__": {"error": failure["error"], "message": failure["message"]}}
         order = Order.load(run.work_order)
-        async with find_deployment(run.graph_id).for_reading(thread_id, order) as graph:
-            state = ThreadState(graph, run.thread, thread_id, as_of=run.fence or NO_LIMIT)
+        deployment = find_deployment(run.graph_id)
+        async with deployment.for_reading(thread_id, order) as graph:
+            state = deployment.state_of(graph, run.thread, thread_id, as_of=run.fence or NO_LIMIT)
             snapshot = await postgres.until_it_answers(state.current)
             return output_of(graph, snapshot.values, outcome["interrupts"])
     except (Refused, UnreadableValue) as error:

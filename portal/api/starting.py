@@ -49,6 +49,7 @@ async def start_run(
         bodies.check_thread_id(thread_id)
     if body.webhook is not None:
         await run_webhooks.admit(request.access.client, body.webhook)
+    await deployment.stamp(thread_id, order)
     return await accept_run(
         request.access.caller,
         thread_id,

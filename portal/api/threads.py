@@ -92,6 +92,7 @@ async def update_state(
         Order.load((await run_by_key(thread.last_run)).work_order) if thread.last_run else Order()
     )
     order = replace(last.follow_up(), edit={"values": body.values, "as_node": body.as_node})
+    await deployments()[graph_id].stamp(thread_id, order)
     run = await accept_run(
         request.access.caller,
         thread_id,
@@ -133,7 +134,7 @@ async def _finished_edit(edit: RunRow) -> RunRow:
             edit = ended
         elif time.monotonic() > give_up_at:
             await withdraw_if_waiting(edit)
-    if not edit.attempt:
+    if not (edit.attempt or edit.outcome):
         raise Unavailable(
             "The state was not changed, because no worker took the edit. The graph may be "
             "paused or at its concurrency limit; /ready names any other cause."
@@ -167,4 +168,4 @@ async def _reading(thread: ThreadRow) -> AsyncIterator[ThreadState]:
     if deployment is None:
         raise Conflict(f"The thread's graph {thread.graph_id!r} is no longer deployed.")
     async with deployment.for_thread(thread) as graph:
-        yield ThreadState(graph, thread.id, thread.thread_id)
+        yield deployment.state_of(graph, thread.id, thread.thread_id)

@@ -21,6 +21,8 @@ from langgraph.store.base import BaseStore
 from langgraph_sdk.runtime import ServerRuntime
 from pydantic import TypeAdapter
 
+from consistency.versions.strict import make_strict
+
 Graph = Pregel[Any, Any, Any, Any]
 
 # The SDK publishes only the union of the two classes that a server must build.
@@ -28,13 +30,14 @@ RunRuntime, ReadRuntime = (each.__origin__ for each in get_args(ServerRuntime.__
 
 
 def compile_graph(value: object) -> Graph:
-    """The graph without a checkpointer of its own. The author's object is left as it was."""
+    """The graph without a checkpointer of its own."""
     if isinstance(value, StateGraph):
-        return value.compile()
+        value = value.compile()
     if not isinstance(value, Pregel):
         raise TypeError(f"expected a graph or a StateGraph, and got {type(value).__name__}.")
     graph = copy.copy(value)
     graph.checkpointer = None
+    make_strict(graph)
     return graph
 
 

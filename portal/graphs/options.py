@@ -77,6 +77,7 @@ class GraphOptions(Section):
     concurrency: int | None = Field(default=None, ge=1)
     timeout: Seconds = 3600
     retry: Retry | None = None
+    ignore_keys: list[str] = []
 
 
 class Options(Section):

@@ -6,8 +6,10 @@ from langgraph.channels import BaseChannel
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
+from consistency.versions.chain import chain_of
 from portal.graphs.annotations import Json, Member, TypeTable, kind_of, members_of, name_of
 from portal.graphs.factories import Graph
+from portal.graphs.questions import questions_in
 
 
 def describe(graph: Graph) -> Json:
@@ -29,16 +31,21 @@ def state_classes(graph: Graph) -> list[type]:
 
 
 def _describe(graph: Graph, table: TypeTable, parents: tuple[Graph, ...]) -> Json:
+    chain = chain_of(graph)
     return {
+        **({"version": chain.version} if chain else {}),
         "fields": _fields(graph, table),
-        "nodes": {
-            name: {"triggers": sorted(node.triggers)} for name, node in sorted(graph.nodes.items())
-        },
+        "nodes": {name: _node(node) for name, node in sorted(graph.nodes.items())},
         "subgraphs": {
             name: _describe(subgraph, table, (*parents, graph))
             for name, subgraph in _subgraphs(graph, parents).items()
         },
     }
+
+
+def _node(node: Any) -> Json:
+    questions = questions_in(node.bound)
+    return {"triggers": sorted(node.triggers), **({"questions": questions} if questions else {})}
 
 
 def _fields(graph: Graph, table: TypeTable) -> Json:

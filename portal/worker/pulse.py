@@ -55,7 +55,10 @@ class Pulse:
         runner = self.runner
         return await workers.beat(
             runner.id,
-            list(runner.deployments),
+            {
+                name: each.shape.id if each.shape else None
+                for name, each in runner.deployments.items()
+            },
             is_spare=bool(runner.only),
             is_consuming=is_consuming,
         )

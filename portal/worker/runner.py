@@ -41,7 +41,6 @@ class Runner:
     ) -> None:
         self.id = uuid.uuid4()
         self.deployments = deployments
-        self.limits = {name: deployment.options for name, deployment in deployments.items()}
         self.slots = slots
         self.only = only
         self.threads = NodeThreads(slots)
@@ -96,7 +95,7 @@ class Runner:
         free = self.slots - len(self.in_flight)
         if not self.may_claim or self.is_done:
             return
-        async for claim in claim_runs(self.id, self.limits, free, self.only):
+        async for claim in claim_runs(self.id, self.deployments, free, self.only):
             free -= 1
             attempt = RunAttempt(claim, self.deployments[claim.graph_id])
             if self.is_draining:
@@ -108,7 +107,7 @@ class Runner:
             self.wake()  # Runs have ended meanwhile.
         if self.only and not self.in_flight:
             self.is_done = all(
-                run.id not in self.only for run in await waiting_suspects(self.limits)
+                run.id not in self.only for run in await waiting_suspects(self.deployments)
             )
 
     async def _run(self, claim: Claim, attempt: RunAttempt) -> None:
@@ -122,7 +121,7 @@ class Runner:
                 await attempt.give_up(error)
         finally:
             del self.in_flight[claim.fence]
-            if self._may_have_backlog or self.limits[claim.graph_id].concurrency:
+            if self._may_have_backlog or self.deployments[claim.graph_id].concurrency:
                 self.wake()
 
     async def _reconcile(self) -> None:

@@ -40,7 +40,7 @@ class Spares:
             }
             try:
                 if self.runner.may_claim:
-                    self._start_for(await waiting_suspects(self.runner.limits))
+                    self._start_for(await waiting_suspects(self.runner.deployments))
             except postgres.DatabaseDown:
                 pass
             except Exception as error:

@@ -69,7 +69,7 @@ def test_checkpoints_and_writes_name_their_run_and_shape(basics):
         rows = basics.sql(
             f"""SELECT DISTINCT run_id, shape.graph_id FROM consistency_{table} AS step
             JOIN consistency_thread AS thread ON thread.id = step.thread_id
-            LEFT JOIN consistency_graphshape AS shape ON shape.id = shape_id
+            LEFT JOIN consistency_graphshape AS shape ON shape.id = step.shape_id
             WHERE thread.thread_id = %s""",
             thread,
         )

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from consistency.checkpoints.shapes import Shape, record_shape
 from consistency.connections import postgres
 from consistency.effects.forecast import Fate, forecast
 from consistency.runs import status
@@ -16,6 +17,7 @@ from consistency.runs.models import RunStatus
 from consistency.runs.order import Order, Outcome
 from consistency.runs.rows import NewRun
 from consistency.runs.run_saver import RunSaver
+from portal.graphs.shape import describe
 from tests.effects.threads import ORDER, Thread
 from tests.graphs import effects as graphs
 from tests.support.holds import StoredThread, sql
@@ -32,9 +34,11 @@ class InProcess(Thread):
     async def run(self, work, **place):
         caller = Caller(self.row.client_id, "test", may_answer=True)
         await accept_run(caller, self.row.thread_id, NewRun(self.id, Order()))
-        limits = {self.id: SimpleNamespace(timeout=60, concurrency=None)}
+        limits = {self.id: SimpleNamespace(timeout=60, concurrency=None, fixed_shape=None)}
         (claim,) = [each async for each in claim_runs(uuid.uuid4(), limits, 1)]
-        own = {"thread_id": claim.thread_id, "__pregel_checkpointer": RunSaver(claim, None, [])}
+        await record_shape(shape := Shape.of(self.id, describe(self.graph)))
+        saver = RunSaver(claim, self.graph, shape, [])
+        own = {"thread_id": claim.thread_id, "__pregel_checkpointer": saver}
         own |= {"checkpoint_ns": "", **place}
         await work({"configurable": self.config["configurable"] | own})
         await status.finish(claim.hold, claim.id, Outcome(status=RunStatus.SUCCESS))

@@ -85,7 +85,13 @@ def test_a_config_saved_on_windows_reads_the_same(read, encoding):
 
 
 def test_options_have_the_documented_defaults(read):
-    expected = {"queue": "default", "concurrency": None, "timeout": 3600, "retry": None}
+    expected = {
+        "queue": "default",
+        "concurrency": None,
+        "timeout": 3600,
+        "retry": None,
+        "ignore_keys": [],
+    }
     assert GraphOptions().model_dump() == expected
     retry = read(options(retry={})).interlock.graphs["main"].retry
     assert retry.attempts == 3

@@ -46,7 +46,9 @@ def add_one(state):
 
 
 def test_writes_are_ordered_by_path_task_and_index():
-    assert writes_sort_key("path", "task", 3) == Write("path", "task", 3, "", "", [])[:3]
+    assert (
+        writes_sort_key("path", "task", 3) == Write("path", "task", 3, "", "", [], 1, "", None)[:3]
+    )
 
 
 def test_special_writes_and_no_others_have_negative_indexes():

@@ -1,0 +1,36 @@
+"""What becomes of a run whose thread does not fit this worker's code."""
+
+import uuid
+
+from consistency.checkpoints.shapes import Shape, load_shape
+from consistency.connections import postgres
+from consistency.runs.claims import Claim
+from consistency.runs.models import RunStatus
+from consistency.runs.order import Order, Outcome, failure_of
+from consistency.versions import fitting
+from consistency.versions.errors import StateMismatch
+
+HAS_WRITTEN = """
+SELECT FROM consistency_checkpoint WHERE thread_id = %(thread)s AND run_id = %(run_id)s UNION ALL
+SELECT FROM consistency_pendingwrite WHERE thread_id = %(thread)s AND run_id = %(run_id)s LIMIT 1
+"""
+
+
+async def better_workers(claim: Claim, order: Order, own: Shape) -> list[uuid.UUID]:
+    stored = [await load_shape(each) for each in (claim.shape_id, order.shape) if each]
+    others = [each for each in stored if each.id != own.id]
+    if not others:
+        return []
+    wanted = max(others, key=lambda each: each.generation)
+    return await fitting.workers_for(wanted, own, claim.worker_id)
+
+
+async def refusal(claim: Claim, own: Shape, error: StateMismatch) -> Outcome:
+    await fitting.quarantine(claim.thread, own, error)
+    has_written = await postgres.fetch(HAS_WRITTEN, thread=claim.thread, run_id=str(claim.run_id))
+    return Outcome(
+        status=RunStatus.ERROR,
+        failure=failure_of(error),
+        has_not_begun=not has_written,
+        is_at_rest=claim.is_at_rest,
+    )

@@ -1,0 +1,1 @@
+"""Stored state that outlives the code that wrote it: drift protection and migrations."""

@@ -1,0 +1,138 @@
+"""Effects that an earlier version of the graph recorded: found again, and replayed as of today.
+
+Their records are not rewritten, since other threads and older workers may still use them.
+"""
+
+import contextlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from consistency import payloads
+from consistency.checkpoints.shapes import Shape, load_shape
+from consistency.connections import postgres
+from consistency.effects.heritage import KeyOf
+from consistency.effects.records import Slot
+from consistency.versions.chain import Graph
+from consistency.versions.errors import StateTooOld
+from consistency.versions.operations import State
+from consistency.versions.route import Route, root_route, subgraph_route
+
+SHORTENED = re.compile(r"\([0-9,]+ bytes, [0-9a-f]{16}\)")
+BATCH = 500
+
+OLDER_SHAPES = """
+SELECT id FROM consistency_graphshape WHERE graph_id = %(graph_id)s AND generation < %(generation)s
+"""
+USED_HERE = """
+SELECT use.label, use.digest, use.ordinal, effect.id, effect.shape_id, effect.arguments
+FROM consistency_effectuse AS use JOIN consistency_effect AS effect ON effect.id = effect_id
+WHERE use.thread_id = %(thread)s AND position = %(position)s AND effect.ttl > '0'
+    AND effect.shape_id = ANY(%(older)s::bigint[]) AND effect.status <> 'not_performed'
+"""
+# `{owner}` narrows it to one thread. A key is worked out once for each shape that is deployed.
+UNKEYED = """
+SELECT id, shape_id, arguments, expires_at < now() AS has_expired FROM consistency_effect
+WHERE key_shape_id = ANY(%(older)s::bigint[]) AND client_id = %(client)s AND {owner}
+    AND business_key IS NOT NULL AND kind = 'node' AND node = ANY(%(paths)s::text[])
+    AND %(nodes)s::jsonb ->> shape_id::text = node
+LIMIT %(limit)s
+"""
+REKEY = """
+UPDATE consistency_effect AS effect SET migrated_key = new.key, key_shape_id = %(shape)s
+FROM json_to_recordset(%(keys)s::json) AS new(id bigint, key text) WHERE effect.id = new.id
+"""
+BY_MIGRATED_KEY = """
+SELECT id FROM consistency_effect
+WHERE client_id = %(client)s AND migrated_key = %(key)s AND business_key IS NOT NULL
+    AND status <> 'not_performed' AND coalesce(expires_at >= now(), true)
+ORDER BY id DESC LIMIT 1
+"""
+ARGUMENTS = "SELECT arguments FROM consistency_effect WHERE id = %(effect)s"
+
+
+class PostgresHeritage:
+    """See `Heritage`."""
+
+    def __init__(self, graph: Graph, shape: Shape, client: int, thread: int) -> None:
+        self.graph, self.shape = graph, shape
+        self._holder = {"client": client, "thread": thread, "shape": shape.id}
+        self._older: list[int] | None = None if shape.generation > 1 else []
+
+    async def keyed_slots(self, position: str) -> list[Slot]:
+        return [Slot(position, *row[:3]) for row in await self._used_at(position)]
+
+    async def find(
+        self, slot: Slot, key: str, node_path: str, key_of: KeyOf, *, is_global: bool
+    ) -> int | None:
+        if not await self._older_shapes():
+            return None
+        for row in await self._used_at(slot.position):
+            if row.label == slot.label and await self._key(row, node_path, key_of) == key:
+                return int(row.id)
+        nodes = {}
+        for each in await self._older_shapes():
+            # Whoever trimmed the chain has been told by `state check` what still needed it.
+            with contextlib.suppress(StateTooOld):
+                nodes[each] = self._way_to(await load_shape(each), node_path)[1]
+        wanted = {"older": self._older, "nodes": json.dumps(nodes), "paths": [*nodes.values()]}
+        unkeyed = UNKEYED.format(owner="true" if is_global else "thread_id = %(thread)s")
+        while rows := await self._fetch(unkeyed, limit=BATCH, **wanted):
+            keys = [
+                {
+                    "id": row.id,
+                    "key": None if row.has_expired else await self._key(row, node_path, key_of),
+                }
+                for row in rows
+            ]
+            await self._fetch(REKEY, keys=json.dumps(keys))
+        found = await self._fetch(BY_MIGRATED_KEY, key=key)
+        return int(found[0].id) if found else None
+
+    async def migrated(self, effect: int, shape: int | None, node_path: str, result: Any) -> Any:
+        written_by = await load_shape(shape) if shape else self.shape
+        # Another graph's versions say nothing about this one's.
+        is_other_graph = written_by.graph_id != self.shape.graph_id
+        if is_other_graph or written_by.generation == self.shape.generation:
+            return result
+        (row,) = await self._fetch(ARGUMENTS, effect=effect)
+        route = self._way_to(written_by, node_path)[0]
+        return route.update(result, _state_in(row.arguments) if route.has_function else None)
+
+    async def _key(self, row: Any, node_path: str, key_of: KeyOf) -> str | None:
+        route = self._way_to(await load_shape(row.shape_id), node_path)[0]
+        return key_of(route.view(_state_in(row.arguments), {}))
+
+    def _way_to(self, written_by: Shape, node_path: str) -> tuple[Route, str]:
+        """The route of the graph that the node is in, and the node's path as it was."""
+        route, names = root_route(self.graph, written_by, self.shape), list[str]()
+        for node in node_path.split("|"):
+            route = subgraph_route(route, names[-1]) if names else route
+            olds = (old for old in route.old.get("nodes", ()) if route.node(old) == node)
+            names.append(next(olds, node))
+        return route, "|".join(names)
+
+    async def _used_at(self, position: str) -> list[Any]:
+        older = await self._older_shapes()
+        return await self._fetch(USED_HERE, position=position, older=older) if older else []
+
+    async def _older_shapes(self) -> list[int]:
+        if self._older is None:
+            shape = self.shape
+            rows = await self._fetch(
+                OLDER_SHAPES, graph_id=shape.graph_id, generation=shape.generation
+            )
+            self._older = [row.id for row in rows]
+        return self._older
+
+    async def _fetch(self, statement: str, **params: Any) -> list[Any]:
+        return await postgres.until_it_answers(
+            lambda: postgres.fetch(statement, **self._holder, **params)
+        )
+
+
+def _state_in(arguments: bytes) -> State:
+    """The node's state when it ran, without the large fields, of which only a digest is kept."""
+    shown: Mapping[str, Any] = payloads.load(arguments)
+    return {k: v for k, v in shown.items() if not (isinstance(v, str) and SHORTENED.fullmatch(v))}

@@ -1,0 +1,24 @@
+"""Why stored state and deployed code do not go together. In each case nothing was changed."""
+
+
+class StateMismatch(Exception):
+    """No message holds a stored value, so equal causes have equal messages."""
+
+
+class SchemaDrift(StateMismatch):
+    """The code has changed in a way that would lose or misread this thread's data."""
+
+
+class MigrationFailed(StateMismatch):
+    """A migration raised, cannot be applied safely, or left state that does not fit."""
+
+
+class StateTooOld(StateMismatch):
+    """The migrations that it needs have been removed from the chain."""
+
+
+class StateTooNew(StateMismatch):
+    """A later version of the graph wrote it."""
+
+
+NAMES = [kind.__name__ for kind in StateMismatch.__subclasses__()]

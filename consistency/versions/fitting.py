@@ -1,0 +1,76 @@
+"""Before a run starts any node: make its thread and its order fit the graph, or refuse it."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+
+from consistency.checkpoints import steps
+from consistency.checkpoints.shapes import Shape, load_shape
+from consistency.connections import postgres
+from consistency.locks.errors import FencedOut
+from consistency.locks.fence import Hold
+from consistency.runs.order import Order, failure_of
+from consistency.versions import orders, rewrite
+from consistency.versions.chain import VERSION_FIELD, Graph, chain_of
+from consistency.versions.errors import StateMismatch
+from consistency.versions.operations import State
+from consistency.versions.plan import plan_for
+from consistency.versions.route import root_route
+from consistency.versions.stored import load_threads
+
+QUARANTINE = """
+INSERT INTO consistency_quarantine (thread_id, shape_id, error, message, traceback)
+SELECT id, %(shape)s, %(error)s, %(message)s, %(traceback)s FROM consistency_thread
+WHERE id = %(thread)s AND shape_id IS DISTINCT FROM %(shape)s
+ON CONFLICT (thread_id) DO UPDATE SET shape_id = excluded.shape_id, error = excluded.error,
+    message = excluded.message, traceback = excluded.traceback, at = now()
+"""
+# A worker that has not yet called the graph's factory may turn out to know the state.
+ABLE_WORKERS = """
+SELECT worker.id FROM consistency_worker AS worker
+LEFT JOIN consistency_graphshape AS known ON known.id = (shapes ->> %(graph_id)s)::bigint
+WHERE %(graph_id)s = ANY(graphs) AND worker.id <> %(me)s AND NOT is_spare
+    AND heartbeat_at > now() - interval '5 s'
+    AND (shapes ->> %(graph_id)s IS NULL OR known.id = %(wanted)s
+        OR (%(is_newer)s AND known.generation >= %(generation)s))
+"""
+
+
+async def fit_thread(hold: Hold, graph: Graph, shape: Shape, order: Order) -> None:
+    sent = (order.input, order.update, order.edit and order.edit["values"])
+    supplied = [name for each in sent if isinstance(each, Mapping) for name in each]
+    # An answer or a new run may be accepted meanwhile, and must be migrated too.
+    while await hold.is_current():
+        (stored,) = await load_threads([hold.thread])
+        plan = await plan_for(stored, graph, shape, supplied)
+        if await rewrite.apply([plan.rewrite], fence=hold.fence):
+            return
+    raise FencedOut
+
+
+async def fit_order(order: Order, thread: int, graph: Graph, shape: Shape) -> Order:
+    """For what a client sent, which is in the shape of the web process that accepted it."""
+    if order.shape not in (None, shape.id):
+        route = root_route(graph, await load_shape(order.shape), shape)
+        base: State | None = None if await steps.newest(thread, "", 1) else {}
+        order = orders.with_gates_renamed(orders.with_data_migrated(order, route, base), route)
+    if chain_of(graph) and VERSION_FIELD in graph.channels and isinstance(order.input, dict):
+        order = replace(order, input=order.input | {VERSION_FIELD: shape.version})
+    return order
+
+
+async def quarantine(thread: int, shape: Shape, error: StateMismatch) -> None:
+    await postgres.fetch(QUARANTINE, thread=thread, shape=shape.id, **failure_of(error))
+
+
+async def workers_for(wanted: Shape, own: Shape, me: uuid.UUID) -> list[uuid.UUID]:
+    """In a rolling deploy, the others whose code wrote this state, or can migrate it."""
+    rows = await postgres.fetch(
+        ABLE_WORKERS,
+        graph_id=own.graph_id,
+        me=me,
+        wanted=wanted.id,
+        generation=wanted.generation,
+        is_newer=wanted.generation > own.generation,
+    )
+    return [row.id for row in rows]

@@ -1,0 +1,126 @@
+"""What it takes to fit one thread to the deployed graph. Planning changes nothing."""
+
+import contextlib
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from consistency.approvals.kinds import kind_of
+from consistency.approvals.question import Question
+from consistency.checkpoints.records import Record, StoredValue, UnstorableField, write_field
+from consistency.checkpoints.shapes import Shape
+from consistency.checkpoints.sharing import Cutter, Packed, pack
+from consistency.checkpoints.steps import Write
+from consistency.runs.order import Order
+from consistency.threads.searchable import searchable
+from consistency.values.errors import UnreadableValue
+from consistency.versions import orders
+from consistency.versions.chain import Graph
+from consistency.versions.errors import MigrationFailed, SchemaDrift
+from consistency.versions.frontier import Frontier, open_frontier
+from consistency.versions.rewrite import Contents, Rewrite
+from consistency.versions.stage import Stage
+from consistency.versions.stored import StoredThread
+
+
+@dataclass
+class Plan:
+    rewrite: Rewrite
+    # None for a thread with no state.
+    frontier: Frontier | None = None
+
+
+async def plan_for(
+    stored: StoredThread, graph: Graph, shape: Shape, supplied: Collection[str] = ()
+) -> Plan:
+    """Raises `StateMismatch` if the thread cannot be run by this graph."""
+    row = stored.row
+    rewrite = Rewrite(row.id, row.stamp, Contents(shape.id, row.searchable))
+    if stored.head is None:
+        return Plan(rewrite)
+    try:
+        frontier = await open_frontier(stored.head, row.namespaces, graph, shape)
+        frontier.migrate()
+        frontier.check(supplied)
+        if frontier.migrates:
+            rewrite.original = Contents(row.shape_id or stored.head.shape, row.searchable)
+            rewrite.contents.searchable = searchable(frontier.after[0].state)
+            for before, after in zip(frontier.before, frontier.after, strict=True):
+                _add_stage(before, after, rewrite.original, rewrite.contents)
+            _add_the_rest(stored, frontier, rewrite.original, rewrite.contents)
+    except UnreadableValue as error:
+        raise SchemaDrift(str(error)) from error
+    except UnstorableField as error:
+        raise MigrationFailed(f"The migrated state cannot be stored. In {error}") from error
+    return Plan(rewrite, frontier)
+
+
+def _add_stage(before: Stage, after: Stage, original: Contents, contents: Contents) -> None:
+    step = before.step
+    cutter = Cutter(set(before.blobs))
+    fields = after.route.new.get("fields", {})
+    values = {
+        channel: StoredValue(
+            cutter.cut(write_field(channel, value)),
+            is_snapshot=fields.get(channel, {}).get("channel") == "DeltaChannel",
+        )
+        for channel, value in after.values.items()
+    }
+    record = Record(step.record.checkpoint_id, after.progress, after.metadata, values)
+    writes = [
+        write._replace(pieces=cutter.cut(write_field(write.channel, value)), shape=contents.shape)
+        for write, value in after.writes
+    ]
+    _add_step(contents, after.ns, record, contents.shape, writes)
+    _add_step(original, step.ns, step.record, step.shape, [*step.writes, *step.overruled])
+    contents.blobs += [
+        {"digest": digest.hex(), **_columns(pack([pieces]))}
+        for digest, pieces in cutter.new_blobs.items()
+    ]
+    if after.ns != step.ns:
+        contents.moves.append({"old": step.ns, "new": after.ns})
+        original.moves.append({"old": after.ns, "new": step.ns})
+
+
+def _add_step(
+    contents: Contents, ns: str, record: Record, shape: int | None, writes: list[Write]
+) -> None:
+    place = {"ns": ns, "checkpoint_id": record.checkpoint_id}
+    contents.checkpoints.append(place | {"shape": shape} | _columns(record.pack()))
+    for write in writes:
+        columns = write._asdict()
+        contents.writes.append(place | _columns(pack([columns.pop("pieces")])) | columns)
+
+
+def _columns(packed: Packed) -> dict[str, Any]:
+    return {"data": packed.data, "refs": [digest.hex() for digest in packed.refs]}
+
+
+def _add_the_rest(
+    stored: StoredThread, frontier: Frontier, original: Contents, contents: Contents
+) -> None:
+    root = frontier.before[0]
+    for action in stored.actions:
+        asked = Question.load(action.question)
+        if (question := orders.moved_question(asked, frontier)) != asked:
+            # An operator who has the old value on screen must look again.
+            revised = {"is_revised": question.value != asked.value}
+            was, now, name = action.question, question.dump(), kind_of(question).name
+            contents.actions.append(revised | {"was": was, "question": now, "name": name})
+            original.actions.append(revised | {"was": now, "question": was, "name": action.name})
+    for run in stored.runs:
+        given = Order.load(run.work_order)
+        order = orders.with_answers_moved(given, frontier)
+        if not run.attempt and order.shape == original.shape:
+            # Only now is the state at hand that its input was meant for. If that does not help,
+            # the run will be refused by itself when its turn comes.
+            with contextlib.suppress(MigrationFailed, SchemaDrift):
+                order = orders.with_data_migrated(order, root.route, root.state)
+                order = replace(order, shape=contents.shape)
+        if order != given:
+            contents.orders.append({"id": run.id, "work_order": order.dump()})
+            original.orders.append({"id": run.id, "work_order": run.work_order})
+    for use in stored.effect_uses:
+        if (position := orders.moved_position(use.position, root.route)) != use.position:
+            contents.effect_uses.append({"id": use.id, "position": position})
+            original.effect_uses.append({"id": use.id, "position": use.position})

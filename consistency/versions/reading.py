@@ -1,0 +1,114 @@
+"""Reads checkpoints of any age in the deployed graph's shape. Nothing is stored."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
+from langgraph.types import PregelTask, StateSnapshot
+
+from consistency.checkpoints.reader import CheckpointReader, address, locate
+from consistency.checkpoints.records import Blobs
+from consistency.checkpoints.shapes import Shape, load_shape
+from consistency.checkpoints.steps import NO_LIMIT, Step
+from consistency.langgraph_private import INTERRUPT
+from consistency.locks.fence import Hold
+from consistency.threads.state import ThreadState
+from consistency.versions.carry import Carry
+from consistency.versions.chain import Graph
+from consistency.versions.drift import Drift
+from consistency.versions.errors import StateMismatch
+from consistency.versions.operations import State
+from consistency.versions.route import unmigrated_route
+from consistency.versions.stage import Stage, decode_step, open_stage
+
+
+class ShapedReader(CheckpointReader):
+    def __init__(self, thread_id: str, thread: int, graph: Graph, shape: Shape, as_of: int) -> None:
+        super().__init__({thread_id: Hold(thread)}, as_of)
+        self.graph, self.shape = graph, shape
+        # By checkpoint id, those that another shape wrote.
+        self.stages: dict[str, Stage] = {}
+        # For the subgraphs of migrated tasks: where they are stored, and the state around them.
+        self._inner: dict[str, tuple[str, State]] = {}
+
+    async def find_step(self, config: RunnableConfig) -> Step | None:
+        if stored := self._inner.get(locate(config)[1]):
+            config = {"configurable": config["configurable"] | {"checkpoint_ns": stored[0]}}
+        return await super().find_step(config)
+
+    async def as_tuple(self, thread_id: str, step: Step, blobs: Blobs) -> CheckpointTuple:
+        if step.shape in (None, self.shape.id):
+            return await super().as_tuple(thread_id, step, blobs)
+        stage = self.stages[step.record.checkpoint_id] = await self._stage(step)
+        checkpoint = {**stage.progress, "id": step.record.checkpoint_id}
+        checkpoint["channel_values"] = stage.values
+        return CheckpointTuple(
+            config=address(thread_id, stage.ns, step.record.checkpoint_id),
+            checkpoint=cast(Checkpoint, checkpoint),
+            metadata=cast(CheckpointMetadata, dict(stage.metadata)),
+            parent_config=address(thread_id, stage.ns, step.parent_id) if step.parent_id else None,
+            pending_writes=[(w.task_id, w.channel, value) for w, value in stage.writes],
+        )
+
+    async def _stage(self, step: Step) -> Stage:
+        step = replace(step, overruled=[])
+        moves = (
+            (ns, outer) for ns, (stored_at, outer) in self._inner.items() if stored_at == step.ns
+        )
+        ns, outer = next(moves, (step.ns, {}))
+        with contextlib.suppress(StateMismatch):
+            stage = await open_stage(step, self.graph, self.shape, self.as_of)
+            if not stage.route.migrates:
+                return stage
+            carry = Carry(stage, ns, outer)
+            after = carry.after()
+            if not Drift(stage, after).problems():
+                self._inner |= {carry.tasks[t.id].ns: (t.ns, carry.base) for t in stage.tasks}
+                return after
+        written_by = await load_shape(cast(int, step.shape))
+        route = unmigrated_route(self.graph, written_by, self.shape, step.ns)
+        return await decode_step(step, route, self.as_of)
+
+
+class ShapedState(ThreadState):
+    """A thread that does not fit the graph shows what it has stored, not what the graph can see."""
+
+    def __init__(
+        self, graph: Graph, shape: Shape, thread: int, thread_id: str, as_of: int = NO_LIMIT
+    ) -> None:
+        super().__init__(graph, thread, thread_id, as_of)
+        self.reader: ShapedReader = ShapedReader(thread_id, thread, graph, shape, as_of)
+
+    def completed(self, snapshot: StateSnapshot) -> StateSnapshot:
+        stage = self.reader.stages.get(snapshot.config["configurable"].get("checkpoint_id", ""))
+        if stage is None or not stage.route.new:
+            return snapshot
+        values: Any = snapshot.values
+        if isinstance(values, dict):
+            known = stage.route.new["fields"]
+            values = values | {k: v for k, v in stage.state.items() if k not in known}
+        seen = {task.id for task in snapshot.tasks}
+        asked = {w.task_id: tuple(value) for w, value in stage.writes if w.channel == INTERRUPT}
+        unseen = [
+            PregelTask(task.id, task.node, task.path, interrupts=asked.get(task.id, ()))
+            for task in stage.tasks
+            if task.id not in seen and task.id not in stage.finished
+        ]
+        # A rewired node is there twice: as stored, and under the id that the graph would give it.
+        stand_ins = {(task.name, task.path) for task in unseen}
+        tasks = [
+            task._replace(state=self.completed(task.state))
+            if isinstance(task.state, StateSnapshot)
+            else task
+            for task in snapshot.tasks
+            if (task.name, task.path) not in stand_ins
+        ]
+        gone = [task.name for task in unseen if task.name not in snapshot.next]
+        return snapshot._replace(
+            values=values,
+            next=(*snapshot.next, *gone),
+            tasks=(*tasks, *unseen),
+            interrupts=(*snapshot.interrupts, *(i for task in unseen for i in task.interrupts)),
+        )

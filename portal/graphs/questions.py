@@ -1,0 +1,49 @@
+"""The questions in a node's code. Answers reach them by position, so their order matters."""
+
+import ast
+import functools
+import hashlib
+import inspect
+import textwrap
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from consistency.values.trust import in_trusted_folder
+
+ASKING = {"interrupt", "request_approval"}
+
+
+def questions_in(runnable: Any) -> list[str]:
+    """A digest of each asking call, in source order. Calls of global functions are followed."""
+    function = getattr(runnable, "func", None) or getattr(runnable, "afunc", None)
+    return list(_questions(function, ()))
+
+
+def _questions(function: Any, callers: tuple[Any, ...]) -> Iterator[str]:
+    function = inspect.unwrap(function) if inspect.isfunction(function) else function
+    code = getattr(function, "__code__", None)
+    if not isinstance(code, CodeType) or code in callers or len(callers) > 3:
+        return
+    if in_trusted_folder(code.co_filename):
+        for name, digest in _calls(code):
+            if name in ASKING:
+                yield digest
+            else:
+                yield from _questions(function.__globals__.get(name), (*callers, code))
+
+
+@functools.lru_cache(maxsize=4096)
+def _calls(code: CodeType) -> list[tuple[str, str]]:
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    except (OSError, SyntaxError):  # No source, or a lambda in the middle of a statement.
+        return []
+    calls = [each for each in ast.walk(tree) if isinstance(each, ast.Call)]
+    return [
+        (
+            getattr(call.func, "id", None) or getattr(call.func, "attr", ""),
+            hashlib.sha256(ast.unparse(call).encode()).hexdigest()[:8],
+        )
+        for call in sorted(calls, key=lambda call: (call.lineno, call.col_offset))
+    ]
