@@ -1,6 +1,7 @@
 """Recording changes to accounts, keys and settings in the audit log."""
 
 from typing import Any
+from urllib.parse import urlsplit
 
 from django.db.models import Model
 
@@ -18,6 +19,8 @@ def snapshot(row: Model) -> dict[str, Any]:
         if field.name not in LEFT_OUT:
             value = getattr(row, field.name)
             fields[field.name] = str(value) if isinstance(value, Model) else value
+    if hasattr(row, "url"):
+        fields["host"] = urlsplit(row.url).hostname
     for relation in row._meta.many_to_many:
         fields[relation.name] = sorted(map(str, getattr(row, relation.name).select_related()))
     return fields

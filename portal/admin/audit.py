@@ -81,8 +81,14 @@ def audit_entry(request: HttpRequest, position: int) -> HttpResponse:
         detail = row["detail"] and from_json(row["detail"].encode())
     except ValueError:
         detail = {"text": row["detail"]}  # Nested more deeply than input may be.
-    title = f"Audit entry {position}"
-    return render_page(request, "audit_entry", title, entry=link.entry, row=row, detail=detail)
+    # An action's proposals are shown as tables, as the operator saw them.
+    sections = {
+        heading: detail.pop(key)
+        for key, heading in (("saw", "As shown"), ("after", "As edited"))
+        if detail and isinstance(detail.get(key), list)
+    }
+    context = {"entry": link.entry, "row": row, "detail": detail, "sections": sections}
+    return render_page(request, "audit_entry", f"Audit entry {position}", **context)
 
 
 def _download(pieces: Iterator[str], format: str) -> StreamingHttpResponse:

@@ -42,7 +42,9 @@ def test_decisions_retries_cancels_and_pauses_are_recorded(pauses, operator, tmp
     assert "action.approved" in operator.read(found)
     assert "run.retried" not in operator.read(found)
     position = json.loads(operator.post(found, export="jsonl").text)["position"]
-    assert "<b>fine</b>" in operator.read(f"{AUDIT}{position}/")
+    shown = operator.read(f"{AUDIT}{position}/")
+    assert "comment <b>fine</b>" in shown
+    assert "As shown: refund Refund order 7. amount 12.50" in shown
 
 
 def test_users_groups_and_keys_are_recorded_without_their_secrets(pauses, operator):
@@ -85,11 +87,15 @@ def test_users_groups_and_keys_are_recorded_without_their_secrets(pauses, operat
     assert not [each for each in (key, row.digest, "pbkdf2", "passphrase") if each in everything]
 
 
-def test_log_needs_its_permission_and_names_a_bad_filter(pauses, operator):
+def test_outsider_is_recorded_but_cannot_read_and_a_bad_filter_is_named(pauses, operator):
     outsider = Operator.with_permissions(pauses, "no-auditor", "view_run")
     replies = [outsider.http.get(AUDIT), outsider.http.get(f"{AUDIT}1/")]
     replies.append(outsider.post(AUDIT, export="csv"))
     assert [reply.status_code for reply in replies] == [403] * 3
+    new = dict.fromkeys(["new_password1", "new_password2"], "a rare passphrase")
+    for old in ("wrong", "password"):
+        outsider.post("/admin/password_change/", old_password=old, **new)
+    assert entries(operator, "q=no-auditor") == [("user.password_changed", "no-auditor", {})]
     for query in ("since=1/2/26", "q=%00", "before=x", "since=2026-02-01&until=2026-01-01"):
         reply = operator.post(f"{AUDIT}?{query}", export="csv")
         assert reply.status_code == 400, query

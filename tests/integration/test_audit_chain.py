@@ -189,3 +189,14 @@ def test_export_takes_whole_days(links):
     assert auditlog(*found, "--since", str(today), "--until", str(today))
     assert not auditlog(*found, "--since", str(today + timedelta(1)))
     assert not auditlog(*found, "--until", "2020-01-01")
+
+
+def test_account_commands_are_recorded(database, monkeypatch):
+    monkeypatch.setattr("getpass.getpass", lambda **_: "a rare passphrase")
+    quiet = {"stdout": io.StringIO()}
+    call_command("createsuperuser", "--no-input", username="chief", email="c@shop.test", **quiet)
+    call_command("changepassword", "chief", **quiet)
+    with pytest.raises(CommandError, match="no user 'cheif'"):
+        call_command("keys", "create", "shop", "--owner", "cheif")
+    events = AuditEntry.objects.filter(subject="user chief").order_by("id")
+    assert [each.event for each in events] == ["user.created", "user.password_changed"]
