@@ -2,6 +2,7 @@
 
 from consistency.approvals.policy import Policy
 from consistency.approvals.request import Decision, request_approval
+from consistency.checkpoints.pure import pure_node
 from consistency.effects.decorators import (
     idempotency_key,
     idempotent_call,
@@ -43,6 +44,7 @@ __all__ = [
     "idempotent_node",
     "idempotent_tools",
     "llm_node",
+    "pure_node",
     "request_approval",
     "versioned",
 ]

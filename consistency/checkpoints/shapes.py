@@ -39,6 +39,10 @@ class Shape:
         """Rises with the graph's version, and with that of any of its subgraphs."""
         return 1 + _migrations_in(self.description)
 
+    @functools.cached_property
+    def has_pure_nodes(self) -> bool:
+        return _has_pure_nodes(self.description)
+
 
 _stored: dict[int, Shape] = {}
 
@@ -62,6 +66,11 @@ async def load_shape(shape_id: int) -> Shape:
         row = await postgres.fetch_one(LOAD, id=shape_id)
         _stored[shape_id] = Shape(row.id, row.graph_id, json.loads(row.description))
     return _stored[shape_id]
+
+
+def _has_pure_nodes(description: Json) -> bool:
+    has_own = any(node.get("is_pure") for node in description["nodes"].values())
+    return has_own or any(map(_has_pure_nodes, description["subgraphs"].values()))
 
 
 def _migrations_in(description: Json) -> int:

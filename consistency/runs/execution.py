@@ -6,7 +6,11 @@ from dataclasses import replace
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import GraphInterrupt, InvalidUpdateError, is_invalid_resume
+from langgraph.errors import (
+    GraphInterrupt,
+    InvalidUpdateError,
+    is_invalid_resume,
+)
 from langgraph.graph import END
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel import Pregel
@@ -60,6 +64,9 @@ class Execution:
         self.stream, self.control = stream, control
         self.own_runs = [*order.earlier_runs, str(claim.run_id)]
         self.saver = RunSaver(claim, graph, shape, self.own_runs)
+        # Those two modes hand out the id of every checkpoint.
+        if order.interrupt_after or {"checkpoints", "debug"} & {*order.stream_modes}:
+            self.saver.may_skip = False
         self.state = ThreadState(graph, claim.thread, claim.thread_id)
         hooks = {CONFIG_KEY_CHECKPOINTER: self.saver, CONFIG_KEY_NODE_FINISHED: finished_node.set}
         self.config = cast(
@@ -193,6 +200,10 @@ class Execution:
                     await self.stream.add(graph, *parts)
         except GraphInterrupt:
             self.stream.has_paused = True  # The saver found a gate shut.
+        except Exception:
+            if self.saver.may_skip:
+                await self.saver.settle()  # It may hold the last good step.
+            raise
         finally:
             self.saver.gates_after = None
         await self.saver.settle()

@@ -12,19 +12,19 @@ from langgraph.checkpoint.base import (
 )
 
 from consistency.approvals.grants import PostgresGrants
-from consistency.approvals.pauses import PausingSaver
 from consistency.checkpoints.shapes import Shape
 from consistency.effects.ledger import Ledger
 from consistency.effects.store import PostgresStore
 from consistency.langgraph_private import ERROR, ERROR_SOURCE_NODE, RESUME
 from consistency.runs.claims import Claim
+from consistency.runs.skipping import SkippingSaver
 from consistency.threads.state import Graph
 from consistency.versions.effects import PostgresHeritage
 
 
-class RunSaver(PausingSaver):
+class RunSaver(SkippingSaver):
     def __init__(self, claim: Claim, graph: Graph, shape: Shape, own_runs: Collection[str]) -> None:
-        super().__init__(claim.thread_id, claim.hold, shape.id, own_runs)
+        super().__init__(claim.thread_id, claim.hold, shape, own_runs)
         store = PostgresStore(claim.hold, claim.client_id, claim.id, shape.id)
         self.ledger = Ledger(
             store, PostgresGrants(claim.thread), claim.thread, self.raise_if_failed

@@ -14,9 +14,8 @@ from consistency.values.trust import in_trusted_folder
 ASKING = {"interrupt", "request_approval"}
 
 
-def questions_in(runnable: Any) -> list[str]:
+def questions_in(function: Any) -> list[str]:
     """A digest of each asking call, in source order. Calls of global functions are followed."""
-    function = getattr(runnable, "func", None) or getattr(runnable, "afunc", None)
     return list(_questions(function, ()))
 
 

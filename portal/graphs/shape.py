@@ -6,6 +6,7 @@ from langgraph.channels import BaseChannel
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
+from consistency.checkpoints.pure import is_pure
 from consistency.versions.chain import chain_of
 from portal.graphs.annotations import Json, Member, TypeTable, kind_of, members_of, name_of
 from portal.graphs.factories import Graph
@@ -35,7 +36,7 @@ def _describe(graph: Graph, table: TypeTable, parents: tuple[Graph, ...]) -> Jso
     return {
         **({"version": chain.version} if chain else {}),
         "fields": _fields(graph, table),
-        "nodes": {name: _node(node) for name, node in sorted(graph.nodes.items())},
+        "nodes": {name: _node(graph, name) for name in sorted(graph.nodes)},
         "subgraphs": {
             name: _describe(subgraph, table, (*parents, graph))
             for name, subgraph in _subgraphs(graph, parents).items()
@@ -43,9 +44,13 @@ def _describe(graph: Graph, table: TypeTable, parents: tuple[Graph, ...]) -> Jso
     }
 
 
-def _node(node: Any) -> Json:
-    questions = questions_in(node.bound)
-    return {"triggers": sorted(node.triggers), **({"questions": questions} if questions else {})}
+def _node(graph: Graph, name: str) -> Json:
+    node = graph.nodes[name]
+    function = getattr(node.bound, "func", None) or getattr(node.bound, "afunc", None)
+    # Recovery tells from a node's stored writes that a gate follows it.
+    is_gated = graph.interrupt_after_nodes == "*" or name in graph.interrupt_after_nodes
+    notes = {"questions": questions_in(function), "is_pure": is_pure(function) and not is_gated}
+    return {"triggers": sorted(node.triggers)} | {key: note for key, note in notes.items() if note}
 
 
 def _fields(graph: Graph, table: TypeTable) -> Json:

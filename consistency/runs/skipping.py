@@ -1,0 +1,151 @@
+"""Leaves out the checkpoints between steps in which only pure nodes run.
+
+Each is still encoded, since a later node may change its values in place, and is held until the
+next one replaces it. If anything else has to be stored first, it is stored after all.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata
+
+from consistency.approvals.pauses import PausingSaver
+from consistency.checkpoints.commit import Change, Row
+from consistency.checkpoints.reader import locate
+from consistency.checkpoints.shapes import Json, Shape
+from consistency.checkpoints.sharing import Cutter, Digest, Pieces
+from consistency.langgraph_private import TASKS, DeltaSnapshot, TranscriptWrite
+from consistency.locks.fence import Hold
+from consistency.threads.state import node_path
+from consistency.versions.tasks import BRANCH, JOIN, arrived_at, join_of
+
+# These are rebuilt from every write to them, so none may be left out.
+REPLAYED = ("DeltaChannel", "TranscriptChannel")
+
+
+@dataclass
+class Stretch:
+    """A checkpoint from which only pure nodes start, and what has not been stored so far."""
+
+    checkpoint_id: str
+    last_stored_id: str
+    replayed_fields: Collection[str]
+    checkpoints: list[Row] = field(default_factory=list)
+    writes: list[Row] = field(default_factory=list)
+    blobs: dict[bytes, Pieces] = field(default_factory=dict)
+
+
+class SkippingSaver(PausingSaver):
+    def __init__(self, thread_id: str, hold: Hold, shape: Shape, own_runs: Collection[str]) -> None:
+        super().__init__(thread_id, hold, shape.id, own_runs)
+        self.description = shape.description
+        self.may_skip = shape.has_pure_nodes
+        self._stretches: dict[str, Stretch] = {}
+        # By the id of a checkpoint on its way to `_commit`: its graph, and if it may be left out.
+        self._before_pure: dict[str, tuple[Json, bool]] = {}
+        self._left_out: set[str] = set()
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        if self.may_skip and metadata.get("source") == "loop":
+            graph, values = self._graph_at(locate(config)[1]), checkpoint["channel_values"]
+            due = [graph.get("nodes", {}).get(name, {}) for name in _nodes_due(values)]
+            if due and all(node.get("is_pure") for node in due):
+                is_needed = any(
+                    isinstance(value, DeltaSnapshot | TranscriptWrite) for value in values.values()
+                )
+                self._before_pure[checkpoint["id"]] = graph, not is_needed
+        return await super().aput(config, checkpoint, metadata, new_versions)
+
+    async def settle(self) -> None:
+        await super().settle()
+        await self._store_held(list(self._stretches))
+
+    async def _commit(self, change: Change, cutter: Cutter) -> None:
+        if not self.may_skip:
+            return await super()._commit(change, cutter)
+        if change.checkpoints:
+            return await self._commit_checkpoint(change, cutter)
+        columns = change.writes[0][0]
+        if columns["checkpoint_id"] in self._left_out:
+            return None  # A sync subgraph's writes may come after its next checkpoint.
+        stretch = self._stretches.get(columns["ns"])
+        if stretch and stretch.checkpoint_id == columns["checkpoint_id"]:
+            rows = [row for row, _ in change.writes]
+            if all(r["idx"] >= 0 and r["channel"] not in stretch.replayed_fields for r in rows):
+                stretch.writes += change.writes
+                stretch.blobs |= cutter.new_blobs
+                return None
+            await self._store_held([columns["ns"]])
+        return await super()._commit(change, cutter)
+
+    async def _commit_checkpoint(self, change: Change, cutter: Cutter) -> None:
+        columns = change.checkpoints[0][0]
+        ns, checkpoint_id = columns["ns"], columns["checkpoint_id"]
+        graph, may_leave_out = self._before_pure.pop(checkpoint_id, (None, False))
+        # A pure node that calls a subgraph needs its own checkpoint, to find that subgraph again.
+        await self._store_held(
+            [each for each in self._stretches if each != ns and ns.startswith(each)]
+        )
+        stretch = self._stretches.pop(ns, None)
+        if stretch:
+            self._left_out.add(stretch.checkpoint_id)
+            columns["parent_id"] = stretch.last_stored_id
+            cutter.new_blobs = _reached(change.checkpoints, stretch.blobs | cutter.new_blobs)
+        fields = graph["fields"] if graph else {}
+        replayed = [name for name, each in fields.items() if each["channel"] in REPLAYED]
+        if stretch and may_leave_out:
+            self._stretches[ns] = Stretch(
+                checkpoint_id,
+                stretch.last_stored_id,
+                replayed,
+                change.checkpoints,
+                [],
+                cutter.new_blobs,
+            )
+            return
+        if graph:
+            self._stretches[ns] = Stretch(checkpoint_id, checkpoint_id, replayed)
+        await super()._commit(change, cutter)
+
+    async def _store_held(self, namespaces: list[str]) -> None:
+        for ns in namespaces:
+            stretch = self._stretches.pop(ns, None)
+            if stretch and (stretch.checkpoints or stretch.writes):
+                cutter = Cutter(set())
+                cutter.new_blobs = stretch.blobs
+                held = Change(self.hold, checkpoints=stretch.checkpoints, writes=stretch.writes)
+                await super()._commit(held, cutter)
+
+    def _graph_at(self, ns: str) -> Json:
+        graph = self.description
+        for node in node_path(ns).split("|") if ns else ():
+            graph = graph.get("subgraphs", {}).get(node, {})
+        return graph
+
+
+def _nodes_due(values: Json) -> list[str]:
+    """Also those that are only partly due, which errs on the side of storing."""
+    nodes = [send.node for send in values.get(TASKS) or ()]
+    for channel, value in values.items():
+        if channel.startswith(BRANCH):
+            nodes.append(channel.removeprefix(BRANCH))
+        elif channel.startswith(JOIN) and arrived_at(value):
+            nodes.append(join_of(channel)[1])
+    return nodes
+
+
+def _reached(rows: list[Row], blobs: dict[bytes, Pieces]) -> dict[bytes, Pieces]:
+    reached: dict[bytes, Pieces] = {}
+    unvisited = [ref for _, packed in rows for ref in packed.refs]
+    while unvisited:
+        if (digest := unvisited.pop()) in blobs and digest not in reached:
+            reached[digest] = blobs[digest]
+            unvisited += [piece for piece in blobs[digest] if type(piece) is Digest]
+    return reached
