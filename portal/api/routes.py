@@ -11,7 +11,7 @@ from ninja.security import APIKeyHeader
 
 from consistency.values.jsonform import from_json
 from portal import readiness
-from portal.api import runs, threads
+from portal.api import drawings, runs, threads
 from portal.api.responses import error_response, respond
 
 VERSION = version("interlock-portal")
@@ -38,6 +38,7 @@ api = NinjaAPI(
     auth=ApiKey(),
     parser=StrictJson(),
 )
+api.add_router("", drawings.router)
 api.add_router("", runs.router)
 api.add_router("", threads.router)
 for kind in (Exception, HttpError, ValidationError):
