@@ -14,7 +14,9 @@ from langgraph.pregel import Pregel
 from consistency.approvals import addressing
 from consistency.checkpoints.shapes import Shape, record_shape
 from consistency.checkpoints.steps import NO_LIMIT
+from consistency.locks.fence import Hold
 from consistency.refusals import NotFound
+from consistency.runs.claims import Claim
 from consistency.runs.order import Order
 from consistency.runs.rows import run_by_key
 from consistency.threads.rows import ThreadRow
@@ -25,6 +27,7 @@ from portal.graphs.catalog import Catalog, DeployedGraph, load_catalog
 from portal.graphs.config import ConfigError
 from portal.graphs.governance import uses_policy
 from portal.graphs.shape import describe
+from portal.store.client_store import ClientStore
 
 
 class Deployment:
@@ -57,6 +60,9 @@ class Deployment:
             await record_shape(shape)
             order.shape = shape.id
 
+    def store_of(self, client: int, hold: Hold | None = None) -> ClientStore:
+        return ClientStore(client, self.deployed.store_ttl, hold)
+
     def state_of(
         self, graph: Graph, thread: int, thread_id: str, as_of: int = NO_LIMIT
     ) -> ThreadState:
@@ -64,9 +70,10 @@ class Deployment:
 
     @asynccontextmanager
     async def for_run(
-        self, config: RunnableConfig, context: Any
+        self, config: RunnableConfig, context: Any, claim: Claim
     ) -> AsyncIterator[tuple[Graph, Shape]]:
-        async with self.deployed.open(config, context=context, for_run=True) as graph:
+        store = self.store_of(claim.client_id, claim.hold)
+        async with self.deployed.open(config, context=context, for_run=True, store=store) as graph:
             shape = self.shape_of(graph)
             await record_shape(shape)
             ignored_keys.set(self.options.ignore_keys)
@@ -75,17 +82,21 @@ class Deployment:
     @asynccontextmanager
     async def for_reading(self, thread_id: str, order: Order) -> AsyncIterator[Graph]:
         """A factory gets the run's settings again, since they may decide the graph's shape."""
-        ids = {"thread_id": thread_id, "graph_id": self.name, "assistant_id": self.assistant_id}
+        assistant_id = order.assistant_id or self.assistant_id
+        ids = {"thread_id": thread_id, "graph_id": self.name, "assistant_id": assistant_id}
         config = order.config | {"configurable": order.config.get("configurable", {}) | ids}
         opened = self.deployed.open(
-            cast(RunnableConfig, config), context=order.context, for_run=False
+            cast(RunnableConfig, config),
+            context=order.context,
+            for_run=False,
+            store=self.store_of(order.client) if order.client else None,
         )
         async with opened as graph:
             yield graph
 
     @asynccontextmanager
     async def for_thread(self, thread: ThreadRow) -> AsyncIterator[Graph]:
-        order = Order()
+        order = Order(client=thread.client_id)
         if self.deployed.is_factory and thread.last_run:
             order = Order.load((await run_by_key(thread.last_run)).work_order)
         async with self.for_reading(thread.thread_id, order) as graph:

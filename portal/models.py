@@ -1,6 +1,16 @@
 """Where Django finds the models, which live with their subjects."""
 
 from portal.access.models import ApiKey
+from portal.assistants.models import Assistant, AssistantVersion
 from portal.notices.models import Delivery, Destination, Notice
+from portal.store.models import StoreItem
 
-__all__ = ["ApiKey", "Delivery", "Destination", "Notice"]
+__all__ = [
+    "ApiKey",
+    "Assistant",
+    "AssistantVersion",
+    "Delivery",
+    "Destination",
+    "Notice",
+    "StoreItem",
+]

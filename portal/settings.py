@@ -1,5 +1,6 @@
 """Django settings, read from `INTERLOCK_*`, `DATABASE_URL` and `REDIS_URL`."""
 
+import re
 import secrets
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,22 @@ HAS_SECRET_KEY = bool(env.str("INTERLOCK_SECRET_KEY", ""))
 SECRET_KEY = env.str("INTERLOCK_SECRET_KEY", "") or secrets.token_urlsafe(50)
 ALLOWED_HOSTS = env.list("INTERLOCK_ALLOWED_HOSTS", default=["127.0.0.1", "localhost", "[::1]"])
 CSRF_TRUSTED_ORIGINS = env.list("INTERLOCK_TRUSTED_ORIGINS", default=[])
-DATA_UPLOAD_MAX_MEMORY_SIZE = 25 * 2**20
+DATA_UPLOAD_MAX_MEMORY_SIZE = env.int("INTERLOCK_BODY_MB", 25) * 2**20
+# For one key, in each web process.
+INTERLOCK_REQUESTS_PER_SECOND = env.int("INTERLOCK_REQUESTS_PER_SECOND", 5000)
+# Of one client.
+INTERLOCK_QUEUED_RUNS = env.int("INTERLOCK_QUEUED_RUNS", 100_000)
+if min(DATA_UPLOAD_MAX_MEMORY_SIZE, INTERLOCK_REQUESTS_PER_SECOND, INTERLOCK_QUEUED_RUNS) < 1:
+    raise ImproperlyConfigured(
+        "INTERLOCK_BODY_MB, INTERLOCK_REQUESTS_PER_SECOND and INTERLOCK_QUEUED_RUNS start at 1."
+    )
+# As browsers send them: in lower case, with no path and no default port.
+INTERLOCK_CORS_ORIGINS = [
+    re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each.lower().rstrip("/"))
+    for each in env.str("INTERLOCK_CORS_ORIGINS", "").replace(",", " ").split()
+]
+if not all(re.fullmatch(r"[a-z][a-z+.-]*://[^/*]+", each) for each in INTERLOCK_CORS_ORIGINS):
+    raise ImproperlyConfigured("List INTERLOCK_CORS_ORIGINS in full, as https://app.example.com")
 
 # Where operators reach the admin, for the links in notices.
 INTERLOCK_PUBLIC_URL = env.str("INTERLOCK_PUBLIC_URL", "").rstrip("/")

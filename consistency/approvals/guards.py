@@ -22,7 +22,7 @@ TURN_ORDERS = """
 SELECT work_order FROM consistency_run WHERE id = %(last_run)s OR run_id = %(wrote_head)s::uuid
 ORDER BY id
 """
-TURN_SETTINGS = ("config", "context", "interrupt_before", "interrupt_after")
+TURN_SETTINGS = ("assistant_id", "config", "context", "interrupt_before", "interrupt_after")
 
 
 async def refuse_steering(new: NewRun) -> None:
@@ -66,7 +66,9 @@ async def join_turn(thread: ThreadRow, new: NewRun, *, is_answer: bool) -> None:
         )
     for name in TURN_SETTINGS if orders else ():
         kept = getattr(orders[0], name)
-        if getattr(order, name) not in (None, {}, kept):
+        # The turn's assistant may have been given a new version since.
+        preset = getattr(new.preset, name) if name != "assistant_id" else None
+        if getattr(order, name) not in (None, {}, kept, preset):
             raise Conflict(
                 f"The graph {new.graph_id} has approval policies, so `{name}` cannot change "
                 "during a turn. Leave it out, and the turn's own is used."

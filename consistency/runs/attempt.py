@@ -50,7 +50,7 @@ class Deployment(Protocol):
     def assistant_id(self) -> str: ...
 
     def for_run(
-        self, config: RunnableConfig, context: Any
+        self, config: RunnableConfig, context: Any, claim: Claim
     ) -> AbstractAsyncContextManager[tuple[Graph, Shape]]: ...
 
     def retry_delay(self, error: BaseException, failures: int) -> float | None:
@@ -131,7 +131,7 @@ class RunAttempt:
             order = Order.load(claim.work_order)
             stream.modes, self._is_resumable = order.stream_modes, order.is_resumable
             config = self._config(order)
-            async with self.deployment.for_run(config, order.context) as (graph, shape):
+            async with self.deployment.for_run(config, order.context, claim) as (graph, shape):
                 try:
                     if claim.shape_id != shape.id or claim.is_quarantined:
                         await fit_thread(self.hold, graph, shape, order)
@@ -201,7 +201,7 @@ class RunAttempt:
             "run_id": str(claim.run_id),
             "thread_id": claim.thread_id,
             "graph_id": claim.graph_id,
-            "assistant_id": self.deployment.assistant_id,
+            "assistant_id": order.assistant_id or self.deployment.assistant_id,
         }
         config = order.config | {
             "configurable": order.config.get("configurable", {}) | ids,

@@ -66,6 +66,8 @@ class Run(models.Model):
     # A copy of the thread's, so that one index can share the workers out among clients.
     client = models.ForeignKey("Client", models.DO_NOTHING, db_constraint=False, db_index=False)
     graph_id = models.TextField()
+    # Null for the graph's default assistant.
+    assistant_id = models.TextField(null=True)  # noqa: DJ001
     status = models.TextField(choices=RunStatus, db_default=RunStatus.PENDING)
     multitask_strategy = models.TextField()
     metadata = models.BinaryField()

@@ -36,6 +36,10 @@ class Order:
     # The operators whose API keys took part in this turn, and who therefore may not approve it.
     requesters: list[int] = field(default_factory=list)
 
+    # Whose store a factory is given when the run's graph is made again for reading.
+    client: int | None = None
+    # None for the graph's default assistant.
+    assistant_id: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     context: Any = None
     interrupt_before: list[str] | str | None = None
@@ -54,6 +58,8 @@ class Order:
         """An order that carries on with the same settings."""
         return Order(
             requesters=self.requesters,
+            client=self.client,
+            assistant_id=self.assistant_id,
             config=self.config,
             context=self.context,
             interrupt_before=self.interrupt_before,

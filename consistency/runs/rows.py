@@ -10,7 +10,7 @@ from consistency.runs.order import Order
 
 COLUMNS = """run.id, run.run_id, run.thread_id AS thread, run.graph_id, run.status, run.metadata,
     run.multitask_strategy, run.attempt, run.fence, run.worker_id, run.stop, run.outcome,
-    run.is_edit, run.created_at, run.updated_at, run.finished_at"""
+    run.assistant_id, run.is_edit, run.created_at, run.updated_at, run.finished_at"""
 BY_KEY = f"SELECT {COLUMNS}, run.work_order FROM consistency_run AS run WHERE id = %(run)s"
 # To clients, a run that was rolled back has been deleted.
 OF_THREAD = """
@@ -38,6 +38,8 @@ class NewRun:
     has_policy: bool = False
     # The checkpoint that the client takes to be the thread's latest.
     head: str | None = None
+    # The settings that came from its assistant.
+    preset: Order = field(default_factory=Order)
 
     @property
     def goes_round_edges(self) -> bool:

@@ -24,10 +24,10 @@ from consistency.threads.searchable import searchable
 INSERT = f"""
 INSERT INTO consistency_run AS run (id, thread_id, client_id, ready_at, due_at, run_id, graph_id,
     multitask_strategy, metadata, searchable_metadata, work_order, is_edit, has_webhook, priority,
-    created_at)
+    assistant_id, created_at)
 SELECT slot.run, slot.thread, %(client)s, CASE WHEN slot.is_first THEN due_at END, due_at,
     %(run_id)s, %(graph_id)s, %(strategy)s, %(metadata)s, %(searchable)s::jsonb, %(order)s,
-    %(is_edit)s, %(has_webhook)s, %(priority)s, now()
+    %(is_edit)s, %(has_webhook)s, %(priority)s, %(assistant_id)s, now()
 FROM slot, LATERAL (SELECT clock_timestamp() + make_interval(secs => %(delay)s) AS due_at) AS due
 RETURNING {rows.COLUMNS}
 """
@@ -55,6 +55,7 @@ WITH RECURSIVE {candidates}, free AS MATERIALIZED (
 ), fenced AS (
     UPDATE consistency_thread AS thread
     SET fence = nextval('consistency_fence'), last_run = free.run, graph_id = free.graph_id,
+        assistant_id = (SELECT assistant_id FROM consistency_run WHERE id = free.run),
         is_at_rest = false,
         -- A new thread has nothing to check, and so saves a statement.
         shape_id = coalesce(shape_id, (%(shapes)s::json ->> free.graph_id)::bigint)
@@ -294,6 +295,7 @@ def _run_params(new: NewRun, priority: Priority) -> dict[str, Any]:
     return {
         "run_id": uuid.uuid4(),
         "graph_id": new.graph_id,
+        "assistant_id": new.order.assistant_id,
         "strategy": new.strategy,
         "metadata": payloads.dump(new.metadata),
         "searchable": searchable(new.metadata),

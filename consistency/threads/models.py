@@ -30,6 +30,8 @@ class Thread(models.Model):
     searchable_metadata = models.JSONField(db_default={})
     searchable_values = models.JSONField(db_default={})
     graph_id = models.TextField(db_default="")
+    # That of the last run to start.
+    assistant_id = models.TextField(null=True)  # noqa: DJ001
     # The code that its state was last found to fit. A worker with any other must check it first.
     shape = models.ForeignKey(
         "GraphShape", models.DO_NOTHING, null=True, db_constraint=False, db_index=False

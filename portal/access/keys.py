@@ -4,6 +4,7 @@ import hashlib
 import json
 import secrets
 from dataclasses import dataclass
+from typing import Any, Self
 
 from django.db import transaction
 from django.db.models import QuerySet
@@ -19,11 +20,13 @@ from portal.access.changes import record_change, record_creation
 from portal.access.models import ApiKey, Scope
 
 # Asked on every request, with no cache, so that a revoked key stops working at once.
-LOOK_UP = """
-SELECT digest, client_id, client.name, prefix, scopes, owner_id
-FROM portal_apikey JOIN consistency_client AS client ON client.id = client_id
-WHERE digest = ANY(ARRAY(SELECT json_array_elements_text(%(digests)s::json))) AND revoked_at IS NULL
+ACTIVE = """
+SELECT key.id, digest, client_id, client.name, prefix, scopes, owner_id
+FROM portal_apikey AS key JOIN consistency_client AS client ON client.id = client_id
+WHERE revoked_at IS NULL
 """
+LOOK_UP = f"{ACTIVE} AND digest = ANY(ARRAY(SELECT json_array_elements_text(%(digests)s::json)))"
+BY_ID = f"{ACTIVE} AND key.id = %(key)s"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,12 @@ class Access:
     name: str
     scopes: list[str]
     owner: int | None
+    key: int
+
+    @classmethod
+    def of(cls, row: Any) -> Self:
+        name = f"{row.name} (key {row.prefix})"
+        return cls(row.client_id, name, row.scopes, row.owner_id, row.id)
 
     @property
     def caller(self) -> Caller:
@@ -81,11 +90,15 @@ async def access_of(secret: str) -> Access | None:
     return await _batcher().submit(digest_of(secret)) if secret else None
 
 
+async def access_of_key(key: int) -> Access | None:
+    """For work that is done later on a key's behalf."""
+    row = await postgres.fetch_one(BY_ID, key=key)
+    return Access.of(row) if row else None
+
+
 async def _look_up(digests: list[str]) -> list[Access | None]:
     found = {
-        row.digest: Access(
-            row.client_id, f"{row.name} (key {row.prefix})", row.scopes, row.owner_id
-        )
+        row.digest: Access.of(row)
         for row in await postgres.fetch(LOOK_UP, digests=json.dumps(digests))
     }
     return [found.get(digest) for digest in digests]

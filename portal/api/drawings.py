@@ -10,11 +10,10 @@ from ninja import Router
 from pydantic import Field, PydanticUserError, TypeAdapter
 
 from consistency.refusals import Conflict, Invalid, NotFound
-from consistency.runs.order import Order
 from consistency.threads.state import Graph
 from portal.api.handler import ApiRequest
 from portal.api.responses import respond
-from portal.deployment import find_deployment
+from portal.assistants.presets import find_preset
 
 router = Router(tags=["Assistants"])
 
@@ -53,7 +52,7 @@ async def get_subgraph(
 
 @asynccontextmanager
 async def _opened(request: ApiRequest, assistant_id: str) -> AsyncIterator[tuple[str, Graph]]:
-    deployment, order = find_deployment(assistant_id), Order()
+    deployment, order = await find_preset(request.access.client, assistant_id)
     try:
         async with deployment.for_reading("", order) as graph:
             yield deployment.name, graph

@@ -12,6 +12,7 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.conf import settings
 from django.core.handlers.asgi import ASGIHandler, ASGIRequest
+from django.http import HttpResponse
 from django.http.response import HttpResponseBase
 from django.urls import Resolver404, get_resolver
 
@@ -19,11 +20,12 @@ from consistency.connections import postgres
 from consistency.refusals import NotFound
 from portal.access.keys import Access, access_of
 from portal.access.models import Scope
+from portal.api import cors, limits
 from portal.api.responses import LiveResponse, error_response, refusal
 
 OPEN_PATHS = {"/ok", "/info", "/ready"}
 # The protocol uses POST for these reads. Any other request but a GET needs the `run` scope.
-READING_POSTS = ("/history", "/state/checkpoint")
+READING_POSTS = ("/history", "/state/checkpoint", "/search", "/count", "/versions", "/namespaces")
 # The first thing that any request asks of Postgres, so a silent one gives 503 and not a hang.
 WAIT_FOR_KEY = 5.0
 
@@ -41,6 +43,7 @@ class ApiHandler(ASGIHandler):
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Any) -> None:
         if scope["type"] != "http":
             return
+        send = cors.with_headers(scope, send)
         try:
             response = await self._respond(scope, receive)
         except Exception as error:
@@ -51,6 +54,8 @@ class ApiHandler(ASGIHandler):
             await self.send_response(response, send)
 
     async def _respond(self, scope: dict[str, Any], receive: Receive) -> HttpResponseBase | None:
+        if cors.is_preflight(scope):
+            return HttpResponse(status=204)
         body = io.BytesIO()
         try:
             request = ApiRequest(scope, body)
@@ -61,6 +66,7 @@ class ApiHandler(ASGIHandler):
             access = await postgres.within(WAIT_FOR_KEY, access_of(key))
             if access is None:
                 return refusal(401, "Send a valid API key in the x-api-key header.")
+            limits.admit_request(access.key)
             request.access = access
         try:
             if "\0" in request.path:

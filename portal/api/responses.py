@@ -6,12 +6,14 @@ from typing import Any
 
 from django.core.exceptions import SuspiciousOperation
 from django.http import HttpResponse, StreamingHttpResponse
+from langgraph.store.base import InvalidNamespaceError
 from ninja.errors import HttpError, ValidationError
 
 from consistency import refusals
 from consistency.connections.postgres import DatabaseDown
 from consistency.values.errors import UnreadableValue, UnstorableValue
 from consistency.values.jsonform import to_json
+from portal.api.limits import TooMany
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ STATUS_OF = {
     refusals.Unavailable: 503,
     UnreadableValue: 409,
     UnstorableValue: 422,
+    InvalidNamespaceError: 422,
 }
 
 
@@ -59,6 +62,8 @@ def refusal(status: int, message: str, headers: dict[str, str] | None = None) ->
 def error_response(error: Exception) -> HttpResponse:
     if status := STATUS_OF.get(type(error)):
         return refusal(status, str(error))
+    if isinstance(error, TooMany):
+        return refusal(429, str(error), {"Retry-After": "1"})
     if isinstance(error, DatabaseDown):
         message = (
             "The database is unavailable. Try again; "

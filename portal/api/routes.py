@@ -11,8 +11,8 @@ from ninja.security import APIKeyHeader
 
 from consistency.values.jsonform import from_json
 from portal import readiness
-from portal.api import drawings, runs, threads
-from portal.api.responses import error_response, respond
+from portal.api import assistants, drawings, runs, store, threads
+from portal.api.responses import error_response, refusal, respond
 
 VERSION = version("interlock-portal")
 
@@ -31,6 +31,24 @@ class StrictJson(Parser):
         return from_json(request.body)
 
 
+def refusing_unknown_parameters(run: Any) -> Any:
+    """Ninja would ignore what a route does not declare. Clients send unset ones as empty."""
+    known = {
+        name
+        for model in run.__self__.models
+        if model.__ninja_param_source__ == "query"
+        for name in model.__ninja_flatten_map__
+    }
+
+    async def checked(request: HttpRequest, **path: Any) -> Any:
+        for name, values in request.GET.lists() if request.META["QUERY_STRING"] else ():
+            if name not in known and any(values):
+                return refusal(422, f"The query parameter {name!r} is not supported.")
+        return await run(request, **path)
+
+    return checked
+
+
 api = NinjaAPI(
     title="Interlock",
     version=VERSION,
@@ -38,6 +56,9 @@ api = NinjaAPI(
     auth=ApiKey(),
     parser=StrictJson(),
 )
+api.add_decorator(refusing_unknown_parameters, mode="view")
+api.add_router("", assistants.router)
+api.add_router("", store.router)
 api.add_router("", drawings.router)
 api.add_router("", runs.router)
 api.add_router("", threads.router)
@@ -60,5 +81,5 @@ async def ready(request: HttpRequest) -> HttpResponse:
 
 @api.get("/info", auth=None, tags=["Health"])
 async def info(request: HttpRequest) -> HttpResponse:
-    flags = {"assistants": False, "crons": False, "langsmith": False, "strict_resume": True}
+    flags = {"assistants": True, "crons": False, "langsmith": False, "strict_resume": True}
     return respond({"version": VERSION, "flags": flags, "host": {"kind": "self-hosted"}})

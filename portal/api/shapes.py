@@ -71,7 +71,8 @@ class Run(TypedDict):
 def thread_shape(thread: ThreadRow, state: State | None) -> Thread:
     metadata = payloads.load(thread.metadata)
     if thread.graph_id:
-        metadata |= {"graph_id": thread.graph_id, "assistant_id": assistant_id_of(thread.graph_id)}
+        assistant_id = thread.assistant_id or assistant_id_of(thread.graph_id)
+        metadata |= {"graph_id": thread.graph_id, "assistant_id": assistant_id}
     tasks = state["tasks"] if state else []
     return {
         "thread_id": thread.thread_id,
@@ -88,7 +89,7 @@ def run_shape(run: RunRow, thread_id: str) -> Run:
     return {
         "run_id": run.run_id,
         "thread_id": thread_id,
-        "assistant_id": assistant_id_of(run.graph_id),
+        "assistant_id": run.assistant_id or assistant_id_of(run.graph_id),
         "status": run.status,
         "metadata": payloads.load(run.metadata),
         "multitask_strategy": run.multitask_strategy,

@@ -10,16 +10,17 @@ from consistency.runs.accept import NO_RESUME, accept_run
 from consistency.runs.order import Order
 from consistency.runs.rows import NewRun, RunRow
 from portal.access.models import Scope
-from portal.api import bodies
+from portal.api import bodies, limits
 from portal.api.handler import ApiRequest
-from portal.deployment import Deployment, deployments, find_deployment
+from portal.assistants.presets import apply_preset, find_preset
+from portal.deployment import Deployment, deployments
 from portal.notices import run_webhooks
 
 
 async def start_run(
     request: ApiRequest, thread_id: str, body: bodies.RunCreate, *, has_events: bool = True
 ) -> RunRow:
-    deployment = find_deployment(body.assistant_id)
+    deployment, preset = await find_preset(request.access.client, body.assistant_id)
     command = body.command
     order = Order(
         input=body.input,
@@ -36,6 +37,9 @@ async def start_run(
         is_resumable=body.stream_resumable,
         webhook=body.webhook or "",
     )
+    apply_preset(preset, order)
+    if not command.is_answer:
+        await limits.admit_run(request.access.client)
     if order.steers:
         request.access.require(Scope.STEER, "A command with update or goto")
     lifts_gate = False
@@ -60,6 +64,7 @@ async def start_run(
             body.multitask_strategy,
             body.after_seconds,
             lifts_gate=lifts_gate,
+            preset=preset,
             has_policy=deployment.has_policy,
             head=body.checkpoint_id or body.checkpoint.checkpoint_id,
         ),

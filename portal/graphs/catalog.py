@@ -1,5 +1,6 @@
 """The graphs that this process serves."""
 
+import copy
 import functools
 import importlib
 import sysconfig
@@ -7,7 +8,7 @@ import traceback
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
-from langgraph.store.base import BaseStore
+from langgraph.store.base import BaseStore, TTLConfig
 
 from consistency.values.trust import trust
 from portal import bundled
@@ -44,6 +45,7 @@ class DeployedGraph:
     description: str | None
     options: GraphOptions
     source: Graph | Factory
+    store_ttl: TTLConfig = field(default_factory=TTLConfig)
 
     @property
     def assistant_id(self) -> str:
@@ -66,9 +68,9 @@ class DeployedGraph:
         if isinstance(self.source, Factory):
             async with self.source.open(config, context, store, for_run) as graph:
                 _trust_state_of(graph)
-                yield graph
+                yield _with_store(graph, store)
         else:
-            yield self.source
+            yield _with_store(self.source, store)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,10 +120,22 @@ def _load_graphs(config: Config, folder: Path) -> dict[str, DeployedGraph]:
             raise ConfigError(f'graph "{name}": {_explain(error, layout)}') from error
         options = config.interlock.graphs.get(name, GraphOptions())
         graphs[name] = DeployedGraph(
-            name=name, description=entry.description, options=options, source=source
+            name=name,
+            description=entry.description,
+            options=options,
+            source=source,
+            store_ttl=config.store_ttl,
         )
     _resolve_options(config)
     return graphs
+
+
+def _with_store(graph: Graph, store: BaseStore | None) -> Graph:
+    """It replaces any that the graph was compiled with, which all clients would share."""
+    if store is not None:
+        graph = copy.copy(graph)
+        graph.store = store
+    return graph
 
 
 def _import(name: str) -> ModuleType:

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from langgraph.store.base import TTLConfig
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from portal.graphs.options import Options, Section, suggest
+from portal.store.items import LONGEST_TTL, NO_INDEX
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +29,9 @@ BUILD_KEYS = {
     "python_version",
 }
 # We implement none of these, and their author may be relying on them for safety.
-PROTECTIVE_KEYS = {"auth", "checkpointer", "encryption", "http", "store", "webhooks"}
+PROTECTIVE_KEYS = {"auth", "checkpointer", "encryption", "http", "webhooks"}
 # Going without these loses a feature, and exposes nothing.
-FEATURES = ("store.index", "ui", "ui_config")
+FEATURES = ("ui", "ui_config")
 
 
 class ConfigError(Exception):
@@ -71,12 +73,39 @@ class UvSource(Section):
     package: str | None = None
 
 
+class StoreTtl(Section):
+    """In minutes."""
+
+    default_ttl: float | None = Field(default=None, gt=0, le=LONGEST_TTL)
+    refresh_on_read: bool = True
+    # Both are always met: an expired item is hidden at once, and swept within seconds.
+    omit_expired: bool = True
+    sweep_interval_minutes: float | None = None
+
+
+class Store(Section):
+    ttl: StoreTtl | None = None
+    index: Any = None
+
+    @field_validator("index")
+    @classmethod
+    def refuse_index(cls, index: Any) -> None:
+        if index:
+            raise ValueError(f"{NO_INDEX} Remove the key to run without it.")
+
+
 class Config(Section):
     graphs: dict[str, GraphEntry] = Field(min_length=1)
     dependencies: list[str] = []
     source: UvSource | None = None
     env: str | dict[str, str] | None = None
+    store: Store | None = None
     interlock: Options = Options()
+
+    @property
+    def store_ttl(self) -> TTLConfig:
+        ttl = (self.store and self.store.ttl) or StoreTtl()
+        return {"default_ttl": ttl.default_ttl, "refresh_on_read": ttl.refresh_on_read}
 
     @field_validator("graphs", mode="before")
     @classmethod

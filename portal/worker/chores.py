@@ -8,6 +8,7 @@ from consistency.approvals.deadlines import review_due_actions
 from consistency.connections import postgres
 from consistency.connections.outages import Outage
 from portal.notices.delivery import deliver_due_notices, forget_old_notices
+from portal.store.items import sweep_expired_items
 
 logger = logging.getLogger(__name__)
 
@@ -16,6 +17,7 @@ CHORES: dict[str, Callable[[], Awaitable[None]]] = {
     "Reviewing actions": review_due_actions,
     "Delivering notices": deliver_due_notices,
     "Forgetting old notices": forget_old_notices,
+    "Sweeping the store": sweep_expired_items,
 }
 
 

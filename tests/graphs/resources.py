@@ -5,8 +5,11 @@ from typing import Any
 
 from langgraph.graph import START, StateGraph
 from langgraph.store.memory import InMemoryStore
+from langgraph.types import interrupt
 from langgraph_sdk.runtime import ServerRuntime
 from typing_extensions import TypedDict
+
+from consistency import Policy, request_approval
 
 
 class State(TypedDict, total=False):
@@ -42,7 +45,15 @@ echo = chain({"show": show})
 nested = chain({"outer": chain({"inner": echo})})
 remember = chain({"write": write, "inner": chain({"read": read})}, store=InMemoryStore())
 gated = chain({"first": show, "second": show}, interrupt_before=["second"])
-governed = gated
+
+
+def ask(state):
+    if state["text"] == "pay":
+        return {"seen": request_approval("pay", {}, policy=Policy()).approved}
+    return {"text": str(interrupt("Go on?"))}
+
+
+governed = chain({"ask": ask, "show": show})
 
 
 async def tailored(config, runtime: ServerRuntime):

@@ -41,4 +41,5 @@ class User(SyncLangGraphClient):
 
     def run(self, assistant, thread=None, **options):
         options = {"input": {"text": "hello"}} | options
-        return self.runs.wait(thread or self.new_thread(), assistant, **options)
+        thread = thread or self.new_thread()
+        return self.runs.join(thread, self.runs.create(thread, assistant, **options)["run_id"])

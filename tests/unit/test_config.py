@@ -34,7 +34,8 @@ def options(**given):
         ({"http": {"cors": {"allow_origins": ["x"]}}}, "http.cors.allow_origins: Interlock"),
         ({"checkpointer": {"ttl": {"default_ttl": 0}}}, "checkpointer.ttl.default_ttl: Inter"),
         ({"checkpointer": {"backend": "custom"}}, "checkpointer.backend: Interlock"),
-        ({"store": {"index": {"dims": 3}, "ttl": {"default_ttl": 5}}}, "store.ttl.default_ttl"),
+        ({"store": {"index": {"dims": 3}}}, "store.index: semantic search is not supported"),
+        ({"store": {"ttl": {"default_ttl": 0}}}, "store.ttl.default_ttl: Input should be greater"),
         ({"webhooks": {"url": {"require_https": True}}}, "webhooks.url.require_https"),
         ({"auht": {}}, 'unknown key "auht". Did you mean "auth"?'),
         ({"graphs": {}}, "graphs: Dictionary should have at least 1 item"),
@@ -73,8 +74,8 @@ def test_build_keys_and_settings_that_ask_for_nothing_are_accepted(read, caplog)
 
 
 def test_a_missing_feature_is_a_warning(read, caplog):
-    read({"store": {"index": {"dims": 3}}})
-    assert "store.index is not implemented" in caplog.text
+    read({"ui": {"main": "./ui.tsx"}})
+    assert "ui is not implemented" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,0 +1,49 @@
+"""Bodies and responses that the routes for assistants, crons and the store share."""
+
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from django.http import HttpResponse
+from pydantic import Field
+
+from consistency.threads.request_keys import RequestKey
+from portal import searching
+from portal.api.bodies import LARGEST_PAGE, Body
+from portal.api.responses import respond
+
+Limit = Annotated[int, Field(ge=1, le=LARGEST_PAGE)]
+Offset = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Page(Body):
+    limit: Limit = 10
+    offset: Offset = 0
+
+
+class SortedPage(Page):
+    sort_order: Literal["asc", "desc"] = "desc"
+
+
+async def page_response(
+    query: str,
+    params: Mapping[str, Any],
+    order: str,
+    page: Page,
+    shape: Callable[[Any], Mapping[str, Any]],
+    select: Sequence[str] = (),
+) -> HttpResponse:
+    rows = await searching.page(query, params, order, page.limit, page.offset)
+    total = await searching.count(query, params)
+    headers = {"X-Pagination-Total": str(total)}
+    if page.offset + page.limit < total:
+        headers["X-Pagination-Next"] = str(page.offset + page.limit)
+    found = [{field: each[field] for field in select or each} for each in map(shape, rows)]
+    return respond(found, headers=headers)
+
+
+def new_id(key: RequestKey | None) -> str:
+    """The same for each repeat of a request, which so finds what the first one created."""
+    if key is None:
+        return str(uuid.uuid4())
+    return str(uuid.uuid5(uuid.UUID(bytes=key.fingerprint[:16]), ascii((key.client, key.key))))

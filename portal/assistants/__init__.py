@@ -1,0 +1,1 @@
+"""Assistants: a graph together with saved, versioned settings."""

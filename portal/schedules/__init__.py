@@ -1,0 +1,1 @@
+"""Crons: runs that start on a schedule."""

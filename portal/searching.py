@@ -1,0 +1,37 @@
+"""What the searches for assistants, crons and store items share."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from consistency.connections import postgres
+from consistency.values.jsonform import to_plain
+
+# jsonb cannot hold NUL. This escape keeps texts distinct and in the same order.
+WITHOUT_NUL = str.maketrans({"\0": "\1\1", "\1": "\1\2"})
+
+
+def as_jsonb(value: Any) -> str:
+    """A copy to search in, or to search for. It is never read back."""
+    return json.dumps(_escaped(to_plain(value)))
+
+
+async def count(query: str, params: Mapping[str, Any]) -> int:
+    row = await postgres.fetch_one(f"SELECT count(*) AS total FROM ({query}) AS found", **params)
+    return int(row.total)
+
+
+async def page(
+    query: str, params: Mapping[str, Any], order: str, limit: int, offset: int
+) -> list[Any]:
+    """`order` is SQL, so it must never be a client's own text."""
+    statement = f"{query} ORDER BY {order} LIMIT %(limit)s OFFSET %(offset)s"
+    return await postgres.fetch(statement, limit=limit, offset=offset, **params)
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_escaped(key): _escaped(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_escaped(inner) for inner in value]
+    return value.translate(WITHOUT_NUL) if isinstance(value, str) else value

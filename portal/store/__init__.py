@@ -1,0 +1,1 @@
+"""Long-term memory that a client's threads share."""

@@ -1,0 +1,59 @@
+"""The `BaseStore` that graphs, factories and the API are given."""
+
+import asyncio
+from collections.abc import Iterable
+from functools import partial
+
+from langgraph.store.base import (
+    BaseStore,
+    GetOp,
+    Op,
+    PutOp,
+    Result,
+    SearchOp,
+    TTLConfig,
+    validate_op_namespace,
+)
+
+from consistency.connections import postgres
+from consistency.connections.loops import run_sync
+from consistency.locks.fence import Hold
+from portal.store.items import Items
+
+
+class ClientStore(BaseStore):
+    """A run's store has the run's `hold`, and waits out a database outage."""
+
+    supports_ttl = True
+
+    def __init__(self, client: int, ttl_config: TTLConfig, hold: Hold | None = None) -> None:
+        self.ttl_config = ttl_config
+        self._items = Items(client, hold)
+        self._is_patient = hold is not None
+        self._loop = asyncio.get_running_loop()
+
+    def batch(self, ops: Iterable[Op]) -> list[Result]:
+        return run_sync(self._apply_all(list(ops)))
+
+    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        if asyncio.get_running_loop() is self._loop:
+            return await self._apply_all(list(ops))
+        # A node's own short-lived loop would otherwise get a pool that nothing ever closes.
+        return await asyncio.to_thread(self.batch, ops)
+
+    async def _apply_all(self, ops: list[Op]) -> list[Result]:
+        for op in ops:
+            validate_op_namespace(op)
+        if self._is_patient:
+            return [await postgres.until_it_answers(partial(self._apply, op)) for op in ops]
+        return [await self._apply(op) for op in ops]
+
+    async def _apply(self, op: Op) -> Result:
+        if isinstance(op, GetOp):
+            return await self._items.get(op)
+        if isinstance(op, SearchOp):
+            return await self._items.search(op)
+        if isinstance(op, PutOp):
+            await self._items.put(op)
+            return None
+        return await self._items.namespaces(op)

@@ -1,0 +1,172 @@
+"""The store's operations, one statement each. An expired item is absent before it is swept."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from langgraph.store.base import GetOp, Item, ListNamespacesOp, PutOp, SearchItem, SearchOp
+
+from consistency import payloads
+from consistency.connections import postgres
+from consistency.locks.errors import FencedOut
+from consistency.locks.fence import Hold
+from consistency.refusals import Invalid
+from portal.searching import as_jsonb
+from portal.store.filters import MEETS_CONDITIONS, conditions_of
+
+# Both must fit in one entry of an index.
+LONGEST_ADDRESS = 2000
+LONGEST_TTL = 100 * 366 * 24 * 60
+NO_INDEX = "semantic search is not supported, and the store has no index."
+
+LIVE = "client_id = %(client)s AND (expires_at IS NULL OR expires_at > now())"
+AT_ADDRESS = "namespace = %(namespace)s AND key = %(key)s"
+# "/" is the character after ".".
+UNDER_PREFIX = "namespace >= %(prefix)s::text AND namespace < left(%(prefix)s, -1) || '/'"
+# FOR SHARE makes a takeover wait for this write, or this write see the takeover.
+ALLOWED = """allowed AS MATERIALIZED (
+    SELECT WHERE %(thread)s::bigint IS NULL OR EXISTS (
+        SELECT FROM consistency_thread WHERE id = %(thread)s AND fence = %(fence)s FOR SHARE)
+)"""
+READ = f"""
+WITH {ALLOWED}, found AS (
+    SELECT id, namespace, key, value, created_at, updated_at FROM portal_storeitem
+    WHERE {LIVE} AND {{which}}
+), refreshed AS (
+    -- Skipping locked rows keeps two searches from deadlocking. Their holder is renewing them.
+    UPDATE portal_storeitem SET expires_at = now() + ttl WHERE id = ANY(ARRAY(
+        SELECT id FROM portal_storeitem
+        WHERE %(refresh)s AND id = ANY(ARRAY(SELECT id FROM found)) AND ttl IS NOT NULL
+            AND EXISTS (SELECT FROM allowed)
+        FOR NO KEY UPDATE SKIP LOCKED))
+)
+SELECT * FROM found ORDER BY updated_at DESC, id DESC
+"""
+GET = READ.format(which=AT_ADDRESS)
+SEARCH = READ.format(
+    which=f"""{UNDER_PREFIX} AND {MEETS_CONDITIONS}
+    ORDER BY updated_at DESC, id DESC LIMIT %(limit)s OFFSET %(offset)s"""
+)
+PUT = f"""
+WITH {ALLOWED}
+INSERT INTO portal_storeitem AS item
+    (client_id, namespace, key, value, searchable_value, ttl, expires_at)
+SELECT %(client)s, %(namespace)s, %(key)s, %(value)s, %(searchable)s::jsonb, %(ttl)s::interval,
+    now() + %(ttl)s::interval
+FROM allowed
+ON CONFLICT (client_id, namespace, key) DO UPDATE
+SET value = excluded.value, searchable_value = excluded.searchable_value, ttl = excluded.ttl,
+    expires_at = excluded.expires_at, updated_at = now(),
+    created_at = CASE WHEN item.expires_at <= now() THEN now() ELSE item.created_at END
+RETURNING id
+"""
+DELETE = f"""
+WITH {ALLOWED}, deleted AS (
+    DELETE FROM portal_storeitem
+    WHERE client_id = %(client)s AND {AT_ADDRESS} AND EXISTS (SELECT FROM allowed)
+)
+SELECT true AS is_allowed FROM allowed
+"""
+NAMESPACES = f"""
+SELECT DISTINCT
+    (string_to_array(btrim(namespace, '.'), '.'))[:coalesce(%(depth)s::int, 9999)] AS labels
+FROM portal_storeitem WHERE {LIVE} AND {UNDER_PREFIX} AND namespace ~ ALL(%(patterns)s::text[])
+ORDER BY labels LIMIT %(limit)s OFFSET %(offset)s
+"""
+SWEEP = """
+DELETE FROM portal_storeitem WHERE id = ANY(ARRAY(
+    SELECT id FROM portal_storeitem WHERE expires_at <= now() LIMIT 5000 FOR UPDATE SKIP LOCKED))
+"""
+
+
+class Items:
+    """One client's items. With a `hold`, nothing is written once its fence is out of date."""
+
+    def __init__(self, client: int, hold: Hold | None) -> None:
+        self.who = {"client": client, "thread": hold and hold.thread, "fence": hold and hold.fence}
+
+    async def get(self, op: GetOp) -> Item | None:
+        row = await postgres.fetch_one(GET, refresh=op.refresh_ttl, **self.who, **_address(op))
+        return Item(**_fields(row)) if row else None
+
+    async def search(self, op: SearchOp) -> list[SearchItem]:
+        if op.query:
+            raise Invalid(f"query: {NO_INDEX}")
+        rows = await postgres.fetch(
+            SEARCH,
+            prefix=_path(op.namespace_prefix),
+            conditions=conditions_of(op.filter),
+            limit=op.limit,
+            offset=op.offset,
+            refresh=op.refresh_ttl,
+            **self.who,
+        )
+        return [SearchItem(**_fields(row)) for row in rows]
+
+    async def put(self, op: PutOp) -> None:
+        statement, content = (DELETE, {}) if op.value is None else (PUT, _content(op))
+        if not await postgres.fetch(statement, **self.who, **_address(op), **content):
+            raise FencedOut
+
+    async def namespaces(self, op: ListNamespacesOp) -> list[tuple[str, ...]]:
+        prefix, patterns = ".", []
+        for side, labels in op.match_conditions or ():
+            path = _path(labels)
+            parts = ("[^.]+" if label == "*" else re.escape(label) for label in path.split("."))
+            pattern = r"\.".join(parts)
+            patterns.append(f"^{pattern}" if side == "prefix" else f"{pattern}$")
+            if side == "prefix":
+                prefix = _path(labels[: labels.index("*")]) if "*" in labels else path
+        rows = await postgres.fetch(
+            NAMESPACES,
+            prefix=prefix,
+            patterns=patterns,
+            depth=op.max_depth,
+            limit=op.limit,
+            offset=op.offset,
+            **self.who,
+        )
+        return [tuple(row.labels) for row in rows]
+
+
+async def sweep_expired_items() -> None:
+    await postgres.fetch(SWEEP)
+
+
+def _path(labels: Sequence[str]) -> str:
+    path = ".".join(["", *labels, ""])
+    if len(path.encode()) > LONGEST_ADDRESS:
+        raise Invalid(f"namespace: it may be at most {LONGEST_ADDRESS} bytes.")
+    return path
+
+
+def _address(op: GetOp | PutOp) -> dict[str, str]:
+    namespace = _path(op.namespace)
+    if "\0" in op.key or len((namespace + op.key).encode()) > LONGEST_ADDRESS:
+        raise Invalid(
+            f"key: with its namespace it may be at most {LONGEST_ADDRESS} bytes, with no NUL."
+        )
+    return {"namespace": namespace, "key": op.key}
+
+
+def _content(op: PutOp) -> dict[str, Any]:
+    if op.index:
+        raise Invalid(f"index: {NO_INDEX}")
+    if op.ttl is not None and not 0 < op.ttl <= LONGEST_TTL:
+        raise Invalid("ttl: expected minutes, above 0 and up to 100 years.")
+    if not isinstance(op.value, Mapping):
+        raise Invalid(f"value: expected a mapping, and got {type(op.value).__name__}.")
+    value = dict(op.value)
+    ttl = None if op.ttl is None else timedelta(minutes=op.ttl)
+    return {"value": payloads.dump(value), "searchable": as_jsonb(value), "ttl": ttl}
+
+
+def _fields(row: Any) -> dict[str, Any]:
+    return {
+        "namespace": tuple(row.namespace.split(".")[1:-1]),
+        "key": row.key,
+        "value": payloads.load(row.value),
+        "created_at": row.created_at,
+        "updated_at": row.updated_at,
+    }

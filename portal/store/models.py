@@ -1,0 +1,27 @@
+from django.db import models
+from django.db.models.functions import Now
+
+
+class StoreItem(models.Model):
+    client = models.ForeignKey("consistency.Client", models.CASCADE, db_index=False)
+    # As ".users.ann.", in byte order, so that all under a prefix is one range of the index.
+    namespace = models.TextField(db_collation="C")
+    key = models.TextField()
+    value = models.BinaryField()
+    searchable_value = models.JSONField()
+    ttl = models.DurationField(null=True)
+    expires_at = models.DateTimeField(null=True)
+    created_at = models.DateTimeField(db_default=Now())
+    updated_at = models.DateTimeField(db_default=Now())
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["client", "namespace", "key"], name="item_per_client")
+        ]
+        indexes = [
+            models.Index(
+                fields=["expires_at"],
+                condition=models.Q(expires_at__isnull=False),
+                name="expiring_items",
+            )
+        ]
