@@ -1,7 +1,7 @@
 # `make up ARGS="--port 9000"` and `make test ARGS="-k locks"` pass options on.
 BIN := .venv/bin
 
-.PHONY: up test soak chaos lint
+.PHONY: bench up test soak chaos lint
 
 # With `exec`, the signals that make passes on reach `interlock` and not a shell in between.
 up:
@@ -29,3 +29,8 @@ lint:
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Beside Aegra, which gets an environment of its own. See docs/performance.md.
+bench:
+	@scripts/setup bench
+	exec $(BIN)/python -m benchmarks --aegra .bench $(ARGS)

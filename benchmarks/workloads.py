@@ -1,0 +1,163 @@
+"""What is timed. Every result is checked."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from benchmarks.api import WrongResult, check
+from benchmarks.graphs import FAN_OUT, LARGE, TOKENS, noise
+from benchmarks.measuring import measure
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    # Which of the measured figures is compared.
+    figure: str
+    play: Callable
+    # Aegra cannot run it.
+    is_own: bool = False
+
+
+def repeated(operation, count, clients=1):
+    return lambda system: measure(system, operation, count, clients)
+
+
+def counting(graph, steps):
+    async def operation(api, number):
+        values = await api.run(await api.thread(), graph, input={"n": number})
+        check(values == {"n": number + steps}, values)
+
+    return operation
+
+
+async def approve(api, number):
+    thread = await api.thread()
+    paused = await api.run(thread, "approve", input={"amount": number})
+    check(paused.get("log") == ["prepared"] and "decision" not in paused, paused)
+    check(
+        [each["value"] for each in paused.get("__interrupt__", [])] == [{"amount": number}], paused
+    )
+    values = await api.run(thread, "approve", command={"resume": "yes"})
+    check(values.get("log") == ["prepared", f"executed:{number}:yes"], values)
+
+
+async def tokens(api, number):
+    asked = {"messages": [{"role": "user", "content": str(number)}]}
+    events = api.events(await api.thread(), "tokens", "messages-tuple", input=asked)
+    text = "".join([chunk["content"] async for chunk, _ in events])
+    check(text.split() == [f"{number}.{n}" for n in range(TOKENS)], text)
+
+
+async def fan_out(api, number):
+    values = await api.run(await api.thread(), "fan_out", input={"n": number})
+    check(values.get("results") == [number + n for n in range(FAN_OUT)], values)
+
+
+async def large(api, number):
+    events = api.events(await api.thread(), "large", "updates", input={"n": number})
+    updates = [update async for update in events]
+    check(updates[-1:] == [{"measure": {"n": LARGE}}], len(updates))
+
+
+class Chat:
+    def __init__(self, thread):
+        self.thread, self.said = thread, []
+
+    def next_input(self):
+        text = noise(f"{self.thread}:{len(self.said)}")
+        self.said += [text, noise(text)]
+        return {"messages": [{"role": "user", "content": text, "id": str(uuid.uuid4())}]}
+
+    def check(self, values):
+        contents = [message["content"] for message in values.get("messages", [])]
+        check(contents == self.said, f"{len(contents)} messages")
+
+    async def turn(self, api, _):
+        self.check(await api.run(self.thread, "chat", input=self.next_input()))
+
+    async def quiet_turn(self, api, _):
+        async for update in api.events(self.thread, "chat", "updates", input=self.next_input()):
+            check(update["reply"]["messages"][0]["content"] == self.said[-1], update)
+
+    async def state(self, api, _):
+        self.check((await api.call("GET", f"/threads/{self.thread}/state"))["values"])
+
+    async def history(self, api, _):
+        states = await api.call("POST", f"/threads/{self.thread}/history", {"limit": 10})
+        check(len(states) == 10, len(states))
+        self.check(states[0]["values"])
+
+
+def chatting(turns, turn):
+    async def play(system):
+        chat, before = Chat(await system.api.thread()), system.stored_bytes()
+        figures = await measure(system, lambda api, n: turn(chat, api, n), turns)
+        await chat.state(system.api, 0)
+        return figures | {"stored_mb": (system.stored_bytes() - before) / 1e6}
+
+    return play
+
+
+def reading(read, count):
+    async def play(system):
+        chat = Chat(await system.api.thread())
+        await measure(system, chat.turn, 20)
+        return await measure(system, lambda api, n: read(chat, api, n), count)
+
+    return play
+
+
+async def search(system):
+    batch = str(uuid.uuid4())
+
+    async def fill(api, number):
+        await api.run(await api.thread(batch=batch), "chain5", input={"n": number})
+
+    async def find(api, _):
+        found = await api.call(
+            "POST", "/threads/search", {"metadata": {"batch": batch}, "limit": 20}
+        )
+        if [each["metadata"]["batch"] for each in found] != [batch] * 20:
+            raise WrongResult(found)
+
+    await measure(system, fill, 30, 8)
+    return await measure(system, find, 100)
+
+
+async def endurance(system):
+    stages = [await measure(system, counting("chain5", 5), 5000, 16) for _ in range(10)]
+    return stages[-1] | {"mb_after_5000": stages[0]["mb"]}
+
+
+chain5 = counting("chain5", 5)
+WORKLOADS = {
+    "chain": Workload("Five-node run, 16 clients", "per_s", repeated(chain5, 200, 16)),
+    "approve": Workload("Pause and resume, 16 clients", "per_s", repeated(approve, 120, 16)),
+    "latency": Workload("Five-node run, 1 client", "p50_ms", repeated(chain5, 50)),
+    "waiting": Workload(
+        "200 runs of three 1 s nodes", "seconds", repeated(counting("slow", 3), 200, 200)
+    ),
+    "blocking": Workload(
+        "The same, blocking", "seconds", repeated(counting("blocking", 3), 200, 200)
+    ),
+    "chat": Workload("Turn 200 of a chat", "last_ms", chatting(200, Chat.turn)),
+    "tokens": Workload(f"Streaming {TOKENS:,} tokens", "p50_ms", repeated(tokens, 5)),
+    "fan_out": Workload(f"Fan-out to {FAN_OUT} tasks", "p50_ms", repeated(fan_out, 5)),
+    "large": Workload("Five steps on a 5 MB state", "p50_ms", repeated(large, 5)),
+    "subgraphs": Workload(
+        "Three subgraphs of three nodes", "p50_ms", repeated(counting("nested", 9), 20)
+    ),
+    "state": Workload("Reading a state of 40 messages", "p50_ms", reading(Chat.state, 100)),
+    "history": Workload("Reading its last ten checkpoints", "p50_ms", reading(Chat.history, 30)),
+    "search": Workload("Searching threads, 20 found", "p50_ms", search),
+    "plain": Workload("Ten nodes, 1 client", "p50_ms", repeated(counting("plain", 10), 50), True),
+    "pure": Workload(
+        "The same, eight of them pure", "p50_ms", repeated(counting("pure", 10), 50), True
+    ),
+}
+# Only when named.
+LONG = {
+    "growth": Workload("2,000 turns of a chat", "stored_mb", chatting(2000, Chat.quiet_turn), True),
+    "endurance": Workload("50,000 runs", "mb", endurance, True),
+}
