@@ -15,6 +15,7 @@ from langgraph._internal._constants import (
     RESUME,
     TASKS,
 )
+from langgraph._internal._typing import MISSING
 from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
 from langgraph.checkpoint.serde.types import _Transcript as Transcript
 from langgraph.checkpoint.serde.types import _TranscriptEntry as TranscriptEntry
@@ -34,6 +35,7 @@ __all__ = [
     "ERROR",
     "ERROR_SOURCE_NODE",
     "INTERRUPT",
+    "MISSING",
     "NO_WRITES",
     "NULL_TASK_ID",
     "PULL",

@@ -1,5 +1,7 @@
 """The deployed graphs, which can be paused and resumed."""
 
+import functools
+
 from django.contrib import messages
 from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
@@ -11,6 +13,8 @@ from consistency.runs.pausing import set_paused
 from consistency.runs.workers import served_graphs
 from portal.admin.pages import render_page, require
 from portal.deployment import deployments
+from portal.review.audit import audit
+from portal.review.report import Report
 
 
 def graphs(request: HttpRequest) -> HttpResponse:
@@ -23,6 +27,7 @@ def graphs(request: HttpRequest) -> HttpResponse:
     rows = [
         {
             "graph": deployment.deployed,
+            "audit": _audit(name),
             "is_paused": name in paused,
             "is_served": name in served,
             "running": counts.get((name, "running"), 0),
@@ -31,6 +36,12 @@ def graphs(request: HttpRequest) -> HttpResponse:
         for name, deployment in deployments().items()
     ]
     return render_page(request, "graphs", "Graphs", rows=rows)
+
+
+@functools.cache
+def _audit(name: str) -> Report:
+    """Once, since a process keeps the code that it started with."""
+    return run_sync(audit(deployments()[name].deployed))
 
 
 def _pause_or_resume(request: HttpRequest) -> HttpResponse:

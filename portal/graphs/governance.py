@@ -13,7 +13,7 @@ from langchain_core.runnables import Runnable
 from langgraph.pregel import Pregel
 
 from consistency import Policy
-from consistency.values.trust import in_trusted_folder
+from portal.graphs.source import closure_of, is_own
 
 MOST_OBJECTS = 20_000
 
@@ -50,9 +50,7 @@ def _reached_from(item: Any) -> list[Any]:
     if isinstance(item, ModuleType | str | int | float | None):
         return []
     kind = item if isinstance(item, type) else type(item)
-    methods = [
-        each for each in vars(kind).values() if isinstance(each, FunctionType) and _is_own(each)
-    ]
+    methods = [each for each in vars(kind).values() if is_own(each)]
     # A library's object matters only if it wraps code, as a tool or a task does.
     wraps_code = isinstance(item, Runnable) or (callable(item) and item is not kind)
     return methods + (list(getattr(item, "__dict__", {}).values()) if methods or wraps_code else [])
@@ -60,14 +58,10 @@ def _reached_from(item: Any) -> list[Any]:
 
 def _mentioned_by(function: FunctionType) -> Iterator[Any]:
     yield vars(function).get("__wrapped__")
-    if not _is_own(function):
+    if not is_own(function):
         return
     yield from (function.__defaults__, function.__kwdefaults__)
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:
-            continue  # Not assigned yet.
+    yield from closure_of(function).values()
     names = set(_names_in(function.__code__))
     if "Policy" in names and "Policy" not in function.__globals__:
         yield Policy  # Imported inside the function, or written `consistency.Policy`.
@@ -82,7 +76,3 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)
-
-
-def _is_own(function: FunctionType) -> bool:
-    return in_trusted_folder(function.__code__.co_filename)

@@ -4,14 +4,12 @@ import ast
 import functools
 import hashlib
 import inspect
-import textwrap
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
 from consistency.values.trust import in_trusted_folder
-
-ASKING = {"interrupt", "request_approval"}
+from portal.graphs.source import ASKING, called_name, definition_of
 
 
 def questions_in(function: Any) -> list[str]:
@@ -34,14 +32,12 @@ def _questions(function: Any, callers: tuple[Any, ...]) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _calls(code: CodeType) -> list[tuple[str, str]]:
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
-    except (OSError, SyntaxError):  # No source, or a lambda in the middle of a statement.
+    if (tree := definition_of(code)) is None:
         return []
     calls = [each for each in ast.walk(tree) if isinstance(each, ast.Call)]
     return [
         (
-            getattr(call.func, "id", None) or getattr(call.func, "attr", ""),
+            called_name(call),
             hashlib.sha256(ast.unparse(call).encode()).hexdigest()[:8],
         )
         for call in sorted(calls, key=lambda call: (call.lineno, call.col_offset))

@@ -1,0 +1,1 @@
+"""The graph audit: reads graphs and their code, and runs no node."""

@@ -1,0 +1,245 @@
+"""Audits a graph. The command and the admin page both call `audit`."""
+
+import asyncio
+import difflib
+import inspect
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from langchain_core.language_models import BaseLanguageModel
+from langgraph.graph import StateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
+
+from consistency.checkpoints.pure import is_pure
+from portal.graphs.catalog import DeployedGraph
+from portal.graphs.factories import Graph
+from portal.review.calls import Call, Flow, Tracer, code_of
+from portal.review.fields import accumulates, declared_at, merge_rule, takes_one_write
+from portal.review.names import Scope
+from portal.review.parallel import Choice, simultaneous
+from portal.review.report import FieldRow, Finding, Gap, NodeRow, Place, Report
+from portal.review.results import EVERYTHING, Reader, Results, Target, Write
+from portal.review.routing import text_tests
+
+FACTORY_SECONDS = 20
+# The nodes of LangChain's and LangGraph's own agents, by the name of their function.
+PREBUILT = {
+    "model_node": "model",
+    "call_model": "model",
+    "generate_structured_response": "model",
+    "HumanInTheLoopMiddleware.after_model": "approval",
+}
+
+
+async def audit(deployed: DeployedGraph) -> Report:
+    """A factory is called once, with an empty config."""
+    try:
+        async with asyncio.timeout(FACTORY_SECONDS):
+            async with deployed.open({"configurable": {}}, for_run=False) as graph:
+                pass
+    except Exception as error:
+        # Without the message, which a page would show and which may hold a secret.
+        problem = f"Its factory raised {type(error).__name__} when called with an empty config."
+        return Report(deployed.name, error=problem)
+    report = await asyncio.to_thread(
+        audit_graph, graph, deployed.name, deployed.options.ignore_keys
+    )
+    if deployed.is_factory:
+        report.gaps.append(Gap("", "Its factory may make other graphs from other configs."))
+    return report
+
+
+def audit_graph(graph: Graph, name: str = "graph", ignore_keys: Collection[str] = ()) -> Report:
+    report = Report(name)
+    GraphAudit(graph, report, ignore_keys).run()
+    report.findings.sort(key=lambda each: (each.severity == "info", each))
+    report.gaps = list(dict.fromkeys(report.gaps))
+    return report
+
+
+class GraphAudit:
+    def __init__(
+        self, graph: Graph, report: Report, ignore_keys: Collection[str], prefix: str = ""
+    ) -> None:
+        self.graph, self.report, self.ignore_keys, self.prefix = graph, report, ignore_keys, prefix
+        self.writes: dict[str, dict[str, Write | None]] = defaultdict(dict)
+        self.choices: dict[str, list[Choice]] = defaultdict(list)
+
+    def run(self) -> None:
+        builder = getattr(self.graph, "builder", None)
+        if not isinstance(builder, StateGraph):
+            self._gap("", "It is no StateGraph, so only its calls are checked.")
+            for name, node in self.graph.nodes.items():
+                self._node(name, node.bound)
+            return
+        self.builder = builder
+        for name, branches in builder.branches.items():
+            for branch in branches.values():
+                self._router(name, branch.path, branch.ends)
+        results = {name: self._node(name, spec.runnable) for name, spec in builder.nodes.items()}
+        for name, each in results.items():
+            ends = builder.nodes[name].ends or ()
+            self.choices[name].append(_choice(each.jumps, {end: end for end in ends}))
+        for name, each in results.items():
+            self._updates(name, each)
+        self._fields()
+
+    def _node(self, name: str, runnable: Any) -> Results:
+        if isinstance(runnable, Pregel):
+            self.report.nodes.append(NodeRow(self.prefix + name, "subgraph", None))
+            GraphAudit(runnable, self.report, self.ignore_keys, f"{self.prefix}{name}/").run()
+            return Results()
+        parts = list(code_of(runnable))
+        scopes = [] if isinstance(runnable, ToolNode) else [Scope.of(each) for each in parts]
+        scope = scopes[-1] if scopes else None
+        place = scope.place(scope.tree) if scope else None
+        pure = any(inspect.isfunction(each.value) and is_pure(each.value) for each in parts)
+        flow = self._trace(name, runnable)
+        self._calls(name, flow, pure, place)
+
+        results = (
+            Reader(scope, next(iter(scope.positional), None)).as_node() if scope else Results()
+        )
+        reaches = {each.reach for each in flow.calls}
+        prebuilt = [
+            k for end, k in PREBUILT.items() if not scope and parts and parts[0].path.endswith(end)
+        ]
+        kinds = {
+            "tools": isinstance(runnable, ToolNode),
+            "pure": pure,
+            "effect": reaches & {"effect", "write"},
+            "model": "model" in reaches
+            or "model" in prebuilt
+            or isinstance(runnable, BaseLanguageModel),
+            "approval": flow.asks or "approval" in prebuilt,
+            "lookup": "read" in reaches,
+            "routing": results.jumps,
+            "library": not scope,
+        }
+        kind = next((kind for kind, applies in kinds.items() if applies), "unclassified")
+        self.report.nodes.append(NodeRow(self.prefix + name, kind, place))
+        if kind == "unclassified" and place:
+            self._find("unclassified", name, place, "Nothing says what kind of node this is.")
+        if not scope:
+            self._gap(name, "It is not the project's own function, so its writes are not known.")
+        return results
+
+    def _trace(self, name: str, runnable: Any) -> Flow:
+        tracer = Tracer()
+        flow = tracer.run(runnable)
+        for reason, at in tracer.gaps.items():
+            self._gap(name, reason, at)
+        for place in tracer.swallowers:
+            reason = "An interrupt is an exception. This catches it, so the graph does not pause."
+            self._find("swallowed-interrupt", name, place, reason)
+        return flow
+
+    def _calls(self, name: str, flow: Flow, pure: bool, place: Place | None) -> None:
+        def find(rule: str, call: Call, reason: str) -> None:
+            self._find(rule, name, call.place, reason, *call.via, *([place] if place else []))
+
+        for call in flow.before_question:
+            reason = (
+                f"The node starts again when its question is answered, and repeats {call.wording}."
+            )
+            find("effect-before-interrupt", call, reason)
+        for call in flow.calls:
+            if pure:
+                find("impure-node", call, f"The node is declared pure, but reaches {call.wording}.")
+            elif call.reach == "write" and call not in flow.before_question:
+                find("unprotected-effect", call, f"A crash or a retry can repeat {call.wording}.")
+
+    def _router(self, name: str, path: Any, ends: dict[Any, str] | None) -> None:
+        for call in self._trace(name, path).calls:
+            reason = f"The edge's choice rests on {call.wording}, which no checkpoint records."
+            self._find("routing-io", name, call.place, reason, *call.via)
+        jumps = [[Target(EVERYTHING)]]
+        if scope := next(filter(None, map(Scope.of, code_of(path))), None):
+            if tests := list(text_tests(scope)):
+                reason = "The edge reads a message's wording, which a model or a user can vary."
+                self._find("routing-on-text", name, tests[0], reason, scope.place(scope.tree))
+            jumps = Reader(scope, None).as_router().jumps
+            if not ends and any(each.node == EVERYTHING for jump in jumps for each in jump):
+                self._gap(name, "Where its edge leads is not known.", scope.place(scope.tree))
+        self.choices[name].append(_choice(jumps, ends or {}))
+
+    def _updates(self, name: str, results: Results) -> None:
+        channels, spec = self.builder.channels, self.builder.nodes[name]
+        if "__root__" in channels:
+            return
+        for place in results.unread:
+            self._gap(name, "The keys of this result are not known.", place)
+        # A `Send` gives a node an input of its own, which is not the state.
+        targets = [t for ways in self.choices.values() for way in ways for g in way for t in g]
+        is_sent = any(each.node == name and each.is_sent for each in targets)
+        if isinstance(spec.runnable, Pregel):
+            self._subgraph_updates(name, spec.runnable, is_sent)
+        given = [] if is_sent else self.builder.schemas.get(spec.input_schema, {})
+        for update in results.updates:
+            if everything := update.get(EVERYTHING):
+                passed = {key: Write(everything.place, True) for key in given if key in channels}
+                update = passed | {key: each for key, each in update.items() if key != EVERYTHING}
+            for key, write in update.items():
+                if key in channels:
+                    self.writes[key].setdefault(name, write)
+                    if write.is_whole and not is_sent:
+                        self._check_doubling(name, key, write.place)
+                elif key not in self.ignore_keys and key not in self.builder.managed:
+                    nearest = difflib.get_close_matches(key, channels, n=1)
+                    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+                    reason = f"It returns {key!r}, which is not in the state.{hint}"
+                    self._find("unknown-key", name, write.place, reason)
+
+    def _subgraph_updates(self, name: str, subgraph: Graph, is_sent: bool) -> None:
+        """A subgraph returns every field of its output, even those that it only read."""
+        inner = getattr(subgraph, "builder", None)
+        if not isinstance(inner, StateGraph):
+            return
+        for key in inner.schemas[inner.output_schema].keys() & self.builder.channels.keys():
+            self.writes[key][name] = None
+            place = declared_at(key, [inner.output_schema, *self.builder.schemas])
+            is_given = key in inner.schemas[inner.input_schema] and not is_sent
+            if place and is_given and accumulates(inner.channels[key]):
+                self._check_doubling(name, key, place)
+
+    def _check_doubling(self, name: str, key: str, place: Place) -> None:
+        if accumulates(self.builder.channels[key]):
+            reason = f"It returns all of {key!r}, and the reducer adds that to what is there."
+            self._find("doubled-field", name, place, reason)
+
+    def _fields(self) -> None:
+        pairs = sorted(simultaneous(self.builder, self.choices))
+        for key, channel in self.builder.channels.items():
+            writers = self.writes[key]
+            row = FieldRow(
+                self.prefix + key, merge_rule(channel), [self.prefix + w for w in writers]
+            )
+            self.report.fields.append(row)
+            clash = next((pair for pair in pairs if writers.keys() >= set(pair)), None)
+            if not clash or not takes_one_write(channel):
+                continue
+            places = [write.place for each in clash if (write := writers[each])]
+            places = [*filter(None, [declared_at(key, self.builder.schemas)]), *places]
+            who = f"Parallel copies of {clash[0]}" if clash[0] == clash[1] else " and ".join(clash)
+            reason = f"{who} can write {key!r} in one step. It has no reducer, so the run fails."
+            first, *others = places or [Place("", 0)]
+            self._find("parallel-write", clash[0], first, reason, *others)
+
+    def _find(self, rule: str, node: str, place: Place, reason: str, *also: Place) -> None:
+        self.report.add(Finding(place, rule, self.prefix + node, reason), *also)
+
+    def _gap(self, node: str, reason: str, place: Place | None = None) -> None:
+        self.report.gaps.append(Gap((self.prefix + node).rstrip("/"), reason, place))
+
+
+def _choice(jumps: Choice, ends: dict[Any, str]) -> Choice:
+    """The targets by node name. One that could not be read may be any of the declared ends."""
+    choice = []
+    for jump in jumps:
+        known = [each for each in jump if each.node != EVERYTHING]
+        choice.append([e if e.is_sent else Target(ends.get(e.node, e.node)) for e in known])
+        if len(known) < len(jump):
+            choice += [[Target(end)] for end in ends.values()]
+    return choice
