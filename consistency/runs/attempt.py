@@ -105,7 +105,7 @@ class RunAttempt:
 
     async def _run_locked(self, lock: HeldLock) -> None:
         claim = self.claim
-        stream = RunStream(EventWriter(claim.run_id, claim.fence, lock))
+        stream = RunStream(EventWriter(claim.run_id, claim.thread, claim.fence, lock))
         await stream.writer.emit("metadata", {"run_id": claim.run_id, "attempt": claim.attempt})
         if claim.attempt > 1:
             # The attempt before may have stored steps whose events it never published.
@@ -187,8 +187,10 @@ class RunAttempt:
     async def _publish_end(self, stream: RunStream, outcome: Outcome) -> None:
         if outcome.questions:
             await stream.release_pause()
-        if failure := outcome.failure:
-            error = {"error": failure["error"], "message": failure["message"]}
+        failure = outcome.failure
+        error = failure and {"error": failure["error"], "message": failure["message"]}
+        await stream.end_subgraphs(error)
+        if error:
             await stream.writer.emit("error", error)
         is_rollback = outcome.is_discarded and not outcome.failure
         ending = "rollback" if is_rollback else outcome.status.value

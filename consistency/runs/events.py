@@ -75,8 +75,10 @@ class Chunk(NamedTuple):
 class EventWriter:
     """Numbers an attempt's events from 1, so that a reader can tell when some are missing."""
 
-    def __init__(self, run_id: uuid.UUID, fence: int, lock: HeldLock) -> None:
+    def __init__(self, run_id: uuid.UUID, thread: int, fence: int, lock: HeldLock) -> None:
         self._run_id, self._fence, self._lock = run_id, fence, lock
+        # Goes out with the first events, for whoever follows the whole thread.
+        self._thread_notice = f" {MOVED}{thread}"
         self._unsent: list[tuple[str, bytes]] = []
         self._unsent_bytes = 0
         self._count = 0
@@ -89,8 +91,14 @@ class EventWriter:
         try:
             encoded = to_json(data)
         except UnstorableValue as error:
-            gap = {"reason": "unsendable", "mode": name, "message": str(error)}
-            name, encoded = "gap", to_json(gap)
+            await self.emit_unsendable(name, error)
+        else:
+            await self.emit_json(name, encoded)
+
+    async def emit_unsendable(self, name: str, error: UnstorableValue) -> None:
+        await self.emit("gap", {"reason": "unsendable", "mode": name, "message": str(error)})
+
+    async def emit_json(self, name: str, encoded: bytes) -> None:
         self._unsent.append((name, encoded))
         self._unsent_bytes += len(encoded)
         if self._unsent_bytes > MOST_UNSENT_BYTES:
@@ -130,7 +138,8 @@ class EventWriter:
         while self._kept_bytes > MOST_KEPT_BYTES and len(self._kept) > 1:
             self._kept_bytes -= self._kept.popleft()[1]
             oldest = self._kept[0][0]
-        details = (self._lock.token, entry_id, oldest, keep, f"{notice}{self._run_id}")
+        notices, self._thread_notice = f"{notice}{self._run_id}{self._thread_notice}", ""
+        details = (self._lock.token, entry_id, oldest, keep, notices)
         return Chunk((self._lock.key, stream_key(self._run_id)), details, events)
 
 

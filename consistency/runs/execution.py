@@ -1,6 +1,5 @@
 """Carrying out an order on a graph, such that a second attempt applies nothing twice."""
 
-import contextlib
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, cast
@@ -182,22 +181,18 @@ class Execution:
     async def _stream(self, graph_input: Any, *, is_new_turn: bool = False) -> Outcome:
         order, graph = self.order, self.graph
         self.saver.gates_after = self._gates_after(is_new_turn)
-        chunks = graph.astream(
-            graph_input,
-            self.config,
-            context=order.context,
-            stream_mode=self.stream.graph_modes,
-            subgraphs=order.stream_subgraphs,
-            interrupt_before=cast(Any, order.interrupt_before),
-            interrupt_after=cast(Any, order.interrupt_after),
-            durability="sync",
-            control=self.control,
-        )
         try:
-            async with contextlib.aclosing(cast(Any, chunks)):
-                async for chunk in chunks:
-                    parts = chunk if order.stream_subgraphs else ((), *chunk)
-                    await self.stream.add(graph, *parts)
+            await self.stream.run(
+                graph,
+                graph_input,
+                self.config,
+                context=order.context,
+                subgraphs=order.stream_subgraphs,
+                interrupt_before=order.interrupt_before,
+                interrupt_after=order.interrupt_after,
+                durability="sync",
+                control=self.control,
+            )
         except GraphInterrupt:
             self.stream.has_paused = True  # The saver found a gate shut.
         except Exception:

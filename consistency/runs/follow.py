@@ -16,7 +16,26 @@ from consistency.runs.rows import RunRow, run_by_key
 from consistency.runs.watch import watching
 
 KEEP_ALIVE_EVERY = 5.0
-PAGE = 32
+# A reader takes about this much at a time, so a slow one holds no more than that in memory,
+# and one that is far behind does not hold up the others in its round trip.
+PAGE_BYTES = 256 * 2**10
+# For each stream: whether the page is full, then the id and the events of each entry.
+READ = f"""
+local pages = {{}}
+for i, key in ipairs(KEYS) do
+    local page, after, size = {{0}}, ARGV[i], 0
+    while page[1] == 0 do
+        local entry = redis.call('XRANGE', key, '(' .. after, '+', 'COUNT', 1)[1]
+        if not entry then break end
+        after, size = entry[1], size + #entry[2][2]
+        table.insert(page, after)
+        table.insert(page, entry[2][2])
+        if size >= {PAGE_BYTES} then page[1] = 1 end
+    end
+    pages[i] = page
+end
+return pages
+"""
 
 # An attempt's fence, and an event's number within the attempt.
 Position = tuple[int, int]
@@ -29,23 +48,30 @@ class Event(NamedTuple):
     position: Position | None = None
 
 
+class Page(NamedTuple):
+    events: list[Event]
+    is_full: bool
+
+
 GAP = Event("gap", b'{"reason":"expired"}')
 
 
-async def follow(run_id: uuid.UUID, after: Position = START) -> AsyncIterator[list[Event]]:
+async def follow(
+    run_id: uuid.UUID, after: Position = START, *, is_over: bool = False
+) -> AsyncIterator[list[Event]]:
     """Yield events as they come, and an empty list now and then while none do.
 
     It stops when the run has ended, with or without an `end` event: Redis may have lost that.
     """
     with watching(run_id, wants_events=True) as watch:
         while True:
-            has_ended = watch.has_ended
+            has_ended = is_over or watch.has_ended
             try:
-                chunks = await _reader().submit((stream_key(run_id), after))
+                page = await _reader().submit((stream_key(run_id), after))
             except RedisError:
-                chunks = []
+                page = Page([], is_full=False)
             events = []
-            for event in (event for chunk in chunks for event in chunk):
+            for event in page.events:
                 assert event.position
                 if event.position <= after:
                     continue
@@ -58,7 +84,7 @@ async def follow(run_id: uuid.UUID, after: Position = START) -> AsyncIterator[li
                 yield events
             if events and events[-1].name == "end":
                 return
-            if len(chunks) == PAGE:
+            if page.is_full:
                 continue
             if has_ended:
                 return
@@ -77,23 +103,26 @@ async def until_ended(run: RunRow) -> AsyncIterator[RunRow | None]:
     yield run
 
 
-async def _read(requests: list[tuple[str, Position]]) -> list[list[list[Event]]]:
+async def _read(requests: list[tuple[str, Position]]) -> list[Page]:
     """Read many streams in one round trip. Readers at the same position share the result."""
     distinct = list(dict.fromkeys(requests))
-    async with redis.client().pipeline(transaction=False) as pipeline:
-        for key, (fence, number) in distinct:
-            pipeline.xrange(key, f"({fence}-{number}", count=PAGE)
-        replies = dict(zip(distinct, await pipeline.execute(), strict=True))
-    return [[_events_in(*entry) for entry in replies[request]] for request in requests]
+    keys = [key for key, _ in distinct]
+    positions = [f"{fence}-{number}" for _, (fence, number) in distinct]
+    replies = await redis.client().eval(READ, len(keys), *keys, *positions)
+    pages = {request: _page(*reply) for request, reply in zip(distinct, replies, strict=True)}
+    return [pages[request] for request in requests]
 
 
-def _events_in(entry_id: bytes, fields: dict[bytes, bytes]) -> list[Event]:
-    fence, last = map(int, entry_id.split(b"-"))
-    events = ormsgpack.unpackb(fields[b"events"])
-    numbered = enumerate(events, last - len(events) + 1)
-    return [Event(name, data, (fence, number)) for number, (name, data) in numbered]
+def _page(is_full: int, *entries: bytes) -> Page:
+    events = []
+    for entry_id, packed in zip(entries[::2], entries[1::2], strict=True):
+        fence, last = map(int, entry_id.split(b"-"))
+        chunk = ormsgpack.unpackb(packed)
+        numbered = enumerate(chunk, last - len(chunk) + 1)
+        events += [Event(name, data, (fence, number)) for number, (name, data) in numbered]
+    return Page(events, bool(is_full))
 
 
 @per_loop
-def _reader() -> Batcher[tuple[str, Position], list[list[Event]]]:
+def _reader() -> Batcher[tuple[str, Position], Page]:
     return Batcher(_read)

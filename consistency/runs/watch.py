@@ -1,10 +1,11 @@
-"""Hearing that a run has moved or ended. A watcher holds no connection of its own."""
+"""Hearing that a run or a thread has moved on. A watcher holds no connection of its own."""
 
 import asyncio
 import contextlib
 import json
 import uuid
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from consistency.connections import postgres, redis
 from consistency.connections.loops import per_loop, spawn
@@ -13,13 +14,24 @@ from consistency.runs.events import ENDED, NOTICES
 # Ends are pushed. This is the net under a lost notice: one statement for all watched runs.
 CHECK_EVERY = 1.0
 # The worker publishes a run's last events just after it commits the end, so give it a moment.
-LONG_ENDED = """
+IS_OVER = "finished_at <= now() - interval '0.5 s'"
+LONG_ENDED = f"""
 SELECT watched.run_id FROM json_array_elements_text(%(runs)s::json) AS watched(run_id)
 WHERE NOT EXISTS (
     SELECT FROM consistency_run WHERE run_id = watched.run_id::uuid
-        AND (finished_at IS NULL OR finished_at > now() - interval '0.5 s')
+        AND (finished_at IS NULL OR NOT {IS_OVER})
     OFFSET 0
 )
+"""
+# Likewise for threads: those whose latest run is not the one given. -1 if the thread is gone.
+MOVED_ON = """
+SELECT watched.key AS thread, latest.run FROM json_each_text(%(threads)s::json) AS watched,
+LATERAL (
+    SELECT coalesce(
+        (SELECT coalesce(last_run, 0) FROM consistency_thread WHERE id = watched.key::bigint), -1
+    ) AS run OFFSET 0
+) AS latest
+WHERE latest.run <> watched.value::bigint
 """
 
 
@@ -49,12 +61,14 @@ class Switchboard:
     """One Redis subscription for the process, fanned out in memory."""
 
     def __init__(self) -> None:
-        self.watches: dict[str, set[Watch]] = {}
+        self.runs: dict[str, set[Watch]] = {}
+        self.threads: dict[str, set[Watch]] = {}
+        self._latest_runs: dict[str, int] = {}
         spawn(redis.listen(NOTICES, self._on_notices, self._on_subscribed))
         spawn(self._check_for_lost_notices())
 
-    def _notify(self, run_id: str, has_ended: bool) -> None:
-        for watch in self.watches.get(run_id, ()):
+    def _notify(self, key: str, has_ended: bool) -> None:
+        for watch in self.runs.get(key) or self.threads.get(key) or ():
             watch.notify(has_ended)
 
     def _on_notices(self, message: bytes) -> None:
@@ -62,24 +76,43 @@ class Switchboard:
             self._notify(notice[1:], notice[0] == ENDED)
 
     def _on_subscribed(self) -> None:
-        for run_id in self.watches:
+        for run_id in self.runs:
             self._notify(run_id, has_ended=False)
 
     async def _check_for_lost_notices(self) -> None:
         while True:
             await asyncio.sleep(CHECK_EVERY)
-            if self.watches:
-                with contextlib.suppress(postgres.DatabaseDown):
-                    for row in await postgres.fetch(LONG_ENDED, runs=json.dumps([*self.watches])):
-                        self._notify(row.run_id, has_ended=True)
+            with contextlib.suppress(postgres.DatabaseDown):
+                await self._check_runs()
+                await self._check_threads()
+
+    async def _check_runs(self) -> None:
+        if self.runs:
+            for row in await postgres.fetch(LONG_ENDED, runs=json.dumps([*self.runs])):
+                self._notify(row.run_id, has_ended=True)
+
+    async def _check_threads(self) -> None:
+        self._latest_runs = {thread: self._latest_runs.get(thread, 0) for thread in self.threads}
+        if self.threads:
+            for row in await postgres.fetch(MOVED_ON, threads=json.dumps(self._latest_runs)):
+                self._latest_runs[row.thread] = row.run
+                self._notify(row.thread, has_ended=row.run == -1)
 
 
 switchboard = per_loop(Switchboard)
 
 
+def watching(run_id: uuid.UUID, *, wants_events: bool) -> AbstractContextManager[Watch]:
+    return _registered(switchboard().runs, str(run_id), Watch(wants_events))
+
+
+def watching_thread(thread: int) -> AbstractContextManager[Watch]:
+    """It has news when a run starts, and ends when the thread is deleted."""
+    return _registered(switchboard().threads, str(thread), Watch(wants_events=True))
+
+
 @contextlib.contextmanager
-def watching(run_id: uuid.UUID, *, wants_events: bool) -> Iterator[Watch]:
-    watches, key, watch = switchboard().watches, str(run_id), Watch(wants_events)
+def _registered(watches: dict[str, set[Watch]], key: str, watch: Watch) -> Iterator[Watch]:
     watches.setdefault(key, set()).add(watch)
     try:
         yield watch

@@ -2,10 +2,13 @@
 
 import logging
 import re
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Iterable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
+
+from langgraph.types import StateSnapshot
 
 from consistency import payloads
 from consistency.checkpoints.steps import NO_LIMIT
@@ -17,19 +20,30 @@ from consistency.runs.models import Stop
 from consistency.runs.order import Order
 from consistency.runs.rows import RunRow, run_by_key
 from consistency.runs.stream_modes import mode_of
-from consistency.threads.state import output_of
+from consistency.threads.state import Graph, output_of
 from consistency.values.errors import UnreadableValue
 from consistency.values.jsonform import to_json
-from portal.api.responses import LiveResponse
+from portal.api.responses import EVENT_STREAM, LiveResponse
 from portal.deployment import find_deployment
 
 logger = logging.getLogger(__name__)
 
 EVENT_ID = re.compile(r"([0-9]{1,18})-([0-9]{1,18})")
+KEEP_ALIVE = b": keep-alive\n\n"
+
+
+def thread_path(thread_id: str) -> str:
+    return f"/threads/{quote(thread_id, safe='')}"
 
 
 def run_path(run: RunRow, thread_id: str) -> str:
-    return f"/threads/{quote(thread_id, safe='')}/runs/{run.run_id}"
+    return f"{thread_path(thread_id)}/runs/{run.run_id}"
+
+
+def stream_location(path: str, modes: Collection[str]) -> str:
+    """Where to reconnect. Clients send none of their parameters again, so it carries the modes."""
+    query = urlencode({"stream_mode": modes}, doseq=True)
+    return f"{path}/stream?{query}" if query else f"{path}/stream"
 
 
 def wait_response(run: RunRow, thread_id: str, *, cancels: bool = False) -> LiveResponse:
@@ -38,7 +52,8 @@ def wait_response(run: RunRow, thread_id: str, *, cancels: bool = False) -> Live
             # Until then, blank lines keep the connection alive.
             yield to_json(await result_of(ended, thread_id)) if ended else b"\n"
 
-    return _live(content(), "application/json", run, thread_id, "join", cancels)
+    rejoin = f"{run_path(run, thread_id)}/join"
+    return _live(content(), "application/json", run, thread_id, rejoin, cancels)
 
 
 def stream_response(
@@ -51,18 +66,26 @@ def stream_response(
 ) -> LiveResponse:
     """With `modes`, only those of the run's own."""
 
-    def frames(events: list[Event]) -> bytes:
-        wanted = (each for each in events if not modes or mode_of(each.name) in (None, *modes))
-        return b"".join(map(_frame, wanted)) or b": keep-alive\n\n"
+    def wanted(events: list[Event]) -> bytes:
+        return frames(each for each in events if not modes or mode_of(each.name) in (None, *modes))
 
     async def content() -> AsyncIterator[bytes]:
         async for events in follow(run.run_id, after):
-            yield frames(events)
+            yield wanted(events)
             if events and events[-1].name == "end":
                 return
-        yield frames(await _ending_from_database(run, thread_id))
+        ended = await postgres.until_it_answers(partial(run_by_key, run.id)) or run
+        end = Event("end", to_json({"run_id": run.run_id, "status": status_of(ended)}))
+        yield wanted([*await last_events(ended, thread_id), end])
 
-    return _live(content(), "text/event-stream", run, thread_id, "stream", cancels)
+    rejoin = stream_location(run_path(run, thread_id), modes)
+    return _live(content(), EVENT_STREAM, run, thread_id, rejoin, cancels)
+
+
+def modes_in(parameters: list[str]) -> list[str]:
+    """Repeated, or with commas between them. One that is unset may arrive empty."""
+    named = (mode.strip() for each in parameters for mode in each.split(","))
+    return list(dict.fromkeys(filter(None, named)))
 
 
 def position_of(last_event_id: str) -> Position:
@@ -70,7 +93,7 @@ def position_of(last_event_id: str) -> Position:
         return START
     if match := EVENT_ID.fullmatch(last_event_id):
         return int(match[1]), int(match[2])
-    raise Invalid("Last-Event-ID must be the id of an event of this run, or -1 for its start.")
+    raise Invalid("Last-Event-ID must be the id of an event of this stream, or -1 for its start.")
 
 
 def _live(
@@ -81,10 +104,13 @@ def _live(
     rejoin: str,
     cancels: bool,
 ) -> LiveResponse:
-    path = run_path(run, thread_id)
     cancel = partial(postgres.until_it_answers, partial(cancel_run, run, Stop.INTERRUPT))
-    headers = {"Content-Location": path, "Location": f"{path}/{rejoin}"}
+    headers = {"Content-Location": run_path(run, thread_id), "Location": rejoin}
     return LiveResponse(content, kind, headers, on_disconnect=cancel if cancels else None)
+
+
+def frames(events: Iterable[Event]) -> bytes:
+    return b"".join(map(_frame, events)) or KEEP_ALIVE
 
 
 def _frame(event: Event) -> bytes:
@@ -93,9 +119,8 @@ def _frame(event: Event) -> bytes:
     return b"event: %b\ndata: %b\n%b\n" % (name, event.data, event_id)
 
 
-async def _ending_from_database(run: RunRow, thread_id: str) -> list[Event]:
+async def last_events(run: RunRow, thread_id: str) -> list[Event]:
     """The last events of a run that no worker announced, or whose events Redis has lost."""
-    run = await postgres.until_it_answers(partial(run_by_key, run.id))
     events = [GAP] if run.attempt else []
     result = await result_of(run, thread_id)
     if isinstance(result, dict) and "__error__" in result:
@@ -106,21 +131,28 @@ async def _ending_from_database(run: RunRow, thread_id: str) -> list[Event]:
             events.append(Event("updates", to_json({"__interrupt__": result["__interrupt__"]})))
         if "values" in modes:
             events.append(Event("values", to_json(result)))
-    status = "rollback" if run.stop == Stop.ROLLBACK else run.status
-    return [*events, Event("end", to_json({"run_id": run.run_id, "status": status}))]
+    return events
+
+
+def status_of(run: RunRow) -> str:
+    return "rollback" if run.stop == Stop.ROLLBACK else str(run.status)
+
+
+@asynccontextmanager
+async def state_after(run: RunRow, thread_id: str) -> AsyncIterator[tuple[Graph, StateSnapshot]]:
+    """The state as this run left it, even if later runs have moved the thread on."""
+    deployment = find_deployment(run.graph_id)
+    async with deployment.for_reading(thread_id, Order.load(run.work_order)) as graph:
+        state = deployment.state_of(graph, run.thread, thread_id, as_of=run.fence or NO_LIMIT)
+        yield graph, await postgres.until_it_answers(state.current)
 
 
 async def result_of(run: RunRow, thread_id: str) -> Any:
-    """The state as this run left it, even if later runs have moved the thread on."""
     try:
         outcome = payloads.load(run.outcome) if run.outcome else {"failure": None, "interrupts": []}
         if failure := outcome["failure"]:
             return {"__error__": {"error": failure["error"], "message": failure["message"]}}
-        order = Order.load(run.work_order)
-        deployment = find_deployment(run.graph_id)
-        async with deployment.for_reading(thread_id, order) as graph:
-            state = deployment.state_of(graph, run.thread, thread_id, as_of=run.fence or NO_LIMIT)
-            snapshot = await postgres.until_it_answers(state.current)
+        async with state_after(run, thread_id) as (graph, snapshot):
             return output_of(graph, snapshot.values, outcome["interrupts"])
     except (Refused, UnreadableValue) as error:
         return {"__error__": {"error": type(error).__name__, "message": str(error)}}

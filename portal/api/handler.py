@@ -4,7 +4,6 @@ Django's own handler runs middleware and signals on a new thread for each reques
 than most of these routes do. They are async and use neither sessions nor the ORM.
 """
 
-import asyncio
 import io
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -21,6 +20,7 @@ from consistency.refusals import NotFound
 from portal.access.keys import Access, access_of
 from portal.access.models import Scope
 from portal.api import cors, limits
+from portal.api.live import send_live
 from portal.api.responses import LiveResponse, error_response, refusal
 
 OPEN_PATHS = {"/ok", "/info", "/ready"}
@@ -49,7 +49,7 @@ class ApiHandler(ASGIHandler):
         except Exception as error:
             response = error_response(error)
         if isinstance(response, LiveResponse):
-            await self._send_until_disconnect(response, receive, send)
+            await send_live(response, receive, send)
         elif response is not None:
             await self.send_response(response, send)
 
@@ -90,20 +90,6 @@ class ApiHandler(ASGIHandler):
         body.seek(0)
         view = match.func if iscoroutinefunction(match.func) else sync_to_async(match.func)
         response: HttpResponseBase = await view(request, **match.kwargs)
+        if isinstance(response, LiveResponse):
+            response.key = key
         return response
-
-    async def _send_until_disconnect(
-        self, response: LiveResponse, receive: Receive, send: Any
-    ) -> None:
-        sending = asyncio.ensure_future(self.send_response(response, send))
-        disconnect = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
-            if sending.done():
-                sending.result()
-                return
-        finally:
-            sending.cancel()
-            disconnect.cancel()
-        if response.on_disconnect:
-            await response.on_disconnect()

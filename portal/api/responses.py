@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from django.core.exceptions import SuspiciousOperation
-from django.http import HttpResponse, StreamingHttpResponse
+from django.http import HttpResponse
+from django.http.response import HttpResponseBase
 from langgraph.store.base import InvalidNamespaceError
 from ninja.errors import HttpError, ValidationError
 
@@ -17,6 +18,7 @@ from portal.api.limits import TooMany
 
 logger = logging.getLogger(__name__)
 
+EVENT_STREAM = "text/event-stream"
 STATUS_OF = {
     refusals.Forbidden: 403,
     refusals.NotFound: 404,
@@ -30,19 +32,23 @@ STATUS_OF = {
 }
 
 
-class LiveResponse(StreamingHttpResponse):
+class LiveResponse(HttpResponseBase):
     """A response that goes on for as long as a run does."""
+
+    streaming = True
+    # The API key that asked for it, which the handler fills in.
+    key = ""
 
     def __init__(
         self,
-        content: AsyncIterator[bytes],
+        parts: AsyncIterator[bytes],
         content_type: str,
         headers: dict[str, str],
-        on_disconnect: Callable[[], Awaitable[object]] | None,
+        on_disconnect: Callable[[], Awaitable[object]] | None = None,
     ) -> None:
         unbuffered = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        super().__init__(content, content_type=content_type, headers=headers | unbuffered)
-        self.on_disconnect = on_disconnect
+        super().__init__(content_type=content_type, headers=headers | unbuffered)
+        self.parts, self.on_disconnect = parts, on_disconnect
 
 
 def respond(data: Any, status: int = 200, headers: dict[str, str] | None = None) -> HttpResponse:

@@ -16,7 +16,7 @@ from consistency.runs.rows import RunRow, find_run, list_runs
 from consistency.threads.rows import find_thread
 from portal.access.models import Scope
 from portal.api import bodies, shapes
-from portal.api.following import position_of, run_path, stream_response, wait_response
+from portal.api.following import modes_in, position_of, run_path, stream_response, wait_response
 from portal.api.handler import ApiRequest
 from portal.api.responses import LiveResponse, respond
 from portal.api.starting import start_run
@@ -82,7 +82,7 @@ async def join_stream(
 ) -> LiveResponse:
     """Follow a run from its start, or from `Last-Event-ID`."""
     run = await _find(request, thread_id, run_id)
-    modes = [mode for mode in stream_mode if mode]
+    modes = modes_in(stream_mode)
     if missing := set(modes) - set(Order.load(run.work_order).stream_modes):
         raise Invalid(f"stream_mode: the run was not started with {min(missing)!r}.")
     if cancel_on_disconnect:

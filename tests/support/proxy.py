@@ -31,6 +31,11 @@ class Proxy:
         for each in (self._server, *self._writers):
             self._thread.loop.call_soon_threadsafe(each.close)
 
+    def cut(self):
+        """Break every open connection, so that both sides notice."""
+        for writer in [*self._writers]:
+            self._thread.loop.call_soon_threadsafe(writer.transport.abort)
+
     async def _listen(self):
         return await asyncio.start_server(self._connect, "127.0.0.1", 0)
 

@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import resource
 from argparse import ArgumentParser
 from typing import Any
 
@@ -26,6 +28,7 @@ class Command(ServerCommand):
         from portal.asgi import application
 
         deployments()
+        _allow_many_connections()
         gc.freeze()  # What start-up loaded stays, so the collector need not keep visiting it.
         uvicorn.run(
             application,
@@ -40,3 +43,10 @@ class Command(ServerCommand):
             # Waits and streams go on for as long as their runs; clients reconnect to them.
             timeout_graceful_shutdown=3,
         )
+
+
+def _allow_many_connections() -> None:
+    """Each open stream is a descriptor, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS allows less than its hard limit says.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

@@ -1,0 +1,44 @@
+"""Noticing that the key behind an open stream or wait has stopped working."""
+
+import asyncio
+import contextlib
+
+from consistency.connections import postgres
+from consistency.connections.loops import per_loop, spawn
+from portal.access.keys import access_of
+
+CHECK_EVERY = 1.0
+
+
+class Revocations:
+    """One statement a second for all keys with an open response, and none while there is none."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, set[asyncio.Future[None]]] = {}
+        spawn(self._check())
+
+    def of(self, key: str) -> asyncio.Future[None]:
+        """Done once the key is revoked or deleted. Cancel it to stop watching."""
+        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(key, set()).add(future)
+        future.add_done_callback(lambda _: self._forget(key, future))
+        return future
+
+    def _forget(self, key: str, future: asyncio.Future[None]) -> None:
+        self._waiting[key].discard(future)
+        if not self._waiting[key]:
+            del self._waiting[key]
+
+    async def _check(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_EVERY)
+            keys = [*self._waiting]
+            with contextlib.suppress(postgres.DatabaseDown):
+                found = await asyncio.gather(*map(access_of, keys))
+                for key, access in zip(keys, found, strict=True):
+                    for future in self._waiting.get(key, ()) if access is None else ():
+                        if not future.done():
+                            future.set_result(None)
+
+
+revocations = per_loop(Revocations)
