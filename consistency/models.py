@@ -4,6 +4,7 @@ from consistency.approvals.models import Approval, ApprovalUse, Decision, Pendin
 from consistency.audit.models import AuditDetail, AuditEntry, AuditLink
 from consistency.checkpoints.models import Blob, Checkpoint, GraphShape, PendingWrite
 from consistency.effects.models import Effect, EffectEvent, EffectUse
+from consistency.encryption.models import KeyInUse
 from consistency.runs.models import Attempt, Graph, Run, Worker
 from consistency.threads.models import Client, RequestKey, Thread
 from consistency.versions.models import Backfill, Quarantine, StateMigration
@@ -25,6 +26,7 @@ __all__ = [
     "EffectUse",
     "Graph",
     "GraphShape",
+    "KeyInUse",
     "PendingAction",
     "PendingWrite",
     "Quarantine",

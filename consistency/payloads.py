@@ -1,20 +1,58 @@
-"""What a `bytea` column holds: one byte that names the codec, then the encoded value."""
+"""What a `bytea` column holds: one byte that names the codec, then the encoded value.
+
+If keys are configured, that is encrypted, and follows another such byte and the key's id.
+"""
 
 from typing import Any
 
+from cryptography.exceptions import InvalidTag
+
+from consistency.encryption.keys import ID_SIZE, SETTING, keyring
 from consistency.values.codec import decode, encode
 from consistency.values.errors import UnreadableValue
 
-MSGPACK = b"\x01"
+MSGPACK, ENCRYPTED = b"\x01", b"\x02"
 
 
 def dump(value: Any) -> bytes:
-    return MSGPACK + encode(value)
+    return seal(MSGPACK + encode(value))
 
 
 def load(payload: bytes | memoryview) -> Any:
-    if not payload:
+    plain = unseal(payload)
+    if not plain:
         raise UnreadableValue("Cannot read a stored value: it has no bytes.")
-    if payload[:1] != MSGPACK:
-        raise UnreadableValue(f"Codec {payload[0]} is unknown: a newer release wrote this value.")
-    return decode(bytes(payload[1:]))
+    if plain[:1] != MSGPACK:
+        raise UnreadableValue(f"Codec {plain[0]} is unknown: a newer release wrote this value.")
+    return decode(plain[1:])
+
+
+def are_same(one: bytes, other: bytes) -> bool:
+    """Whichever keys they were written with."""
+    return one == other or unseal(one) == unseal(other)
+
+
+def prefix() -> bytes:
+    """How every payload that this process writes begins."""
+    key = keyring().writing
+    return ENCRYPTED + key.id if key else MSGPACK
+
+
+def seal(plain: bytes) -> bytes:
+    key = keyring().writing
+    return prefix() + key.cipher.encrypt(plain, None) if key else plain
+
+
+def unseal(payload: bytes | memoryview) -> bytes:
+    if payload[:1] != ENCRYPTED:
+        return bytes(payload)
+    key_id, sealed = bytes(payload[1 : 1 + ID_SIZE]), payload[1 + ID_SIZE :]
+    key = keyring().by_id.get(key_id)
+    if key is None:
+        raise UnreadableValue(
+            f"Cannot read a stored value: it needs key {key_id.hex()}, which {SETTING} lacks."
+        )
+    try:
+        return key.cipher.decrypt(sealed, None)
+    except InvalidTag:
+        raise UnreadableValue("Cannot read a stored value: its bytes are damaged.") from None

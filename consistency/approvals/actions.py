@@ -13,6 +13,7 @@ from consistency.approvals.policy import Policy
 from consistency.approvals.question import Question
 from consistency.audit import log
 from consistency.connections import postgres
+from consistency.encryption.keys import keyring
 from consistency.values.jsonform import to_json
 
 LONGEST_SEARCH_TEXT = 500
@@ -135,7 +136,7 @@ async def record_questions(thread: int, run: int, graph_id: str, questions: list
     for question in questions:
         row = earlier.get(question.interrupt_id)
         # A node runs again when its sibling is answered, and may then ask something different.
-        if row and (not row.is_open or row.question == question.dump()):
+        if row and (not row.is_open or payloads.are_same(row.question, question.dump())):
             kept.append(row.id)
         else:
             new.append(question)
@@ -173,7 +174,9 @@ async def _ask(thread: int, run: int, graph_id: str, questions: list[Question]) 
             kind=kind.key,
             name=kind.name,
             question=kind.question.dump(),
-            search_text=to_json(words).decode().casefold()[:LONGEST_SEARCH_TEXT],
+            search_text=to_json([kind.name] if keyring().writing else words)
+            .decode()
+            .casefold()[:LONGEST_SEARCH_TEXT],
             **summary_of(rules.policies(kind), age=0),
         )
     if any(kind.policy for kind in kinds):

@@ -26,6 +26,8 @@ from consistency.langgraph_private import ERROR, INTERRUPT, NULL_TASK_ID
 from consistency.locks.errors import FencedOut
 from consistency.locks.fence import Hold
 
+MANY_BLOBS = 32
+
 # LangGraph names a node as it finishes, in the context from which it then saves the node's writes.
 finished_node: ContextVar[str] = ContextVar("finished_node", default="")
 
@@ -36,6 +38,7 @@ class FencedSaver(CheckpointReader):
     def __init__(self, holds: Mapping[str, Hold], shape: int | None = None) -> None:
         super().__init__(holds)
         self.shape = shape
+        self._has_large_write = False
         self._failure: BaseException | None = None
         self._writers: defaultdict[tuple[int, str], set[str]] = defaultdict(set)
         self._commits: set[asyncio.Future[None]] = set()
@@ -47,6 +50,10 @@ class FencedSaver(CheckpointReader):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        if self._has_large_write:
+            # Its blobs are most of this checkpoint too, and need not be cut and sent twice.
+            self._has_large_write = False
+            await self.settle_commits()
         self.raise_if_failed()
         thread_id, ns = locate(config)
         hold = self.holds[thread_id]
@@ -112,11 +119,15 @@ class FencedSaver(CheckpointReader):
             rows.append((task | {"idx": idx, "channel": channel}, pack([pieces])))
         if node:
             self._writers[hold.thread, ns].add(node)
+        self._has_large_write |= len(cutter.new_blobs) > MANY_BLOBS
         await self._commit(Change(hold, writes=rows), cutter)
 
     async def settle(self) -> None:
         """Wait until every write so far is durable, or raise why one is not."""
         await asyncio.sleep(0)  # LangGraph may have scheduled a write that has not begun.
+        await self.settle_commits()
+
+    async def settle_commits(self) -> None:
         loop = asyncio.get_running_loop()
         if commits := [done for done in tuple(self._commits) if done.get_loop() is loop]:
             await asyncio.wait(commits)

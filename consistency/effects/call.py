@@ -220,7 +220,9 @@ class EffectCall:
         if slot in self.scope.filled:
             return await self.style.wait(self.store.get(self.scope.filled[slot]))
         use = self.scope.use_of(slot)
-        is_other_execution = use and use.is_undone and use.arguments != self.intent.arguments
+        is_other_execution = (
+            use and use.is_undone and not payloads.are_same(use.arguments, self.intent.arguments)
+        )
         if use is None or (is_other_execution and slot.label == NODE_LABEL and not use.is_keyed):
             await self._check_is_new()
             return None

@@ -19,7 +19,7 @@ from consistency.runs.order import Outcome
 from consistency.runs.rows import NewRun, RunRow
 from consistency.runs.signals import run_ready
 from consistency.threads.rows import ThreadRow, thread_by_key
-from consistency.threads.searchable import searchable
+from consistency.threads.searchable import searchable, searchable_state
 
 INSERT = f"""
 INSERT INTO consistency_run AS run (id, thread_id, client_id, ready_at, due_at, run_id, graph_id,
@@ -286,7 +286,7 @@ async def _finish(hold: Hold, run: int, outcome: Outcome, *, is_locked: bool) ->
         error=outcome.failure["error"] if outcome.failure else "",
         has_failed=outcome.failure is not None and not outcome.is_discarded,
         is_at_rest=outcome.is_at_rest,
-        values=None if outcome.values is None else searchable(outcome.values),
+        values=None if outcome.values is None else searchable_state(outcome.values),
     )
     return bool(finished)
 

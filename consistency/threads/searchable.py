@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
+from consistency.encryption.keys import keyring
+
 MOST_FIELDS = 50
 LONGEST_TEXT = 256
 
@@ -15,6 +17,10 @@ def searchable(fields: Any) -> str:
     items = fields.items() if isinstance(fields, Mapping) else ()
     kept = ((key, value) for key, value in items if _fits(key) and _fits(value))
     return json.dumps(dict(islice(kept, MOST_FIELDS)))
+
+
+def searchable_state(values: Any) -> str:
+    return "{}" if keyring().writing else searchable(values)
 
 
 def _fits(value: Any) -> bool:

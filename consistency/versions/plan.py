@@ -12,7 +12,7 @@ from consistency.checkpoints.shapes import Shape
 from consistency.checkpoints.sharing import Cutter, Packed, pack
 from consistency.checkpoints.steps import Write
 from consistency.runs.order import Order
-from consistency.threads.searchable import searchable
+from consistency.threads.searchable import searchable_state
 from consistency.values.errors import UnreadableValue
 from consistency.versions import orders
 from consistency.versions.chain import Graph
@@ -44,7 +44,7 @@ async def plan_for(
         frontier.check(supplied)
         if frontier.migrates:
             rewrite.original = Contents(row.shape_id or stored.head.shape, row.searchable)
-            rewrite.contents.searchable = searchable(frontier.after[0].state)
+            rewrite.contents.searchable = searchable_state(frontier.after[0].state)
             for before, after in zip(frontier.before, frontier.after, strict=True):
                 _add_stage(before, after, rewrite.original, rewrite.contents)
             _add_the_rest(stored, frontier, rewrite.original, rewrite.contents)

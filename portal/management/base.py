@@ -1,5 +1,6 @@
 """What the commands that need Postgres and Redis have in common."""
 
+import contextlib
 import os
 from argparse import ArgumentParser
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 import psutil
 from django.conf import settings
 from django.core.management import BaseCommand, CommandError
-from django.db import OperationalError
+from django.db import OperationalError, ProgrammingError, connection
 
 from consistency.connections.postgres import DatabaseDown
+from consistency.encryption.keys import keyring
+from consistency.encryption.rotation import check_keys
 from consistency.refusals import Refused
 
 
@@ -29,11 +32,22 @@ class ServerCommand(BaseCommand):
             settings.INTERLOCK_CONFIG = config.absolute()
             os.environ["INTERLOCK_CONFIG"] = str(settings.INTERLOCK_CONFIG)  # For child processes.
         try:
+            _check_keys()
             return super().execute(*args, **options)
         except Refused as refusal:
             raise CommandError(str(refusal)) from refusal
         except (OperationalError, DatabaseDown) as error:
             raise CommandError(f"Cannot use the database: {error}") from error
+
+
+def _check_keys() -> None:
+    try:
+        keyring()
+    except ValueError as error:
+        raise CommandError(str(error)) from error
+    # Web and workers may start before the database, or before its tables.
+    with contextlib.suppress(OperationalError, ProgrammingError), contextlib.closing(connection):
+        check_keys()
 
 
 def actor() -> str:

@@ -1,0 +1,1 @@
+"""Optional encryption of what is stored. See docs/encryption.md."""

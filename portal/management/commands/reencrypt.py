@@ -1,0 +1,18 @@
+from typing import Any
+
+from consistency.audit import log
+from consistency.encryption.rotation import rewrite_all
+from portal.management.base import ServerCommand, actor
+
+
+class Command(ServerCommand):
+    help = "Rewrite all stored data under the first key of INTERLOCK_ENCRYPTION_KEYS."
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        total = 0
+        for count in rewrite_all():
+            total += count
+            if self.stderr.isatty():
+                self.stderr.write(f"\r{total:,}", str, ending="")
+        log.record_with_orm(actor(), "data.reencrypted", "all data", values=total)
+        self.stdout.write(f"Rewrote {total:,} values. No other key is needed any more.")
