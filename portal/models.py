@@ -3,12 +3,14 @@
 from portal.access.models import ApiKey
 from portal.assistants.models import Assistant, AssistantVersion
 from portal.notices.models import Delivery, Destination, Notice
+from portal.schedules.models import Cron
 from portal.store.models import StoreItem
 
 __all__ = [
     "ApiKey",
     "Assistant",
     "AssistantVersion",
+    "Cron",
     "Delivery",
     "Destination",
     "Notice",

@@ -15,6 +15,7 @@ ROLES = {
         "consistency.view_rule",
         "consistency.view_run",
         "consistency.view_thread",
+        "portal.view_cron",
     ],
     "Operator": [
         "consistency.change_run",

@@ -4,7 +4,7 @@ from django.contrib import admin
 from django.urls import path
 
 # Importing these registers their models. Only the web process needs them.
-from portal.admin import clients, notices, people, rules, runs, threads  # noqa: F401
+from portal.admin import clients, crons, notices, people, rules, runs, threads  # noqa: F401
 from portal.admin.action import action_page, action_status, next_action
 from portal.admin.api_reference import api_reference, api_schema
 from portal.admin.audit import audit_entry, audit_log

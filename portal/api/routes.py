@@ -11,7 +11,7 @@ from ninja.security import APIKeyHeader
 
 from consistency.values.jsonform import from_json
 from portal import readiness
-from portal.api import assistants, drawings, runs, store, thread_streams, threads
+from portal.api import assistants, crons, drawings, runs, store, thread_streams, threads
 from portal.api.responses import error_response, refusal, respond
 
 VERSION = version("interlock-portal")
@@ -58,6 +58,8 @@ api = NinjaAPI(
 )
 api.add_decorator(refusing_unknown_parameters, mode="view")
 api.add_router("", assistants.router)
+# Before the runs' routes, which would take "crons" for a run id.
+api.add_router("", crons.router)
 api.add_router("", store.router)
 api.add_router("", drawings.router)
 api.add_router("", runs.router)
@@ -82,5 +84,5 @@ async def ready(request: HttpRequest) -> HttpResponse:
 
 @api.get("/info", auth=None, tags=["Health"])
 async def info(request: HttpRequest) -> HttpResponse:
-    flags = {"assistants": True, "crons": False, "langsmith": False, "strict_resume": True}
+    flags = {"assistants": True, "crons": True, "langsmith": False, "strict_resume": True}
     return respond({"version": VERSION, "flags": flags, "host": {"kind": "self-hosted"}})

@@ -9,6 +9,8 @@ from consistency.refusals import Invalid
 from consistency.runs.accept import NO_RESUME, accept_run
 from consistency.runs.order import Order
 from consistency.runs.rows import NewRun, RunRow
+from consistency.threads.request_keys import RequestKey
+from portal.access.keys import Access
 from portal.access.models import Scope
 from portal.api import bodies, limits
 from portal.api.handler import ApiRequest
@@ -20,7 +22,18 @@ from portal.notices import run_webhooks
 async def start_run(
     request: ApiRequest, thread_id: str, body: bodies.RunCreate, *, has_events: bool = True
 ) -> RunRow:
-    deployment, preset = await find_preset(request.access.client, body.assistant_id)
+    access, if_match, key = request.access, bodies.if_match(request), bodies.request_key(request)
+    if body.after_seconds and if_match:
+        raise Invalid("If-Match cannot go with after_seconds: the state may change meanwhile.")
+    new = await prepare_run(access, thread_id, body, has_events=has_events)
+    return await accept_prepared(access, thread_id, body, new, if_match=if_match, key=key)
+
+
+async def prepare_run(
+    access: Access, thread_id: str, body: bodies.RunCreate, *, has_events: bool = True
+) -> NewRun:
+    """Check it against the key and the graph. This may call a factory, so hold no transaction."""
+    deployment, preset = await find_preset(access.client, body.assistant_id)
     command = body.command
     order = Order(
         input=body.input,
@@ -38,40 +51,50 @@ async def start_run(
         webhook=body.webhook or "",
     )
     apply_preset(preset, order)
-    if not command.is_answer:
-        await limits.admit_run(request.access.client)
     if order.steers:
-        request.access.require(Scope.STEER, "A command with update or goto")
+        access.require(Scope.STEER, "A command with update or goto")
     lifts_gate = False
     if order.goto or order.interrupt_before or order.interrupt_after:
         lifts_gate = await _check_nodes(deployment, thread_id, order)
     if lifts_gate:
-        request.access.require(Scope.STEER, "Leaving out one of the graph's own gates")
-    if body.after_seconds and bodies.if_match(request):
-        raise Invalid("If-Match cannot go with after_seconds: the state may change meanwhile.")
+        access.require(Scope.STEER, "Leaving out one of the graph's own gates")
     if body.if_not_exists == "create":
         bodies.check_thread_id(thread_id)
     if body.webhook is not None:
-        await run_webhooks.admit(request.access.client, body.webhook)
+        await run_webhooks.admit(access.client, body.webhook)
     await deployment.stamp(thread_id, order)
+    return NewRun(
+        deployment.name,
+        order,
+        body.metadata,
+        body.multitask_strategy,
+        body.after_seconds,
+        lifts_gate=lifts_gate,
+        preset=preset,
+        has_policy=deployment.has_policy,
+        head=body.checkpoint_id or body.checkpoint.checkpoint_id,
+    )
+
+
+async def accept_prepared(
+    access: Access,
+    thread_id: str,
+    body: bodies.RunCreate,
+    new: NewRun,
+    *,
+    if_match: list[str] | None = None,
+    key: RequestKey | None = None,
+) -> RunRow:
+    if not body.command.is_answer:
+        await limits.admit_run(access.client)
     return await accept_run(
-        request.access.caller,
+        access.caller,
         thread_id,
-        NewRun(
-            deployment.name,
-            order,
-            body.metadata,
-            body.multitask_strategy,
-            body.after_seconds,
-            lifts_gate=lifts_gate,
-            preset=preset,
-            has_policy=deployment.has_policy,
-            head=body.checkpoint_id or body.checkpoint.checkpoint_id,
-        ),
-        resume=command.resume if command.is_answer else NO_RESUME,
+        new,
+        resume=body.command.resume if body.command.is_answer else NO_RESUME,
         may_create_thread=body.if_not_exists == "create",
-        if_match=bodies.if_match(request),
-        key=bodies.request_key(request),
+        if_match=if_match,
+        key=key,
         graphs_with_policy=[name for name, each in deployments().items() if each.has_policy],
     )
 

@@ -8,6 +8,7 @@ from consistency.approvals.deadlines import review_due_actions
 from consistency.connections import postgres
 from consistency.connections.outages import Outage
 from portal.notices.delivery import deliver_due_notices, forget_old_notices
+from portal.schedules.firing import fire_due_crons
 from portal.store.items import sweep_expired_items
 
 logger = logging.getLogger(__name__)
@@ -17,6 +18,7 @@ CHORES: dict[str, Callable[[], Awaitable[None]]] = {
     "Reviewing actions": review_due_actions,
     "Delivering notices": deliver_due_notices,
     "Forgetting old notices": forget_old_notices,
+    "Firing crons": fire_due_crons,
     "Sweeping the store": sweep_expired_items,
 }
 

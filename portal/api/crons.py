@@ -1,0 +1,177 @@
+"""Routes for crons."""
+
+import uuid
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from django.http import HttpResponse
+from ninja import Router
+from pydantic import BeforeValidator, Field
+from typing_extensions import TypedDict
+
+from consistency import payloads
+from consistency.values.jsonform import from_json
+from portal import searching
+from portal.api.bodies import Body, Gates, Name, RunConfig, StreamMode, request_key
+from portal.api.handler import ApiRequest
+from portal.api.listing import SortedPage, new_id, page_response
+from portal.api.responses import respond
+from portal.assistants.rows import canonical_id
+from portal.schedules import crons
+from portal.schedules.timing import Timing
+
+router = Router(tags=["Crons"])
+
+TIMES = {"schedule", "timezone", "end_time", "enabled"}
+SortField = Literal[
+    "cron_id", "assistant_id", "thread_id", "created_at", "updated_at", "next_run_date", "end_time"
+]
+OtherField = Literal[
+    "schedule", "timezone", "enabled", "on_run_completed", "payload", "metadata", "user_id", "now"
+]
+
+
+def _moment(text: Any) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text)
+        if moment.tzinfo and 1970 < moment.year < 9999:
+            return moment.astimezone(UTC)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError("expected a date and time with an offset, such as 2030-01-31T09:00:00Z")
+
+
+class CronChange(Body):
+    schedule: Name = Field(default="", max_length=500)
+    timezone: Name = "UTC"
+    end_time: Annotated[datetime, BeforeValidator(_moment)] | None = None
+    enabled: bool = True
+    on_run_completed: Literal["delete", "keep"] = "delete"
+    # These are as for a run.
+    input: Any = None
+    config: RunConfig = RunConfig()
+    context: Any = None
+    metadata: dict[str, Any] = {}
+    webhook: str | None = None
+    interrupt_before: Gates = None
+    interrupt_after: Gates = None
+    multitask_strategy: Literal["enqueue", "reject", "interrupt", "rollback"] = "enqueue"
+    stream_mode: StreamMode | list[StreamMode] = "values"
+    stream_subgraphs: bool = False
+    stream_resumable: bool = False
+    durability: Literal["sync", "async", "exit"] = "sync"
+    checkpoint_during: bool = True
+
+    def times(self) -> dict[str, Any]:
+        return self.model_dump(include=TIMES, exclude_unset=True)
+
+    def run_body(self) -> dict[str, Any]:
+        fields = self.model_dump(exclude=TIMES, exclude_unset=True)
+        if "on_run_completed" in fields:
+            fields["on_completion"] = fields.pop("on_run_completed")
+        return fields
+
+
+class CronCreate(CronChange):
+    assistant_id: str
+    schedule: Name = Field(max_length=500)
+
+
+class CronFilter(Body):
+    assistant_id: str | None = None
+    thread_id: Name | None = None
+    enabled: bool | None = None
+    metadata: dict[str, Any] = {}
+
+    def params(self, client: int) -> dict[str, Any]:
+        return {
+            "client": client,
+            "assistant_id": self.assistant_id and canonical_id(self.assistant_id),
+            "thread_id": self.thread_id,
+            "enabled": self.enabled,
+            "metadata": searching.as_jsonb(self.metadata),
+        }
+
+
+class CronSearch(CronFilter, SortedPage):
+    sort_by: SortField = "created_at"
+    select: list[Literal[SortField, OtherField, "last_run_id", "last_error"]] = []
+
+
+class Cron(TypedDict):
+    cron_id: uuid.UUID
+    assistant_id: str
+    thread_id: str | None
+    schedule: str
+    timezone: str
+    end_time: datetime | None
+    enabled: bool
+    on_run_completed: str | None
+    payload: dict[str, Any]
+    metadata: dict[str, Any]
+    user_id: str | None
+    next_run_date: datetime | None
+    last_run_id: uuid.UUID | None
+    last_error: str | None
+    now: datetime
+    created_at: datetime
+    updated_at: datetime
+
+
+@router.post("/runs/crons", response=Cron)
+async def create_cron(request: ApiRequest, body: CronCreate) -> HttpResponse:
+    """Each firing gets a new thread."""
+    return await _create(request, None, body)
+
+
+@router.post("/threads/{thread_id}/runs/crons", response=Cron)
+async def create_thread_cron(request: ApiRequest, thread_id: str, body: CronCreate) -> HttpResponse:
+    return await _create(request, thread_id, body)
+
+
+@router.post("/runs/crons/search", response=list[Cron])
+async def search_crons(request: ApiRequest, body: CronSearch) -> HttpResponse:
+    order = f"{body.sort_by} {body.sort_order} NULLS LAST, id"
+    params = body.params(request.access.client)
+    return await page_response(crons.MATCHING, params, order, body, _shape, body.select)
+
+
+@router.post("/runs/crons/count", response=int)
+async def count_crons(request: ApiRequest, body: CronFilter) -> HttpResponse:
+    return respond(await searching.count(crons.MATCHING, body.params(request.access.client)))
+
+
+@router.patch("/runs/crons/{cron_id}", response=Cron)
+async def update_cron(request: ApiRequest, cron_id: uuid.UUID, body: CronChange) -> HttpResponse:
+    """Metadata is merged, and any other field is replaced. A null `end_time` clears it."""
+    times = body.times()
+    # To `Body`, a null means "unset".
+    if "end_time" in from_json(request.body or b"{}"):
+        times["end_time"] = body.end_time
+    return respond(_shape(await crons.update_cron(request.access, cron_id, times, body.run_body())))
+
+
+@router.delete("/runs/crons/{cron_id}", response={204: None})
+async def delete_cron(request: ApiRequest, cron_id: uuid.UUID) -> HttpResponse:
+    await crons.delete_cron(request.access.client, cron_id)
+    return HttpResponse(status=204)
+
+
+async def _create(request: ApiRequest, thread_id: str | None, body: CronCreate) -> HttpResponse:
+    key, timing = request_key(request), Timing(**body.times())
+    cron_id = uuid.UUID(new_id(key))
+    cron = await crons.create_cron(request.access, cron_id, thread_id, timing, body.run_body(), key)
+    return respond(_shape(cron))
+
+
+def _shape(cron: crons.CronRow) -> dict[str, Any]:
+    payload = payloads.load(cron.payload)
+    on_run_completed = payload.pop("on_completion", None if cron.thread_id else "delete")
+    known = cron._asdict() | {
+        "payload": payload,
+        "metadata": payload.get("metadata", {}),
+        "on_run_completed": on_run_completed,
+        "user_id": None,
+        "last_error": cron.last_error or None,
+    }
+    return {field: known[field] for field in Cron.__annotations__}

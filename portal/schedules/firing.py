@@ -1,0 +1,116 @@
+"""Starting the runs of crons that are due. Any worker may do it."""
+
+import asyncio
+import json
+import logging
+import uuid
+from datetime import timedelta
+
+from consistency import payloads
+from consistency.connections import postgres
+from consistency.refusals import Conflict, Refused
+from consistency.runs.order import origin_of
+from portal.access.keys import Access, access_of_key
+from portal.access.models import Scope
+from portal.api.bodies import RunCreate
+from portal.api.limits import TooMany
+from portal.api.starting import accept_prepared, prepare_run
+from portal.deployment import deployments
+from portal.schedules.crons import CRONS, CronRow, timing_of
+
+logger = logging.getLogger(__name__)
+
+# A firing at `end_time` itself is always a little late.
+GRACE = timedelta(minutes=1)
+CLAIM_SECONDS = 30
+# A cron whose graph this worker lacks is left for one that has it.
+CLAIM = f"""
+UPDATE portal_cron SET claimed_until = now() + interval '{CLAIM_SECONDS} seconds' WHERE id = (
+    SELECT id FROM portal_cron AS cron
+    WHERE next_run_date <= now() AND (claimed_until IS NULL OR claimed_until < now())
+        AND (assistant_id IN (SELECT value FROM json_each_text(%(defaults)s::json)) OR EXISTS (
+            SELECT FROM portal_assistant AS assistant JOIN portal_assistantversion AS saved
+                ON saved.assistant_id = assistant.id AND saved.version = assistant.version
+            WHERE assistant.id = own_assistant_id AND %(defaults)s::json -> graph_id IS NOT NULL))
+    ORDER BY next_run_date LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
+) RETURNING id
+"""
+DUE = f"{CRONS} WHERE id = %(id)s AND next_run_date <= now()"
+# It commits with the run, and matches only once, so a firing is neither lost nor doubled.
+UNCHANGED = "id = %(id)s AND next_run_date = %(due)s AND updated_at = %(seen)s"
+ADVANCE = f"""
+UPDATE portal_cron
+SET next_run_date = %(next)s, claimed_until = NULL, last_fired_at = now(),
+    last_run_id = %(run_id)s, last_error = %(error)s
+WHERE {UNCHANGED} RETURNING id
+"""
+DISABLE = f"""
+UPDATE portal_cron
+SET enabled = false, next_run_date = NULL, claimed_until = NULL, updated_at = now(),
+    last_error = 'Its key was revoked. Enable it with another key to carry on.'
+WHERE {UNCHANGED}
+"""
+
+
+class Overtaken(Exception):
+    """The cron was fired, changed or deleted meanwhile. This undoes the run."""
+
+
+async def fire_due_crons() -> None:
+    defaults = json.dumps({name: each.assistant_id for name, each in deployments().items()})
+    while claimed := await postgres.fetch_one(CLAIM, defaults=defaults):
+        if cron := await postgres.fetch_one(DUE, id=claimed.id):
+            await fire(cron)
+
+
+async def fire(cron: CronRow) -> None:
+    """However many firings were missed, there is one run, and the next is counted from now."""
+    access = await access_of_key(cron.key_id)
+    if access is None:
+        await postgres.fetch(DISABLE, id=cron.id, due=cron.next_run_date, seen=cron.updated_at)
+        return
+    try:
+        await _start_run(cron, access)
+    except Overtaken:
+        pass
+    except postgres.DatabaseDown:
+        raise
+    except (Refused, TooMany) as refusal:
+        await _advance(cron, error=str(refusal))
+    except Exception as error:
+        # Not its message, which may hold a secret.
+        logger.warning("Cron %s could not fire: %s.", cron.cron_id, origin_of(error))
+        await _advance(cron, error=f"Starting the run raised {type(error).__name__}.")
+
+
+async def _start_run(cron: CronRow, access: Access) -> None:
+    if cron.is_paused:
+        raise Conflict("An admin has paused this cron.")
+    if cron.end_time and cron.now - GRACE > cron.end_time:
+        raise Conflict("No worker took this firing before the cron's end time.")
+    access.require(Scope.RUN, "A cron")
+    payload = payloads.load(cron.payload)
+    payload["metadata"] = payload.get("metadata", {}) | {"cron_id": str(cron.cron_id)}
+    if cron.thread_id is None:
+        payload = {"if_not_exists": "create", "on_completion": "delete"} | payload
+    body, thread_id = RunCreate.model_validate(payload), cron.thread_id or str(uuid.uuid4())
+    # A factory that hangs must not hold up every other cron.
+    async with asyncio.timeout(CLAIM_SECONDS):
+        new = await prepare_run(access, thread_id, body)
+    async with postgres.transaction():
+        run = await accept_prepared(access, thread_id, body, new)
+        if not await _advance(cron, run_id=run.run_id):
+            raise Overtaken
+
+
+async def _advance(cron: CronRow, *, run_id: uuid.UUID | None = None, error: str = "") -> bool:
+    advanced = await postgres.fetch(
+        ADVANCE,
+        id=cron.id,
+        due=cron.next_run_date,
+        seen=cron.updated_at,
+        next=timing_of(cron).next_after(cron.now),
+        run_id=run_id,
+        error=error.replace("\0", ""),
+    )
+    return bool(advanced)

@@ -1,0 +1,50 @@
+from django.db import models
+from django.db.models.functions import Now
+
+
+class Cron(models.Model):
+    client = models.ForeignKey("consistency.Client", models.CASCADE, db_index=False)
+    cron_id = models.UUIDField()
+    # The key that last wrote it. Each firing is judged as a request with that key.
+    key = models.ForeignKey("portal.ApiKey", models.CASCADE)
+    assistant_id = models.TextField()
+    # Postgres itself deletes a cron with either of these; the migration adds the constraints.
+    own_assistant = models.ForeignKey(
+        "portal.Assistant", models.DO_NOTHING, null=True, db_constraint=False
+    )
+    thread = models.ForeignKey(
+        "consistency.Thread", models.DO_NOTHING, null=True, db_constraint=False
+    )
+
+    schedule = models.TextField()
+    timezone = models.TextField()
+    end_time = models.DateTimeField(null=True)
+    enabled = models.BooleanField()
+    # The body of each run's request.
+    payload = models.BinaryField()
+    searchable_metadata = models.JSONField()
+    is_paused = models.BooleanField(
+        "paused",
+        db_default=False,
+        help_text="Its firings are skipped, and its client cannot undo this.",
+    )
+
+    # Null while it is disabled, and once it has ended.
+    next_run_date = models.DateTimeField(null=True)
+    # A worker is firing it. This only shares out the work: see `firing.ADVANCE`.
+    claimed_until = models.DateTimeField(null=True)
+    last_fired_at = models.DateTimeField(null=True)
+    last_run_id = models.UUIDField(null=True)
+    # Why the last firing started no run.
+    last_error = models.TextField(db_default="")
+    created_at = models.DateTimeField(db_default=Now())
+    updated_at = models.DateTimeField(db_default=Now())
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["client", "cron_id"], name="cron_id_per_client")
+        ]
+        indexes = [models.Index(fields=["next_run_date"], name="crons_by_next_firing")]
+
+    def __str__(self) -> str:
+        return str(self.cron_id)
