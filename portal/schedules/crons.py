@@ -133,7 +133,9 @@ async def _check_run(access: Access, thread_id: str | None, payload: dict[str, A
     """Refuse now what each firing would refuse. Return whether the assistant is the client's."""
     if thread_id and "on_completion" in payload:
         raise Invalid("on_run_completed: a cron on a thread always keeps that thread.")
-    new = await prepare_run(access, thread_id or "", RunCreate.model_validate(payload))
+    new = await prepare_run(
+        access, thread_id or "", RunCreate.model_validate(payload | {"on_completion": None})
+    )
     await guards.refuse_steering(new)
     return new.order.assistant_id is not None
 

@@ -92,7 +92,7 @@ async def _start_run(cron: CronRow, access: Access) -> None:
     payload = payloads.load(cron.payload)
     payload["metadata"] = payload.get("metadata", {}) | {"cron_id": str(cron.cron_id)}
     if cron.thread_id is None:
-        payload = {"if_not_exists": "create", "on_completion": "delete"} | payload
+        payload = payload | {"if_not_exists": "create", "on_completion": None}
     body, thread_id = RunCreate.model_validate(payload), cron.thread_id or str(uuid.uuid4())
     # A factory that hangs must not hold up every other cron.
     async with asyncio.timeout(CLAIM_SECONDS):
