@@ -24,6 +24,8 @@ def stranger(basics):
 def body_for(path):
     if path.endswith(("/runs", "/runs/wait", "/runs/stream")):
         return {"assistant_id": "builder", "input": {"n": 1}}
+    if path.endswith("/crons"):
+        return {"assistant_id": "builder", "schedule": "@yearly"}
     return {"checkpoint": {}} if path.endswith("/checkpoint") else {}
 
 
