@@ -1,7 +1,7 @@
 # `make up ARGS="--port 9000"` and `make test ARGS="-k locks"` pass options on.
 BIN := .venv/bin
 
-.PHONY: bench up test soak chaos lint
+.PHONY: bench up test soak chaos backfill lint
 
 # With `exec`, the signals that make passes on reach `interlock` and not a shell in between.
 up:
@@ -22,6 +22,11 @@ soak:
 chaos:
 	@scripts/setup test
 	exec $(BIN)/python -m tests.chaos $(ARGS)
+
+# 50,000 paused threads, migrated under load with a kill midway. See docs/migrations.md.
+backfill:
+	@scripts/setup test
+	exec $(BIN)/pytest -m soak -rP --show-capture=stdout tests/versions/test_backfill_at_scale.py
 
 lint:
 	@scripts/setup lint

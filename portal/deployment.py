@@ -45,9 +45,10 @@ class Deployment:
         self.fixed_shape = self.shape.id if self.shape else None
 
     def shape_of(self, graph: Graph) -> Shape:
-        if self.shape is None or self.deployed.is_factory:
-            self.shape = Shape.of(self.name, describe(graph))
-        return self.shape
+        shape = self.shape  # A backfill calls the factory from another thread.
+        if shape is None or self.deployed.is_factory:
+            shape = self.shape = Shape.of(self.name, describe(graph))
+        return shape
 
     async def stamp(self, thread_id: str, order: Order) -> None:
         """Note in the order which shape it was made for, in case a deploy overtakes it."""

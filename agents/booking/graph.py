@@ -8,10 +8,10 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, RetryPolicy
 from pydantic import ValidationError
 
-from consistency import Policy, idempotent_call, request_approval
+from consistency import AddField, Policy, idempotent_call, request_approval, versioned
 
 from . import provider
-from .state import Booking, Input, Request
+from .state import Booking, Input, Profile, Request
 
 
 def route(state: Input) -> Command[Literal["search"]]:
@@ -25,23 +25,24 @@ def route(state: Input) -> Command[Literal["search"]]:
         "message": "",
     }
     try:
-        request = Request.model_validate(state)
+        request, profile = Request.model_validate(state), Profile.model_validate(state)
     except ValidationError as error:
         message = " ".join(f"{each['loc'][0]}: {each['msg']}." for each in error.errors())
         return Command(update={**fresh, "status": "incomplete", "message": message})
-    return Command(
-        update={**fresh, "status": "searching", "request": request.model_dump()}, goto="search"
-    )
+    accepted = {"status": "searching", "request": request.model_dump(), **profile.model_dump()}
+    return Command(update={**fresh, **accepted}, goto="search")
 
 
 async def search(state: Booking) -> Command[Literal["approve"]]:
-    """Offer the cheapest hotel, if it is within the guest's limit."""
+    """Offer the cheapest hotel, in the preferred currency if any is, within the guest's limit."""
     request = Request(**state["request"])
     hotels = await provider.find_hotels(request.city)
     if not hotels:
         return Command(update={"status": "no_offer", "message": f"No hotels in {request.city}."})
 
-    hotel = min(hotels, key=lambda each: each["nightly_cents"])
+    profile = Profile.model_validate(state)
+    preferred = [each for each in hotels if each["currency"] == profile.preferred_currency]
+    hotel = min(preferred or hotels, key=lambda each: each["nightly_cents"])
     offer = {
         # New in each turn, so that an approval left from an earlier one fits nothing here.
         "reference": uuid.uuid4().hex[:12],
@@ -52,8 +53,11 @@ async def search(state: Booking) -> Command[Literal["approve"]]:
         "amount_cents": hotel["nightly_cents"] * request.nights,
         "currency": hotel["currency"],
     }
-    if request.max_price and offer["amount_cents"] > request.max_price:
-        limit = money(request.max_price, offer["currency"])
+    if profile.loyalty_tier != "none":
+        offer["loyalty_tier"] = profile.loyalty_tier
+    most = request.max_price or profile.budget
+    if most and offer["amount_cents"] > most:
+        limit = money(most, offer["currency"])
         message = f"The cheapest stay is over the limit of {limit}: {summary(offer)}."
         return Command(update={"status": "no_offer", "message": message})
     return Command(update={"status": "awaiting_approval", "offer": offer}, goto="approve")
@@ -124,4 +128,11 @@ builder.add_node(book)
 builder.add_node(charge)
 builder.add_edge(START, "route")
 builder.add_edge("book", "charge")
-graph = builder.compile(name="booking")
+graph = versioned(
+    builder.compile(name="booking"),
+    migrations={
+        1: AddField("budget", None),
+        2: AddField("preferred_currency", None),
+        3: AddField("loyalty_tier", "none"),
+    },
+)

@@ -3,10 +3,22 @@
 from typing import Annotated, Any, Literal, TypedDict
 
 from langgraph.channels import EphemeralValue
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+CURRENCY = StringConstraints(pattern="^[A-Za-z]{3}$", to_upper=True)
+TIER = StringConstraints(pattern="(?i)^(none|silver|gold)$", to_lower=True)
 
 
-class Input(TypedDict, total=False):
+class Preferences(TypedDict, total=False):
+    """Given with any request, and remembered for the thread's later ones."""
+
+    #: The limit for a request that has no `max_price`.
+    budget: int | None
+    preferred_currency: str | None
+    loyalty_tier: str
+
+
+class Input(Preferences, total=False):
     """Ephemeral, so that one turn's request cannot leak into the next."""
 
     city: Annotated[str, EphemeralValue]
@@ -26,7 +38,17 @@ class Request(BaseModel):
     max_price: int | None = Field(default=None, ge=1, description="For the whole stay, in cents")
 
 
-class Booking(TypedDict, total=False):
+class Profile(BaseModel):
+    """The rules for preferences."""
+
+    model_config = ConfigDict(strict=True, str_strip_whitespace=True)
+
+    budget: int | None = Field(default=None, ge=1)
+    preferred_currency: Annotated[str, CURRENCY] | None = None
+    loyalty_tier: Annotated[str, TIER] = "none"
+
+
+class Booking(Preferences, total=False):
     status: Literal[
         "incomplete",
         "searching",

@@ -18,7 +18,7 @@ from consistency.langgraph_private import (
     interrupt_id_of,
 )
 from consistency.versions.errors import MigrationFailed
-from consistency.versions.operations import MISSING, State, added_up
+from consistency.versions.operations import MISSING, State, added_up, is_same
 from consistency.versions.route import Route
 from consistency.versions.stage import Pending, Stage, is_field, nodes_seen_in
 from consistency.versions.tasks import (
@@ -80,7 +80,7 @@ class Carry:
         given = self.unwritten | state
         migrated = route.view(given, self.outer) if route.is_inherited else route.whole(given)
         if route.graph is None:
-            if any(migrated.get(name, MISSING) != value for name, value in state.items()):
+            if any(not is_same(migrated.get(k, MISSING), value) for k, value in state.items()):
                 raise MigrationFailed(
                     "The thread waits inside a subgraph that its node builds for itself, where a "
                     "migration cannot follow. Compile that subgraph at the top of its module."
@@ -92,7 +92,7 @@ class Carry:
             name: value
             for name, value in migrated.items()
             if (name in own or not route.is_inherited)
-            and self.unwritten.get(name, MISSING) != value
+            and not is_same(self.unwritten.get(name, MISSING), value)
         }
 
     def _signals(self) -> dict[str, Any]:
@@ -226,7 +226,7 @@ class Carry:
         """A function may combine fields that different tasks wrote."""
         route = self.route
         expected = route.whole(_total(self.base, self.before.writes, route, migrated=False))
-        if _total(route.whole(self.base), migrated, route, migrated=True) != expected:
+        if not is_same(_total(route.whole(self.base), migrated, route, migrated=True), expected):
             raise MigrationFailed(
                 "A migration function cannot be applied safely to the waiting writes of several "
                 "nodes: its result depends on them together. Say the same with AddField, "

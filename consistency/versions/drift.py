@@ -9,7 +9,7 @@ from consistency.checkpoints.shapes import Json
 from consistency.langgraph_private import INTERRUPT, NULL_TASK_ID, PULL, TASKS
 from consistency.values.codec import encode
 from consistency.values.errors import UnstorableValue, label
-from consistency.versions.operations import MISSING
+from consistency.versions.operations import MISSING, is_same
 from consistency.versions.stage import Stage, is_field
 from consistency.versions.tasks import BRANCH, JOIN, arrived_at, join_of
 from consistency.versions.types import expanded, fits, is_needed, spelt
@@ -68,7 +68,7 @@ class Drift:
 
     def _rename_or_remove(self, name: str) -> str:
         removal = f'RemoveField("{name}")'
-        if heir := _likeliest(name, self.new_fields.keys() - self.old_fields.keys()):
+        if heir := likeliest(name, self.new_fields.keys() - self.old_fields.keys()):
             return f"""{self._add(f'RenameField("{name}", "{heir}")')}, or {removal} to drop it"""
         return self._add(removal)
 
@@ -87,7 +87,7 @@ class Drift:
         )
         # Nothing enforces a TypedDict's types, so a value that nothing touched is left in peace.
         is_touched = route.migrates and (
-            route.converts(name) or held != [self._earlier_value(name)]
+            route.converts(name) or not held or not is_same(held[0], self._earlier_value(name))
         )
         if is_retyped or is_touched:
             for value in held if new["reducer"] else (*held, *writes):
@@ -136,7 +136,7 @@ class Drift:
         fresh = route.new["nodes"].keys() - set(map(route.node, route.old.get("nodes", ())))
         for node in due:
             if node not in route.new["nodes"]:
-                rename = f'RenameNode("{node}", "{_likeliest(node, fresh) or "its_successor"}")'
+                rename = f'RenameNode("{node}", "{likeliest(node, fresh) or "its_successor"}")'
                 yield f"It waits at node {node!r}, which is gone. Add {self._add(rename)}."
 
     def _waiting_tasks(self) -> Iterator[str]:
@@ -177,7 +177,7 @@ def _merge_rule(field: Any) -> str:
     return str(field["reducer"] or "").rpartition(".")[2]
 
 
-def _likeliest(name: str, candidates: Collection[str]) -> str | None:
+def likeliest(name: str, candidates: Collection[str]) -> str | None:
     return next(iter(difflib.get_close_matches(name, sorted(candidates), n=1, cutoff=0)), None)
 
 

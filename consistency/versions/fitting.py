@@ -19,11 +19,15 @@ from consistency.versions.route import root_route
 from consistency.versions.stored import load_threads
 
 QUARANTINE = """
-INSERT INTO consistency_quarantine (thread_id, shape_id, error, message, traceback)
-SELECT id, %(shape)s, %(error)s, %(message)s, %(traceback)s FROM consistency_thread
+INSERT INTO consistency_quarantine AS earlier
+    (thread_id, shape_id, backfill_id, error, message, traceback)
+SELECT id, %(shape)s, %(backfill)s, %(error)s, %(message)s, %(traceback)s FROM consistency_thread
 WHERE id = %(thread)s AND shape_id IS DISTINCT FROM %(shape)s
+    AND coalesce(xmin::text = %(stamp)s, true)
 ON CONFLICT (thread_id) DO UPDATE SET shape_id = excluded.shape_id, error = excluded.error,
-    message = excluded.message, traceback = excluded.traceback, at = now()
+    message = excluded.message, traceback = excluded.traceback, at = now(),
+    backfill_id = coalesce(excluded.backfill_id, earlier.backfill_id)
+RETURNING thread_id
 """
 # A worker that has not yet called the graph's factory may turn out to know the state.
 ABLE_WORKERS = """
@@ -59,8 +63,17 @@ async def fit_order(order: Order, thread: int, graph: Graph, shape: Shape) -> Or
     return order
 
 
-async def quarantine(thread: int, shape: Shape, error: StateMismatch) -> None:
-    await postgres.fetch(QUARANTINE, thread=thread, shape=shape.id, **failure_of(error))
+async def quarantine(
+    thread: int,
+    shape: Shape,
+    error: StateMismatch,
+    *,
+    stamp: str | None = None,
+    backfill: int | None = None,
+) -> bool:
+    """Without the thread's fence, give the `stamp` that was read: it may have changed since."""
+    origin = {"thread": thread, "shape": shape.id, "stamp": stamp, "backfill": backfill}
+    return bool(await postgres.fetch(QUARANTINE, **origin, **failure_of(error)))
 
 
 async def workers_for(wanted: Shape, own: Shape, me: uuid.UUID) -> list[uuid.UUID]:

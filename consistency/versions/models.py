@@ -1,13 +1,63 @@
 from django.contrib.postgres.fields import ArrayField
 from django.db import models
+from django.db.models import Q
 from django.db.models.functions import Now
+
+
+class BackfillStatus(models.TextChoices):
+    RUNNING = "running"
+    PAUSED = "paused"
+    FINISHED = "finished"
+    CANCELLED = "cancelled"  # By an undo, or by a backfill to other code.
 
 
 class Backfill(models.Model):
     """Migrates all threads of a graph to one shape, on the workers that have it."""
 
+    graph_id = models.TextField(db_default="")
     shape = models.ForeignKey("GraphShape", models.PROTECT)
+    status = models.TextField(choices=BackfillStatus, db_default=BackfillStatus.RUNNING)
+    started_by = models.TextField(db_default="")
+    # The most threads a second.
+    rate = models.IntegerField(db_default=1000)
+
+    # Threads are swept in the order of their keys, and again for as long as any were skipped.
+    cursor = models.BigIntegerField(db_default=0)
+    skipped = models.IntegerField(db_default=0)
+    # Of two workers that did the same batch, only the first finds this unchanged.
+    batches = models.BigIntegerField(db_default=0)
+    # When the next batch may start. A worker that takes one puts this off, to keep others away.
+    due_at = models.DateTimeField(db_default=Now())
+
+    total = models.IntegerField(db_default=0)
+    migrated = models.IntegerField(db_default=0)
+    # They fitted as they were.
+    unchanged = models.IntegerField(db_default=0)
+    quarantined = models.IntegerField(db_default=0)
+
     created_at = models.DateTimeField(db_default=Now())
+    finished_at = models.DateTimeField(null=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["graph_id"], condition=Q(finished_at=None), name="one_backfill_per_graph"
+            ),
+            models.CheckConstraint(
+                condition=Q(status__in=["running", "paused"], finished_at=None)
+                | Q(status__in=["finished", "cancelled"], finished_at__isnull=False),
+                name="backfill_fits_its_status",
+            ),
+        ]
+
+    @property
+    def done(self) -> int:
+        return self.migrated + self.unchanged + self.quarantined
+
+    @property
+    def expected(self) -> int:
+        """`total` is as of the start. Runs migrate threads too, and old workers add some."""
+        return self.done if self.status == BackfillStatus.FINISHED else max(self.total, self.done)
 
 
 class StateMigration(models.Model):
@@ -33,6 +83,8 @@ class Quarantine(models.Model):
     thread = models.OneToOneField("Thread", models.CASCADE, primary_key=True)
     # Of the code that was tried.
     shape = models.ForeignKey("GraphShape", models.PROTECT, db_index=False)
+    # The last one that tried it, and will not try it again.
+    backfill = models.ForeignKey(Backfill, models.PROTECT, null=True, db_index=False)
     error = models.TextField()
     message = models.TextField()
     traceback = models.TextField()

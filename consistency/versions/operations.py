@@ -4,6 +4,7 @@ Each says what becomes of a whole state, and of a write: the part of a state tha
 or a recorded effect is about to add to it.
 """
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -12,6 +13,8 @@ from typing import Any
 
 from langgraph.types import Overwrite
 
+from consistency.values.codec import encode
+from consistency.values.errors import UnstorableValue
 from consistency.versions.errors import MigrationFailed
 
 State = dict[str, Any]
@@ -96,7 +99,7 @@ class ConvertField(Operation):
         if reduce and base and self.name in write and self.name in base:
             held = base[self.name]
             expected = self._converted(reduce(held, write[self.name]))
-            if reduce(self._converted(held), converted[self.name]) != expected:
+            if not is_same(reduce(self._converted(held), converted[self.name]), expected):
                 raise MigrationFailed(
                     f"a write to {self.name!r} is waiting, and converting it by itself gives "
                     "another result than converting the total."
@@ -160,14 +163,15 @@ class WholeState(Operation):
         migrated = {
             name: value
             for name, value in after.items()
-            if name in write or before.get(name, MISSING) != value
+            if name in write or not is_same(before.get(name, MISSING), value)
         }
         for name in reducers.keys() & {*write, *migrated}:
             was = held.get(name, MISSING), merged.get(name, MISSING)
-            if (before.get(name, MISSING), after.get(name, MISSING)) != was:
+            now = before.get(name, MISSING), after.get(name, MISSING)
+            if not all(map(is_same, was, now)):
                 raise _unsafe(write, f"it changes {name!r}, which has a reducer")
             migrated[name] = write[name]
-        if before.keys() - after.keys() or (base is None and migrated != write):
+        if before.keys() - after.keys() or (base is None and not is_same(migrated, write)):
             raise _unsafe(write, "its result depends on the rest of the state")
         return migrated
 
@@ -176,6 +180,19 @@ class WholeState(Operation):
         after = self.whole(base | shared)
         own = {name: value for name, value in values.items() if name not in shared}
         return {k: v for k, v in after.items() if k in shared or k not in base} | own
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """As stored: `==` takes 1 for True, denies that NaN is NaN, and raises on arrays."""
+    if first is second or first is MISSING or second is MISSING:
+        return first is second
+    with contextlib.suppress(UnstorableValue):
+        if encode(first) == encode(second):
+            return True
+    # Equal dicts and sets may be in another order.
+    with contextlib.suppress(ValueError):
+        return type(first) is type(second) and bool(first == second)
+    return False
 
 
 def added_up(state: State, write: State, reducers: Reducers) -> State:

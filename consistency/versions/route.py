@@ -17,6 +17,7 @@ from consistency.threads.state import node_path
 from consistency.versions.chain import UNVERSIONED, VERSION_FIELD, Graph, chain_of
 from consistency.versions.errors import MigrationFailed
 from consistency.versions.operations import (
+    AddField,
     AskAgain,
     ConvertField,
     Operation,
@@ -70,6 +71,12 @@ class Route:
         """`field` is named as it is now."""
         return any(
             isinstance(each, ConvertField) and self.field(each.name, at) == field
+            for at, (_, each) in enumerate(self.operations)
+        )
+
+    def adds(self, field: str) -> bool:
+        return any(
+            isinstance(each, AddField) and self.field(each.name, at) == field
             for at, (_, each) in enumerate(self.operations)
         )
 

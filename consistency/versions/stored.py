@@ -10,7 +10,7 @@ from consistency.connections import postgres
 
 # `xmin` changes with any update of the row, and every run, answer or edit updates it.
 THREADS = """
-SELECT id, xmin::text AS stamp, graph_id, shape_id, fence, last_run,
+SELECT id, xmin::text AS stamp, client_id, thread_id, graph_id, shape_id, fence, last_run,
     searchable_values::text AS searchable,
     ARRAY(
         SELECT DISTINCT ns FROM consistency_checkpoint WHERE thread_id = thread.id AND ns > ''

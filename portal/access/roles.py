@@ -14,6 +14,7 @@ ROLES = {
         "consistency.view_pendingaction",
         "consistency.view_rule",
         "consistency.view_run",
+        "consistency.view_statemigration",
         "consistency.view_thread",
         "portal.view_cron",
     ],

@@ -24,6 +24,7 @@ GROUPS = {
         ("Runs", "play_circle", "admin:consistency_run_changelist", "consistency.view_run"),
         ("Crons", "schedule", "admin:portal_cron_changelist", "portal.view_cron"),
         ("Graphs", "account_tree", "graphs", "consistency.view_graph"),
+        ("Migrations", "upgrade", "migrations", "consistency.view_statemigration"),
     ],
     "Notices": [
         ("Destinations", "send", "admin:portal_destination_changelist", "portal.view_destination"),

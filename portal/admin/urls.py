@@ -12,12 +12,15 @@ from portal.admin.audited import change_own_password
 from portal.admin.effects import effect_page, ledger
 from portal.admin.graphs import graphs
 from portal.admin.inbox import bulk, inbox
+from portal.admin.migrations import migration_history, migrations_page
 from portal.admin.navigation import count_fragment
 from portal.admin.overview import overview
 from portal.admin.pages import staff_page
+from portal.admin.quarantine import quarantine_list, quarantined_thread
 
 VIEW_ACTIONS = "consistency.view_pendingaction"
 VIEW_AUDIT = "consistency.view_auditentry"
+VIEW_MIGRATIONS = "consistency.view_statemigration"
 DECIDE = "consistency.decide_pendingaction"
 
 urlpatterns = [
@@ -39,6 +42,14 @@ urlpatterns = [
     ),
     path("counts/<slug:page>/", staff_page(count_fragment), name="count"),
     path("graphs/", staff_page(graphs, "consistency.view_graph"), name="graphs"),
+    path("migrations/", staff_page(migrations_page, VIEW_MIGRATIONS), name="migrations"),
+    path("migrations/history/", staff_page(migration_history, VIEW_MIGRATIONS), name="migrated"),
+    path("migrations/quarantine/", staff_page(quarantine_list, VIEW_MIGRATIONS), name="quarantine"),
+    path(
+        "migrations/quarantine/<int:thread>/",
+        staff_page(quarantined_thread, VIEW_MIGRATIONS),
+        name="quarantined",
+    ),
     path("audit/", staff_page(audit_log, VIEW_AUDIT), name="audit"),
     path("audit/<int:position>/", staff_page(audit_entry, VIEW_AUDIT), name="audit-entry"),
     path("password_change/", staff_page(change_own_password)),

@@ -16,9 +16,13 @@ INTERVAL = 0.2
 
 class Topic(StrEnum):
     INBOX = "inbox"
+    MIGRATIONS = "migrations"
 
 
-PERMISSIONS: dict[str, str] = {Topic.INBOX: "consistency.view_pendingaction"}
+PERMISSIONS: dict[str, str] = {
+    Topic.INBOX: "consistency.view_pendingaction",
+    Topic.MIGRATIONS: "consistency.view_statemigration",
+}
 
 
 def announce(topic: Topic) -> None:

@@ -10,6 +10,7 @@ from consistency.connections.outages import Outage
 from portal.notices.delivery import deliver_due_notices, forget_old_notices
 from portal.schedules.firing import fire_due_crons
 from portal.store.items import sweep_expired_items
+from portal.worker.backfills import work_on_backfills
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ CHORES: dict[str, Callable[[], Awaitable[None]]] = {
     "Forgetting old notices": forget_old_notices,
     "Firing crons": fire_due_crons,
     "Sweeping the store": sweep_expired_items,
+    "Backfilling state": work_on_backfills,
 }
 
 

@@ -1,5 +1,6 @@
 """A thread whose graph can be swapped between runs, with the worker's code in this process."""
 
+import inspect
 import uuid
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from consistency.runs.rows import NewRun, run_by_key
 from consistency.values.trust import trust
 from portal.deployment import Deployment
 from portal.graphs.catalog import DeployedGraph
-from portal.graphs.factories import compile_graph
+from portal.graphs.factories import Factory, compile_graph
 from portal.graphs.options import GraphOptions
 from tests.support.holds import StoredThread, sql
 
@@ -52,7 +53,7 @@ class Thread:
         return sql("SELECT * FROM consistency_thread WHERE id = %s", self.key)[0]
 
     def deploy(self, graph, **options):
-        self.graph = compile_graph(graph)
+        self.graph = Factory(graph) if inspect.isfunction(graph) else compile_graph(graph)
         options = GraphOptions(**options)
         deployed = DeployedGraph(
             name=self.name, description=None, options=options, source=self.graph

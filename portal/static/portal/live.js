@@ -49,12 +49,15 @@ document.addEventListener("DOMContentLoaded", () => {
     }
   }
 
-  // Ticks, open sections and the focus carry over, by id.
+  // Ticks, typed text, open sections and the focus carry over, by id.
   function replace(region, fresh) {
     const twin = (element) => (element.id ? fresh.querySelector(`#${CSS.escape(element.id)}`) : null);
     for (const old of region.querySelectorAll("details")) twin(old)?.toggleAttribute("open", old.open);
     if (region.isEqualNode(fresh)) return;
     for (const box of [...region.querySelectorAll(":checked")].map(twin)) if (box) box.checked = true;
+    for (const old of region.querySelectorAll("input[type=text]")) {
+      if (old.value !== old.defaultValue && twin(old)) twin(old).value = old.value;
+    }
     const focused = twin(document.activeElement);
     region.replaceWith(fresh);
     focused?.focus({ preventScroll: true });

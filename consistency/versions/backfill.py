@@ -1,0 +1,125 @@
+"""Starting and stopping backfills, and trying one quarantined thread again."""
+
+from consistency.audit import log
+from consistency.checkpoints.shapes import Shape, record_shape
+from consistency.connections import postgres
+from consistency.refusals import Conflict, Invalid, NotFound, Unavailable
+from consistency.versions import rewrite
+from consistency.versions.errors import StateMismatch
+from consistency.versions.fitting import quarantine
+from consistency.versions.stored import load_threads
+from consistency.versions.sweep import Code, deployed_shape, try_thread
+
+DEFAULT_RATE, HIGHEST_RATE = 1000, 100_000
+
+# Threads that newer code wrote are not this code's to touch.
+SHAPES_BEHIND = """
+SELECT id FROM consistency_graphshape
+WHERE graph_id = %(graph_id)s AND generation <= %(generation)s AND id IS DISTINCT FROM %(fixed)s
+"""
+# A factory's shapes vary, and a worker has none before it first calls it.
+HAS_WORKER = """
+SELECT FROM consistency_worker
+LEFT JOIN consistency_graphshape AS known ON known.id = (shapes ->> %(graph_id)s)::bigint
+WHERE %(graph_id)s = ANY(graphs) AND NOT is_spare AND heartbeat_at > now() - interval '10 s'
+    AND CASE WHEN %(fixed)s::bigint IS NULL THEN coalesce(generation = %(generation)s, true)
+        ELSE (shapes ->> %(graph_id)s)::bigint = %(fixed)s END
+LIMIT 1
+"""
+ONE_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtextextended('backfill:' || %(graph_id)s, 0))"
+CANCEL = """
+UPDATE consistency_backfill SET status = 'cancelled', finished_at = now()
+WHERE graph_id = %(graph_id)s AND finished_at IS NULL AND shape_id IS DISTINCT FROM %(keep)s
+RETURNING id
+"""
+START = """
+INSERT INTO consistency_backfill AS open (graph_id, shape_id, started_by, rate, total)
+SELECT %(graph_id)s, %(shape)s, %(by)s, coalesce(%(rate)s::int, %(default_rate)s), count(*)
+FROM consistency_thread WHERE shape_id = ANY(%(behind)s::bigint[])
+ON CONFLICT (graph_id) WHERE finished_at IS NULL
+DO UPDATE SET status = 'running', rate = coalesce(%(rate)s::int, open.rate)
+RETURNING id, rate, total, xmax <> 0 AS is_resumed
+"""
+PAUSE = """
+UPDATE consistency_backfill SET status = 'paused'
+WHERE graph_id = %(graph_id)s AND status = 'running' RETURNING id
+"""
+
+
+async def start_backfill(code: Code, by: str, rate: int | None = None) -> int:
+    """One that is open for the same code carries on, and one for other code is cancelled."""
+    if rate is not None and not 1 <= rate <= HIGHEST_RATE:
+        raise Invalid(f"The rate is from 1 to {HIGHEST_RATE:,} threads a second.")
+    shape = await deployed_shape(code)
+    await require_worker(code, shape)
+    await record_shape(shape)
+    async with postgres.transaction():
+        await cancel_backfill(code.name, by, keep=shape.id)
+        row = await postgres.fetch_one(
+            START,
+            graph_id=code.name,
+            shape=shape.id,
+            by=by,
+            rate=rate,
+            default_rate=DEFAULT_RATE,
+            behind=await shapes_behind(code, shape),
+        )
+        event = "backfill.resumed" if row.is_resumed else "backfill.started"
+        detail = {"version": shape.version, "rate": row.rate, "threads": row.total}
+        await log.record(by, event, f"graph {code.name}", backfill=row.id, **detail)
+    return int(row.id)
+
+
+async def pause_backfill(graph_id: str, by: str) -> int | None:
+    """Once this returns, no further batch lands."""
+    async with postgres.transaction():
+        if row := await postgres.fetch_one(PAUSE, graph_id=graph_id):
+            await log.record(by, "backfill.paused", f"graph {graph_id}", backfill=row.id)
+    return row.id if row else None
+
+
+async def cancel_backfill(graph_id: str, by: str, keep: int | None = None) -> None:
+    async with postgres.transaction():
+        await postgres.fetch(ONE_AT_A_TIME, graph_id=graph_id)
+        if row := await postgres.fetch_one(CANCEL, graph_id=graph_id, keep=keep):
+            await log.record(by, "backfill.cancelled", f"graph {graph_id}", backfill=row.id)
+
+
+async def retry_thread(code: Code, thread: int, by: str) -> StateMismatch | None:
+    """Migrate one thread now. Returns why it still does not fit."""
+    found = await load_threads([thread])
+    if not found:
+        raise NotFound("That thread is gone.")
+    trial, row = await try_thread(code, found[0]), found[0].row
+    shape = trial.shape or await deployed_shape(code)
+    await record_shape(shape)
+    if isinstance(trial.result, StateMismatch):
+        await quarantine(thread, shape, trial.result, stamp=row.stamp)
+        return trial.result
+    await require_worker(code, shape)
+    async with postgres.transaction():
+        if not await rewrite.apply([trial.result]):
+            raise Conflict("A run is using the thread. Try again when it has ended.")
+        subject = f"graph {code.name}"
+        await log.record(by, "state.retried", subject, thread=thread, version=shape.version)
+    return None
+
+
+async def shapes_behind(code: Code, shape: Shape) -> list[int]:
+    return [row.id for row in await postgres.fetch(SHAPES_BEHIND, **_about(code, shape))]
+
+
+async def has_worker(code: Code, shape: Shape) -> bool:
+    return bool(await postgres.fetch(HAS_WORKER, **_about(code, shape)))
+
+
+async def require_worker(code: Code, shape: Shape) -> None:
+    if not await has_worker(code, shape):
+        raise Unavailable(
+            f"No live worker has this code of {code.name} (version {shape.version}). "
+            "Deploy it to the workers first."
+        )
+
+
+def _about(code: Code, shape: Shape) -> dict[str, object]:
+    return {"graph_id": code.name, "generation": shape.generation, "fixed": code.fixed_shape}

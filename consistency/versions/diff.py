@@ -1,0 +1,127 @@
+"""What changed between two shapes. Whether that hurts a given thread is for `drift.py` to say."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from consistency.checkpoints.shapes import Json, Shape
+from consistency.versions.chain import Graph
+from consistency.versions.drift import likeliest
+from consistency.versions.errors import StateMismatch
+from consistency.versions.route import Route, root_route, subgraph_route
+from consistency.versions.tasks import JOIN, join_of
+from consistency.versions.types import expanded, is_needed, spelt
+
+HARMLESS, COVERED, RISKY = "harmless", "covered", "risky"
+
+
+@dataclass(frozen=True)
+class Difference:
+    text: str
+    # A risky one refuses the threads that it touches.
+    verdict: str
+    # The operation that would carry them over.
+    fix: str = ""
+    subgraph: str = ""
+
+
+def differences(graph: Graph, old: Shape, new: Shape) -> list[Difference]:
+    try:
+        return list(_in_graph(root_route(graph, old, new)))
+    except StateMismatch as mismatch:
+        return [Difference(str(mismatch), RISKY)]
+
+
+def _in_graph(route: Route) -> Iterator[Difference]:
+    for each in (*_fields(route), *_nodes(route)):
+        yield replace(each, subgraph="|".join(route.path))
+    for node in route.old["subgraphs"]:
+        inner = subgraph_route(route, node)
+        if inner.new:
+            yield from _in_graph(inner)
+        else:
+            yield Difference("The subgraph is gone", RISKY, subgraph="|".join(inner.path))
+
+
+def _fields(route: Route) -> Iterator[Difference]:
+    old, new = route.old["fields"], route.new["fields"]
+    added = sorted(new.keys() - set(map(route.field, old)))
+    for name, was in sorted(old.items()):
+        now = route.field(name)
+        if now is None:
+            yield Difference(f"Field {name!r} is removed", COVERED)
+        elif now not in new:
+            heir = likeliest(now, added)
+            fix = f'RenameField("{now}", "{heir}") or ' if heir else ""
+            yield _risk(route, f"Field {now!r} is removed", f'{fix}RemoveField("{now}")')
+        else:
+            if now != name:
+                yield Difference(f"Field {name!r} is renamed to {now!r}", COVERED)
+            yield from _kept_field(route, now, was, new[now])
+    for name in added:
+        text = f"Field {name!r} is new: {spelt(new[name]['type'])}"
+        if route.adds(name):
+            yield Difference(text, COVERED)
+        elif is_needed(new[name]):
+            yield _risk(route, f"{text}, required", f'AddField("{name}", default)')
+        else:
+            yield Difference(text, HARMLESS)
+
+
+def _kept_field(route: Route, name: str, old: Json, new: Json) -> Iterator[Difference]:
+    was, now = spelt(old["type"]), spelt(new["type"])
+    if route.converts(name):
+        types = f" from {was} to {now}" if was != now else ""
+        yield Difference(f"Field {name!r} is converted{types}", COVERED)
+    elif expanded(old["type"], route.old_classes) != expanded(new["type"], route.new_classes):
+        if was == now:
+            text = f"Field {name!r} holds a class that has changed or moved: {now}"
+        else:
+            text = f"Field {name!r} was {was} and is {now}"
+        if _is_widened(route, old["type"], new["type"]):
+            yield Difference(text, HARMLESS)
+        else:
+            yield _risk(route, text, f'ConvertField("{name}", convert)')
+    if (old["reducer"], old["channel"]) != (new["reducer"], new["channel"]):
+        was, now = (each["reducer"] or each["channel"] for each in (old, new))
+        yield Difference(f"Field {name!r} was merged by {was} and is by {now}", RISKY)
+
+
+def _is_widened(route: Route, old: Json, new: Json) -> bool:
+    def options(described: Json, classes: Json) -> list[tuple[Json, Json]]:
+        members = described["args"] if described["type"] == "union" else [described]
+        return [expanded(each, classes) for each in members]
+
+    allowed = options(new, route.new_classes)
+    return new["type"] == "any" or all(each in allowed for each in options(old, route.old_classes))
+
+
+def _nodes(route: Route) -> Iterator[Difference]:
+    old, new = route.old["nodes"], route.new["nodes"]
+    added = sorted(new.keys() - set(map(route.node, old)))
+    for name, was in sorted(old.items()):
+        now = route.node(name)
+        if now not in new:
+            fix = f'RenameNode("{now}", "{likeliest(now, added) or "its_successor"}")'
+            yield Difference(f"Node {now!r} is removed", RISKY, fix)
+            continue
+        if now != name:
+            yield Difference(f"Node {name!r} is renamed to {now!r}", COVERED)
+        if _joins(was, route) != _joins(new[now]):
+            yield Difference(f"The joins that lead to node {now!r} have changed", RISKY)
+        if was.get("questions", []) != new[now].get("questions", []):
+            text = f"Node {now!r} asks other questions"
+            if route.asks_again(now):
+                yield Difference(text, COVERED)
+            else:
+                yield Difference(text, RISKY, f'AskAgain("{now}")')
+    yield from (Difference(f"Node {name!r} is new", HARMLESS) for name in added)
+
+
+def _joins(node: Json, route: Route | None = None) -> list[list[str]]:
+    sources = [join_of(each)[0] for each in node["triggers"] if each.startswith(JOIN)]
+    return sorted([route.node(name) if route else name for name in each] for each in sources)
+
+
+def _risk(route: Route, text: str, fix: str) -> Difference:
+    """What a function does about it shows only when it is tried on threads."""
+    return Difference(text, RISKY, "" if route.has_function else fix)

@@ -1,0 +1,107 @@
+"""Migrates real threads in memory, and counts what would become of them."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from consistency.checkpoints.shapes import load_shape
+from consistency.values.errors import UnreadableValue
+from consistency.versions.errors import StateMismatch
+from consistency.versions.frontier import open_frontier
+from consistency.versions.operations import MISSING, is_same
+from consistency.versions.route import unmigrated_route
+from consistency.versions.stage import decode_step
+from consistency.versions.sweep import Code, Trial, next_batch
+
+# A migration's own messages may differ from thread to thread, and memory must stay flat.
+MOST_CAUSES, EXAMPLES = 100, 10
+OTHER_CAUSES = ("StateMismatch", "Other causes.")
+
+
+@dataclass
+class Sample:
+    """Top-level fields. `after` is None if the migration did not get to its end."""
+
+    thread_id: str
+    before: dict[str, Any]
+    after: dict[str, Any] | None
+
+    def changes(self) -> list[tuple[str, Any, Any]]:
+        """Each field that differs, with `MISSING` on the side that lacks it."""
+        after = self.before if self.after is None else self.after
+        pairs = [
+            (k, self.before.get(k, MISSING), after.get(k, MISSING)) for k in self.before | after
+        ]
+        return [(name, old, new) for name, old, new in pairs if not is_same(old, new)]
+
+
+@dataclass
+class Cause:
+    error: str
+    message: str
+    threads: int = 0
+    examples: list[str] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+
+
+@dataclass
+class Rehearsal:
+    fine: int = 0
+    causes: dict[tuple[str, str], Cause] = field(default_factory=dict)
+    # By stored shape, of threads that migrate well.
+    samples: dict[int, list[Sample]] = field(default_factory=dict)
+
+    @property
+    def failed(self) -> int:
+        return sum(cause.threads for cause in self.causes.values())
+
+
+async def rehearse(
+    code: Code, shapes: list[int], samples: int, progress: Callable[[int], None] = lambda _: None
+) -> Rehearsal:
+    report, after = Rehearsal(), 0
+    while trials := await next_batch(code, shapes, after):
+        for trial in trials:
+            await _count(report, trial, code, samples)
+        after = trials[-1].stored.row.id
+        progress(report.fine + report.failed)
+    return report
+
+
+async def _count(report: Rehearsal, trial: Trial, code: Code, wanted: int) -> None:
+    result, row = trial.result, trial.stored.row
+    if isinstance(result, StateMismatch):
+        key = (type(result).__name__, str(result))
+        if key not in report.causes and len(report.causes) >= MOST_CAUSES:
+            key = OTHER_CAUSES
+        cause = report.causes.setdefault(key, Cause(*key))
+        cause.threads += 1
+        cause.examples = [*cause.examples, row.thread_id][:EXAMPLES]
+        samples = cause.samples
+    else:
+        report.fine += 1
+        if not result.original:
+            return
+        samples = report.samples.setdefault(row.shape_id, [])
+    if len(samples) < wanted and (sample := await sample_of(code, trial)):
+        samples.append(sample)
+
+
+async def sample_of(code: Code, trial: Trial) -> Sample | None:
+    stored, shape = trial.stored, trial.shape
+    if not (stored.head and shape):
+        return None
+    async with code.for_thread(stored.row) as graph:
+        written_by = await load_shape(stored.head.shape or shape.id)
+        try:
+            stage = await decode_step(stored.head, unmigrated_route(graph, written_by, shape, ""))
+        except UnreadableValue:
+            return None
+        sample = Sample(stored.row.thread_id, stage.state, None)
+        # The trial has already named whatever goes wrong here.
+        with contextlib.suppress(Exception):
+            frontier = await open_frontier(stored.head, stored.row.namespaces, graph, shape)
+            frontier.migrate()
+            sample.before, sample.after = frontier.before[0].state, frontier.after[0].state
+    return sample

@@ -1,0 +1,138 @@
+"""The shapes that a graph's threads are stored in, each compared with the deployed code."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from langgraph.pregel import Pregel
+
+from consistency.checkpoints.shapes import Shape, load_shape
+from consistency.connections import postgres
+from consistency.runs.order import Order
+from consistency.values.errors import UnreadableValue
+from consistency.versions.chain import Graph, chain_of
+from consistency.versions.diff import RISKY, Difference, differences
+from consistency.versions.errors import StateMismatch, StateTooOld
+from consistency.versions.route import Route, root_route, subgraph_route
+from consistency.versions.sweep import Code, typical_graph
+
+THREADS = """
+SELECT id, (SELECT count(*) FROM consistency_thread WHERE shape_id = shape.id) AS threads
+FROM consistency_graphshape AS shape WHERE graph_id = %(graph_id)s
+ORDER BY generation DESC, created_at DESC
+"""
+OPEN_ORDERS = """
+SELECT id, work_order FROM consistency_run
+WHERE finished_at IS NULL AND graph_id = %(graph_id)s AND id > %(after)s ORDER BY id LIMIT 500
+"""
+# A node's effect may be replayed while its key lasts, or a thread that used it is unfinished.
+LIVE_EFFECTS = """
+SELECT shape_id, count(*) AS effects FROM consistency_effect AS effect
+WHERE shape_id = ANY(%(shapes)s::bigint[]) AND kind = 'node' AND status <> 'not_performed' AND (
+    business_key IS NOT NULL AND coalesce(expires_at >= now(), true)
+    OR EXISTS (
+        SELECT FROM consistency_effectuse AS use
+        JOIN consistency_thread AS thread ON thread.id = use.thread_id
+        WHERE effect_id = effect.id AND NOT is_at_rest
+    )
+) GROUP BY 1
+"""
+
+
+@dataclass
+class StoredShape:
+    shape: Shape
+    threads: int
+    differences: list[Difference]
+    is_current: bool
+
+    @property
+    def is_risky(self) -> bool:
+        return any(each.verdict == RISKY for each in self.differences)
+
+
+@dataclass
+class Survey:
+    deployed: Shape
+    # Those that threads have, newest first.
+    stored: list[StoredShape]
+
+    @property
+    def behind(self) -> int:
+        """The threads that a backfill would take."""
+        return sum(
+            each.threads
+            for each in self.stored
+            if not each.is_current and each.shape.generation <= self.deployed.generation
+        )
+
+
+@dataclass
+class Need:
+    """What still needs the migration from version `number`."""
+
+    subgraph: str
+    number: int
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+async def survey(code: Code) -> Survey:
+    async with typical_graph(code) as graph:
+        found = Survey(code.shape_of(graph), [])
+    for row in await postgres.fetch(THREADS, graph_id=code.name):
+        if row.threads:
+            old = await load_shape(row.id)
+            async with typical_graph(code, old) as graph:
+                new = code.shape_of(graph)
+                changes = differences(graph, old, new)
+            found.stored.append(StoredShape(old, row.threads, changes, old.id == new.id))
+    return found
+
+
+async def needs(code: Code) -> list[Need]:
+    """One for each migration in the code."""
+    threads = {row.id: row.threads for row in await postgres.fetch(THREADS, graph_id=code.name)}
+    effects = dict(await postgres.fetch(LIVE_EFFECTS, shapes=list(threads)))
+    runs = await _open_runs(code.name)
+    async with typical_graph(code) as graph:
+        new = code.shape_of(graph)
+        found = {
+            (path, number): Need(path, number)
+            for path, each in [("", graph), *graph.get_subgraphs(recurse=True)]
+            if isinstance(each, Pregel) and (chain := chain_of(each))
+            for number in sorted(chain.steps)
+        }
+        for shape, count in threads.items():
+            users = Counter(threads=count, runs=runs[shape], effects=effects.get(shape, 0))
+            for key in _steps_from(graph, await load_shape(shape), new) & found.keys():
+                found[key].counts += users
+    return list(found.values())
+
+
+async def _open_runs(graph_id: str) -> Counter[int | None]:
+    """By the shape that their input is in."""
+    shapes, after = Counter[int | None](), 0
+    while rows := await postgres.fetch(OPEN_ORDERS, graph_id=graph_id, after=after):
+        for row in rows:
+            # No migration helps an order that this code cannot read.
+            with contextlib.suppress(UnreadableValue):
+                shapes[Order.load(row.work_order).shape] += 1
+        after = rows[-1].id
+    return shapes
+
+
+def _steps_from(graph: Graph, old: Shape, new: Shape) -> set[tuple[str, int]]:
+    def walk(route: Route) -> Iterator[tuple[str, int]]:
+        if not route.is_inherited:
+            yield from (("|".join(route.path), number) for number in range(*route.versions))
+        for node in route.old.get("subgraphs", ()):
+            yield from walk(subgraph_route(route, node))
+
+    try:
+        return set(walk(root_route(graph, old, new)))
+    except StateTooOld:
+        # It needs those that are gone, and then all that are left.
+        return {("", number) for number in range(new.version)}
+    except StateMismatch:
+        return set()

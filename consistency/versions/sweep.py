@@ -1,0 +1,122 @@
+"""Tries deployed code on many stored threads, a batch at a time. Nothing is changed."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+from consistency.checkpoints.shapes import Shape
+from consistency.connections import postgres
+from consistency.refusals import Unavailable
+from consistency.threads.rows import ThreadRow
+from consistency.versions.chain import Graph
+from consistency.versions.errors import MigrationFailed, StateMismatch
+from consistency.versions.plan import plan_for
+from consistency.versions.rewrite import Rewrite
+from consistency.versions.stored import StoredThread, load_threads
+
+BATCH = 200
+# A batch of large threads or slow migrations ends early, which also bounds its memory.
+BATCH_SECONDS = 1.0
+
+NEXT_THREADS = """
+SELECT thread.id FROM unnest(%(shapes)s::bigint[]) AS shape(id), LATERAL (
+    SELECT id FROM consistency_thread AS thread
+    WHERE shape_id = shape.id AND id > %(after)s AND NOT EXISTS (
+        SELECT FROM consistency_quarantine
+        WHERE thread_id = thread.id AND backfill_id = %(backfill)s
+    )
+    ORDER BY id LIMIT %(limit)s
+) AS thread
+ORDER BY thread.id LIMIT %(limit)s
+"""
+# With no thread yet, a factory gets no settings.
+FIRST_THREAD = """
+SELECT client_id, coalesce(thread_id, '') AS thread_id, last_run
+FROM (SELECT) AS always LEFT JOIN (
+    SELECT thread.* FROM consistency_graphshape AS shape, LATERAL (
+        SELECT id, client_id, thread_id, last_run FROM consistency_thread
+        WHERE shape_id = shape.id ORDER BY id LIMIT 1
+    ) AS thread
+    WHERE graph_id = %(graph_id)s AND coalesce(shape.id = %(shape)s, true)
+    ORDER BY thread.id LIMIT 1
+) AS first ON true
+"""
+
+
+class Code(Protocol):
+    """A deployed graph, or the factory that makes one for each thread."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def fixed_shape(self) -> int | None: ...
+
+    def for_thread(self, thread: ThreadRow) -> AbstractAsyncContextManager[Graph]: ...
+
+    def shape_of(self, graph: Graph) -> Shape: ...
+
+
+@dataclass
+class Trial:
+    stored: StoredThread
+    # None if the factory failed.
+    shape: Shape | None
+    result: Rewrite | StateMismatch
+
+
+@asynccontextmanager
+async def typical_graph(code: Code, stored: Shape | None = None) -> AsyncIterator[Graph]:
+    """A factory makes it for the oldest thread, of this stored shape if one is given."""
+    thread = await postgres.fetch_one(FIRST_THREAD, graph_id=code.name, shape=stored and stored.id)
+    is_open = False
+    try:
+        async with code.for_thread(thread) as graph:
+            is_open = True
+            yield graph
+    except Exception as error:
+        if is_open or isinstance(error, postgres.DatabaseDown):
+            raise
+        raise Unavailable(f"The factory of {code.name} raised {type(error).__name__}.") from error
+
+
+async def deployed_shape(code: Code) -> Shape:
+    async with typical_graph(code) as graph:
+        return code.shape_of(graph)
+
+
+async def next_batch(
+    code: Code, shapes: list[int], after: int, limit: int = BATCH, backfill: int | None = None
+) -> list[Trial]:
+    """The next threads of these shapes, except those that `backfill` has quarantined."""
+    rows = await postgres.fetch(
+        NEXT_THREADS, shapes=shapes, after=after, limit=limit, backfill=backfill
+    )
+    trials: list[Trial] = []
+    end_by = time.monotonic() + BATCH_SECONDS
+    for stored in await load_threads([row.id for row in rows]) if rows else ():
+        if trials and time.monotonic() > end_by:
+            break
+        trials.append(await try_thread(code, stored))
+        await asyncio.sleep(0)  # A small thread is planned without any waiting.
+    return trials
+
+
+async def try_thread(code: Code, stored: StoredThread) -> Trial:
+    shape = None
+    try:
+        async with code.for_thread(stored.row) as graph:
+            shape = code.shape_of(graph)
+            return Trial(stored, shape, (await plan_for(stored, graph, shape)).rewrite)
+    except StateMismatch as mismatch:
+        return Trial(stored, shape, mismatch)
+    except postgres.DatabaseDown:
+        raise
+    except Exception as error:
+        culprit = "Fitting the state to the graph" if shape else "The graph's factory"
+        failure = MigrationFailed(f"{culprit} raised {type(error).__name__}.")
+        failure.__cause__ = error
+        return Trial(stored, shape, failure)

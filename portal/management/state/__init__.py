@@ -1,0 +1,1 @@
+"""The verbs of `interlock state`. Each returns a `Report`."""

@@ -1,0 +1,126 @@
+"""`check` and `rehearse`, which only read."""
+
+from dataclasses import asdict
+from typing import Any
+
+from django.db.models import Count
+
+from consistency.connections.loops import run_sync
+from consistency.models import Thread
+from consistency.values.jsonform import to_json
+from consistency.versions import rehearsal
+from consistency.versions.operations import MISSING
+from consistency.versions.rehearsal import Rehearsal, Sample
+from consistency.versions.survey import Need, StoredShape, needs, survey
+from portal.admin.showing import shortened
+from portal.deployment import Deployment, deployments
+from portal.management.state.report import Report, chosen, counted, progress_bar
+
+NOUNS = {"threads": "thread", "runs": "queued run", "effects": "recorded effect"}
+LONGEST_VALUE = 120
+
+
+def check(names: list[str], options: dict[str, Any]) -> Report:
+    """Threads are read only where the shapes alone cannot tell."""
+    report = Report()
+    for code in chosen(names):
+        found = run_sync(survey(code))
+        threads = sum(each.threads for each in found.stored)
+        report.say(f"{code.name}: version {found.deployed.version}, {counted(threads)}")
+        for each in found.stored:
+            _say_shape(report, each)
+        tried = _rehearse(code, [each for each in found.stored if each.is_risky], samples=0)
+        report.say(f"{counted(tried.failed)} would be refused.", 1)
+        causes = _say_causes(report, tried)
+        migrations = [_say_need(report, need) for need in run_sync(needs(code))]
+        shapes = [
+            {"version": each.shape.version, "threads": each.threads, "is_current": each.is_current}
+            | {"changes": list(map(asdict, each.differences))}
+            for each in found.stored
+        ]
+        report.graphs.append(
+            {"graph": code.name, "version": found.deployed.version, "threads": threads}
+            | {"refused": tried.failed, "shapes": shapes, "causes": causes}
+            | {"migrations": migrations}
+        )
+    if not names:
+        _say_missing_graphs(report)
+    return report
+
+
+def rehearse(names: list[str], options: dict[str, Any]) -> Report:
+    report = Report()
+    for code in chosen(names):
+        found = run_sync(survey(code))
+        # A factory may make another graph for each thread, whatever it made for the first.
+        due = [each for each in found.stored if not each.is_current or code.fixed_shape is None]
+        current = sum(each.threads for each in found.stored if each not in due)
+        tried = _rehearse(code, due, options["samples"])
+        also = f", {current:,} current already" if current else ""
+        report.say(f"{code.name}: {tried.fine:,} fine, {tried.failed:,} fail{also}")
+        samples = [_say_sample(report, s, 1) for each in tried.samples.values() for s in each]
+        report.graphs.append(
+            {"graph": code.name, "version": found.deployed.version, "current": current}
+            | {"fine": tried.fine, "failed": tried.failed, "samples": samples}
+            | {"causes": _say_causes(report, tried)}
+        )
+    return report
+
+
+def _rehearse(code: Deployment, shapes: list[StoredShape], samples: int) -> Rehearsal:
+    if not shapes:
+        return Rehearsal()
+    with progress_bar(code.name, sum(each.threads for each in shapes)) as show:
+        return run_sync(rehearsal.rehearse(code, [each.shape.id for each in shapes], samples, show))
+
+
+def _say_shape(report: Report, stored: StoredShape) -> None:
+    if stored.is_current:
+        report.say(f"{counted(stored.threads)} in the current shape", 1)
+        return
+    report.say(f"{counted(stored.threads)} in a shape of version {stored.shape.version}", 1)
+    for each in stored.differences:
+        place = f"In subgraph {each.subgraph!r}: " if each.subgraph else ""
+        fix = f". Add {each.fix}" if each.fix else ""
+        report.say(f"{each.verdict:9}{place}{each.text}{fix}", 2)
+
+
+def _say_causes(report: Report, tried: Rehearsal) -> list[dict[str, Any]]:
+    causes = []
+    for cause in sorted(tried.causes.values(), key=lambda each: -each.threads):
+        report.is_ok = False
+        report.say(f"{counted(cause.threads)}: {cause.error}: {cause.message}", 1)
+        more = ", \N{HORIZONTAL ELLIPSIS}" if cause.threads > len(cause.examples) else ""
+        report.say(", ".join(cause.examples) + more, 2)
+        samples = [_say_sample(report, sample, 2) for sample in cause.samples]
+        causes.append(vars(cause) | {"samples": samples})
+    return causes
+
+
+def _say_sample(report: Report, sample: Sample, depth: int) -> dict[str, Any]:
+    changes = sample.changes()
+    report.say(f"Thread {sample.thread_id}{'' if changes else ', as stored'}:", depth)
+    signed = [
+        (sign, name, v) for name, *pair in changes for sign, v in zip("-+", pair, strict=True)
+    ]
+    for sign, name, value in signed or [(" ", *item) for item in sample.before.items()]:
+        if value is not MISSING:
+            text = shortened(to_json(value).decode(), LONGEST_VALUE)
+            report.say(f"{sign} {name}: {text}", depth + 1)
+    return vars(sample)
+
+
+def _say_need(report: Report, need: Need) -> dict[str, Any]:
+    name = f"Migration {need.number}" + (f" of subgraph {need.subgraph!r}" if need.subgraph else "")
+    users = ", ".join(counted(number, NOUNS[kind]) for kind, number in need.counts.items())
+    report.say(f"{name} is needed by {users}." if users else f"{name} is not needed any more.", 1)
+    counts = {kind: need.counts[kind] for kind in NOUNS}
+    return {"number": need.number, "subgraph": need.subgraph, "is_needed": bool(users), **counts}
+
+
+def _say_missing_graphs(report: Report) -> None:
+    """Other workers may serve them from another file, so this does not fail the check."""
+    strays = Thread.objects.exclude(graph_id__in=["", *deployments()]).values_list("graph_id")
+    for name, threads in strays.annotate(Count("id")).order_by("graph_id"):
+        report.say(f"{name}: not in this configuration, {counted(threads)}")
+        report.graphs.append({"graph": name, "version": None, "threads": threads})
