@@ -9,12 +9,14 @@ class PortalConfig(AppConfig):
     def ready(self) -> None:
         from consistency.approvals.listeners import listeners
         from consistency.runs.signals import run_ready
+        from consistency.threads.erasing import erasers
         from portal.access.roles import sync_roles
         from portal.live.topics import announce_inbox
-        from portal.notices.outbox import add_action_notices
+        from portal.notices.outbox import add_action_notices, erase_notices
         from portal.worker.waking import wake_worker
 
         run_ready.connect(wake_worker)
+        erasers.append(erase_notices)
         listeners.append(announce_inbox)
         listeners.append(add_action_notices)
         post_migrate.connect(sync_roles, sender=self)

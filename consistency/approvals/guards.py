@@ -97,12 +97,25 @@ async def refuse_governed(
     only_queues = thread.status == ThreadStatus.BUSY and new.strategy in ("enqueue", "reject")
     if replies or only_queues:
         return
+    await refuse_while_governed(actions)
+
+
+async def refuse_while_governed(actions: list[OpenAction]) -> None:
     for action in actions:
-        if _is_governed(action, rules):
+        if _is_governed(action, await Rules.of(action.graph_id)):
             raise Conflict(
                 "The thread waits for an operator to decide an action that a policy governs. "
-                "It takes no other run until then."
+                "It takes no other run, and cannot be deleted, until then."
             )
+
+
+async def refuse_fork(new: NewRun) -> None:
+    """An old checkpoint may hold an approval's result, on which a fork would act again."""
+    if await _has_policies(new):
+        raise Conflict(
+            f"The graph {new.graph_id} has approval policies, so a turn cannot be forked or "
+            "copied: a run starts only from its thread's latest checkpoint."
+        )
 
 
 def _is_governed(action: OpenAction, rules: Rules) -> bool:

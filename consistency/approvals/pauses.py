@@ -19,7 +19,7 @@ from langgraph.types import StateSnapshot
 
 from consistency.approvals.addressing import AskedQuestions
 from consistency.approvals.question import Answer, GatePass, Place, Question
-from consistency.checkpoints import steps
+from consistency.checkpoints.origins import nodes_before
 from consistency.checkpoints.reader import address, locate
 from consistency.checkpoints.saver import FencedSaver
 from consistency.checkpoints.steps import Step
@@ -58,7 +58,7 @@ class PausingSaver(FencedSaver):
         is_inside_pass = any(task_id in step.ns for task_id in self._passed_tasks)
         if is_inside_pass and step.run_id not in self.own_runs:
             await self.aput_writes(found.config, [(PASS, True)], PASS)
-        elif await self._follows_gate(step, self.gates_after.get(node_path(step.ns), ())):
+        elif await self.follows_gate(step, self.gates_after.get(node_path(step.ns), ())):
             raise GraphInterrupt
         else:
             found.checkpoint["channel_versions"][UNSEEN_CHANNEL] = 1
@@ -163,12 +163,11 @@ class PausingSaver(FencedSaver):
             )
         return questions
 
-    async def _follows_gate(self, step: Step, gated_nodes: Collection[str]) -> bool:
-        if not gated_nodes or step.record.metadata.get("source") != "loop":
+    async def follows_gate(self, step: Step, gated_nodes: Collection[str]) -> bool:
+        if not gated_nodes:
             return False
-        parents = await steps.lineage(self.hold.thread, step.ns, step.parent_id)
-        ran = {write.node for parent in parents for write in parent.writes} - {"", "__start__"}
-        ran = {step.record.progress.get(RENAMED, {}).get(node, node) for node in ran}
+        renamed = step.record.progress.get(RENAMED, {})
+        ran = {renamed.get(node, node) for node in await nodes_before(step)}
         return bool(ran if gated_nodes == "*" else ran.intersection(gated_nodes))
 
 

@@ -3,8 +3,10 @@
 import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from consistency.checkpoints import steps
+from consistency.checkpoints.origins import RAN_BEFORE, nodes_before
 from consistency.checkpoints.steps import Step
 from consistency.connections import postgres
 from consistency.locks.errors import FencedOut
@@ -67,6 +69,10 @@ UPDATE consistency_thread SET shape_id = (
         AND NOT is_hidden ORDER BY fence DESC, checkpoint_id DESC LIMIT 1
 ) WHERE id = %(thread)s
 """
+REWRITE = """
+UPDATE consistency_checkpoint SET data = %(data)s
+WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = %(id)s
+"""
 IS_USED = "SELECT 1 FROM consistency_checkpoint WHERE thread_id = %(thread)s LIMIT 1"
 # One statement, so that the three tables are copied as of one moment. The source's fences are
 # lowered, in order, to below the target's: what the target stores next must come after them.
@@ -107,16 +113,23 @@ async def delete_runs(hold: Hold, run_ids: Sequence[str]) -> None:
         await postgres.fetch(NOTE_SHAPE, thread=hold.thread)
 
 
-async def keep_latest(hold: Hold) -> None:
-    """Keep only each namespace's head."""
+async def keep_latest(hold: Hold, *, is_at_rest: bool = False) -> None:
+    """Keep only each namespace's head. At rest, no task comes back to its subgraph's."""
     async with _fenced(hold):
         heads = [
-            head.record.checkpoint_id
+            head
             for ns in await steps.namespaces(hold.thread)
+            if not (is_at_rest and ":" in ns)
             for head in await steps.newest(hold.thread, ns, 1)
         ]
-        doomed = "NOT %(heads)s::jsonb ? checkpoint_id"
-        await _delete(hold.thread, doomed, heads=json.dumps(dict.fromkeys(heads)))
+        for head in heads:
+            # A gate after one of these nodes would otherwise open as the parent goes.
+            if ran := await nodes_before(head):
+                noted = replace(head.record, progress=head.record.progress | {RAN_BEFORE: ran})
+                place = {"thread": hold.thread, "ns": head.ns, "id": noted.checkpoint_id}
+                await postgres.fetch(REWRITE, data=noted.pack().data, **place)
+        kept = json.dumps({head.record.checkpoint_id: None for head in heads})
+        await _delete(hold.thread, "NOT %(heads)s::jsonb ? checkpoint_id", heads=kept)
 
 
 async def copy(source: int, target: Hold) -> None:

@@ -20,7 +20,7 @@ from consistency.effects.keys import digest_of
 from consistency.effects.ledger import MODEL_LABEL, NODE_LABEL, Ledger, Scope
 from consistency.effects.permission import use_approval
 from consistency.effects.places import Task
-from consistency.effects.records import Happening, Intent, Kind, Record, Slot, Status
+from consistency.effects.records import ERASED, Happening, Intent, Kind, Record, Slot, Status
 from consistency.effects.styles import Style
 from consistency.effects.tools import addressed_to
 from consistency.effects.tries import Overtaken, Tries, refusal_in
@@ -275,6 +275,11 @@ class EffectCall:
 
     async def _result_of(self, record: Record) -> Any:
         assert record.result is not None
+        if payloads.are_same(record.result, payloads.dump(ERASED)):
+            raise self._fail(
+                f"Node {self.task.node!r}: {self.declared.label} has already happened with this "
+                "key, in a thread that has been erased with the result. Nothing was sent."
+            )
         try:
             result = payloads.load(record.result)
             if not record.is_result_typed:

@@ -10,7 +10,7 @@ def choices_of(values: type[Status | Happening | Kind]) -> list[tuple[str, str]]
 
 
 class Effect(models.Model):
-    """Something done to the outside world. No fork, rollback or retry erases it."""
+    """Something done to the outside world. No fork, rollback or retry deletes it."""
 
     client = models.ForeignKey("Client", models.PROTECT, db_index=False)
     kind = models.TextField(choices=choices_of(Kind))
@@ -36,9 +36,9 @@ class Effect(models.Model):
     is_result_typed = models.BooleanField(db_default=True)
     settled_by = models.TextField(db_default="")
 
-    # The latest try.
-    thread = models.ForeignKey("Thread", models.PROTECT)
-    run = models.ForeignKey("Run", models.PROTECT, related_name="effects")
+    # The latest try. None once its thread has been erased, with the arguments and the result.
+    thread = models.ForeignKey("Thread", models.PROTECT, null=True)
+    run = models.ForeignKey("Run", models.PROTECT, null=True, related_name="effects")
     node = models.TextField()
     fence = models.BigIntegerField()
     sender = models.UUIDField()

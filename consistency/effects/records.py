@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
+# In place of a result whose thread has been erased.
+ERASED = "(erased with its thread)"
+
 
 class Status(StrEnum):
     STARTED = "started"  # The intent is stored, and no result yet.

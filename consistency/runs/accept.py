@@ -1,20 +1,22 @@
 """Accepting a client's run. It is in Postgres before the client hears yes."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from consistency.approvals import guards
 from consistency.approvals.actions import OpenAction, open_actions, supersede
 from consistency.approvals.decisions import Reply, replies_to
 from consistency.approvals.models import Verdict
-from consistency.checkpoints import steps
+from consistency.audit import log
 from consistency.connections import postgres
 from consistency.effects.unsettled import refuse_if_unsettled
 from consistency.refusals import Conflict, Forbidden, Stale
 from consistency.runs import status
+from consistency.runs.forks import place_run
 from consistency.runs.models import Priority, Stop
-from consistency.runs.rows import NewRun, RunRow, run_by_key
+from consistency.runs.order import Edit, Order
+from consistency.runs.rows import NewRun, RunRow, Start, run_by_key
 from consistency.threads.models import ThreadStatus
 from consistency.threads.request_keys import RequestKey
 from consistency.threads.rows import ThreadRow, create_thread, find_thread
@@ -52,7 +54,7 @@ async def accept_run(
     graphs_with_policy: Collection[str] = (),
 ) -> RunRow:
     new.order.requesters = [caller.operator] if caller.operator else []
-    is_plain_input = new.order.input is not None and not new.goes_round_edges and not new.head
+    is_plain_input = new.order.input is not None and not new.goes_round_edges and not new.start
     is_simple = is_plain_input and if_match is None and key is None
     if is_simple and (run := await status.add_run_if_alone(caller.client, thread_id, new)):
         return run
@@ -68,8 +70,8 @@ async def accept_run(
 
         await guards.refuse_steering(new)
         await guards.refuse_sharing(thread, new, graphs_with_policy)
-        if new.head:
-            await _check_head(thread, new.head)
+        if new.start:
+            await place_run(thread, new, new.start, is_answer=resume is not NO_RESUME)
 
         actions = await open_actions(thread.id)
         replies = await _replies(caller, thread, actions, new, resume)
@@ -91,13 +93,43 @@ async def accept_run(
             await reply.action.audit(
                 caller.name, "action.answered", saw=reply.action.proposals, answer=reply.answer
             )
-        changes_state = new.order.input is not None or new.order.steers
+        if fork := new.order.fork:
+            subject = f"run {run.run_id}"
+            await log.record(caller.name, "thread.forked", subject, thread=thread.id, at=fork)
+        # An edit closes questions only once it has worked.
+        is_forking_run = bool(fork) and not new.order.edit
+        changes_state = new.order.input is not None or new.order.steers or is_forking_run
         if changes_state and (is_paused or has_made_way or replies):
             await supersede(thread.id, caller.name)
         await status.advance(thread.id)
         if key:
             await key.record(thread.id, run.id)
         return run
+
+
+async def fork_thread(
+    caller: Caller,
+    thread: ThreadRow,
+    checkpoint_id: str,
+    *,
+    has_policy: bool,
+    edit: Edit | None = None,
+    key: RequestKey | None = None,
+) -> RunRow:
+    """For an operator: run again from a checkpoint, or with `edit` only change the state there.
+
+    Effects fare as `forecast(forking_from=checkpoint_id)` says.
+    """
+    order = replace(await settings_of(thread), edit=edit, webhook="")
+    start = Start(checkpoint_id, may_reuse_answers=True, always_forks=True)
+    new = NewRun(thread.graph_id, order, strategy="reject", has_policy=has_policy, start=start)
+    return await accept_run(caller, thread.thread_id, new, key=key)
+
+
+async def settings_of(thread: ThreadRow) -> Order:
+    """Those of its last run, which the graph's edges and questions may depend on."""
+    last = thread.last_run and await run_by_key(thread.last_run)
+    return (Order.load(last.work_order) if last else Order()).follow_up()
 
 
 async def refuse_during_edit(thread: ThreadRow) -> None:
@@ -118,18 +150,10 @@ async def _check_first_in_line(thread: ThreadRow) -> None:
         raise Stale("If-Match failed: runs that wait on this thread would change it first.")
 
 
-async def _check_head(thread: ThreadRow, checkpoint_id: str) -> None:
-    """Naming the latest checkpoint changes nothing. LangGraph would take it for a fork."""
-    heads = await steps.newest(thread.id, "", 1)
-    is_head = bool(heads) and heads[0].record.checkpoint_id == checkpoint_id
-    if not is_head or thread.status == ThreadStatus.BUSY:
-        raise Conflict("checkpoint: a run can start only from the thread's latest checkpoint.")
-
-
 async def _replies(
     caller: Caller, thread: ThreadRow, actions: list[OpenAction], new: NewRun, resume: Any
 ) -> list[Reply]:
-    continues = new.order.input is None and new.order.edit is None
+    continues = new.order.input is None and new.order.edit is None and not new.order.fork
     if resume is NO_RESUME and not (continues and thread.status == ThreadStatus.INTERRUPTED):
         return []
     # Continuing at a static gate is answering it.

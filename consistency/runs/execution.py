@@ -14,9 +14,10 @@ from langgraph.graph import END
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
-from langgraph.types import Command
+from langgraph.types import Command, StateUpdate
 
 from consistency.approvals.actions import open_actions
+from consistency.checkpoints import upkeep
 from consistency.checkpoints.durable_first import DurableFirst
 from consistency.checkpoints.saver import finished_node
 from consistency.checkpoints.shapes import Shape
@@ -33,18 +34,21 @@ from consistency.runs.models import RunStatus
 from consistency.runs.order import Edit, Order, Outcome, failure_of
 from consistency.runs.run_saver import RunSaver
 from consistency.runs.stream_modes import RunStream
-from consistency.threads.state import Graph, ThreadState
+from consistency.threads.fork_point import path_to, store_fork_point
+from consistency.threads.state import Graph, ThreadState, node_path
 from consistency.versions.fitting import fit_order
 
 PROGRESS = f"""
-SELECT coalesce(bool_or(source <> 'update'), false) AS has_stepped,
+SELECT coalesce(bool_or(ns = '' AND source NOT IN ('update', 'fork')), false) AS has_stepped,
     coalesce(bool_or(source = 'update'), false) AS has_updated,
+    max(ns) FILTER (WHERE source = 'fork') AS forked_ns,
+    count(*) > 0 AS has_stored,
     EXISTS (
         SELECT FROM consistency_pendingwrite WHERE thread_id = %(thread)s AND ns = ''
             AND task_id = '{NULL_TASK_ID}' AND run_id = ANY(%(runs)s::text[])
     ) AS has_commanded
 FROM consistency_checkpoint
-WHERE thread_id = %(thread)s AND ns = '' AND run_id = ANY(%(runs)s::text[])
+WHERE thread_id = %(thread)s AND run_id = ANY(%(runs)s::text[])
 """
 
 
@@ -91,6 +95,12 @@ class Execution:
         if not (done and done.has_stepped):
             self.order = await fit_order(self.order, self.claim.thread, self.graph, self.shape)
         order = self.order
+        if order.fork and not (done and done.has_stored):
+            await store_fork_point(
+                self.claim.hold, order.fork, self.graph, self.shape, order.supplied_fields
+            )
+        if order.edit and "supersteps" in order.edit:
+            return await self._supersteps(order.edit["supersteps"], is_repeat=is_repeat)
         if order.edit:
             return await self._edit(order.edit, is_applied=bool(done and done.has_updated))
         if order.end_turn is not None:
@@ -144,7 +154,7 @@ class Execution:
         return await postgres.fetch_one(PROGRESS, thread=self.claim.thread, runs=self.own_runs)
 
     async def _new_turn(self, new_input: Any) -> Any:
-        if self.claim.is_at_rest:
+        if self.claim.is_at_rest and not self.order.fork:
             return new_input
         snapshot = await self.state.current()
         thread = self.claim.thread
@@ -155,16 +165,20 @@ class Execution:
         return repaired
 
     async def _edit(self, edit: Edit, *, is_applied: bool) -> Outcome:
-        waiting = [action.question for action in await open_actions(self.claim.thread)]
+        fork = self.order.fork
+        ns = ((await self._progress()).forked_ns or "") if fork else edit.get("ns", "")
+        # A fork leaves the open questions behind.
+        waiting = [] if fork else [each.question for each in await open_actions(self.claim.thread)]
         if not is_applied:
-            waiting_nodes = (await self.state.current()).next
+            waiting_nodes = (await self.state.current(ns)).next
             self.saver.ledger.places.is_same_step = edit["as_node"] not in (*waiting_nodes, END)
-            await self._update(edit["values"], edit["as_node"])
-        snapshot = await self.state.current()
+            await self._update(edit["values"], edit["as_node"], ns)
+        if fork and await self._is_after_gate(fork, ns):
+            return await self._standing()
         if not waiting:
-            at_rest = not snapshot.next
-            return Outcome(status=RunStatus.SUCCESS, is_at_rest=at_rest, values=snapshot.values)
-        askers = {each.nodes[0] for each in waiting if each.place and not each.place["ns"]}
+            return await self._edited()
+        snapshot = await self.state.current(ns)
+        askers = {each.nodes[0] for each in waiting if each.place and each.place["ns"] == ns}
         has_stepped = is_applied and (await self._progress()).has_stepped
         if snapshot.next and askers.issuperset(snapshot.next) and not has_stepped:
             # Only the nodes themselves can put their questions in terms of the new state.
@@ -172,11 +186,35 @@ class Execution:
             return await self._stream(None)
         return await self._standing()
 
-    async def _update(self, values: Any, as_node: str | None) -> None:
+    async def _supersteps(self, steps: list[list[tuple[Any, str]]], *, is_repeat: bool) -> Outcome:
+        if is_repeat:
+            await upkeep.delete_runs(self.claim.hold, self.own_runs)
+        updates = [[StateUpdate(values, node) for values, node in step] for step in steps]
+        await self.graph.abulk_update_state(self._edit_config(""), updates)
+        return await self._edited()
+
+    async def _edited(self) -> Outcome:
+        snapshot = await self.state.current()
+        return Outcome(
+            status=RunStatus.SUCCESS,
+            questions=[],
+            is_at_rest=not snapshot.next,
+            values=snapshot.values,
+        )
+
+    async def _is_after_gate(self, checkpoint_id: str, ns: str) -> bool:
+        step = (await path_to(self.claim.thread, checkpoint_id))[-1]
+        gates = self._gates_after(is_new_turn=False).get(node_path(ns), ())
+        return await self.saver.follows_gate(step, gates)
+
+    async def _update(self, values: Any, as_node: str | None, ns: str = "") -> None:
+        await self.state.graph_at(ns).aupdate_state(self._edit_config(ns), values, as_node)
+
+    def _edit_config(self, ns: str) -> RunnableConfig:
         # Without the run's id, or LangGraph would take the run's input as already applied.
-        place = {"thread_id": self.claim.thread_id, CONFIG_KEY_CHECKPOINTER: self.saver}
+        place = {"thread_id": self.claim.thread_id, "checkpoint_ns": ns}
         user = self.order.config.get("configurable", {})
-        await self.graph.aupdate_state({"configurable": user | place}, values, as_node)
+        return {"configurable": user | place | {CONFIG_KEY_CHECKPOINTER: self.saver}}
 
     async def _stream(self, graph_input: Any, *, is_new_turn: bool = False) -> Outcome:
         order, graph = self.order, self.graph

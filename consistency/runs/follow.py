@@ -11,6 +11,7 @@ from redis.exceptions import RedisError
 from consistency.connections import postgres, redis
 from consistency.connections.batching import Batcher
 from consistency.connections.loops import per_loop
+from consistency.refusals import NotFound
 from consistency.runs.events import stream_key
 from consistency.runs.rows import RunRow, run_by_key
 from consistency.runs.watch import watching
@@ -93,13 +94,18 @@ async def follow(
 
 
 async def until_ended(run: RunRow) -> AsyncIterator[RunRow | None]:
-    """Yield None now and then while the run goes on, and lastly its finished row."""
+    """Yield None now and then while the run goes on, and lastly its finished row.
+
+    Raises `NotFound` if its thread is deleted meanwhile.
+    """
     read = functools.partial(run_by_key, run.id)
     with watching(run.run_id, wants_events=False) as watch:
         # Read once more, since the run may have ended before the watch began.
-        while not (run := await postgres.until_it_answers(read)).finished_at:
+        while (run := await postgres.until_it_answers(read)) and not run.finished_at:
             while not await watch.wait(KEEP_ALIVE_EVERY):
                 yield None
+    if run is None:
+        raise NotFound("The run's thread has been deleted.")
     yield run
 
 

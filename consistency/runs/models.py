@@ -75,6 +75,8 @@ class Run(models.Model):
     order = models.BinaryField(db_column="work_order")
     # A state edit waits its turn like a run, but clients do not see it as one.
     is_edit = models.BooleanField()
+    # Its client has deleted it. The row stays for the questions and effects that refer to it.
+    is_deleted = models.BooleanField(db_default=False)
     # Its order names one. A trigger then adds a notice as the run finishes.
     has_webhook = models.BooleanField(db_default=False)
 

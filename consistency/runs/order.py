@@ -2,7 +2,7 @@
 
 import traceback
 from dataclasses import dataclass, field
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 from consistency import payloads
 from consistency.approvals.question import Answer, GatePass, Question
@@ -14,6 +14,10 @@ LONGEST_MESSAGE = 10_000
 class Edit(TypedDict):
     values: Any
     as_node: str | None
+    # Of the subgraph whose state it changes.
+    ns: NotRequired[str]
+    # For a new thread, in place of `values`: each step's updates, as values and node.
+    supersteps: NotRequired[list[list[tuple[Any, str]]]]
 
 
 @dataclass(kw_only=True)
@@ -28,6 +32,8 @@ class Order:
     # End the turn without running anything, after writing these fields.
     end_turn: dict[str, Any] | None = None
     edit: Edit | None = None
+    # The id of an earlier checkpoint, from which the thread goes on instead of from its latest.
+    fork: str = ""
     # The graph's shape where the input, command or edit was accepted.
     shape: int | None = None
     # The failed runs that this one retries. What they have done counts as done by this one.
@@ -53,6 +59,11 @@ class Order:
     @property
     def steers(self) -> bool:
         return self.update is not None or bool(self.goto)
+
+    @property
+    def supplied_fields(self) -> list[str]:
+        sent = (self.input, self.update, self.edit and self.edit["values"])
+        return [name for each in sent if isinstance(each, dict) for name in each]
 
     def follow_up(self) -> "Order":
         """An order that carries on with the same settings."""

@@ -28,6 +28,8 @@ async def retry_run(run: int, by: str, key: RequestKey | None = None) -> RunRow:
             raise Conflict(
                 f"Only a failed run can be retried; this one's status is {failed.status}."
             )
+        if failed.is_deleted:
+            raise Conflict("This run has been deleted, so it cannot be retried.")
         if not failed.attempt and await postgres.fetch(HAS_DECISIONS, run=run):
             raise Conflict("This run was refused, and its question is open again. Answer that.")
         thread = await thread_by_key(failed.thread, lock=True)

@@ -10,12 +10,14 @@ from consistency.runs.order import Order
 
 COLUMNS = """run.id, run.run_id, run.thread_id AS thread, run.graph_id, run.status, run.metadata,
     run.multitask_strategy, run.attempt, run.fence, run.worker_id, run.stop, run.outcome,
-    run.assistant_id, run.is_edit, run.created_at, run.updated_at, run.finished_at"""
+    run.assistant_id, run.is_edit, run.is_deleted, run.created_at, run.updated_at,
+    run.finished_at"""
 BY_KEY = f"SELECT {COLUMNS}, run.work_order FROM consistency_run AS run WHERE id = %(run)s"
 # To clients, a run that was rolled back has been deleted.
 OF_THREAD = """
 FROM consistency_run AS run
-WHERE thread_id = %(thread)s AND NOT is_edit AND (stop <> 'rollback' OR finished_at IS NULL)
+WHERE thread_id = %(thread)s AND NOT is_edit AND NOT is_deleted
+    AND (stop <> 'rollback' OR finished_at IS NULL)
 """
 BY_ID = f"SELECT {COLUMNS}, run.work_order {OF_THREAD} AND run_id = %(run_id)s"
 PAGE = f"""SELECT {COLUMNS} {OF_THREAD} AND status = coalesce(%(status)s, status)
@@ -23,6 +25,17 @@ ORDER BY id DESC LIMIT %(limit)s OFFSET %(offset)s"""
 
 # A row with `COLUMNS` as attributes and, when looked up singly, its `work_order`.
 RunRow = Any
+
+
+@dataclass(frozen=True)
+class Start:
+    """The checkpoint that a run is to start from, in the graph or in a subgraph."""
+
+    checkpoint_id: str
+    # The caller may have the graph act again on answers that the old state holds.
+    may_reuse_answers: bool = False
+    # Begin a new turn even if it is the latest checkpoint.
+    always_forks: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,8 +49,7 @@ class NewRun:
     lifts_gate: bool = False
     # The graph's code is known to use a policy.
     has_policy: bool = False
-    # The checkpoint that the client takes to be the thread's latest.
-    head: str | None = None
+    start: Start | None = None
     # The settings that came from its assistant.
     preset: Order = field(default_factory=Order)
 

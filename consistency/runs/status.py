@@ -85,7 +85,7 @@ WITH thread AS (
     UPDATE consistency_thread
     SET fence = NULL, head_run = NULL, is_at_rest = %(is_at_rest)s, updated_at = now(),
         has_failed = %(has_failed)s, status = CASE WHEN %(has_failed)s THEN 'error' ELSE 'idle' END,
-        searchable_values = coalesce(%(values)s::jsonb, searchable_values)
+        searchable_values = coalesce(%(values)s::jsonb, searchable_values), state_updated_at = now()
     WHERE id = %(thread)s AND fence = %(fence)s
         AND (%(is_locked)s OR NOT (is_crowded OR EXISTS ({unsettled.OPEN})))
     RETURNING id

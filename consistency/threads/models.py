@@ -1,3 +1,4 @@
+from django.contrib.postgres.indexes import GinIndex
 from django.db import models
 from django.db.models.functions import Now
 
@@ -17,6 +18,11 @@ class ThreadStatus(models.TextChoices):
     BUSY = "busy"  # A run is running or may start.
     INTERRUPTED = "interrupted"  # A question is open, and queued runs wait for its answer.
     ERROR = "error"  # The last run failed or timed out.
+
+
+class TtlStrategy(models.TextChoices):
+    DELETE = "delete"
+    KEEP_LATEST = "keep_latest"
 
 
 class Thread(models.Model):
@@ -46,11 +52,34 @@ class Thread(models.Model):
     # The graph ran to its end, so new input finds no half-done turn.
     is_at_rest = models.BooleanField(db_default=True)
     has_failed = models.BooleanField(db_default=False)
+    # How long after `updated_at` it is due to be erased or pruned.
+    ttl = models.DurationField(null=True)
+    ttl_strategy = models.TextField(choices=TtlStrategy, db_default=TtlStrategy.DELETE)
+    # Made for a stateless run, and erased soon after it.
+    is_temporary = models.BooleanField(db_default=False)
+    # When its last run or edit ended.
+    state_updated_at = models.DateTimeField(db_default=Now())
     created_at = models.DateTimeField(db_default=Now())
     updated_at = models.DateTimeField(db_default=Now())
 
     class Meta:
-        indexes = [models.Index(fields=["shape", "id"], name="threads_by_shape")]
+        # None on `status` or `updated_at`: each of a run's updates would then write every index.
+        indexes = [
+            models.Index(fields=["shape", "id"], name="threads_by_shape"),
+            models.Index(fields=["client", "created_at", "id"], name="threads_by_age"),
+            models.Index(fields=["client", "graph_id", "created_at"], name="threads_by_graph"),
+            models.Index(
+                fields=["id"], condition=models.Q(is_temporary=True), name="temporary_threads"
+            ),
+            GinIndex(
+                fields=["searchable_metadata"],
+                opclasses=["jsonb_path_ops"],
+                name="threads_by_metadata",
+            ),
+            GinIndex(
+                fields=["searchable_values"], opclasses=["jsonb_path_ops"], name="threads_by_values"
+            ),
+        ]
         constraints = [
             models.UniqueConstraint(fields=["client", "thread_id"], name="thread_id_per_client"),
             models.CheckConstraint(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from consistency.connections import postgres
-from consistency.refusals import Invalid
+from consistency.refusals import Conflict, Invalid
 
 # Waits here while another transaction holds the same key.
 RESERVE = """
@@ -35,6 +35,11 @@ class RequestKey:
             raise Invalid(
                 "This Idempotency-Key was already used for a different request. "
                 "Send the same request again, or use a new key."
+            )
+        if earlier.thread_id is None:
+            raise Conflict(
+                "The request with this Idempotency-Key was carried out, and its thread has since "
+                "been deleted."
             )
         return earlier
 

@@ -9,7 +9,7 @@ from consistency.threads.request_keys import RequestKey
 from consistency.threads.searchable import searchable
 
 COLUMNS = """id, client_id, thread_id, status, metadata, graph_id, fence, head_run, last_run,
-    assistant_id, created_at, updated_at"""
+    assistant_id, is_at_rest, ttl, ttl_strategy, created_at, updated_at, state_updated_at"""
 CREATE = f"""
 INSERT INTO consistency_thread (client_id, thread_id, metadata, searchable_metadata)
 VALUES (%(client)s, %(thread_id)s, %(metadata)s, %(searchable)s::jsonb)

@@ -45,7 +45,7 @@ class ThreadState:
 
     async def current(self, ns: str = "", *, subgraphs: bool = False) -> StateSnapshot:
         """The head checkpoint, with what finished tasks have written since."""
-        graph, config = self._graph_at(ns), self._config(ns)
+        graph, config = self.graph_at(ns), self._config(ns)
         try:
             snapshot = await graph.aget_state(config, subgraphs=subgraphs)
             if any(task.result for task in snapshot.tasks):
@@ -65,7 +65,7 @@ class ThreadState:
         self, checkpoint_id: str, ns: str = "", *, subgraphs: bool = False
     ) -> StateSnapshot:
         config = self._config(ns, checkpoint_id=checkpoint_id)
-        snapshot = await self._graph_at(ns).aget_state(config, subgraphs=subgraphs)
+        snapshot = await self.graph_at(ns).aget_state(config, subgraphs=subgraphs)
         if snapshot.created_at is None:
             raise NotFound(f"Checkpoint {checkpoint_id} not found.")
         return self.completed(snapshot)
@@ -78,7 +78,7 @@ class ThreadState:
         before: str | None,
         metadata: dict[str, Any] | None,
     ) -> list[StateSnapshot]:
-        snapshots = self._graph_at(ns).aget_state_history(
+        snapshots = self.graph_at(ns).aget_state_history(
             self._config(ns, checkpoint_id=only) if only else self._config(ns),
             limit=limit,
             filter=metadata,
@@ -94,7 +94,7 @@ class ThreadState:
         place = {"thread_id": self.thread_id, "checkpoint_ns": ns, **more}
         return {"configurable": {**place, CONFIG_KEY_CHECKPOINTER: self.reader}}
 
-    def _graph_at(self, ns: str) -> Graph:
+    def graph_at(self, ns: str) -> Graph:
         if not ns:
             return self.graph
         for _, subgraph in self.graph.get_subgraphs(namespace=node_path(ns), recurse=True):

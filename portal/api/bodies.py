@@ -134,7 +134,7 @@ class RunCreate(Body):
     assistant_id: str = Field(description="A graph's name, or its assistant id.")
     input: Any = None
     command: RunCommand = RunCommand()
-    checkpoint: CheckpointRef = Field(default=CheckpointRef(), description="Only the latest.")
+    checkpoint: CheckpointRef = Field(default=CheckpointRef(), description="An earlier one forks.")
     checkpoint_id: Name | None = None
     config: RunConfig = RunConfig()
     context: Any = None
@@ -161,8 +161,8 @@ class RunCreate(Body):
         command = self.command
         if self.input is not None and (command.is_answer or command.update or command.goto):
             raise ValueError("send either input or a command, not both")
-        if self.checkpoint.checkpoint_ns:
-            raise ValueError("a run cannot start from a subgraph's checkpoint")
+        if self.checkpoint.checkpoint_ns and not self.checkpoint.checkpoint_id:
+            raise ValueError("checkpoint.checkpoint_ns needs a checkpoint_id")
         return self
 
 

@@ -13,7 +13,7 @@ from langgraph.types import StateSnapshot
 from consistency import payloads
 from consistency.checkpoints.steps import NO_LIMIT
 from consistency.connections import postgres
-from consistency.refusals import Invalid, Refused
+from consistency.refusals import Invalid, NotFound, Refused
 from consistency.runs.cancel import cancel_run
 from consistency.runs.follow import GAP, START, Event, Position, follow, until_ended
 from consistency.runs.models import Stop
@@ -48,9 +48,12 @@ def stream_location(path: str, modes: Collection[str]) -> str:
 
 def wait_response(run: RunRow, thread_id: str, *, cancels: bool = False) -> LiveResponse:
     async def content() -> AsyncIterator[bytes]:
-        async for ended in until_ended(run):
-            # Until then, blank lines keep the connection alive.
-            yield to_json(await result_of(ended, thread_id)) if ended else b"\n"
+        try:
+            async for ended in until_ended(run):
+                # Until then, blank lines keep the connection alive.
+                yield to_json(await result_of(ended, thread_id)) if ended else b"\n"
+        except NotFound as error:
+            yield to_json({"__error__": {"error": "NotFound", "message": str(error)}})
 
     rejoin = f"{run_path(run, thread_id)}/join"
     return _live(content(), "application/json", run, thread_id, rejoin, cancels)
@@ -74,7 +77,12 @@ def stream_response(
             yield wanted(events)
             if events and events[-1].name == "end":
                 return
-        ended = await postgres.until_it_answers(partial(run_by_key, run.id)) or run
+        ended = await postgres.until_it_answers(partial(run_by_key, run.id))
+        if ended is None:
+            error = {"error": "NotFound", "message": "The run's thread has been deleted."}
+            ending = {"run_id": run.run_id, "status": "interrupted"}
+            yield frames([Event("error", to_json(error)), Event("end", to_json(ending))])
+            return
         end = Event("end", to_json({"run_id": run.run_id, "status": status_of(ended)}))
         yield wanted([*await last_events(ended, thread_id), end])
 

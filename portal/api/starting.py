@@ -8,7 +8,7 @@ from langgraph.types import Send
 from consistency.refusals import Invalid
 from consistency.runs.accept import NO_RESUME, accept_run
 from consistency.runs.order import Order
-from consistency.runs.rows import NewRun, RunRow
+from consistency.runs.rows import NewRun, RunRow, Start
 from consistency.threads.request_keys import RequestKey
 from portal.access.keys import Access
 from portal.access.models import Scope
@@ -62,6 +62,7 @@ async def prepare_run(
         bodies.check_thread_id(thread_id)
     if body.webhook is not None:
         await run_webhooks.admit(access.client, body.webhook)
+    named = body.checkpoint_id or body.checkpoint.checkpoint_id
     await deployment.stamp(thread_id, order)
     return NewRun(
         deployment.name,
@@ -72,7 +73,7 @@ async def prepare_run(
         lifts_gate=lifts_gate,
         preset=preset,
         has_policy=deployment.has_policy,
-        head=body.checkpoint_id or body.checkpoint.checkpoint_id,
+        start=Start(named, Scope.STEER in access.scopes) if named else None,
     )
 
 

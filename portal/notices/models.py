@@ -86,7 +86,7 @@ class Notice(models.Model):
     recipient = models.TextField(db_default="")
     event = models.TextField()
     # Such as "action 12".
-    subject = models.TextField()
+    subject = models.TextField(db_index=True)
     # Set for a run's webhook, whose body is made at the first try.
     run_key = models.BigIntegerField(null=True)
     body = models.BinaryField(null=True)

@@ -44,6 +44,10 @@ SELECT id, coalesce(recipient, ''), %(event)s, %(subject)s,
 FROM portal_destination LEFT JOIN unnest(recipients) AS recipient ON true
 WHERE id = ANY(%(destinations)s::bigint[])
 """
+ERASE = """
+WITH notice AS (DELETE FROM portal_notice WHERE subject = ANY(%(subjects)s::text[]) RETURNING id)
+DELETE FROM portal_delivery WHERE notice_id = ANY(ARRAY(SELECT id FROM notice))
+"""
 
 
 def body_of(event: str, at: datetime, data: dict[str, Any]) -> bytes:
@@ -77,6 +81,10 @@ async def add_action_notices(change: Change, actions: list[int]) -> None:
             brief=body_of(event, action.now, data),
             full=body_of(event, action.now, data | {"proposals": _proposals(action)}),
         )
+
+
+async def erase_notices(subjects: list[str]) -> None:
+    await postgres.fetch(ERASE, subjects=subjects)
 
 
 def _proposals(action: Any) -> list[dict[str, Any]] | None:

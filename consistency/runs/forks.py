@@ -1,0 +1,58 @@
+"""Deciding whether a run that names a checkpoint forks its thread. The thread's row is locked."""
+
+from consistency.approvals import guards
+from consistency.approvals.pauses import PASS
+from consistency.checkpoints import steps
+from consistency.checkpoints.steps import Step
+from consistency.connections import postgres
+from consistency.langgraph_private import RESUME
+from consistency.refusals import Conflict, Forbidden
+from consistency.runs.rows import NewRun, Start
+from consistency.threads.fork_point import path_to
+from consistency.threads.models import ThreadStatus
+from consistency.threads.rows import ThreadRow
+
+# From the writes, which a copy of the thread has too.
+HAS_ANSWERS = f"""
+SELECT FROM consistency_pendingwrite
+WHERE thread_id = %(thread)s AND channel IN ('{RESUME}', '{PASS}') LIMIT 1
+"""
+
+
+async def place_run(thread: ThreadRow, new: NewRun, start: Start, *, is_answer: bool) -> None:
+    """Note in the order where it starts. Naming the latest checkpoint changes nothing."""
+    order = new.order
+    path = await path_to(thread.id, start.checkpoint_id)
+    is_latest = all([await _is_head(step) for step in path])
+    is_busy = thread.status == ThreadStatus.BUSY
+    # As in LangGraph, an edit or a fork point that nothing has followed is simply gone on from.
+    is_fresh = path[-1].record.metadata.get("source") in ("update", "fork")
+    if is_latest and not is_busy and (is_fresh or not start.always_forks):
+        if order.edit and path[-1].ns:
+            order.edit["ns"] = path[-1].ns
+        return
+    if is_answer:
+        raise Conflict(
+            "checkpoint: only a question at the thread's latest checkpoint can be answered. "
+            "To answer an earlier one anew, start a run from there with no command: it asks again."
+        )
+    if is_latest and is_busy and order.input is None:
+        raise Conflict("checkpoint: another run is already going on from there.")
+    await guards.refuse_fork(new)
+    if any(ns and ":" not in ns for ns in await steps.namespaces(thread.id)):
+        raise Conflict(
+            "checkpoint: the thread has a subgraph compiled with checkpointer=True, whose own "
+            "memory a fork cannot turn back."
+        )
+    goes_on = order.input is None and not start.may_reuse_answers
+    if goes_on and await postgres.fetch(HAS_ANSWERS, thread=thread.id):
+        raise Forbidden(
+            "This thread has had answers, on which a fork with no input could act a second time. "
+            "It needs a key with the `steer` scope."
+        )
+    order.fork = start.checkpoint_id
+
+
+async def _is_head(step: Step) -> bool:
+    (head,) = await steps.newest(step.thread, step.ns, 1)
+    return head.place == step.place
