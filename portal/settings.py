@@ -2,8 +2,10 @@
 
 import re
 import secrets
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import django_stubs_ext
 import environ
@@ -16,6 +18,11 @@ from portal.stack.errors import StackError
 
 django_stubs_ext.monkeypatch()
 env = environ.Env()
+
+
+def _words(name: str) -> list[str]:
+    return str(env.str(name, "")).replace(",", " ").split()
+
 
 # Commands run beside `interlock up` find its private servers.
 _up: dict[str, Any] = {}
@@ -43,8 +50,22 @@ INTERLOCK_STATEMENT_SECONDS = env.float("INTERLOCK_STATEMENT_SECONDS", 30)
 # Only the web process signs anything, and it refuses to start with a key made up here.
 HAS_SECRET_KEY = bool(env.str("INTERLOCK_SECRET_KEY", ""))
 SECRET_KEY = env.str("INTERLOCK_SECRET_KEY", "") or secrets.token_urlsafe(50)
-ALLOWED_HOSTS = env.list("INTERLOCK_ALLOWED_HOSTS", default=["127.0.0.1", "localhost", "[::1]"])
-CSRF_TRUSTED_ORIGINS = env.list("INTERLOCK_TRUSTED_ORIGINS", default=[])
+# Where operators reach the admin.
+INTERLOCK_PUBLIC_URL = env.str("INTERLOCK_PUBLIC_URL", "").strip().rstrip("/")
+_public = urlsplit(INTERLOCK_PUBLIC_URL)
+if INTERLOCK_PUBLIC_URL and not (_public.scheme in ("http", "https") and _public.hostname):
+    raise ImproperlyConfigured("Give INTERLOCK_PUBLIC_URL in full, as https://agents.example.com")
+_loopback = ["127.0.0.1", "localhost", "[::1]"]
+ALLOWED_HOSTS = _words("INTERLOCK_ALLOWED_HOSTS") or [*_loopback]
+CSRF_TRUSTED_ORIGINS = _words("INTERLOCK_TRUSTED_ORIGINS")
+if _public.hostname:
+    ALLOWED_HOSTS.append(_public.hostname)
+    CSRF_TRUSTED_ORIGINS.append(f"{_public.scheme}://{_public.netloc}")
+# An admin that others can reach needs TLS, unless its public address says otherwise.
+_needs_tls = _public.scheme == "https" if _public.scheme else bool({*ALLOWED_HOSTS} - {*_loopback})
+SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _needs_tls
+SECURE_HSTS_SECONDS = 365 * 86400 if _needs_tls else 0
+SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = _needs_tls
 DATA_UPLOAD_MAX_MEMORY_SIZE = env.int("INTERLOCK_BODY_MB", 25) * 2**20
 # For one key, in each web process.
 INTERLOCK_REQUESTS_PER_SECOND = env.int("INTERLOCK_REQUESTS_PER_SECOND", 5000)
@@ -57,13 +78,11 @@ if min(DATA_UPLOAD_MAX_MEMORY_SIZE, INTERLOCK_REQUESTS_PER_SECOND, INTERLOCK_QUE
 # As browsers send them: in lower case, with no path and no default port.
 INTERLOCK_CORS_ORIGINS = [
     re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each.lower().rstrip("/"))
-    for each in env.str("INTERLOCK_CORS_ORIGINS", "").replace(",", " ").split()
+    for each in _words("INTERLOCK_CORS_ORIGINS")
 ]
 if not all(re.fullmatch(r"[a-z][a-z+.-]*://[^/*]+", each) for each in INTERLOCK_CORS_ORIGINS):
     raise ImproperlyConfigured("List INTERLOCK_CORS_ORIGINS in full, as https://app.example.com")
 
-# Where operators reach the admin, for the links in notices.
-INTERLOCK_PUBLIC_URL = env.str("INTERLOCK_PUBLIC_URL", "").rstrip("/")
 _mail_url = env.str("INTERLOCK_EMAIL_URL", "") or "smtp://"
 # A misspelt scheme would otherwise send the password without TLS.
 if not _mail_url.startswith(("smtp://", "smtp+tls://", "smtp+ssl://")):
@@ -109,6 +128,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "django.contrib.humanize",
     "ninja",
+    "axes",
 ]
 # For the admin only. The API has its own short path: see `portal/api/handler.py`.
 MIDDLEWARE = [
@@ -120,7 +140,9 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "portal.admin.security.ContentPolicyMiddleware",
     "portal.admin.outage.OutageMiddleware",
+    "axes.middleware.AxesMiddleware",
 ]
 ROOT_URLCONF = "portal.urls"
 TEMPLATES = [
@@ -142,6 +164,17 @@ STATIC_URL = "/static/"
 SERVESTATIC_USE_FINDERS = True
 LOGIN_URL = "admin:login"
 LOGIN_REDIRECT_URL = "admin:index"
+AUTHENTICATION_BACKENDS = [
+    "axes.backends.AxesStandaloneBackend",
+    "django.contrib.auth.backends.ModelBackend",
+]
+# By name and address together, so that a stranger cannot lock an operator out.
+AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
+AXES_FAILURE_LIMIT, AXES_COOLOFF_TIME = 5, timedelta(minutes=15)
+AXES_RESET_ON_SUCCESS = AXES_DISABLE_ACCESS_LOG = True
+AXES_ENABLE_ADMIN = AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = False
+AXES_LOCKOUT_CALLABLE = "portal.admin.security.locked_out"
+AXES_USERNAME_CALLABLE = "portal.admin.security.login_name"
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
     {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},

@@ -53,7 +53,7 @@ class Importer(MetaPathFinder):
     ) -> ModuleSpec | None:
         top = name.partition(".")[0]
         if top not in self.layout.names and top not in self.places:
-            return None
+            return self._behind_installed(name, path)
         places = self._search(name, path)
         if not places:
             return None
@@ -70,6 +70,17 @@ class Importer(MetaPathFinder):
         if proper_name != name:
             return ModuleSpec(name, Alias(proper_name))
         return self._source_spec(name, places[0])
+
+    def _behind_installed(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        """With openai-agents installed, `agents.billing` can still mean the project's own file."""
+        top, *rest = name.split(".")
+        if not rest or top not in self.layout.shadowed or PathFinder.find_spec(name, path):
+            return None
+        place = self.layout.shadowed[top].joinpath(*rest)
+        for each in (place.with_suffix(".py"), place):
+            if each.exists():
+                return ModuleSpec(name, Alias(self._name(each)))
+        return None
 
     def _search(self, name: str, path: Sequence[str] | None) -> list[Path]:
         if path is None and name in self.layout.names:

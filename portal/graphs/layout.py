@@ -61,6 +61,8 @@ class Layout:
         self.names: dict[str, list[Path]] = {}
         #: The project's modules that an installed or standard module hides.
         self.hidden: list[Path] = []
+        #: Folders that share an installed package's name, and supply the modules that it lacks.
+        self.shadowed: dict[str, Path] = {}
         own = {name for each in listed for name in _installed_from(each)}
         for place in _unique([*_modules_in(self.folders), *self.packages]):
             name = _word(place)
@@ -68,7 +70,10 @@ class Layout:
                 continue  # What the checkout happens to be called must not displace anything.
             if name not in RESERVED and (name in own or not _is_installed(name)):
                 self.names.setdefault(name, []).append(place)
-            elif place.is_file() or is_package(place):
+                continue
+            if place.is_dir() and name not in RESERVED:
+                self.shadowed.setdefault(name, place)
+            if place.is_file() or is_package(place):
                 self.hidden.append(place)
 
     def meanings(self, name: str) -> list[Path]:

@@ -39,10 +39,15 @@ def admin_page(browser, cluster, operator=None, **options):
         if urlsplit(request.url).hostname not in ("127.0.0.1", None):
             faults.append(request.url)
 
+    def check_policy(message):
+        if "Content Security Policy" in message.text:
+            faults.append(message.text)
+
     with browser.new_context(base_url=cluster.url, **options) as context:
         context.set_default_timeout(20_000)
         context.on("request", check_host)
         context.on("weberror", lambda failure: faults.append(failure.error))
+        context.on("console", check_policy)
         for name, value in operator.http.cookies.items() if operator else ():
             context.add_cookies([{"name": name, "value": value, "url": cluster.url}])
         yield context.new_page()

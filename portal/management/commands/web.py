@@ -21,9 +21,10 @@ class Command(ServerCommand):
         parser.add_argument("--port", type=int, default=8000)
 
     def handle(self, *args: Any, host: str, port: int, **options: Any) -> None:
-        if not settings.HAS_SECRET_KEY:
+        if not settings.HAS_SECRET_KEY or len(settings.SECRET_KEY) < 32:
             raise CommandError(
-                "Set INTERLOCK_SECRET_KEY to a long random string, the same for every web process."
+                "Set INTERLOCK_SECRET_KEY to at least 32 random characters, the same for every "
+                "web process. `openssl rand -hex 32` makes one."
             )
         from portal.asgi import application
 

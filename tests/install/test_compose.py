@@ -1,0 +1,122 @@
+"""The Compose file's own commands, as plain processes on loopback, with production settings."""
+
+import contextlib
+import os
+import re
+import secrets
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+from langgraph_sdk import get_sync_client
+
+from portal.stack.ports import free_port
+from portal.stack.postgres import PrivatePostgres
+from tests.acceptance.test_up import GRAPH
+from tests.support.waiting import wait_for
+
+ROOT = Path(__file__).parents[2]
+PUBLIC = {"Host": "agents.example.com"}
+THROUGH_PROXY = PUBLIC | {"X-Forwarded-Proto": "https", "Origin": "https://agents.example.com"}
+
+
+class Compose(contextlib.ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        names = ("POSTGRES_PASSWORD", "REDIS_PASSWORD", "INTERLOCK_SECRET_KEY")
+        self.dotenv = {name: secrets.token_hex(32) for name in names} | {"GRAPHS": str(folder)}
+        self.dotenv["INTERLOCK_PUBLIC_URL"] = "https://agents.example.com"
+        self.folder, self.ports = folder, {port: free_port() for port in ("5432", "6379", "8000")}
+        text = (ROOT / "docker-compose.yml").read_text()
+        text = re.sub(r"\b(5432|6379|8000)\b", lambda port: str(self.ports[port[0]]), text)
+        text = re.sub(r"(?<=@)(postgres|redis)|0\.0\.0\.0", "127.0.0.1", text)
+        # Only the form that refuses a missing value is filled in, so none can have a default.
+        text = re.sub(r"\$\{(\w+):\?[^}]*\}", lambda name: self.dotenv[name[1]], text)
+        assert "${" not in text
+        self.services = yaml.safe_load(text)["services"]
+
+    def options(self, service, **more):
+        path = f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"
+        env = {"PATH": path, **self.dotenv, **self.services[service]["environment"], **more}
+        return {"env": env, "cwd": self.folder}
+
+    def run(self, service, command, **env):
+        return subprocess.run(
+            command, capture_output=True, text=True, **self.options(service, **env)
+        )
+
+    def is_healthy(self, service):
+        return not self.run(service, self.services[service]["healthcheck"]["test"][1:]).returncode
+
+    def start(self, service, *more):
+        process = subprocess.Popen(
+            [*self.services[service]["command"], *more], **self.options(service)
+        )
+        self.enter_context(process)
+        self.callback(process.kill)
+        return process
+
+
+@pytest.fixture(scope="module")
+def compose(tmp_path_factory):
+    with Compose(tmp_path_factory.mktemp("compose")) as compose:
+        (compose.folder / "graph.py").write_text(GRAPH)
+        (compose.folder / "langgraph.json").write_text('{"graphs": {"own": "./graph.py:graph"}}')
+        password = compose.dotenv["POSTGRES_PASSWORD"]
+        postgres = PrivatePostgres(compose.folder / "postgres", password, compose.ports["5432"])
+        postgres.start()
+        compose.callback(postgres.stop)
+        compose.start("redis", "--bind", "127.0.0.1")
+        assert compose.run("migrate", compose.services["migrate"]["command"]).returncode == 0
+        assert not compose.is_healthy("worker")
+        compose.web, compose.worker = compose.start("web"), compose.start("worker")
+        for service in ("postgres", "redis", "web", "worker"):
+            wait_for(
+                lambda service=service: compose.is_healthy(service), 60, f"{service} is healthy"
+            )
+        compose.url = f"http://127.0.0.1:{compose.ports['8000']}"
+        yield compose
+
+
+def test_production_settings_pass_the_deploy_check_and_need_a_secret_key(compose):
+    check = compose.run("web", ["interlock", "check", "--deploy", "--fail-level", "WARNING"])
+    assert check.returncode == 0, check.stderr
+    refused = compose.run("web", compose.services["web"]["command"], INTERLOCK_SECRET_KEY="secret")
+    assert "Set INTERLOCK_SECRET_KEY" in refused.stderr
+
+
+def test_admin_needs_tls_and_locks_out_a_guesser(compose):
+    create = ["interlock", "createsuperuser", "--noinput", "--username=ops", "--email="]
+    compose.run("web", create, DJANGO_SUPERUSER_PASSWORD="right password").check_returncode()
+    url = f"{compose.url}/admin/login/"
+    assert httpx.get(url, headers=PUBLIC).headers["location"].startswith("https://")
+    page = httpx.get(url, headers=THROUGH_PROXY)
+    assert "Secure" in page.headers["set-cookie"]
+    assert "default-src 'self'" in page.headers["content-security-policy"]
+    token = page.cookies["csrftoken"]
+
+    def log_in(password, address="192.0.2.1", name="ops", token=token):
+        headers = THROUGH_PROXY | {"Cookie": f"csrftoken={token}", "X-Forwarded-For": address}
+        form = {"username": name, "password": password, "csrfmiddlewaretoken": token}
+        return httpx.post(url, data=form, headers=headers, timeout=30).status_code
+
+    assert log_in("right password", token="") == 403
+    assert [log_in("guess", name="ops" + " " * n) for n in range(5)] == [200] * 4 + [429]
+    assert log_in("right password") == 429
+    assert log_in("right password", address="192.0.2.2") == 302
+    compose.run("web", ["interlock", "axes_reset_username", "ops"]).check_returncode()
+    assert log_in("right password") == 302
+
+
+def test_services_serve_a_run_and_stop_on_sigterm(compose):
+    key = compose.run("web", ["interlock", "keys", "create", "shop"]).stdout.strip()
+    client = get_sync_client(url=compose.url, api_key=key)
+    assert client.runs.wait("t", "own", input={}, if_not_exists="create") == {"said": "hello"}
+    for process in (compose.worker, compose.web):
+        process.terminate()
+        process.wait(40)
+    assert compose.worker.returncode == 0
+    assert not compose.is_healthy("worker")
