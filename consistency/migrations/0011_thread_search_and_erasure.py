@@ -9,7 +9,7 @@ from django.db import migrations, models
 class Migration(migrations.Migration):
 
     dependencies = [
-        ('consistency', '0009_encryption'),
+        ('consistency', '0010_backfills'),
     ]
 
     operations = [
