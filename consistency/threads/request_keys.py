@@ -26,6 +26,8 @@ class RequestKey:
     key: str
     # A digest of the route and the body.
     fingerprint: bytes
+    # False if what it creates is neither a thread nor a run, and so is not recorded here.
+    is_for_thread: bool = True
 
     async def earlier_use(self) -> Any:
         if await postgres.fetch(RESERVE, **vars(self)):
@@ -36,7 +38,7 @@ class RequestKey:
                 "This Idempotency-Key was already used for a different request. "
                 "Send the same request again, or use a new key."
             )
-        if earlier.thread_id is None:
+        if self.is_for_thread and earlier.thread_id is None:
             raise Conflict(
                 "The request with this Idempotency-Key was carried out, and its thread has since "
                 "been deleted."

@@ -117,8 +117,10 @@ async def update_assistant(
 
 
 @router.delete("/assistants/{assistant_id}", response={204: None})
-async def delete_assistant(request: ApiRequest, assistant_id: str) -> HttpResponse:
-    await changes.delete_assistant(request.access.client, assistant_id)
+async def delete_assistant(
+    request: ApiRequest, assistant_id: str, delete_threads: bool = False
+) -> HttpResponse:
+    await changes.delete_assistant(request.access, assistant_id, with_threads=delete_threads)
     return HttpResponse(status=204)
 
 

@@ -1,11 +1,15 @@
 """Creating, changing and deleting assistants. Each change is a new version."""
 
+from dataclasses import replace
 from typing import Any
 
 from consistency import payloads
 from consistency.connections import postgres
 from consistency.refusals import Conflict, NotFound
+from consistency.threads.erasing import erase_thread
 from consistency.threads.request_keys import RequestKey
+from portal.access.keys import Access
+from portal.access.models import Scope
 from portal.assistants.rows import AssistantRow, canonical_id, details_of, find_assistant
 from portal.deployment import deployments, find_deployment
 from portal.searching import as_jsonb
@@ -31,6 +35,9 @@ FROM portal_assistantversion AS saved
 WHERE portal_assistant.id = %(id)s AND saved.assistant_id = %(id)s AND saved.version = %(version)s
 RETURNING saved.version
 """
+THREADS = """
+SELECT id FROM consistency_thread WHERE client_id = %(client)s AND assistant_id = %(assistant_id)s
+"""
 DELETE = """
 WITH versions AS (DELETE FROM portal_assistantversion WHERE assistant_id = %(id)s)
 DELETE FROM portal_assistant WHERE id = %(id)s
@@ -46,7 +53,7 @@ async def create_assistant(
     key: RequestKey | None,
 ) -> AssistantRow:
     async with postgres.transaction():
-        is_repeat = key and await key.earlier_use()
+        is_repeat = key and await replace(key, is_for_thread=False).earlier_use()
         is_default = any(each.assistant_id == assistant_id for each in deployments().values())
         if not is_default and (
             row := await postgres.fetch_one(CREATE, client=client, assistant_id=assistant_id)
@@ -76,7 +83,14 @@ async def use_version(client: int, name: str, version: int) -> AssistantRow:
         return await find_assistant(client, name)
 
 
-async def delete_assistant(client: int, name: str) -> None:
+async def delete_assistant(access: Access, name: str, *, with_threads: bool) -> None:
+    """The threads go first, one by one, so that a request refused midway can be repeated."""
+    client = access.client
+    if with_threads:
+        await lock_assistant(client, name)
+        for thread in await postgres.fetch(THREADS, client=client, assistant_id=canonical_id(name)):
+            may_steer = Scope.STEER in access.scopes
+            await erase_thread(thread.id, access.name, may_erase_verdicts=may_steer)
     async with postgres.transaction():
         await postgres.fetch(DELETE, id=await lock_assistant(client, name))
 

@@ -82,7 +82,7 @@ async def create_cron(
         await find_thread(client, thread_id)
     is_own_assistant = await _check_run(access, thread_id, payload)
     async with postgres.transaction():
-        is_repeat = key and await key.earlier_use()
+        is_repeat = key and await replace(key, is_for_thread=False).earlier_use()
         columns = _columns(timing, payload, (await postgres.fetch_one(NOW)).now)
         if timing.end_time and timing.enabled and not (columns["next"] or is_repeat):
             raise Invalid("end_time: it comes before the first firing.")

@@ -122,3 +122,20 @@ def test_assistant_is_its_clients_alone_until_deleted(me, stranger):
     me.assistants.delete(assistant)
     with pytest.raises(NotFoundError):
         me.run(assistant)
+
+
+def test_threads_are_deleted_with_their_assistant_only_if_asked(me, stranger):
+    first, second = create(me), create(me)
+    create(stranger, assistant_id=second)
+    threads = [user.new_thread() for user in (me, me, stranger)]
+    for user, assistant, thread in zip(
+        (me, me, stranger), (first, second, second), threads, strict=True
+    ):
+        user.run(assistant, thread)
+
+    me.assistants.delete(first)
+    me.assistants.delete(second, delete_threads=True)
+
+    assert me.threads.get(threads[0]) and stranger.threads.get(threads[2])
+    with pytest.raises(NotFoundError):
+        me.threads.get(threads[1])
