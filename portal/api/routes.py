@@ -85,4 +85,5 @@ async def ready(request: HttpRequest) -> HttpResponse:
 @api.get("/info", auth=None, tags=["Health"])
 async def info(request: HttpRequest) -> HttpResponse:
     flags = {"assistants": True, "crons": True, "langsmith": False, "strict_resume": True}
+    flags["stream_lifecycle"] = True  # Without it, `useStream` asks for neither that nor `tools`.
     return respond({"version": VERSION, "flags": flags, "host": {"kind": "self-hosted"}})

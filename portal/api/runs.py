@@ -67,9 +67,14 @@ async def get_run(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> Htt
 
 
 @router.get("/threads/{thread_id}/runs/{run_id}/join")
-async def join(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> LiveResponse:
+async def join(
+    request: ApiRequest, thread_id: str, run_id: uuid.UUID, cancel_on_disconnect: bool = False
+) -> LiveResponse:
     """Wait for a run and return its result."""
-    return wait_response(await _find(request, thread_id, run_id), thread_id)
+    run = await _find(request, thread_id, run_id)
+    if cancel_on_disconnect:
+        request.access.require(Scope.RUN, "cancel_on_disconnect")
+    return wait_response(run, thread_id, cancels=cancel_on_disconnect)
 
 
 @router.get("/threads/{thread_id}/runs/{run_id}/stream")
@@ -79,8 +84,12 @@ async def join_stream(
     run_id: uuid.UUID,
     stream_mode: Query[list[str]] = [],  # noqa: B006
     cancel_on_disconnect: bool = False,
+    checkpoint_id: str = "",
 ) -> LiveResponse:
-    """Follow a run from its start, or from `Last-Event-ID`."""
+    """Follow a run from its start, or from `Last-Event-ID`.
+
+    `checkpoint_id` is a hint that earlier events may be left out. None are.
+    """
     run = await _find(request, thread_id, run_id)
     modes = modes_in(stream_mode)
     if missing := set(modes) - set(Order.load(run.work_order).stream_modes):

@@ -1,5 +1,6 @@
 """The stream of a whole thread: its runs one after another, for as long as the client listens."""
 
+import contextlib
 import logging
 from collections.abc import AsyncIterator, Collection
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 from ninja import Query, Router
 
 from consistency.connections import postgres
-from consistency.refusals import Invalid
+from consistency.refusals import Invalid, NotFound
 from consistency.runs.follow import GAP, START, Event, Position, follow, until_ended
 from consistency.runs.follow_thread import DONE, ThreadRuns, starting_point
 from consistency.runs.order import Order
@@ -78,9 +79,10 @@ class ThreadStream:
                 has_heard_end = bool(events) and events[-1].name == "end"
                 yield following.frames(e for e in events if e.name not in ("metadata", "end"))
         elif not run.finished_at:
-            async for ended in until_ended(run):
-                if ended is None:
-                    yield following.KEEP_ALIVE
+            with contextlib.suppress(NotFound):  # The stream's last event says so.
+                async for ended in until_ended(run):
+                    if ended is None:
+                        yield following.KEEP_ALIVE
 
         run = await postgres.until_it_answers(partial(run_by_key, run.id)) or run
         events = []

@@ -48,6 +48,11 @@ def test_it_rejoins_a_run_after_an_event(cluster):
     assert (result["data"], end["event"]) == ({"n": 2}, "end")
 
 
+def test_what_it_sends_by_default_is_accepted(cluster):
+    with javascript(cluster, "tour") as results:
+        assert list(results) == [{"n": 2}, "end", {"n": 2}, {"n": 5}, {"n": 1}]
+
+
 def test_it_reconnects_by_itself_and_misses_nothing(cluster, tmp_path):
     gate, heard = tmp_path / "gate", []
     options = {"input": {"count": 200, "gate": str(gate)}, "streamMode": "custom"}

@@ -8,6 +8,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from tests.streams.test_thread_streams import events_in
 from tests.support.waiting import wait_for
@@ -90,6 +91,16 @@ def test_stalled_readers_cost_little_memory_and_are_told_what_they_missed(cluste
     gap = heard.index("gap")
     assert heard[:gap] == ["metadata", *range(gap - 1)]
     assert heard[gap + 1 :] == [*range(heard[gap + 1], 1200), "end"]
+
+
+@pytest.mark.parametrize("route", ["join", "stream"])
+def test_reader_that_asked_for_it_cancels_the_run_by_leaving(cluster, tmp_path, route):
+    _, path = start_counting(cluster, count=2, gate=str(tmp_path / "never"))
+
+    with cluster.http.stream("GET", f"{path}/{route}?cancel_on_disconnect=1") as response:
+        assert response.status_code == 200
+
+    wait_for(lambda: cluster.http.get(path).json()["status"] == "interrupted")
 
 
 async def test_a_thousand_idle_streams_leave_the_pool_of_five_to_other_calls(cluster, tmp_path):

@@ -35,6 +35,51 @@ const scenarios = {
     for await (const part of client.runs.stream(thread, "doubler", options)) whole.push(part);
     await hear(client.runs.joinStream(thread, whole[0].data.run_id, { lastEventId: whole[1].id }));
   },
+
+  // It sends parameters that the Python client leaves out, and the server refuses unknown ones.
+  async tour() {
+    const { assistants, crons, runs, store, threads } = client;
+    const one = { input: { n: 1 } };
+    const { assistant_id: assistant } = await assistants.create({ graphId: "nested" });
+    await assistants.update(assistant, { name: "renamed" });
+    await assistants.setLatest(assistant, 1);
+    for (const read of ["get", "getGraph", "getSchemas", "getSubgraphs", "getVersions"]) {
+      await assistants[read](assistant);
+    }
+
+    const { run_id: run } = await runs.create(thread, assistant, one);
+    say(await runs.join(thread, run));
+    const { checkpoint } = await threads.getState(thread);
+    const shown = { lastEventId: "-1", checkpointId: checkpoint.checkpoint_id };
+    for await (const part of runs.joinStream(thread, run, shown)) if (part.event === "end") say("end");
+    say(await runs.wait(thread, assistant, one));
+    await runs.cancel(thread, run);
+    await runs.cancelMany({ threadId: thread, runIds: [run] });
+    await runs.get(thread, run);
+    await runs.list(thread);
+    await threads.getState(thread, checkpoint);
+    await threads.updateState(thread, { values: { n: 5 } });
+    await threads.getHistory(thread);
+    say((await threads.get(thread)).values);
+
+    const yearly = { schedule: "0 0 1 1 *", ...one };
+    const { cron_id: cron } = await crons.create(assistant, yearly);
+    await crons.createForThread(thread, assistant, yearly);
+    await crons.update(cron, { enabled: false });
+    await crons.delete(cron);
+
+    await store.putItem(["a"], "key", { n: 1 });
+    say((await store.getItem(["a"], "key")).value);
+    await store.searchItems(["a"]);
+    await store.listNamespaces();
+    await store.deleteItem(["a"], "key");
+
+    for (const kind of [assistants, crons]) {
+      await kind.search();
+      await kind.count();
+    }
+    await assistants.delete(assistant);
+  },
 };
 
 await scenarios[scenario]();
