@@ -142,7 +142,8 @@ class RunAttempt:
                     return partial(self._finish, stream, await execution.run())
                 except StateMismatch as error:
                     if others := await refusing.better_workers(claim, order, shape):
-                        return partial(self._hand_over, stream, only_for=others)
+                        why = Outcome(status=RunStatus.ERROR, failure=failure_of(error))
+                        return partial(self._hand_over, stream, only_for=others, outcome=why)
                     return partial(
                         self._finish, stream, await refusing.refusal(claim, shape, error)
                     )

@@ -14,6 +14,10 @@ HAS_WRITTEN = """
 SELECT FROM consistency_checkpoint WHERE thread_id = %(thread)s AND run_id = %(run_id)s UNION ALL
 SELECT FROM consistency_pendingwrite WHERE thread_id = %(thread)s AND run_id = %(run_id)s LIMIT 1
 """
+REFUSED_BY = """
+SELECT worker_id FROM consistency_attempt
+WHERE run_id = %(run)s AND cause = 'handover' AND outcome IS NOT NULL
+"""
 
 
 async def better_workers(claim: Claim, order: Order, own: Shape) -> list[uuid.UUID]:
@@ -22,7 +26,11 @@ async def better_workers(claim: Claim, order: Order, own: Shape) -> list[uuid.UU
     if not others:
         return []
     wanted = max(others, key=lambda each: each.generation)
-    return await fitting.workers_for(wanted, own, claim.worker_id)
+    if any(each.generation > wanted.generation for each in stored):
+        return []  # Older code knows the thread or the order, but the other is too new for it.
+    tried = [row.worker_id for row in await postgres.fetch(REFUSED_BY, run=claim.id)]
+    able = await fitting.workers_for(wanted, own, claim.worker_id)
+    return [each for each in able if each not in tried]
 
 
 async def refusal(claim: Claim, own: Shape, error: StateMismatch) -> Outcome:

@@ -81,6 +81,8 @@ def _kept_field(route: Route, name: str, old: Json, new: Json) -> Iterator[Diffe
             yield Difference(text, HARMLESS)
         else:
             yield _risk(route, text, f'ConvertField("{name}", convert)')
+    if is_needed(new) and not is_needed(old) and not route.adds(name):
+        yield _risk(route, f"Field {name!r} is required now", f'AddField("{name}", default)')
     if (old["reducer"], old["channel"]) != (new["reducer"], new["channel"]):
         was, now = (each["reducer"] or each["channel"] for each in (old, new))
         yield Difference(f"Field {name!r} was merged by {was} and is by {now}", RISKY)

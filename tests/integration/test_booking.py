@@ -146,6 +146,14 @@ async def test_each_turn_starts_clean_and_makes_its_own_booking(run, sandbox):
     assert (state["status"], state["charge_id"]) == ("incomplete", None)
 
 
+async def test_preferences_are_remembered_for_later_turns(run):
+    given = {"budget": 100, "preferred_currency": " eur", "loyalty_tier": "Gold"}
+    assert "over the limit of 1.00 EUR" in (await run(LISBON | given))["message"]
+    assert (await run(LISBON))["status"] == "no_offer"
+    state = await run(LISBON | {"max_price": 20000})
+    assert (state["offer"]["loyalty_tier"], state["preferred_currency"]) == ("gold", "EUR")
+
+
 async def test_lost_replies_leave_one_booking_and_one_charge(run, sandbox):
     sandbox.post("/faults", {"lose_replies": 1})
     await run(LISBON)

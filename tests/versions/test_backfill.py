@@ -238,6 +238,16 @@ async def test_undo_leaves_a_thread_whose_only_move_is_an_effect():
     assert (calls, await fleet.undo()) == (["confirm"], (0, 1, 0))
 
 
+async def test_migrate_follows_the_backfill_and_fails_if_threads_do(command):
+    fleet = await Fleet().fill([1, 3])
+    fleet.deploy(PICKY)
+    following = asyncio.create_task(command(fleet, "migrate"))
+    while not following.done():
+        await fleet.batch()
+    code, text = following.result()
+    assert (code, "finished. 1 migrated, 0 fit as they were, 1 quarantined" in text) == (1, True)
+
+
 async def test_check_names_the_change_counts_its_victims_and_changes_nothing(command):
     fleet = await Fleet().fill([1, 2, 3])
     await fleet.first.run(resume="yes")

@@ -74,12 +74,14 @@ def test_threads_are_backfilled_once_under_load_with_a_kill_midway(servers, tmp_
 
         with ThreadPoolExecutor(CLIENTS) as pool:
             assert cluster.state("migrate", "--no-wait", "--rate", "100000")[0] == 0
+            watch("Alone", cluster, first, lambda row: row.migrated >= THREADS * 0.3)
             clients = [pool.submit(answer_threads) for _ in range(CLIENTS)]
             try:
-                watch(cluster, first, lambda row: row.migrated >= THREADS * 0.4)
+                watch("Under load", cluster, first, lambda row: row.migrated >= THREADS * 0.55)
                 cluster.kill(first)
                 assert cluster.backfill().status == "running"
-                watch(cluster, cluster.start_worker(env=NEW), lambda row: row.finished_at)
+                second = cluster.start_worker(env=NEW)
+                watch("After the kill", cluster, second, lambda row: row.finished_at)
             finally:
                 is_over.set()
             print(
@@ -96,7 +98,7 @@ def test_threads_are_backfilled_once_under_load_with_a_kill_midway(servers, tmp_
         assert cluster.state("check")[1]["shapes"][0]["threads"] == THREADS
 
 
-def watch(cluster, worker, is_reached):
+def watch(phase, cluster, worker, is_reached):
     """Print the worker's pace and memory, from its first batch on."""
     start = cluster.backfill().batches
     first = wait_for(lambda: (row := cluster.backfill()).batches > start and row, 60)
@@ -107,7 +109,7 @@ def watch(cluster, worker, is_reached):
         sizes.append(process.memory_info().rss >> 20)
     done, cpu = row.migrated - first.migrated, sum(process.cpu_times()[:2]) - cpu
     print(
-        f"{done:,} threads at {done / (time.monotonic() - began):.0f} a second, and "
+        f"{phase}: {done:,} threads at {done / (time.monotonic() - began):.0f} a second, and "
         f"{1000 * cpu / max(done, 1):.2f} ms of the worker's CPU each, live runs included. "
         f"Memory: {sizes[0]} MB at first, {max(sizes)} MB at most."
     )
