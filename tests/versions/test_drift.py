@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, NotRequired
 
 import pytest
@@ -145,15 +145,19 @@ async def test_ask_again_keeps_an_answer_from_an_inserted_question():
 @dataclass
 class Card:
     number: str
+    uses: int = field(init=False, default=0)
 
 
 @dataclass
 class PaymentCard:
     number: str
+    uses: int = field(init=False, default=0)
 
 
 async def paused_with_card():
-    nodes = {"fill": lambda _: {"card": Card("42")}, "review": review}
+    card = Card("42")
+    card.uses = 3
+    nodes = {"fill": lambda _: {"card": card}, "review": review}
     return await paused(payment(FIELDS | {"card": Card}, **nodes))
 
 
@@ -164,11 +168,12 @@ async def test_moved_class_is_refused_until_a_migration_names_it(monkeypatch):
     graph = payment(FIELDS | {"card": PaymentCard}, fill=nothing, review=review)
     thread.deploy(graph)
     assert f'MoveClass("{__name__}.Card"' in await thread.run(resume=True)
-    assert (await thread.values())["card"] == {"number": "42"}
+    assert (await thread.values())["card"] == {"number": "42", "uses": 3}
 
     thread.deploy(versioned(graph, {1: MoveClass(f"{__name__}.Card", PaymentCard)}))
     assert await thread.run(resume=True) is None
-    assert (await thread.values())["card"] == PaymentCard("42")
+    card = (await thread.values())["card"]
+    assert (type(card), card.number, card.uses) == (PaymentCard, "42", 3)
 
 
 async def test_instance_of_a_class_that_is_gone_can_be_converted(monkeypatch):

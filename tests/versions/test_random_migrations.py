@@ -75,7 +75,11 @@ class Version:
         return graph_of(schema, nodes, edges)
 
     def sender(self, name):
-        return lambda s: [Send(name, {self.price: s[self.price] * n}) for n in (1, 2)]
+        def send(s):
+            return [Send(name, {self.price: s[self.price] * n}) for n in (1, 2)]
+
+        send.__name__ = f"to_{name}"  # A node's branches must differ in name.
+        return send
 
     def node(self, kind, label, schema):
         def add(s):
