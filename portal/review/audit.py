@@ -5,6 +5,7 @@ import difflib
 import inspect
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from langchain_core.language_models import BaseLanguageModel
@@ -55,15 +56,22 @@ def audit_graph(graph: Graph, name: str = "graph", ignore_keys: Collection[str] 
     report = Report(name)
     GraphAudit(graph, report, ignore_keys).run()
     report.findings.sort(key=lambda each: (each.severity == "info", each))
+    report.nodes.sort(key=lambda each: each.name.count("/"))
     report.gaps = list(dict.fromkeys(report.gaps))
     return report
 
 
+@dataclass
 class GraphAudit:
-    def __init__(
-        self, graph: Graph, report: Report, ignore_keys: Collection[str], prefix: str = ""
-    ) -> None:
-        self.graph, self.report, self.ignore_keys, self.prefix = graph, report, ignore_keys, prefix
+    graph: Graph
+    report: Report
+    ignore_keys: Collection[str]
+    prefix: str = ""
+    parents: tuple[Graph, ...] = ()
+    #: A function that invokes a subgraph answers for its calls, and may be protecting them.
+    checks_calls: bool = True
+
+    def __post_init__(self) -> None:
         self.writes: dict[str, dict[str, Write | None]] = defaultdict(dict)
         self.choices: dict[str, list[Choice]] = defaultdict(list)
 
@@ -89,7 +97,7 @@ class GraphAudit:
     def _node(self, name: str, runnable: Any) -> Results:
         if isinstance(runnable, Pregel):
             self.report.nodes.append(NodeRow(self.prefix + name, "subgraph", None))
-            GraphAudit(runnable, self.report, self.ignore_keys, f"{self.prefix}{name}/").run()
+            self._subgraph(name, runnable, self.checks_calls)
             return Results()
         parts = list(code_of(runnable))
         scopes = [] if isinstance(runnable, ToolNode) else [Scope.of(each) for each in parts]
@@ -97,7 +105,8 @@ class GraphAudit:
         place = scope.place(scope.tree) if scope else None
         pure = any(inspect.isfunction(each.value) and is_pure(each.value) for each in parts)
         flow = self._trace(name, runnable)
-        self._calls(name, flow, pure, place)
+        if self.checks_calls:
+            self._calls(name, flow, pure, place)
 
         results = (
             Reader(scope, next(iter(scope.positional), None)).as_node() if scope else Results()
@@ -126,11 +135,18 @@ class GraphAudit:
             self._gap(name, "It is not the project's own function, so its writes are not known.")
         return results
 
+    def _subgraph(self, name: str, graph: Graph, checks_calls: bool) -> None:
+        if graph not in (parents := (*self.parents, self.graph)):
+            prefix = f"{self.prefix}{name}/"
+            GraphAudit(graph, self.report, self.ignore_keys, prefix, parents, checks_calls).run()
+
     def _trace(self, name: str, runnable: Any) -> Flow:
         tracer = Tracer()
         flow = tracer.run(runnable)
         for reason, at in tracer.gaps.items():
             self._gap(name, reason, at)
+        for subgraph in dict.fromkeys(tracer.subgraphs):
+            self._subgraph(name, subgraph, checks_calls=False)
         for place in tracer.swallowers:
             reason = "An interrupt is an exception. This catches it, so the graph does not pause."
             self._find("swallowed-interrupt", name, place, reason)

@@ -66,6 +66,7 @@ class Flow:
 class Tracer:
     def __init__(self) -> None:
         self.swallowers: list[Place] = []
+        self.subgraphs: list[Pregel[Any, Any, Any, Any]] = []
         self.gaps: dict[str, Place | None] = {}
         self._running: list[Any] = []
         self._via: list[Place] = []
@@ -78,7 +79,9 @@ class Tracer:
             return flow
         self._running.append(runnable)
         if isinstance(runnable, Pregel):
-            # Its nodes answer for their own calls, if it is audited as a subgraph.
+            if not any(isinstance(each, Pregel) for each in self._running[:-1]):
+                self.subgraphs.append(runnable)
+            # Its finished nodes are not run again on resuming.
             for node in runnable.nodes.values():
                 flow = flow.beside(replace(self.run(node.bound), going_on=[]))
         for part in code_of(runnable):

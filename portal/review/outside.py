@@ -64,6 +64,7 @@ INERT = {
     "pydantic_core",
     "typing_extensions",
     "langgraph",
+    "langchain",
     "langchain_core",
     "consistency",
 }

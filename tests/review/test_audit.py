@@ -364,6 +364,16 @@ def test_subgraph_is_audited_and_doubles_a_shared_field():
     assert graph.invoke({"log": ["once"]})["log"] == ["once", "once"]
 
 
+def test_subgraph_that_a_function_invokes_is_audited_under_its_protection():
+    inner = alone(lambda state: {"totl": client.post(URL)})
+
+    assert rules(alone(idempotent_node(lambda state: inner.invoke({})))) == ["unknown-key"]
+    assert sorted(rules(alone(lambda state: inner.invoke({})))) == [
+        "unknown-key",
+        "unprotected-effect",
+    ]
+
+
 def test_stock_agent_is_clean_once_its_tools_are_protected():
     middleware = [HumanInTheLoopMiddleware({"refund": True})]
     assert rules(create_agent(model, [refund], middleware=middleware)) == ["unprotected-effect"]
