@@ -4,6 +4,7 @@ from django.conf import settings
 from django.db import connections
 from hypothesis import settings as hypothesis_settings
 
+from tests.support.sandbox import Sandbox
 from tests.support.servers import Servers, with_path
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -39,3 +40,13 @@ def database(servers, django_db_blocker):
     with django_db_blocker.unblock():
         yield
         connections.close_all()
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch):
+    sandbox = Sandbox(tmp_path / "sandbox.db")
+    sandbox.start()
+    monkeypatch.setenv("SANDBOX_URL", sandbox.url)
+    yield sandbox
+    sandbox.kill()
+    sandbox.http.close()

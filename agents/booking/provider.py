@@ -1,11 +1,11 @@
-"""Calls the hotel and payment provider at `$SANDBOX_URL`."""
+"""Calls the hotel, payment and messaging provider at `$SANDBOX_URL`."""
 
 import os
 from typing import Any
 
 import httpx
 
-from consistency import idempotency_key
+from consistency import NotPerformed, idempotency_key
 
 # The provider is on loopback: no proxy applies, and a new connection costs next to nothing.
 client = httpx.AsyncClient(
@@ -18,10 +18,17 @@ async def find_hotels(city: str) -> list[dict[str, Any]]:
     return list(response.raise_for_status().json())
 
 
+async def find_charge(charge_id: str) -> dict[str, Any] | None:
+    response = await client.get(_url("/refundable"), params={"charge_id": charge_id})
+    return None if response.status_code == 404 else dict(response.raise_for_status().json())
+
+
 async def create(path: str, body: dict[str, Any]) -> str:
-    """Make a booking or a charge, and return its id. Repeating a key makes nothing new."""
+    """Book, pay or send, and return the new id. Repeating a key makes nothing new."""
     headers = {"Idempotency-Key": idempotency_key()}
     response = await client.post(_url(path), json=body, headers=headers)
+    if response.status_code in (409, 503):  # With these, this provider has done nothing.
+        raise NotPerformed(response.json()["error"])
     return str(response.raise_for_status().json()["id"])
 
 

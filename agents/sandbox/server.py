@@ -1,4 +1,4 @@
-"""A pretend hotel and payment provider, with its own record of what it was asked to do.
+"""A pretend hotel, payment and messaging provider that records what it is asked to do.
 
 Run it as `python server.py --port 8100 --data sandbox.db`. It needs only the standard library.
 """
@@ -30,8 +30,11 @@ HOTELS = [
 WRITES: dict[str, dict[str, Any]] = {
     "/bookings": {"hotel": str, "guest": str, "nights": int},
     "/charges": {"booking_id": str, "amount_cents": int, "currency": str},
+    "/refunds": {"charge_id": str, "amount_cents": int, "currency": str},
+    "/emails": {"to": str, "subject": str, "text": str},
+    "/chat": {"to": str, "text": str},
 }
-NO_FAULTS: dict[str, Any] = {"lose_replies": 0, "delay": 0.0, "honour_keys": True}
+NO_FAULTS: dict[str, Any] = {"refuse": 0, "lose_replies": 0, "delay": 0.0, "honour_keys": True}
 # A booking or a charge is a call that acted, so the two can never disagree.
 SCHEMA = """
     PRAGMA journal_mode = WAL;
@@ -63,7 +66,20 @@ class Provider:
     def acted(self, path: str, key: str | None) -> list[dict[str, Any]]:
         return [c for c in self.calls(key) if c["path"] == path and c["outcome"] == "acted"]
 
+    def refundable(self, charge_id: str | None) -> dict[str, Any] | None:
+        """The charge, with what is left of it after its refunds."""
+        refunds = [call["body"] for call in self.acted("/refunds", None)]
+        refunded = sum(each["amount_cents"] for each in refunds if each["charge_id"] == charge_id)
+        for charge in map(receipt, self.acted("/charges", None)):
+            if charge["id"] == charge_id:
+                return {**charge, "refundable_cents": charge["amount_cents"] - refunded}
+        return None
+
     def write(self, path: str, key: str | None, body: Any) -> Reply:
+        if self.faults[path]["refuse"]:
+            self.faults[path]["refuse"] -= 1
+            self._record(path, key, body, "refused")
+            return 503, {"error": "The sandbox was told to refuse this call. Try again."}
         earlier = self.acted(path, key) if key and self.faults[path]["honour_keys"] else []
         if earlier and earlier[0]["body"] == body:
             self._record(path, key, body, "repeat")
@@ -72,6 +88,9 @@ class Provider:
         if problem:
             self._record(path, key, body, "refused")
             return 422, {"error": problem}
+        if path == "/refunds" and not covers(self.refundable(body["charge_id"]), body):
+            self._record(path, key, body, "refused")
+            return 409, {"error": "That much is not left of the charge, in that currency."}
         number = self._record(path, key, body, "acted")
         return 201, receipt({"number": number, "path": path, "idempotency_key": key, "body": body})
 
@@ -80,6 +99,7 @@ class Provider:
             return 422, {"error": f"Send an object, whose path is one of {', '.join(WRITES)}."}
         changes = {name: value for name, value in body.items() if name != "path"}
         kinds: dict[str, list[type]] = {
+            "refuse": [int],
             "lose_replies": [int],
             "delay": [int, float],
             "honour_keys": [bool],
@@ -109,6 +129,12 @@ def check_write(path: str, body: Any) -> str | None:
         if type(value) is not kind or not value or (kind is int and value < 0):
             return f"{name} must be {'a positive whole number' if kind is int else 'some text'}."
     return None
+
+
+def covers(charge: dict[str, Any] | None, refund: dict[str, Any]) -> bool:
+    if charge is None or charge["currency"] != refund["currency"]:
+        return False
+    return bool(refund["amount_cents"] <= charge["refundable_cents"])
 
 
 def receipt(call: dict[str, Any]) -> dict[str, Any]:
@@ -159,6 +185,9 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/hotels":
             city = query.get("city", "").casefold()
             return 200, [hotel for hotel in HOTELS if city in ("", str(hotel["city"]).casefold())]
+        if path == "/refundable":
+            charge = provider.refundable(query.get("charge_id"))
+            return (200, charge) if charge else (404, {"error": "No such charge."})
         if path == "/calls":
             return 200, provider.calls(key)
         if path in WRITES:

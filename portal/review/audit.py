@@ -3,6 +3,7 @@
 import asyncio
 import difflib
 import inspect
+import logging
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from portal.review.report import FieldRow, Finding, Gap, NodeRow, Place, Report
 from portal.review.results import EVERYTHING, Reader, Results, Target, Write
 from portal.review.routing import text_tests
 
+logger = logging.getLogger(__name__)
+
 FACTORY_SECONDS = 20
 # The nodes of LangChain's and LangGraph's own agents, by the name of their function.
 PREBUILT = {
@@ -44,9 +47,12 @@ async def audit(deployed: DeployedGraph) -> Report:
         # Without the message, which a page would show and which may hold a secret.
         problem = f"Its factory raised {type(error).__name__} when called with an empty config."
         return Report(deployed.name, error=problem)
-    report = await asyncio.to_thread(
-        audit_graph, graph, deployed.name, deployed.options.ignore_keys
-    )
+    name, ignore_keys = deployed.name, deployed.options.ignore_keys
+    try:
+        report = await asyncio.to_thread(audit_graph, graph, name, ignore_keys)
+    except Exception as error:  # The page that shows this is also where graphs are paused.
+        logger.exception("Could not audit %s.", name)
+        return Report(name, error=f"Reading it raised {type(error).__name__}. See the log.")
     if deployed.is_factory:
         report.gaps.append(Gap("", "Its factory may make other graphs from other configs."))
     return report

@@ -193,7 +193,7 @@ class Tracer:
                 return self.run(callee.owner.value)
         finally:
             self._via.pop()
-        if library := unknown_library(callee):
+        if not is_own(callee.value) and (library := unknown_library(callee)):
             self.gaps.setdefault(f"It calls the library {library}.", place)
         return Flow()
 

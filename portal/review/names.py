@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import resolve_name
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -29,6 +29,7 @@ class Meaning:
     value: Any = UNKNOWN
     #: What a method belongs to. For an object that is yet to be made, its class stands in.
     owner: "Meaning | None" = None
+    partial: functools.partial[Any] | None = None
 
     @classmethod
     def of(cls, value: Any) -> "Meaning":
@@ -38,7 +39,7 @@ class Meaning:
             owner = cls.of(value.__self__)
             return cls(f"{owner.path}.{getattr(value, '__name__', '')}", value.__func__, owner)
         if type(value) is functools.partial:
-            return cls.of(value.func)
+            return replace(cls.of(value.func), partial=value)
         named = value
         if not inspect.isroutine(value):
             # A project's subclass of a library's client is still that client.
@@ -58,9 +59,21 @@ class Meaning:
         if isinstance(self.value, ModuleType):
             is_library = not in_trusted_folder(vars(self.value).get("__file__"))
             return Meaning(path, value) if is_library or value is UNKNOWN else Meaning.of(value)
+        if value is UNKNOWN and (made := self._set_by_constructor(name)):
+            return made[-1]
         if value is UNKNOWN or hasattr(type(value), "__get__"):
             return Meaning(path, value if isinstance(value, FunctionType) else UNKNOWN, self)
         return Meaning.of(value)
+
+    def _set_by_constructor(self, name: str) -> list["Meaning"]:
+        constructor = inspect.getattr_static(self.value, "__init__", None)
+        scope = Scope.of(Meaning("", constructor)) if isinstance(self.value, type) else None
+        values = [
+            node.value
+            for node in (within(scope.tree) if scope else ())
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == f"self.{name}"
+        ]
+        return scope.resolve(values[-1]) if scope and values else []
 
 
 class Scope:
@@ -68,7 +81,7 @@ class Scope:
 
     def __init__(self, function: FunctionType, tree: Definition, outer: "Scope | None" = None):
         self.function, self.tree, self.outer = function, tree, outer
-        self.depth = 0
+        self.callers: tuple[Definition, ...] = ()
         self.given: dict[str, list[Meaning]] = {}
         self.positional = [each.arg for each in (*tree.args.posonlyargs, *tree.args.args)]
         self.assigned: dict[str, list[ast.AST]] = defaultdict(list)
@@ -76,6 +89,10 @@ class Scope:
         for node in within(tree):
             for name, value in _bindings(node):
                 self.assigned[name].append(value)
+
+    @property
+    def depth(self) -> int:
+        return len(self.callers)
 
     @classmethod
     def of(cls, meaning: Meaning) -> "Scope | None":
@@ -92,13 +109,19 @@ class Scope:
         scope = cls(function, tree)
         if meaning.owner and scope.positional:
             scope.given[scope.positional.pop(0)] = [meaning.owner]
+        if partial := meaning.partial:
+            given = dict(zip(scope.positional, partial.args, strict=False)) | partial.keywords
+            scope.given |= {name: [Meaning.of(value)] for name, value in given.items()}
+            del scope.positional[: len(partial.args)]
         return scope
 
     def enter(self, callee: Meaning, call: ast.Call) -> "Scope | None":
-        """The callee's scope, with what this call hands it."""
+        """The callee's scope, with what this call hands it. Recursion is not followed."""
         if self.depth >= MOST_DEPTH or (scope := Scope.of(callee)) is None:
             return None
-        scope.depth = self.depth + 1
+        scope.callers = (*self.callers, self.tree)
+        if scope.tree in scope.callers:
+            return None
         scope.given |= {name: self.resolve(each) for name, each in scope.arguments(call).items()}
         return scope
 

@@ -140,7 +140,7 @@ class Reader:
     def _helpers(self, call: ast.Call) -> list["Reader"]:
         readers = []
         for callee in self.scope.resolve(call.func):
-            if (scope := self.scope.enter(callee, call)) and scope.tree is not self.scope.tree:
+            if scope := self.scope.enter(callee, call):
                 given = scope.arguments(call).items()
                 state = next((name for name, value in given if self._is_state(value)), None)
                 readers.append(Reader(scope, state, self.results))

@@ -73,6 +73,8 @@ class LocalStack:
         if self.demo:
             self._leave_demo_booking(prepared)
         self._announce(prepared, sandbox_url)
+        if self.demo and prepared.bundled and not self.data.read("showcase.json"):
+            self._start_showcase()
 
     def _end_orphans(self) -> None:
         children.end_orphans(self.data.path)
@@ -142,6 +144,14 @@ class LocalStack:
         booking = Thread(target=demo.leave_booking, args=arguments, daemon=True)
         booking.start()
         self.supervisor.wait_for(lambda: not booking.is_alive(), "the demo", READY_SECONDS)
+
+    def _start_showcase(self) -> None:
+        """Nothing waits for it, and it is not restarted."""
+        old_config = str(AGENTS / "version_1.json")
+        command = interlock("showcase", str(self.data.path), self.url, "--config", old_config)
+        child = Child("The demo", command, self.environment)
+        self.on_exit.callback(children.stop_together, [child], 2)
+        child.launch()
 
     def _announce(self, prepared: Prepared, sandbox_url: str | None) -> None:
         if sandbox_url and demo.GRAPH in prepared.graphs:

@@ -173,6 +173,25 @@ def test_demo_booking_is_waiting(demo):
     assert demo.get(f"/threads/{demo.demo_thread()}").json()["status"] == "interrupted"
 
 
+def test_demo_fills_the_portal_by_running_the_examples(demo):
+    note = demo.folder / "data" / "showcase.json"
+    demo.wait_for(lambda: note.exists() and json.loads(note.read_text())["is_finished"])
+
+    with psycopg.connect(demo.details["database_url"]) as database:
+        runs = database.execute("SELECT graph_id, status FROM consistency_run").fetchall()
+        effects = database.execute("SELECT status FROM consistency_effect").fetchall()
+        threads = database.execute(
+            "SELECT thread_id FROM consistency_thread WHERE status = 'interrupted'"
+        ).fetchall()
+        shapes = database.execute(
+            "SELECT DISTINCT shape_id FROM consistency_thread WHERE graph_id = 'documents'"
+        ).fetchall()
+    assert runs.count(("documents", "error")) == 2
+    assert effects.count(("unknown",)) == 1
+    assert len(threads) == 3
+    assert len(shapes) == 2  # Versions 1 and 2.
+
+
 def test_second_up_on_the_same_data_is_refused(demo):
     family = demo.children("")
     assert "already running" in Up(demo.folder, port=demo.port).refusal()
@@ -199,6 +218,7 @@ def test_start_after_kill_9_recovers_and_ctrl_c_through_make_leaves_nothing(tmp_
     with ExitStack() as starts:
         first = starts.enter_context(Up(tmp_path, "--demo")).ready()
         thread = first.demo_thread()
+        first.wait_for((tmp_path / "data" / "showcase.json").exists)
 
         def start_again(command):
             up = starts.enter_context(Up(tmp_path, "--demo", command=command, port=first.port))
@@ -206,6 +226,7 @@ def test_start_after_kill_9_recovers_and_ctrl_c_through_make_leaves_nothing(tmp_
             assert "Interlock is ready" not in up.output
             assert up.ready().details == first.details
             assert up.demo_thread() == thread
+            assert not up.children("portal showcase")
             assert up.get(f"/threads/{thread}").json()["status"] == "interrupted"
             return up
 

@@ -1,8 +1,6 @@
 """The bundled agent and its sandbox provider, which runs as a real process."""
 
 import asyncio
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -11,45 +9,10 @@ from langgraph.types import Command
 
 from consistency.effects.errors import EffectError
 from consistency.testing import LocalThread
-from portal import bundled
 from portal.graphs.catalog import BUNDLED_CONFIG, load_catalog
 
 LISBON = {"city": "Lisbon", "nights": 2, "guest": "Demo guest"}
 STAY = {"hotel": "Sandbox Riverside", "nights": 2, "guest": "Demo guest"}
-
-
-class Sandbox:
-    def __init__(self, data):
-        self.command = [sys.executable, bundled.AGENTS / "sandbox/server.py", "--data", data]
-        self.http = httpx.Client(trust_env=False, timeout=30)
-
-    def start(self):
-        self.process = subprocess.Popen([*self.command, "--port", "0"], stdout=subprocess.PIPE)
-        self.url = self.process.stdout.readline().decode().split()[-1]
-
-    def kill(self):
-        self.process.kill()
-        self.process.communicate()
-
-    def get(self, path, **params):
-        return self.http.get(self.url + path, params=params).raise_for_status().json()
-
-    def post(self, path, body, key=None, **options):
-        headers = {"Idempotency-Key": key} if key else {}
-        return self.http.post(self.url + path, json=body, headers=headers, **options)
-
-    def outcomes(self):
-        return [(call["path"], call["outcome"]) for call in self.get("/calls")]
-
-
-@pytest.fixture
-def sandbox(tmp_path, monkeypatch):
-    sandbox = Sandbox(tmp_path / "sandbox.db")
-    sandbox.start()
-    monkeypatch.setenv("SANDBOX_URL", sandbox.url)
-    yield sandbox
-    sandbox.kill()
-    sandbox.http.close()
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from typing import Annotated, Literal, TypedDict
 
 import httpx
 import pytest
+from django.template.loader import render_to_string
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.language_models import GenericFakeChatModel
@@ -147,7 +148,10 @@ class Unprotected:
         client.post(URL)
 
     callable_object = Mailer()
-    partial = functools.partial(lambda state, http: client.post(URL) and None, http=None)
+    partial = functools.partial(lambda state, http: http.post(URL), http=client)
+
+    def object_made_inside(state):
+        Mailer().deliver()
 
 
 @cases("effect-before-interrupt")
@@ -239,6 +243,12 @@ class Sound:
     def only_reads(state):
         client.get(URL)
         sqlite3.connect(URL).execute("SELECT last_update FROM t")
+
+    def recursive(state):
+        def walk(n):
+            return walk(n - 1) or walk(n - 2) or walk(n - 3) or walk(n - 4) or walk(n - 5)
+
+        return walk(9)
 
     def lookalike_methods(state):
         state["log"].insert(0, state.get("post"))
@@ -394,6 +404,15 @@ def test_task_of_a_functional_graph_is_not_repeated_by_a_question():
         ask()
 
     assert rules(flow) == ["unprotected-effect"]
+
+
+def test_page_shows_a_finding_as_text():
+    report = audit_graph(alone(lambda state: {"<b>": 1}))
+    page = render_to_string("portal/parts/graph_audit.html", {"report": report})
+
+    assert "1 problem<" in page
+    assert "&lt;b&gt;" in page
+    assert str(report.problems[0].place) in page
 
 
 PROJECT = """

@@ -1,0 +1,1 @@
+"""Summarises a document and delivers the summary, once."""

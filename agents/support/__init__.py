@@ -1,0 +1,1 @@
+"""A stock LangChain agent that emails guests, once an operator has approved."""
