@@ -12,6 +12,7 @@ INSERT INTO consistency_requestkey (client_id, key, fingerprint)
 VALUES (%(client)s, %(key)s, %(fingerprint)s) ON CONFLICT DO NOTHING RETURNING id
 """
 FIND = "SELECT * FROM consistency_requestkey WHERE client_id = %(client)s AND key = %(key)s"
+FORGET = "DELETE FROM consistency_requestkey WHERE client_id = %(client)s AND key = %(key)s"
 RECORD = """
 UPDATE consistency_requestkey SET thread_id = %(thread)s, run_id = %(run)s
 WHERE client_id = %(client)s AND key = %(key)s
@@ -32,7 +33,13 @@ class RequestKey:
     async def earlier_use(self) -> Any:
         if await postgres.fetch(RESERVE, **vars(self)):
             return None
+        return await self.find()
+
+    async def find(self) -> Any:
+        """Look without reserving the key."""
         earlier = await postgres.fetch_one(FIND, **vars(self))
+        if earlier is None:
+            return None
         if earlier.fingerprint != self.fingerprint:
             raise Invalid(
                 "This Idempotency-Key was already used for a different request. "
@@ -44,6 +51,9 @@ class RequestKey:
                 "been deleted."
             )
         return earlier
+
+    async def forget(self) -> None:
+        await postgres.fetch(FORGET, **vars(self))
 
     async def record(self, thread: int, run: int | None = None) -> None:
         await postgres.fetch(RECORD, thread=thread, run=run, **vars(self))

@@ -5,6 +5,7 @@ import json
 import uuid
 from typing import Annotated, Any, Literal, Self
 
+from langgraph.types import Send
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from consistency.refusals import Invalid
@@ -56,12 +57,6 @@ class Body(BaseModel):
         return {key: value for key, value in given.items() if value is not None or key == "resume"}
 
 
-class ThreadCreate(Body):
-    thread_id: Name | None = None
-    metadata: dict[str, Any] = {}
-    if_exists: Literal["raise", "do_nothing"] = "raise"
-
-
 class CheckpointRef(Body):
     thread_id: str | None = None
     checkpoint_ns: Name = ""
@@ -72,6 +67,7 @@ class CheckpointRef(Body):
 class StateQuery(Body):
     checkpoint: CheckpointRef
     subgraphs: bool = False
+    select: list[str] = []
 
 
 class CheckpointConfig(Body):
@@ -83,6 +79,7 @@ class HistoryQuery(Body):
     before: Name | CheckpointRef | CheckpointConfig | None = None
     metadata: dict[str, Any] | None = None
     checkpoint: CheckpointRef = CheckpointRef()
+    select: list[str] = []
 
     @property
     def before_id(self) -> str | None:
@@ -95,6 +92,8 @@ class HistoryQuery(Body):
 class StateUpdate(Body):
     values: Any = None
     as_node: str | None = None
+    checkpoint: CheckpointRef = Field(default=CheckpointRef(), description="An earlier one forks.")
+    checkpoint_id: Name | None = None
 
 
 class SendTo(Body):
@@ -106,6 +105,12 @@ class RunCommand(Body):
     resume: Any = None
     update: Any = None
     goto: Annotated[list[str | SendTo], BeforeValidator(_listed)] = []
+
+    @property
+    def targets(self) -> list[str | Send]:
+        return [
+            each if isinstance(each, str) else Send(each.node, each.input) for each in self.goto
+        ]
 
     @property
     def is_answer(self) -> bool:
@@ -164,6 +169,10 @@ class RunCreate(Body):
         if self.checkpoint.checkpoint_ns and not self.checkpoint.checkpoint_id:
             raise ValueError("checkpoint.checkpoint_ns needs a checkpoint_id")
         return self
+
+
+class StatelessRun(RunCreate):
+    on_completion: Literal["delete", "keep"] = "delete"
 
 
 class BulkCancel(Body):

@@ -35,11 +35,15 @@ async def page_response(
 ) -> HttpResponse:
     rows = await searching.page(query, params, order, page.limit, page.offset)
     total = await searching.count(query, params)
+    found = [{field: each[field] for field in select or each} for each in map(shape, rows)]
+    return respond(found, headers=page_headers(page, total))
+
+
+def page_headers(page: Page, total: int) -> dict[str, str]:
     headers = {"X-Pagination-Total": str(total)}
     if page.offset + page.limit < total:
         headers["X-Pagination-Next"] = str(page.offset + page.limit)
-    found = [{field: each[field] for field in select or each} for each in map(shape, rows)]
-    return respond(found, headers=headers)
+    return headers
 
 
 def new_id(key: RequestKey | None) -> str:

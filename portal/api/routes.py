@@ -11,7 +11,17 @@ from ninja.security import APIKeyHeader
 
 from consistency.values.jsonform import from_json
 from portal import readiness
-from portal.api import assistants, crons, drawings, runs, store, thread_streams, threads
+from portal.api import (
+    assistants,
+    crons,
+    drawings,
+    runs,
+    stateless,
+    states,
+    store,
+    thread_streams,
+    threads,
+)
 from portal.api.responses import error_response, refusal, respond
 
 VERSION = version("interlock-portal")
@@ -63,7 +73,9 @@ api.add_router("", crons.router)
 api.add_router("", store.router)
 api.add_router("", drawings.router)
 api.add_router("", runs.router)
+api.add_router("", stateless.router)
 api.add_router("", threads.router)
+api.add_router("", states.router)
 api.add_router("", thread_streams.router)
 for kind in (Exception, HttpError, ValidationError):
     api.add_exception_handler(kind, lambda request, error: error_response(error))  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """Routes for runs."""
 
 import uuid
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from django.http import HttpResponse
 from ninja import Query, Router
@@ -9,13 +9,14 @@ from pydantic import Field
 
 from consistency.refusals import Conflict, Invalid
 from consistency.runs.cancel import cancel_all, cancel_run
+from consistency.runs.deleting import delete_run
 from consistency.runs.models import RunStatus, Stop
 from consistency.runs.order import Order
 from consistency.runs.retry import retry_run
 from consistency.runs.rows import RunRow, find_run, list_runs
 from consistency.threads.rows import find_thread
 from portal.access.models import Scope
-from portal.api import bodies, shapes
+from portal.api import bodies, selecting, shapes
 from portal.api.following import modes_in, position_of, run_path, stream_response, wait_response
 from portal.api.handler import ApiRequest
 from portal.api.responses import LiveResponse, respond
@@ -44,7 +45,7 @@ async def wait(request: ApiRequest, thread_id: str, body: bodies.RunCreate) -> L
 
 @router.post("/threads/{thread_id}/runs", response=shapes.Run)
 async def create_run(request: ApiRequest, thread_id: str, body: bodies.RunCreate) -> HttpResponse:
-    return _run_response(await start_run(request, thread_id, body), thread_id)
+    return run_response(await start_run(request, thread_id, body), thread_id)
 
 
 @router.get("/threads/{thread_id}/runs", response=list[shapes.Run])
@@ -54,16 +55,34 @@ async def get_runs(
     limit: Annotated[int, Field(ge=1, le=bodies.LARGEST_PAGE)] = 10,
     offset: Annotated[int, Field(ge=0, le=2**31)] = 0,
     status: RunStatus | None = None,
+    select: Query[list[str]] = [],  # noqa: B006
 ) -> HttpResponse:
     """Newest first."""
     thread = await find_thread(request.access.client, thread_id)
     runs = await list_runs(thread.id, status and status.value, limit, offset)
-    return respond([shapes.run_shape(run, thread_id) for run in runs])
+    if not (fields := [name for name in select if name]):
+        return respond([shapes.run_shape(run, thread_id) for run in runs])
+    selecting.check_fields(fields, [*shapes.Run.__annotations__, "kwargs"])
+    found = []
+    for run in runs:
+        whole: dict[str, Any] = {**shapes.run_shape(run, thread_id)}
+        if "kwargs" in fields:
+            order = Order.load((await find_run(thread.id, run.run_id)).work_order)
+            whole["kwargs"] = shapes.kwargs_shape(order)
+        found.append({name: whole[name] for name in fields})
+    return respond(found)
 
 
 @router.get("/threads/{thread_id}/runs/{run_id}", response=shapes.Run)
 async def get_run(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> HttpResponse:
     return respond(shapes.run_shape(await _find(request, thread_id, run_id), thread_id))
+
+
+@router.delete("/threads/{thread_id}/runs/{run_id}", response={204: None})
+async def remove_run(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> HttpResponse:
+    """Deletes a finished run with its input. What it wrote stays in the thread."""
+    await delete_run(await _find(request, thread_id, run_id), request.access.name)
+    return HttpResponse(status=204)
 
 
 @router.get("/threads/{thread_id}/runs/{run_id}/join")
@@ -136,7 +155,7 @@ async def retry(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> HttpR
     """Start a new run that carries on a failed one from its last good step."""
     failed = await _find(request, thread_id, run_id)
     run = await retry_run(failed.id, request.access.name, bodies.request_key(request))
-    return _run_response(run, thread_id)
+    return run_response(run, thread_id)
 
 
 async def _find(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> RunRow:
@@ -144,6 +163,6 @@ async def _find(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> RunRo
     return await find_run(thread.id, run_id)
 
 
-def _run_response(run: RunRow, thread_id: str) -> HttpResponse:
+def run_response(run: RunRow, thread_id: str) -> HttpResponse:
     headers = {"Content-Location": run_path(run, thread_id)}
     return respond(shapes.run_shape(run, thread_id), headers=headers)

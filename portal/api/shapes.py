@@ -10,6 +10,7 @@ from langgraph.types import PregelTask, StateSnapshot
 from typing_extensions import TypedDict
 
 from consistency import payloads
+from consistency.runs.order import Order
 from consistency.runs.rows import RunRow
 from consistency.threads.rows import ThreadRow
 from consistency.threads.state import Graph, visible_values
@@ -55,6 +56,7 @@ class Thread(TypedDict):
     interrupts: dict[str, list[Any]]
     created_at: datetime
     updated_at: datetime
+    state_updated_at: datetime
 
 
 class Run(TypedDict):
@@ -64,6 +66,7 @@ class Run(TypedDict):
     status: str
     metadata: dict[str, Any]
     multitask_strategy: str
+    cancel_reason: str | None
     created_at: datetime
     updated_at: datetime
 
@@ -82,6 +85,30 @@ def thread_shape(thread: ThreadRow, state: State | None) -> Thread:
         "interrupts": {task["id"]: task["interrupts"] for task in tasks if task["interrupts"]},
         "created_at": thread.created_at,
         "updated_at": thread.updated_at,
+        "state_updated_at": thread.state_updated_at,
+    }
+
+
+def ttl_shape(thread: ThreadRow) -> dict[str, Any] | None:
+    if thread.ttl is None:
+        return None
+    return {
+        "strategy": thread.ttl_strategy,
+        "ttl_minutes": thread.ttl.total_seconds() / 60,
+        "expires_at": thread.updated_at + thread.ttl,
+    }
+
+
+def kwargs_shape(order: Order) -> dict[str, Any]:
+    """Without `config`, `context` and `webhook`, which may hold secrets."""
+    return {
+        "input": order.input,
+        "command": {"update": order.update, "goto": order.goto} if order.steers else None,
+        "interrupt_before": order.interrupt_before,
+        "interrupt_after": order.interrupt_after,
+        "stream_mode": order.stream_modes,
+        "subgraphs": order.stream_subgraphs,
+        "resumable": order.is_resumable,
     }
 
 
@@ -93,6 +120,7 @@ def run_shape(run: RunRow, thread_id: str) -> Run:
         "status": run.status,
         "metadata": payloads.load(run.metadata),
         "multitask_strategy": run.multitask_strategy,
+        "cancel_reason": run.stop if run.stop and run.status == "interrupted" else None,
         "created_at": run.created_at,
         "updated_at": run.updated_at,
     }

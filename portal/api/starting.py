@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 from langgraph.graph import END
-from langgraph.types import Send
 
 from consistency.refusals import Invalid
 from consistency.runs.accept import NO_RESUME, accept_run
@@ -38,9 +37,7 @@ async def prepare_run(
     order = Order(
         input=body.input,
         update=command.update,
-        goto=[
-            each if isinstance(each, str) else Send(each.node, each.input) for each in command.goto
-        ],
+        goto=command.targets,
         config=body.config.model_dump(exclude_defaults=True),
         context=body.context,
         interrupt_before=body.interrupt_before or None,

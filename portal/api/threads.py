@@ -1,171 +1,221 @@
-"""Routes for threads and their state."""
+"""Routes that create, find, change and delete threads."""
 
-import time
+import contextlib
 import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from collections.abc import Mapping
+from typing import Any
 
 from django.http import HttpResponse
-from langchain_core.runnables import RunnableConfig
-from langgraph.types import StateSnapshot
 from ninja import Router
 
-from consistency import payloads
-from consistency.approvals.actions import open_interrupt_ids
-from consistency.checkpoints import steps
-from consistency.checkpoints.reader import address
-from consistency.refusals import Conflict, Invalid, NotFound, Unavailable
+from consistency.connections import postgres
+from consistency.refusals import Conflict, Forbidden, Invalid, NotFound, Unavailable
 from consistency.runs.accept import accept_run
-from consistency.runs.cancel import withdraw_if_waiting
-from consistency.runs.follow import until_ended
 from consistency.runs.order import Order
-from consistency.runs.rows import NewRun, RunRow, run_by_key
-from consistency.threads.rows import ThreadRow, create_thread, find_thread
-from consistency.threads.state import NO_STATE, ThreadState, revision_of
+from consistency.runs.rows import run_by_key
+from consistency.threads import search
+from consistency.threads.copying import copy_thread
+from consistency.threads.erasing import erase_thread
+from consistency.threads.pruning import prune_thread
+from consistency.threads.rows import (
+    ThreadRow,
+    create_thread,
+    find_thread,
+    patch_thread,
+    thread_by_key,
+)
+from consistency.values.errors import UnreadableValue
+from portal import searching
+from portal.access.keys import Access
 from portal.access.models import Scope
-from portal.api import bodies, shapes
+from portal.api import bodies, selecting, shapes, states, thread_bodies
 from portal.api.handler import ApiRequest
+from portal.api.listing import page_headers
 from portal.api.responses import respond
 from portal.deployment import deployments
 
 router = Router(tags=["Threads"])
 
-NO_OPTIONS = bodies.ThreadCreate()
-FIRST_PAGE = bodies.HistoryQuery()
-WAIT_FOR_WORKER = 9.0
+NO_OPTIONS = thread_bodies.ThreadCreate()
+NO_FILTER = thread_bodies.ThreadFilter()
+FIRST_PAGE = thread_bodies.ThreadSearch()
 
 
 @router.post("/threads", response=shapes.Thread)
-async def create(request: ApiRequest, body: bodies.ThreadCreate = NO_OPTIONS) -> HttpResponse:
+async def create(
+    request: ApiRequest, body: thread_bodies.ThreadCreate = NO_OPTIONS
+) -> HttpResponse:
+    thread_id = str(uuid.uuid4()) if body.thread_id is None else body.thread_id
+    bodies.check_thread_id(thread_id)
+    if body.supersteps:
+        return await _thread_response(await _create_with_state(request, thread_id, body))
     thread = await create_thread(
         request.access.client,
-        str(uuid.uuid4()) if body.thread_id is None else bodies.check_thread_id(body.thread_id),
+        thread_id,
         body.metadata,
         exist_ok=body.if_exists == "do_nothing",
         key=bodies.request_key(request),
+        ttl=body.ttl.stored() if body.ttl else None,
     )
     return await _thread_response(thread)
 
 
+@router.post("/threads/search", response=list[shapes.Thread])
+async def search_threads(
+    request: ApiRequest, body: thread_bodies.ThreadSearch = FIRST_PAGE
+) -> HttpResponse:
+    """It reads each thread's state only if `select` or `extract` needs that."""
+    selecting.check_fields(body.select, shapes.Thread.__annotations__)
+    query = _query(request.access, body, body.ids)
+    order = f"{body.sort_by} {body.sort_order}, id {body.sort_order}"
+    async with search.planned_afresh():
+        threads = await searching.page(*query, order, body.limit, body.offset)
+        is_last_page = len(threads) < body.limit and (threads or not body.offset)
+        total = body.offset + len(threads) if is_last_page else await searching.count(*query)
+    found = [await _found(thread, body) for thread in threads]
+    return respond(found, headers=page_headers(body, total))
+
+
+@router.post("/threads/count", response=int)
+async def count_threads(
+    request: ApiRequest, body: thread_bodies.ThreadFilter = NO_FILTER
+) -> HttpResponse:
+    query = _query(request.access, body)
+    async with search.planned_afresh():
+        return respond(await searching.count(*query))
+
+
+@router.post("/threads/prune")
+async def prune(request: ApiRequest, body: thread_bodies.Prune) -> HttpResponse:
+    """Unknown ids are not counted. A thread that refuses does not hold up the others."""
+    access, count, refusals = request.access, 0, []
+    for thread_id in dict.fromkeys(body.thread_ids):
+        try:
+            thread = await find_thread(access.client, thread_id)
+            if body.strategy == "delete":
+                await _erase(access, thread)
+            else:
+                await prune_thread(thread.id, access.name)
+            count += 1
+        except NotFound:
+            continue
+        except (Conflict, Forbidden) as refusal:
+            refusals.append(f"{thread_id}: {refusal}")
+    if refusals:
+        raise Conflict(f"{count} pruned, and {len(refusals)} not. {' '.join(refusals[:5])}")
+    return respond({"pruned_count": count})
+
+
 @router.get("/threads/{thread_id}", response=shapes.Thread)
-async def get(request: ApiRequest, thread_id: str) -> HttpResponse:
-    return await _thread_response(await find_thread(request.access.client, thread_id))
-
-
-@router.get("/threads/{thread_id}/state", response=shapes.State)
-async def get_state(request: ApiRequest, thread_id: str, subgraphs: bool = False) -> HttpResponse:
-    """The `ETag` can be sent as `If-Match` with a state update or a new run."""
+async def get(request: ApiRequest, thread_id: str, include: str = "") -> HttpResponse:
+    included = {name.strip() for name in include.split(",")} - {""}
+    if unknown := included - {"ttl"}:
+        raise Invalid(f"include: {min(unknown)!r} is not supported. There is only 'ttl'.")
     thread = await find_thread(request.access.client, thread_id)
-    # The tag first: if the state then moves on, the tag is stale, which is the safe way round.
-    tag = {"ETag": f'"{await revision_of(thread.id) if thread.graph_id else NO_STATE}"'}
-    return respond(await _state(thread, bodies.CheckpointRef(), subgraphs), headers=tag)
+    return await _thread_response(thread, {"ttl": shapes.ttl_shape(thread)} if included else {})
 
 
-@router.post("/threads/{thread_id}/state/checkpoint", response=shapes.State)
-async def find_state(request: ApiRequest, thread_id: str, body: bodies.StateQuery) -> HttpResponse:
-    thread = await find_thread(request.access.client, thread_id)
-    return respond(await _state(thread, body.checkpoint, body.subgraphs))
-
-
-@router.get("/threads/{thread_id}/state/{checkpoint_id}", response=shapes.State)
-async def get_state_at(
-    request: ApiRequest, thread_id: str, checkpoint_id: str, subgraphs: bool = False
+@router.patch("/threads/{thread_id}", response=shapes.Thread)
+async def patch(
+    request: ApiRequest, thread_id: str, body: thread_bodies.ThreadPatch
 ) -> HttpResponse:
-    thread = await find_thread(request.access.client, thread_id)
-    place = bodies.CheckpointRef.model_construct(checkpoint_id=checkpoint_id)
-    return respond(await _state(thread, place, subgraphs))
+    """Merges top-level keys into the metadata."""
+    ttl = body.ttl.stored() if body.ttl else None
+    thread = await patch_thread(request.access.client, thread_id, body.metadata, ttl)
+    if "return=minimal" in request.META.get("HTTP_PREFER", ""):
+        return HttpResponse(status=204)
+    return await _thread_response(thread)
 
 
-@router.post("/threads/{thread_id}/state")
-async def update_state(
-    request: ApiRequest, thread_id: str, body: bodies.StateUpdate
-) -> HttpResponse:
-    """A worker makes the edit under the thread's lock. It is refused while the thread is busy."""
-    request.access.require(Scope.STEER, "Editing state")
-    thread = await find_thread(request.access.client, thread_id)
-    graph_id = thread.graph_id or payloads.load(thread.metadata).get("graph_id")
-    if not isinstance(graph_id, str) or graph_id not in deployments():
-        raise Conflict("The thread has no graph. Run one on it, or create it with a graph_id.")
-    # With the last run's settings, which the graph's edges and questions may depend on.
-    last = (
-        Order.load((await run_by_key(thread.last_run)).work_order) if thread.last_run else Order()
-    )
-    order = replace(last.follow_up(), edit={"values": body.values, "as_node": body.as_node})
-    await deployments()[graph_id].stamp(thread_id, order)
-    run = await accept_run(
-        request.access.caller,
-        thread_id,
-        NewRun(graph_id, order, strategy="reject", has_policy=deployments()[graph_id].has_policy),
-        if_match=bodies.if_match(request),
+@router.delete("/threads/{thread_id}", response={204: None})
+async def delete(request: ApiRequest, thread_id: str) -> HttpResponse:
+    """Erases its content everywhere, and ends its runs."""
+    await _erase(request.access, await find_thread(request.access.client, thread_id))
+    return HttpResponse(status=204)
+
+
+@router.post("/threads/{thread_id}/copy", response=shapes.Thread)
+async def copy(request: ApiRequest, thread_id: str) -> HttpResponse:
+    """A paused thread's copy is busy for a moment, until it has asked its own question."""
+    source = await find_thread(request.access.client, thread_id)
+    deployment = deployments().get(source.graph_id)
+    if source.graph_id and not deployment:
+        raise Conflict(f"The thread's graph {source.graph_id!r} is no longer deployed.")
+    copied = await copy_thread(
+        source.id,
+        request.access.name,
+        has_policy=bool(deployment and deployment.has_policy),
         key=bodies.request_key(request),
     )
-    run = await _finished_edit(run)
-    if failure := run.outcome and payloads.load(run.outcome)["failure"]:
-        raise Invalid(f"The state was not changed. {failure['error']}: {failure['message']}")
-    (head,) = await steps.newest(thread.id, "", 1, as_of=run.fence)
-    checkpoint = shapes.checkpoint_shape(address(thread_id, "", head.record.checkpoint_id))
-    return respond({"checkpoint": checkpoint})
+    return await _thread_response(copied)
 
 
-@router.post("/threads/{thread_id}/history", response=list[shapes.State])
-async def history(
-    request: ApiRequest, thread_id: str, body: bodies.HistoryQuery = FIRST_PAGE
-) -> HttpResponse:
-    thread = await find_thread(request.access.client, thread_id)
-    if not thread.graph_id:
-        return respond([])
-    async with _reading(thread) as state:
-        snapshots = await state.history(
-            body.checkpoint.checkpoint_ns,
-            body.checkpoint.checkpoint_id,
-            body.limit,
-            body.before_id,
-            body.metadata,
-        )
-        return respond([shapes.state_shape(snapshot, state.graph) for snapshot in snapshots])
+def _query(
+    access: Access, wanted: thread_bodies.ThreadFilter, ids: list[str] | None = None
+) -> tuple[str, dict[str, Any]]:
+    defaults = {each.assistant_id: name for name, each in deployments().items()}
+    return search.thread_query(
+        access.client, wanted.metadata, wanted.values, wanted.status, ids, defaults
+    )
 
 
-async def _finished_edit(edit: RunRow) -> RunRow:
-    """One that no worker takes is withdrawn, or it would be made long after its caller gave up."""
-    give_up_at = time.monotonic() + WAIT_FOR_WORKER
-    async for ended in until_ended(edit):
-        if ended:
-            edit = ended
-        elif time.monotonic() > give_up_at:
-            await withdraw_if_waiting(edit)
-    if not (edit.attempt or edit.outcome):
-        raise Unavailable(
-            "The state was not changed, because no worker took the edit. The graph may be "
-            "paused or at its concurrency limit; /ready names any other cause."
-        )
-    return edit
+async def _erase(access: Access, thread: ThreadRow) -> None:
+    await erase_thread(thread.id, access.name, may_erase_verdicts=Scope.STEER in access.scopes)
 
 
-async def _thread_response(thread: ThreadRow) -> HttpResponse:
-    state = await _state(thread, bodies.CheckpointRef(), False) if thread.graph_id else None
-    return respond(shapes.thread_shape(thread, state))
+async def _create_with_state(
+    request: ApiRequest, thread_id: str, body: thread_bodies.ThreadCreate
+) -> ThreadRow:
+    """If the steps cannot be applied, no thread is left."""
+    access, key = request.access, bodies.request_key(request)
+    access.require(Scope.STEER, "Creating a thread with supersteps")
+    graph_id = body.metadata.get("graph_id")
+    if not isinstance(graph_id, str) or graph_id not in deployments():
+        raise Invalid("supersteps: metadata.graph_id must name a deployed graph.")
+    steps = [[(each.update, each.as_node) for each in step.updates] for step in body.supersteps]
+    order = Order(edit={"values": None, "as_node": None, "supersteps": steps})
+    new = await states.prepare_edit(graph_id, thread_id, order)
+    async with postgres.transaction():
+        if key and (earlier := await key.earlier_use()):
+            thread = await thread_by_key(earlier.thread_id)
+            run = earlier.run_id and await run_by_key(earlier.run_id)
+        else:
+            try:
+                ttl = body.ttl.stored() if body.ttl else None
+                thread = await create_thread(access.client, thread_id, body.metadata, ttl=ttl)
+            except Conflict:
+                if body.if_exists == "raise":
+                    raise
+                thread, run = await find_thread(access.client, thread_id), None
+            else:
+                run = await accept_run(access.caller, thread_id, new)
+            if key:
+                await key.record(thread.id, run and run.id)
+    if not run:
+        return thread
+    try:
+        await states.finished_edit(run)
+    except (Invalid, Unavailable):
+        async with postgres.transaction():
+            if key:
+                await key.forget()
+            await erase_thread(thread.id, None)
+        raise
+    return await find_thread(access.client, thread.thread_id)
 
 
-async def _state(thread: ThreadRow, place: bodies.CheckpointRef, subgraphs: bool) -> shapes.State:
-    if not thread.graph_id:
-        if place.checkpoint_id:
-            raise NotFound(f"Checkpoint {place.checkpoint_id} not found.")
-        config: RunnableConfig = {"configurable": {"thread_id": thread.thread_id}}
-        return shapes.state_shape(StateSnapshot({}, (), config, None, None, None, (), ()))
-    async with _reading(thread) as state:
-        if place.checkpoint_id:
-            snapshot = await state.at(place.checkpoint_id, place.checkpoint_ns, subgraphs=subgraphs)
-            return shapes.state_shape(snapshot, state.graph)
-        snapshot = await state.current(place.checkpoint_ns, subgraphs=subgraphs)
-        open_ids = await open_interrupt_ids(thread.id) if snapshot.tasks else ()
-        return shapes.state_shape(snapshot, state.graph, open_ids)
+async def _found(thread: ThreadRow, body: thread_bodies.ThreadSearch) -> Mapping[str, Any]:
+    fields = body.select or list(shapes.Thread.__annotations__)
+    state = None
+    if any(each.startswith(("values", "interrupts")) for each in (*fields, *body.extract.values())):
+        # One thread whose graph or classes are gone must not spoil the page.
+        with contextlib.suppress(Conflict, NotFound, UnreadableValue):
+            state = await states.current_state(thread)
+    whole: Mapping[str, Any] = shapes.thread_shape(thread, state)
+    extracted = {name: selecting.extracted(whole, path) for name, path in body.extract.items()}
+    chosen = {field: whole[field] for field in fields}
+    return chosen | {"extracted": extracted} if extracted else chosen
 
 
-@asynccontextmanager
-async def _reading(thread: ThreadRow) -> AsyncIterator[ThreadState]:
-    deployment = deployments().get(thread.graph_id)
-    if deployment is None:
-        raise Conflict(f"The thread's graph {thread.graph_id!r} is no longer deployed.")
-    async with deployment.for_thread(thread) as graph:
-        yield deployment.state_of(graph, thread.id, thread.thread_id)
+async def _thread_response(thread: ThreadRow, more: Mapping[str, Any] = {}) -> HttpResponse:
+    return respond({**shapes.thread_shape(thread, await states.current_state(thread)), **more})

@@ -11,6 +11,7 @@ from portal.notices.delivery import deliver_due_notices, forget_old_notices
 from portal.schedules.firing import fire_due_crons
 from portal.store.items import sweep_expired_items
 from portal.worker.backfills import work_on_backfills
+from portal.worker.temporary_threads import erase_temporary_threads
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ CHORES: dict[str, Callable[[], Awaitable[None]]] = {
     "Reviewing actions": review_due_actions,
     "Delivering notices": deliver_due_notices,
     "Forgetting old notices": forget_old_notices,
+    "Erasing stateless runs": erase_temporary_threads,
     "Firing crons": fire_due_crons,
     "Sweeping the store": sweep_expired_items,
     "Backfilling state": work_on_backfills,

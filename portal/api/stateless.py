@@ -1,0 +1,81 @@
+"""Routes for runs with no thread. Each gets one of its own, which no search finds."""
+
+import uuid
+from dataclasses import replace
+from typing import Annotated
+
+from django.http import HttpResponse
+from ninja import Body, Router
+from pydantic import Field
+
+from consistency.connections import postgres
+from consistency.refusals import Invalid
+from consistency.runs.rows import NewRun, RunRow, run_by_key
+from consistency.threads.request_keys import RequestKey
+from consistency.threads.rows import create_thread, thread_by_key
+from portal.access.keys import Access
+from portal.api import bodies, shapes
+from portal.api.following import stream_response, wait_response
+from portal.api.handler import ApiRequest
+from portal.api.responses import LiveResponse, respond
+from portal.api.runs import run_response
+from portal.api.starting import accept_prepared, prepare_run
+
+router = Router(tags=["Stateless runs"])
+
+LARGEST_BATCH = 100
+Batch = Annotated[list[bodies.StatelessRun], Field(min_length=1, max_length=LARGEST_BATCH)]
+
+
+@router.post("/runs", response=shapes.Run)
+async def create_stateless(request: ApiRequest, body: bodies.StatelessRun) -> HttpResponse:
+    (started,) = await _start(request, [body])
+    return run_response(*started)
+
+
+@router.post("/runs/stream")
+async def stream_stateless(request: ApiRequest, body: bodies.StatelessRun) -> LiveResponse:
+    (started,) = await _start(request, [body])
+    return stream_response(*started, cancels=body.on_disconnect == "cancel")
+
+
+@router.post("/runs/wait")
+async def wait_stateless(request: ApiRequest, body: bodies.StatelessRun) -> LiveResponse:
+    (started,) = await _start(request, [body], has_events="stream_mode" in body.model_fields_set)
+    return wait_response(*started, cancels=body.on_disconnect == "cancel")
+
+
+@router.post("/runs/batch", response=list[shapes.Run])
+async def create_batch(request: ApiRequest, body: Body[Batch]) -> HttpResponse:
+    """All are accepted, or none."""
+    return respond([shapes.run_shape(*started) for started in await _start(request, body)])
+
+
+async def _start(
+    request: ApiRequest, batch: list[bodies.StatelessRun], *, has_events: bool = True
+) -> list[tuple[RunRow, str]]:
+    """Each run with its thread's id."""
+    if bodies.if_match(request):
+        raise Invalid("If-Match needs a thread, and a stateless run has none.")
+    access, key = request.access, bodies.request_key(request)
+    prepared = []
+    for number, body in enumerate(batch):
+        thread_id = str(uuid.uuid4())
+        new = await prepare_run(access, thread_id, body, has_events=has_events)
+        # No header holds a line break, so this is no other request's key.
+        own_key = replace(key, key=f"{key.key}\n{number}") if key and number else key
+        prepared.append((thread_id, body, new, own_key))
+    async with postgres.transaction():
+        return [await _accept(access, *each) for each in prepared]
+
+
+async def _accept(
+    access: Access, thread_id: str, body: bodies.StatelessRun, new: NewRun, key: RequestKey | None
+) -> tuple[RunRow, str]:
+    if key and (earlier := await key.earlier_use()):
+        return await run_by_key(earlier.run_id), (await thread_by_key(earlier.thread_id)).thread_id
+    await create_thread(access.client, thread_id, {}, is_temporary=body.on_completion == "delete")
+    run = await accept_prepared(access, thread_id, body, new)
+    if key:
+        await key.record(run.thread, run.id)
+    return run, thread_id

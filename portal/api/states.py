@@ -1,0 +1,190 @@
+"""Routes for a thread's state and history."""
+
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from django.http import HttpResponse
+from langchain_core.runnables import RunnableConfig
+from langgraph.types import StateSnapshot
+from ninja import Query, Router
+
+from consistency import payloads
+from consistency.approvals.actions import open_interrupt_ids
+from consistency.checkpoints import steps
+from consistency.checkpoints.reader import address
+from consistency.connections import postgres
+from consistency.refusals import Conflict, Invalid, NotFound, Unavailable
+from consistency.runs.accept import accept_run, settings_of
+from consistency.runs.cancel import withdraw_if_waiting
+from consistency.runs.follow import until_ended
+from consistency.runs.order import Order
+from consistency.runs.rows import NewRun, RunRow, Start
+from consistency.threads.rows import ThreadRow, find_thread
+from consistency.threads.state import NO_STATE, ThreadState, revision_of
+from portal.access.models import Scope
+from portal.api import bodies, selecting, shapes
+from portal.api.handler import ApiRequest
+from portal.api.responses import respond
+from portal.deployment import deployments
+
+router = Router(tags=["Threads"])
+
+FIRST_PAGE = bodies.HistoryQuery()
+WAIT_FOR_WORKER = 9.0
+MADE_BY = """
+SELECT ns, checkpoint_id FROM consistency_checkpoint
+WHERE thread_id = %(thread)s AND run_id = %(run_id)s
+ORDER BY source = 'update' DESC, fence DESC, checkpoint_id DESC LIMIT 1
+"""
+
+
+@router.get("/threads/{thread_id}/state", response=shapes.State)
+async def get_state(
+    request: ApiRequest,
+    thread_id: str,
+    subgraphs: bool = False,
+    select: Query[list[str]] = [],  # noqa: B006
+) -> HttpResponse:
+    """The `ETag` can be sent as `If-Match` with a state update or a new run."""
+    thread = await find_thread(request.access.client, thread_id)
+    # The tag first: if the state then moves on, the tag is stale, which is the safe way round.
+    tag = {"ETag": f'"{await revision_of(thread.id) if thread.graph_id else NO_STATE}"'}
+    return respond(
+        await _selected_state(thread, bodies.CheckpointRef(), subgraphs, select), headers=tag
+    )
+
+
+@router.post("/threads/{thread_id}/state/checkpoint", response=shapes.State)
+async def find_state(request: ApiRequest, thread_id: str, body: bodies.StateQuery) -> HttpResponse:
+    thread = await find_thread(request.access.client, thread_id)
+    return respond(await _selected_state(thread, body.checkpoint, body.subgraphs, body.select))
+
+
+@router.get("/threads/{thread_id}/state/{checkpoint_id}", response=shapes.State)
+async def get_state_at(
+    request: ApiRequest,
+    thread_id: str,
+    checkpoint_id: str,
+    subgraphs: bool = False,
+    select: Query[list[str]] = [],  # noqa: B006
+) -> HttpResponse:
+    thread = await find_thread(request.access.client, thread_id)
+    place = bodies.CheckpointRef.model_construct(checkpoint_id=checkpoint_id)
+    return respond(await _selected_state(thread, place, subgraphs, select))
+
+
+@router.post("/threads/{thread_id}/state")
+async def update_state(
+    request: ApiRequest, thread_id: str, body: bodies.StateUpdate
+) -> HttpResponse:
+    """A worker makes the edit under the thread's lock. It is refused while the thread is busy."""
+    request.access.require(Scope.STEER, "Editing state")
+    thread = await find_thread(request.access.client, thread_id)
+    graph_id = thread.graph_id or payloads.load(thread.metadata).get("graph_id")
+    if not isinstance(graph_id, str) or graph_id not in deployments():
+        raise Conflict("The thread has no graph. Run one on it, or create it with a graph_id.")
+    order = replace(
+        await settings_of(thread), edit={"values": body.values, "as_node": body.as_node}
+    )
+    new = await prepare_edit(graph_id, thread_id, order)
+    named, ns = body.checkpoint_id or body.checkpoint.checkpoint_id, body.checkpoint.checkpoint_ns
+    if ns and not named:
+        heads = await steps.newest(thread.id, ns, 1)
+        if not heads:
+            raise NotFound(f"checkpoint: the thread has no state in {ns}.")
+        named = heads[0].record.checkpoint_id
+    run = await accept_run(
+        request.access.caller,
+        thread_id,
+        replace(new, start=Start(named, may_reuse_answers=True)) if named else new,
+        if_match=bodies.if_match(request),
+        key=bodies.request_key(request),
+    )
+    await finished_edit(run)
+    made = await postgres.fetch_one(MADE_BY, thread=thread.id, run_id=str(run.run_id))
+    if made is None:
+        raise Conflict("The edit was made, but its checkpoint has been pruned since.")
+    checkpoint = shapes.checkpoint_shape(address(thread_id, made.ns, made.checkpoint_id))
+    return respond({"checkpoint": checkpoint})
+
+
+@router.post("/threads/{thread_id}/history", response=list[shapes.State])
+async def history(
+    request: ApiRequest, thread_id: str, body: bodies.HistoryQuery = FIRST_PAGE
+) -> HttpResponse:
+    thread = await find_thread(request.access.client, thread_id)
+    selecting.check_state_fields(body.select)
+    if not thread.graph_id:
+        return respond([])
+    async with _reading(thread) as state:
+        snapshots = await state.history(
+            body.checkpoint.checkpoint_ns,
+            body.checkpoint.checkpoint_id,
+            body.limit,
+            body.before_id,
+            body.metadata,
+        )
+        found = [shapes.state_shape(snapshot, state.graph) for snapshot in snapshots]
+    return respond([selecting.of_state(each, body.select) for each in found])
+
+
+async def prepare_edit(graph_id: str, thread_id: str, order: Order) -> NewRun:
+    deployment = deployments()[graph_id]
+    await deployment.stamp(thread_id, order)
+    return NewRun(graph_id, order, strategy="reject", has_policy=deployment.has_policy)
+
+
+async def finished_edit(edit: RunRow) -> None:
+    """One that no worker takes is withdrawn, or it would be made long after its caller gave up."""
+    give_up_at = time.monotonic() + WAIT_FOR_WORKER
+    async for ended in until_ended(edit):
+        if ended:
+            edit = ended
+        elif time.monotonic() > give_up_at:
+            await withdraw_if_waiting(edit)
+    if not (edit.attempt or edit.outcome):
+        raise Unavailable(
+            "The state was not changed, because no worker took the edit. The graph may be "
+            "paused or at its concurrency limit; /ready names any other cause."
+        )
+    if failure := edit.outcome and payloads.load(edit.outcome)["failure"]:
+        raise Invalid(f"The state was not changed. {failure['error']}: {failure['message']}")
+
+
+async def current_state(thread: ThreadRow) -> shapes.State | None:
+    return await _state(thread, bodies.CheckpointRef(), False) if thread.graph_id else None
+
+
+async def _selected_state(
+    thread: ThreadRow, place: bodies.CheckpointRef, subgraphs: bool, select: list[str]
+) -> Mapping[str, Any]:
+    select = [name for name in select if name]
+    selecting.check_state_fields(select)
+    return selecting.of_state(await _state(thread, place, subgraphs), select)
+
+
+async def _state(thread: ThreadRow, place: bodies.CheckpointRef, subgraphs: bool) -> shapes.State:
+    if not thread.graph_id:
+        if place.checkpoint_id:
+            raise NotFound(f"Checkpoint {place.checkpoint_id} not found.")
+        config: RunnableConfig = {"configurable": {"thread_id": thread.thread_id}}
+        return shapes.state_shape(StateSnapshot({}, (), config, None, None, None, (), ()))
+    async with _reading(thread) as state:
+        if place.checkpoint_id:
+            snapshot = await state.at(place.checkpoint_id, place.checkpoint_ns, subgraphs=subgraphs)
+            return shapes.state_shape(snapshot, state.graph)
+        snapshot = await state.current(place.checkpoint_ns, subgraphs=subgraphs)
+        open_ids = await open_interrupt_ids(thread.id) if snapshot.tasks else ()
+        return shapes.state_shape(snapshot, state.graph, open_ids)
+
+
+@asynccontextmanager
+async def _reading(thread: ThreadRow) -> AsyncIterator[ThreadState]:
+    deployment = deployments().get(thread.graph_id)
+    if deployment is None:
+        raise Conflict(f"The thread's graph {thread.graph_id!r} is no longer deployed.")
+    async with deployment.for_thread(thread) as graph:
+        yield deployment.state_of(graph, thread.id, thread.thread_id)
