@@ -46,7 +46,7 @@ class CronChange(Body):
     timezone: Name = "UTC"
     end_time: Annotated[datetime, BeforeValidator(_moment)] | None = None
     enabled: bool = True
-    on_run_completed: Literal["keep"] = "keep"
+    on_run_completed: Literal["delete", "keep"] = "delete"
     # These are as for a run.
     input: Any = None
     config: RunConfig = RunConfig()
@@ -166,7 +166,7 @@ async def _create(request: ApiRequest, thread_id: str | None, body: CronCreate) 
 
 def _shape(cron: crons.CronRow) -> dict[str, Any]:
     payload = payloads.load(cron.payload)
-    on_run_completed = payload.pop("on_completion", None if cron.thread_id else "keep")
+    on_run_completed = payload.pop("on_completion", None if cron.thread_id else "delete")
     known = cron._asdict() | {
         "payload": payload,
         "metadata": payload.get("metadata", {}),

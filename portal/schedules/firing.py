@@ -10,6 +10,7 @@ from consistency import payloads
 from consistency.connections import postgres
 from consistency.refusals import Conflict, Refused
 from consistency.runs.order import origin_of
+from consistency.threads.rows import create_thread
 from portal.access.keys import Access, access_of_key
 from portal.access.models import Scope
 from portal.api.bodies import RunCreate
@@ -91,13 +92,14 @@ async def _start_run(cron: CronRow, access: Access) -> None:
     access.require(Scope.RUN, "A cron")
     payload = payloads.load(cron.payload)
     payload["metadata"] = payload.get("metadata", {}) | {"cron_id": str(cron.cron_id)}
-    if cron.thread_id is None:
-        payload = payload | {"if_not_exists": "create", "on_completion": None}
+    is_temporary = payload.pop("on_completion", "delete") == "delete"
     body, thread_id = RunCreate.model_validate(payload), cron.thread_id or str(uuid.uuid4())
     # A factory that hangs must not hold up every other cron.
     async with asyncio.timeout(CLAIM_SECONDS):
         new = await prepare_run(access, thread_id, body)
     async with postgres.transaction():
+        if cron.thread_id is None:
+            await create_thread(access.client, thread_id, {}, is_temporary=is_temporary)
         run = await accept_prepared(access, thread_id, body, new)
         if not await _advance(cron, run_id=run.run_id):
             raise Overtaken

@@ -61,18 +61,20 @@ def test_two_workers_that_both_take_a_firing_start_one_run(me, cluster):
     assert len([run for run in me.runs.list(thread) if run["metadata"]]) == 1
 
 
-def test_cron_without_a_thread_gets_a_new_one(me, cluster):
+def test_cron_without_a_thread_keeps_its_threads_only_if_asked(me, cluster):
     kept = me.crons.create("echo", on_run_completed="keep", **RARE)
-    kept, _ = fire(me, kept, me.crons.create("remember", **RARE))
+    fire(me, kept, me.crons.create("remember", **RARE))
 
     wait_for(lambda: me.store.get_item(["notes"], "sync"), 20, "the run has run")
-    mine = """SELECT graph_id, status FROM consistency_thread
-        WHERE client_id = (SELECT id FROM consistency_client WHERE name = %s)"""
-    wait_for(
-        lambda: sorted(cluster.sql(mine, me.name)) == [("echo", "idle"), ("remember", "idle")],
-        40,
-        "both have run",
-    )
+    mine = "WHERE client_id = (SELECT id FROM consistency_client WHERE name = %s)"
+
+    def one_is_left():
+        cluster.sql(f"UPDATE consistency_thread SET updated_at = '2000-01-01' {mine}", me.name)
+        return cluster.sql(f"SELECT graph_id FROM consistency_thread {mine}", me.name) == [
+            ("echo",)
+        ]
+
+    wait_for(one_is_left, 40, "the other thread is deleted")
 
 
 def test_cron_is_changed_found_and_deleted_by_its_client_alone(me, stranger):
