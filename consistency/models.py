@@ -5,6 +5,7 @@ from consistency.audit.models import AuditDetail, AuditEntry, AuditLink
 from consistency.checkpoints.models import Blob, Checkpoint, GraphShape, PendingWrite
 from consistency.effects.models import Effect, EffectEvent, EffectUse
 from consistency.encryption.models import KeyInUse
+from consistency.locks.models import IncidentCount
 from consistency.runs.models import Attempt, Graph, Run, Worker
 from consistency.threads.models import Client, RequestKey, Thread
 from consistency.versions.models import Backfill, Quarantine, StateMigration
@@ -26,6 +27,7 @@ __all__ = [
     "EffectUse",
     "Graph",
     "GraphShape",
+    "IncidentCount",
     "KeyInUse",
     "PendingAction",
     "PendingWrite",

@@ -6,9 +6,12 @@ from django.core.asgi import get_asgi_application
 
 from portal.api.handler import ApiHandler
 from portal.live.socket import page_socket
+from portal.monitoring.logs import with_request_id
+from portal.monitoring.metrics import MetricsHandler
 
 admin = get_asgi_application()
 api = ApiHandler()
+metrics = MetricsHandler()
 
 
 async def application(scope: dict[str, Any], receive: Any, send: Any) -> None:
@@ -19,4 +22,5 @@ async def application(scope: dict[str, Any], receive: Any, send: Any) -> None:
     is_for_people = path in ("/", "/admin", "/favicon.ico") or path.startswith(
         ("/admin/", "/static/")
     )
-    await (admin if is_for_people else api)(scope, receive, send)
+    handler = admin if is_for_people else metrics if path == "/metrics" else api
+    await handler(scope, receive, with_request_id(scope, send))

@@ -2,6 +2,7 @@
 
 from portal.access.models import ApiKey
 from portal.assistants.models import Assistant, AssistantVersion
+from portal.monitoring.models import Tally, TallyMark
 from portal.notices.models import Delivery, Destination, Notice
 from portal.schedules.models import Cron
 from portal.store.models import StoreItem
@@ -15,4 +16,6 @@ __all__ = [
     "Destination",
     "Notice",
     "StoreItem",
+    "Tally",
+    "TallyMark",
 ]

@@ -182,11 +182,17 @@ AUTH_PASSWORD_VALIDATORS = [
 TIME_ZONE = env.str("INTERLOCK_TIME_ZONE", "UTC")
 USE_I18N = False
 
+_log_format = env.str("INTERLOCK_LOG_FORMAT", "").strip().lower() or "text"
+if _log_format not in ("text", "json"):
+    raise ImproperlyConfigured("INTERLOCK_LOG_FORMAT is either text or json.")
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "formatters": {
+        "text": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"},
+        "json": {"()": "portal.monitoring.logs.JsonFormatter"},
+    },
+    "handlers": {"console": {"class": "logging.StreamHandler", "formatter": _log_format}},
     "root": {"handlers": ["console"], "level": env.str("INTERLOCK_LOG_LEVEL", "WARNING")},
     "loggers": {
         "django": {"handlers": [], "level": "ERROR"},

@@ -9,8 +9,8 @@ from consistency.checkpoints.sharing import Packed
 from consistency.connections import postgres
 from consistency.connections.batching import Batcher
 from consistency.connections.loops import per_loop
-from consistency.locks.errors import FencedOut
 from consistency.locks.fence import Hold
+from consistency.locks.incidents import stale_write
 
 # Postgres takes at most 1 GB in a statement.
 LARGEST_COMMIT = 256 * 2**20
@@ -81,7 +81,7 @@ async def commit(change: Change) -> None:
     if is_held and time.monotonic() - asked_at > SUSPICIOUS_WAIT:
         is_held = await change.hold.is_current()
     if not is_held:
-        raise FencedOut
+        raise stale_write()
 
 
 async def _send(changes: list[Change]) -> list[bool | Exception]:

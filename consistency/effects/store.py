@@ -7,8 +7,8 @@ from typing import Any
 from consistency.checkpoints.commit import SUSPICIOUS_WAIT
 from consistency.connections import postgres
 from consistency.effects.records import Happening, Intent, Record, Slot, Status, Use
-from consistency.locks.errors import FencedOut
 from consistency.locks.fence import Hold
+from consistency.locks.incidents import stale_write
 
 RECORD = """effect.id, provider_key, effect.status, sender, result, is_result_typed,
     effect.shape_id,
@@ -165,7 +165,7 @@ class PostgresStore:
     ) -> None:
         params = {"what": what.value, "detail": detail, "status": status.value}
         if not await self._fetch(CONCLUDE, effect=record.id, sender=record.sender, **params):
-            raise FencedOut
+            raise stale_write()
 
     async def remember(self, intent: Intent, result: bytes) -> None:
         await self._insert(intent, uuid.uuid4(), result)
@@ -186,7 +186,7 @@ class PostgresStore:
         rows = await self._fetch(statement, **params)
         may_be_stale = time.monotonic() - asked_at > SUSPICIOUS_WAIT
         if not rows or (may_be_stale and not await self.hold.is_current()):
-            raise FencedOut
+            raise stale_write()
         return _record(rows[0]) if rows[0].id else None
 
     async def _fetch(self, statement: str, **params: Any) -> list[Any]:

@@ -112,6 +112,11 @@ class Run(models.Model):
         indexes = [
             models.Index(fields=["thread", "id"], name="runs_of_thread"),
             models.Index(
+                fields=["finished_at"],
+                condition=Q(finished_at__isnull=False),
+                name="runs_as_finished",
+            ),
+            models.Index(
                 F("thread"),
                 F("priority").desc(),
                 F("due_at"),
@@ -162,6 +167,7 @@ class Attempt(models.Model):
     class Cause(models.TextChoices):
         CRASH = "crash"  # Its worker died or fell silent.
         HANDOVER = "handover"  # Its worker was shutting down, or could not start it.
+        TAKEOVER = "takeover"  # An operator took the thread from its worker.
         ERROR = "error"  # It raised an error listed for retry.
 
     run = models.ForeignKey(Run, models.CASCADE, related_name="earlier_attempts")

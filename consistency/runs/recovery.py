@@ -79,14 +79,18 @@ class Sweeper:
             except postgres.DatabaseDown:
                 raise
             except Exception:  # It must not keep the runs after it from being recovered.
-                logger.exception("Could not recover run %s.", run.run_id)
+                logger.exception("Could not recover run %s.", run.run_id, extra=_ids(run))
 
 
 async def fence_out(run: Any, cause: Attempt.Cause, **counts: Any) -> None:
     """Take a run from its worker without that worker's help."""
     if await status.requeue(Hold(run.thread, run.fence), run.id, cause, **counts):
         events.announce_end(run.run_id)
-    spawn(_free_lock(run))
+    spawn(free_lock(run))
+
+
+def _ids(run: Any) -> dict[str, Any]:
+    return {"run_id": run.run_id, "attempt": run.attempt}
 
 
 async def _disconnected(workers: set[Any]) -> set[Any]:
@@ -109,21 +113,22 @@ async def _take_from_dead_worker(run: Any) -> None:
         "times running nothing else. Look for a node that exits, crashes or exhausts memory.",
     )
     if await status.finish(Hold(run.thread, run.fence), run.id, outcome):
-        logger.error("Run %s has failed, because it keeps killing its worker.", run.run_id)
+        message = "Run %s has failed, because it keeps killing its worker."
+        logger.error(message, run.run_id, extra=_ids(run))
         events.announce_end(run.run_id)
-    spawn(_free_lock(run))
+    spawn(free_lock(run))
 
 
 async def _time_out(run: Any) -> None:
     async with postgres.transaction():
         thread = await thread_by_key(run.thread, lock=True)
         if thread and thread.fence == run.fence:
-            logger.warning("Run %s has timed out.", run.run_id)
+            logger.warning("Run %s has timed out.", run.run_id, extra=_ids(run))
             await status.stop_run(run.id, Stop.TIMEOUT)
             await status.advance(run.thread)
 
 
-async def _free_lock(run: Any) -> None:
+async def free_lock(run: Any) -> None:
     with contextlib.suppress(RedisError):  # It expires by itself.
         await RedisThreadLock(redis.client()).release(
             run.thread, lock_token(run.worker_id, run.fence)

@@ -12,7 +12,9 @@ from consistency.approvals import actions
 from consistency.checkpoints import upkeep
 from consistency.connections import postgres
 from consistency.effects import ledger, unsettled
+from consistency.locks import incidents
 from consistency.locks.fence import Hold
+from consistency.locks.models import Incident
 from consistency.runs import events, rows
 from consistency.runs.models import Attempt, Priority, RunStatus, Stop
 from consistency.runs.order import Outcome
@@ -153,6 +155,7 @@ RETURNING (SELECT graph_id FROM head WHERE status = 'pending') AS ready_graph
 
 # How long a run that is told to stop may take, before it is fenced out.
 STOP_GRACE = ledger.GRACE + 4
+INCIDENTS = {Attempt.Cause.CRASH: Incident.RECOVERY, Attempt.Cause.TAKEOVER: Incident.TAKEOVER}
 
 
 async def add_run_if_alone(client: int, thread_id: str, new: NewRun) -> RunRow | None:
@@ -203,6 +206,8 @@ async def requeue(
     async with postgres.transaction():
         if not await _lock_if_held(hold):
             return None
+        if incident := INCIDENTS.get(cause):
+            postgres.after_commit(lambda: incidents.count_soon(incident))
         row = await rows.run_by_key(run)
         if row.stop:
             ended = await _finish_locked(hold, row, Outcome(status=RunStatus.INTERRUPTED))

@@ -8,6 +8,7 @@ from django.db.models import Model
 from consistency.audit import log
 
 LEFT_OUT = {"id", "password", "last_login", "digest", "form_token", "secret", "url", "created_at"}
+LEFT_OUT |= {"last_used_at"}
 # What a client asked a cron to run may hold its secrets.
 LEFT_OUT |= {"payload", "searchable_metadata"}
 NOUNS = {"apikey": "key"}

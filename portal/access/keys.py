@@ -1,5 +1,6 @@
 """Issuing, checking and revoking API keys."""
 
+import contextlib
 import hashlib
 import json
 import secrets
@@ -12,7 +13,7 @@ from django.db.models.functions import Now
 
 from consistency.connections import postgres
 from consistency.connections.batching import Batcher
-from consistency.connections.loops import per_loop
+from consistency.connections.loops import per_loop, spawn
 from consistency.models import Client
 from consistency.refusals import Forbidden
 from consistency.runs.accept import Caller
@@ -21,12 +22,18 @@ from portal.access.models import ApiKey, Scope
 
 # Asked on every request, with no cache, so that a revoked key stops working at once.
 ACTIVE = """
-SELECT key.id, digest, client_id, client.name, prefix, scopes, owner_id
+SELECT key.id, digest, client_id, client.name, prefix, scopes, owner_id,
+    coalesce(last_used_at < now() - interval '1 min', true) AS is_use_due
 FROM portal_apikey AS key JOIN consistency_client AS client ON client.id = client_id
-WHERE revoked_at IS NULL
+WHERE revoked_at IS NULL AND coalesce(expires_at > now(), true)
 """
 LOOK_UP = f"{ACTIVE} AND digest = ANY(ARRAY(SELECT json_array_elements_text(%(digests)s::json)))"
 BY_ID = f"{ACTIVE} AND key.id = %(key)s"
+NOTE_USE = """
+UPDATE portal_apikey SET last_used_at = now() WHERE id IN (
+    SELECT id FROM portal_apikey WHERE id = ANY(%(keys)s::bigint[]) FOR NO KEY UPDATE SKIP LOCKED
+)
+"""
 
 
 @dataclass(frozen=True)
@@ -97,11 +104,17 @@ async def access_of_key(key: int) -> Access | None:
 
 
 async def _look_up(digests: list[str]) -> list[Access | None]:
-    found = {
-        row.digest: Access.of(row)
-        for row in await postgres.fetch(LOOK_UP, digests=json.dumps(digests))
-    }
+    rows = await postgres.fetch(LOOK_UP, digests=json.dumps(digests))
+    if used := [row.id for row in rows if row.is_use_due]:
+        spawn(_note_use(used))
+    found = {row.digest: Access.of(row) for row in rows}
     return [found.get(digest) for digest in digests]
+
+
+async def _note_use(keys: list[int]) -> None:
+    """Once a minute for each key, and no request waits for it."""
+    with contextlib.suppress(postgres.DatabaseDown):
+        await postgres.fetch(NOTE_USE, keys=keys)
 
 
 @per_loop

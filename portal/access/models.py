@@ -1,6 +1,7 @@
 from django.contrib.postgres.fields import ArrayField
 from django.db import models
 from django.db.models.functions import Now
+from django.utils import timezone
 
 
 class Scope(models.TextChoices):
@@ -8,6 +9,7 @@ class Scope(models.TextChoices):
     RUN = "run", "run: create threads, and start, cancel and retry runs"
     ANSWER = "answer", "answer: answer questions and pass static gates"
     STEER = "steer", "steer: goto, command updates, state edits and lifting a static gate"
+    METRICS = "metrics", "metrics: Prometheus figures about all clients' work"
 
 
 def default_scopes() -> list[str]:
@@ -33,6 +35,9 @@ class ApiKey(models.Model):
     # Of the admin form that made it, so that posting that form again makes no second key.
     form_token = models.UUIDField(null=True, unique=True, editable=False)
     created_at = models.DateTimeField(db_default=Now(), editable=False)
+    expires_at = models.DateTimeField("expires", null=True, blank=True)
+    # To the minute.
+    last_used_at = models.DateTimeField(null=True, editable=False)
     revoked_at = models.DateTimeField(null=True, editable=False)
 
     class Meta:
@@ -40,3 +45,8 @@ class ApiKey(models.Model):
 
     def __str__(self) -> str:
         return f"{self.prefix}…"
+
+    @property
+    def status(self) -> str:
+        has_expired = self.expires_at and self.expires_at <= timezone.now()
+        return "revoked" if self.revoked_at else "expired" if has_expired else "active"

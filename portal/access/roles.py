@@ -16,6 +16,7 @@ ROLES = {
         "consistency.view_run",
         "consistency.view_statemigration",
         "consistency.view_thread",
+        "consistency.view_worker",
         "portal.view_cron",
     ],
     "Operator": [

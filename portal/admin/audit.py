@@ -22,6 +22,7 @@ EVENTS = {
     "action.expired": "Actions expired",
     "effect": "Effects",
     "run": "Runs",
+    "lock": "Takeovers",
     "graph": "Graphs",
     "rule": "Rules",
     "client": "Clients",

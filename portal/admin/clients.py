@@ -1,25 +1,29 @@
 """API clients and their keys. Neither can be deleted, since threads and decisions name them."""
 
 import uuid
+from datetime import datetime
 from typing import Any
 
 from django import forms
+from django.conf import settings
 from django.contrib import admin, messages
 from django.db import IntegrityError
-from django.db.models import Count, Q, QuerySet
+from django.db.models import Count, Max, Q, QuerySet
+from django.db.models.functions import Now
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.template.defaultfilters import pluralize
 from django.urls import reverse
+from django.utils import timezone
 from django.utils.html import format_html
-from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
+from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget, UnfoldAdminTextInputWidget
 
 from consistency.models import Client
 from portal.access.keys import issue_key, revoke_keys
 from portal.access.models import ApiKey, Scope, default_scopes
 from portal.admin.audited import AuditedAdmin
 from portal.admin.pages import render_page
-from portal.admin.showing import ago, badge
+from portal.admin.showing import ago, badge, time_left
 
 
 class KeptAdmin(AuditedAdmin):
@@ -29,15 +33,20 @@ class KeptAdmin(AuditedAdmin):
     def created(self, row: Client | ApiKey) -> str:
         return ago(row.created_at)
 
+    def last_used(self, row: Any) -> str:
+        return ago(row.last_used_at) if row.last_used_at else "never"
+
 
 @admin.register(Client)
 class ClientAdmin(KeptAdmin):
-    list_display = ["name", "active_keys", "created"]
+    list_display = ["name", "active_keys", "last_used", "created"]
     search_fields = ["name"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Client]:
-        active = Count("keys", filter=Q(keys__revoked_at=None))
-        return Client.objects.annotate(key_count=active).order_by("name")
+        unexpired = Q(keys__expires_at=None) | Q(keys__expires_at__gt=Now())
+        active = Count("keys", filter=Q(keys__revoked_at=None) & unexpired)
+        used = Max("keys__last_used_at")
+        return Client.objects.annotate(key_count=active, last_used_at=used).order_by("name")
 
     def active_keys(self, client: Any) -> str:
         keys = reverse("admin:portal_apikey_changelist", query={"client__id__exact": client.id})
@@ -50,17 +59,32 @@ class KeyForm(forms.ModelForm[ApiKey]):
         initial=default_scopes,
         widget=UnfoldAdminCheckboxSelectMultipleWidget,
     )
+    expires_at = forms.DateTimeField(
+        label="Expires",
+        required=False,
+        widget=UnfoldAdminTextInputWidget,
+        help_text=f"Such as 2030-01-31 or 2030-01-31 18:00, in {settings.TIME_ZONE}. "
+        "Blank for never.",
+    )
     token = forms.UUIDField(required=False, widget=forms.HiddenInput)
 
     class Meta:
         help_texts = {"name": "What the key is for."}
 
+    def clean_expires_at(self) -> datetime | None:
+        moment: datetime | None = self.cleaned_data["expires_at"]
+        if "expires_at" not in self.changed_data:
+            return self.instance.expires_at
+        if moment and moment <= timezone.now():
+            raise forms.ValidationError("That time has passed. To stop a key now, revoke it.")
+        return moment
+
 
 @admin.register(ApiKey)
 class KeyAdmin(KeptAdmin):
     form = KeyForm
-    fields = ["client", "name", "owner", "scopes", "token"]
-    list_display = ["__str__", "name", "client", "owner", "allowed", "state", "created"]
+    fields = ["client", "name", "owner", "scopes", "expires_at", "token"]
+    list_display = ["__str__", "name", "client", "owner", "allowed", "state", "last_used"]
     list_select_related = ["client", "owner"]
     list_filter = ["client"]
     search_fields = ["prefix", "name", "client__name"]
@@ -73,7 +97,9 @@ class KeyAdmin(KeptAdmin):
 
     @admin.display(description="status")
     def state(self, key: ApiKey) -> str:
-        return badge("revoked" if key.revoked_at else "active")
+        if key.status == "active" and key.expires_at:
+            return time_left(key.expires_at)
+        return badge(key.status)
 
     @admin.action(description="Revoke the selected keys", permissions=["change"])
     def revoke(self, request: HttpRequest, keys: QuerySet[ApiKey]) -> HttpResponse:
@@ -90,7 +116,7 @@ class KeyAdmin(KeptAdmin):
     def save_model(self, request: HttpRequest, obj: Any, form: KeyForm, change: bool) -> None:
         if change:
             # Saving every field would undo a revocation that landed since the row was read.
-            obj.save(update_fields=["name", "owner", "scopes"])
+            obj.save(update_fields=["name", "owner", "scopes", "expires_at"])
         else:
             obj.form_token = form.cleaned_data["token"]
             obj.secret = issue_key(obj)

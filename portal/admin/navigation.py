@@ -18,6 +18,7 @@ GROUPS = {
         ("Overview", "home", "admin:index", ""),
         ("Inbox", "inbox", "inbox", "consistency.view_pendingaction"),
         ("Effects", "receipt_long", "effects", "consistency.view_effect"),
+        ("Locks", "lock", "locks", "consistency.view_worker"),
     ],
     "Agents": [
         ("Threads", "forum", "admin:consistency_thread_changelist", "consistency.view_thread"),
@@ -26,17 +27,17 @@ GROUPS = {
         ("Graphs", "account_tree", "graphs", "consistency.view_graph"),
         ("Migrations", "upgrade", "migrations", "consistency.view_statemigration"),
     ],
-    "Notices": [
+    "Oversight": [
+        ("Rules", "gavel", "admin:consistency_rule_changelist", "consistency.view_rule"),
         ("Destinations", "send", "admin:portal_destination_changelist", "portal.view_destination"),
         ("Notices", "outbox", "admin:portal_notice_changelist", "portal.view_notice"),
+        ("Audit log", "history", "audit", "consistency.view_auditentry"),
     ],
     "Access": [
-        ("Rules", "gavel", "admin:consistency_rule_changelist", "consistency.view_rule"),
         ("Clients", "apps", "admin:consistency_client_changelist", "consistency.view_client"),
         ("API keys", "key", "admin:portal_apikey_changelist", "portal.view_apikey"),
         ("Users", "person", "admin:auth_user_changelist", "auth.view_user"),
         ("Groups", "group", "admin:auth_group_changelist", "auth.view_group"),
-        ("Audit log", "history", "audit", "consistency.view_auditentry"),
         ("API reference", "code", "api-reference", ""),
     ],
 }

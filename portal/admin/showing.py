@@ -90,6 +90,17 @@ def time_left(moment: datetime) -> str:
 
 
 @register.filter
+def span(seconds: float) -> str:
+    """A length of time, in the largest unit of which there are at least two."""
+    for unit, size in ("days", 86_400), ("h", 3600), ("min", 60):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    if 0 < seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{round(seconds, 1 if seconds < 10 else 0):g} s"
+
+
+@register.filter
 def exact_time(moment: datetime | None) -> str:
     return f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S %Z}" if moment else "\N{EN DASH}"
 

@@ -12,6 +12,7 @@ from portal.admin.audited import change_own_password
 from portal.admin.effects import effect_page, ledger
 from portal.admin.graphs import graphs
 from portal.admin.inbox import bulk, inbox
+from portal.admin.locks import locks, take_over_page
 from portal.admin.migrations import migration_history, migrations_page
 from portal.admin.navigation import count_fragment
 from portal.admin.overview import overview
@@ -21,6 +22,7 @@ from portal.admin.quarantine import quarantine_list, quarantined_thread
 VIEW_ACTIONS = "consistency.view_pendingaction"
 VIEW_AUDIT = "consistency.view_auditentry"
 VIEW_MIGRATIONS = "consistency.view_statemigration"
+VIEW_LOCKS = "consistency.view_worker"
 DECIDE = "consistency.decide_pendingaction"
 
 urlpatterns = [
@@ -39,6 +41,12 @@ urlpatterns = [
         "effects/<int:effect_id>/",
         staff_page(effect_page, "consistency.view_effect"),
         name="effect",
+    ),
+    path("locks/", staff_page(locks, VIEW_LOCKS), name="locks"),
+    path(
+        "locks/<int:thread>/<int:fence>/",
+        staff_page(take_over_page, VIEW_LOCKS, "consistency.change_run"),
+        name="take-over",
     ),
     path("counts/<slug:page>/", staff_page(count_fragment), name="count"),
     path("graphs/", staff_page(graphs, "consistency.view_graph"), name="graphs"),

@@ -15,12 +15,16 @@ INTERVAL = 0.2
 
 
 class Topic(StrEnum):
+    ACTIVITY = "activity"
     INBOX = "inbox"
+    LOCKS = "locks"
     MIGRATIONS = "migrations"
 
 
 PERMISSIONS: dict[str, str] = {
+    Topic.ACTIVITY: "consistency.view_run",
     Topic.INBOX: "consistency.view_pendingaction",
+    Topic.LOCKS: "consistency.view_worker",
     Topic.MIGRATIONS: "consistency.view_statemigration",
 }
 

@@ -9,8 +9,8 @@ from langgraph.store.base import GetOp, Item, ListNamespacesOp, PutOp, SearchIte
 
 from consistency import payloads
 from consistency.connections import postgres
-from consistency.locks.errors import FencedOut
 from consistency.locks.fence import Hold
+from consistency.locks.incidents import stale_write
 from consistency.refusals import Invalid
 from portal.searching import as_jsonb
 from portal.store.filters import MEETS_CONDITIONS, conditions_of
@@ -107,7 +107,7 @@ class Items:
     async def put(self, op: PutOp) -> None:
         statement, content = (DELETE, {}) if op.value is None else (PUT, _content(op))
         if not await postgres.fetch(statement, **self.who, **_address(op), **content):
-            raise FencedOut
+            raise stale_write()
 
     async def namespaces(self, op: ListNamespacesOp) -> list[tuple[str, ...]]:
         prefix, patterns = ".", []

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from consistency.approvals.deadlines import review_due_actions
 from consistency.connections import postgres
 from consistency.connections.outages import Outage
+from portal.monitoring.tallying import tally_runs
 from portal.notices.delivery import deliver_due_notices, forget_old_notices
 from portal.schedules.firing import fire_due_crons
 from portal.store.items import sweep_expired_items
@@ -21,6 +22,7 @@ CHORES: dict[str, Callable[[], Awaitable[None]]] = {
     "Delivering notices": deliver_due_notices,
     "Forgetting old notices": forget_old_notices,
     "Erasing stateless runs": erase_temporary_threads,
+    "Tallying runs": tally_runs,
     "Firing crons": fire_due_crons,
     "Sweeping the store": sweep_expired_items,
     "Backfilling state": work_on_backfills,

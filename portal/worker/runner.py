@@ -18,6 +18,7 @@ from consistency.runs.claims import Claim, claim_runs, waiting_suspects
 from consistency.runs.models import Attempt
 from consistency.runs.recovery import fence_out
 from portal.deployment import Deployment
+from portal.monitoring.logs import log_ids
 from portal.worker.node_threads import NodeThreads, current_fence
 
 logger = logging.getLogger(__name__)
@@ -112,6 +113,8 @@ class Runner:
 
     async def _run(self, claim: Claim, attempt: RunAttempt) -> None:
         current_fence.set(claim.fence)
+        names = "thread_id", "run_id", "graph_id", "attempt"
+        log_ids.set({name: getattr(claim, name) for name in names})
         try:
             await attempt.run()
         except Exception as error:

@@ -9,6 +9,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from consistency.checkpoints import commit
 from consistency.checkpoints.saver import FencedSaver
 from consistency.connections import postgres
+from consistency.locks import incidents
 from consistency.locks.errors import FencedOut
 from consistency.locks.fence import Hold
 from tests.support.holds import (
@@ -114,7 +115,7 @@ async def test_concurrent_runs_share_a_statement_in_which_a_stale_one_fails_alon
         *(put(saver, text=noise(n)) for n, saver in enumerate(savers)), return_exceptions=True
     )
 
-    assert statements == [commit.COMMIT]
+    assert [each for each in statements if each != incidents.COUNT] == [commit.COMMIT]
     for n, thread in enumerate(threads):
         if n in (3, 7):
             assert isinstance(results[n], FencedOut)

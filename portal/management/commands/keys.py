@@ -1,8 +1,10 @@
-from argparse import ArgumentParser
+from argparse import ArgumentParser, ArgumentTypeError
+from datetime import timedelta
 from typing import Any
 
 from django.contrib.auth.models import User
 from django.core.management import CommandError
+from django.utils import timezone
 
 from portal.access.keys import issue_key_to, revoke_keys
 from portal.access.models import ApiKey, Scope, default_scopes
@@ -19,6 +21,7 @@ class Command(ServerCommand):
         create.add_argument("--scopes", nargs="+", choices=Scope.values, default=default_scopes())
         create.add_argument("--name", default="", help="what the key is for")
         create.add_argument("--owner", metavar="USER", help="who may not approve what it asks for")
+        create.add_argument("--days", type=_days, help="until it expires; by default it never does")
         verbs.add_parser("list")
         verbs.add_parser("revoke").add_argument("prefix", help="as `list` shows it")
 
@@ -26,15 +29,22 @@ class Command(ServerCommand):
         if verb == "create":
             owner = _user(options["owner"])
             key = ApiKey(name=options["name"], scopes=options["scopes"], owner=owner)
+            key.expires_at = options["days"] and timezone.now() + options["days"]
             self.stdout.write(issue_key_to(options["client"], key, actor()))
         elif verb == "revoke":
             if not revoke_keys(ApiKey.objects.filter(prefix=options["prefix"][:12]), actor()):
                 raise CommandError("No active key has that prefix.")
         else:
             for key in ApiKey.objects.select_related("client", "owner").order_by("id"):
-                scopes = "revoked" if key.revoked_at else ",".join(key.scopes)
+                scopes = ",".join(key.scopes) if key.status == "active" else key.status
                 columns = [key.prefix, key.client, scopes, key.name, key.owner or ""]
                 self.stdout.write("\t".join(map(str, columns)))
+
+
+def _days(text: str) -> timedelta:
+    if not (text.strip().isdecimal() and 1 <= int(text) <= 36_500):
+        raise ArgumentTypeError("give a whole number of days, from 1 to 36500")
+    return timedelta(days=int(text))
 
 
 def _user(name: str | None) -> User | None:

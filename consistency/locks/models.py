@@ -1,0 +1,16 @@
+from django.db import models
+
+
+class Incident(models.TextChoices):
+    TAKEOVER = "takeover"  # An operator fenced the holder out.
+    RECOVERY = "recovery"  # A worker did, because the holder was dead or silent.
+    STALE_WRITE = "stale_write"  # A former holder tried to write, and the fence refused it.
+
+
+class IncidentCount(models.Model):
+    """How often it happened in one minute. The row at the epoch holds the total."""
+
+    pk = models.CompositePrimaryKey("minute", "kind")
+    minute = models.DateTimeField()
+    kind = models.TextField(choices=Incident)
+    count = models.BigIntegerField()

@@ -1,0 +1,1 @@
+"""What the overview, Prometheus and log collectors are told."""

@@ -1,0 +1,105 @@
+"""In Chromium: a frozen worker's thread is fixed, and axe-core checks every page."""
+
+import html
+import re
+from urllib.parse import urlsplit
+
+import pytest
+from axe_playwright_python.sync_playwright import Axe
+from playwright.sync_api import expect
+
+from tests.faults.rig import frozen
+from tests.monitoring.watching import HeldRun
+from tests.support.browser import admin_page, chromium
+
+# Not ours: Django's stock forms and Swagger UI. Nor are fragments and downloads pages.
+NOT_OURS = re.compile(
+    r"/admin/(auth/\w+/.|api/|password_change|logout|counts|.*/(history|delete)/)"
+)
+QUARANTINE = """
+INSERT INTO consistency_quarantine (thread_id, shape_id, error, message, traceback)
+SELECT id, shape_id, 'StateMismatch', 'A field is missing.', '' FROM consistency_thread
+WHERE thread_id = %s
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+def test_an_operator_fixes_a_frozen_workers_thread(cluster, operator, browser, tmp_path):
+    with admin_page(browser, cluster, operator) as page, HeldRun(cluster, "slow", tmp_path) as run:
+        page.goto("/admin/locks/")
+        lock = page.get_by_role("listitem", name=run.thread)
+        expect(lock).to_contain_text("fetch_prices")
+        with frozen(run.pid):
+            run.release()
+            expect(lock).to_contain_text("Its worker has been silent")  # Without a reload.
+            page.get_by_role("link", name="Overview").click()
+            page.get_by_role("link", name="1 Held by a silent worker").click()
+            lock.get_by_role("link", name="Take over").click()
+            page.get_by_label("Reason").fill("Frozen <b>since</b> the deploy")
+            page.get_by_role("button", name="Take over").click()
+
+            expect(page.get_by_text("No thread is locked")).to_be_visible()
+            assert run.ending() == "success"
+            page.get_by_role("link", name="Takeovers by operators").click()
+            page.get_by_role("link", name="taken").first.click()
+            expect(page.get_by_text("Frozen <b>since</b> the deploy").first).to_be_visible()
+
+    for worker in cluster.workers:
+        cluster.wait_for_worker(worker)
+    first, second = run.callers()
+    assert cluster.sdk.threads.get_state(run.thread)["values"]["worker"] == second != first
+
+
+def one_page_of_each_kind(admin):
+    """Follow the links from the overview. Paths that differ only in an id are of one kind."""
+    due, seen = ["/admin/"], {"/admin/"}
+    for path in due:
+        reply = admin.http.get(path)
+        assert reply.status_code == 200, path
+        if reply.url.path != urlsplit(path).path or "html" not in reply.headers["content-type"]:
+            continue
+        yield path
+        for link in map(html.unescape, re.findall(r'<a [^>]*href="(/admin/[^"#]*)', reply.text)):
+            kind = re.sub(r"/[0-9a-f-]+(?=/)|(?<=/graphs/)\w+", "/N", urlsplit(link).path)
+            if kind not in seen and not NOT_OURS.match(link):
+                seen.add(kind)
+                due.append(link)
+
+
+def serious_findings(page, **options):
+    found = Axe().run(page, options={"resultTypes": ["violations"], **options})
+    return [
+        f"{urlsplit(page.url).path}: {violation['id']}: {node['html'][:200]}"
+        for violation in found.response["violations"]
+        if violation["impact"] in ("serious", "critical")
+        for node in violation["nodes"]
+    ]
+
+
+def test_axe_finds_nothing_serious_in_light_or_dark(cluster, admin, browser, tmp_path):
+    paid, waiting = cluster.new_thread(), cluster.new_thread()
+    for thread in paid, waiting:
+        cluster.sdk.runs.wait(thread, "refunds", input={"given": {"customer": "Sam"}})
+    admin.decide(paid, "approve")
+    cluster.sql(QUARANTINE, paid)
+    cluster.sdk.crons.create("refunds", schedule="0 0 1 1 *", input={})
+    findings, paths = [], []
+    with admin_page(browser, cluster, admin) as page, HeldRun(cluster, "slow", tmp_path) as run:
+        for path in one_page_of_each_kind(admin):
+            paths.append(path)
+            page.goto(path)
+            page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+            findings += serious_findings(page)
+            page.evaluate("""() => {
+                document.documentElement.classList.add("dark");
+                for (const change of document.getAnimations()) change.cancel();
+            }""")
+            findings += serious_findings(page, runOnly=["color-contrast"])
+
+    assert {"/admin/inbox/", "/admin/migrations/", run.take_over_path} <= set(paths)
+    assert not findings, "\n".join(findings)
