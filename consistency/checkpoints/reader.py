@@ -59,6 +59,7 @@ class CheckpointReader(BaseCheckpointSaver[int]):
     def __init__(self, holds: Mapping[str, Hold], as_of: int = steps.NO_LIMIT) -> None:
         self.holds = holds
         self.as_of = as_of
+        self.first_read: Step | None = None
         self.memory: defaultdict[int, ThreadMemory] = defaultdict(ThreadMemory)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -80,6 +81,7 @@ class CheckpointReader(BaseCheckpointSaver[int]):
     async def load_step(self, config: RunnableConfig, step: Step) -> CheckpointTuple:
         thread_id, ns = locate(config)
         hold = self.holds[thread_id]
+        self.first_read = self.first_read or step
         blobs = await self._blobs_of(hold, [step])
         self.memory[hold.thread].heads[ns] = step.record
         return await self.as_tuple(thread_id, step, blobs)

@@ -9,32 +9,30 @@ from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
 from consistency.checkpoints.reader import CheckpointReader
-from consistency.checkpoints.steps import NO_LIMIT
+from consistency.checkpoints.steps import NO_LIMIT, Step, newest
 from consistency.connections import postgres
 from consistency.langgraph_private import CONFIG_KEY_CHECKPOINTER
 from consistency.locks.fence import Hold
 from consistency.refusals import NotFound
-from consistency.values.codec import encode
+from consistency.values.codec import encode, sharing_instances
 from consistency.values.errors import UnreadableValue
 
 Graph = Pregel[Any, Any, Any, Any]
 
 NO_STATE = "empty"
-# Finished tasks show in the state before their checkpoint does, so their writes count too.
-REVISION = """
-SELECT checkpoint_id || '.' || (
-    SELECT count(*) || '.' || coalesce(max(fence), 0) FROM consistency_pendingwrite
-    WHERE thread_id = head.thread_id AND ns = '' AND checkpoint_id = head.checkpoint_id
-) AS revision
-FROM consistency_checkpoint AS head WHERE thread_id = %(thread)s AND ns = ''
-ORDER BY fence DESC, checkpoint_id DESC LIMIT 1
-"""
 
 
 async def revision_of(thread: int) -> str:
     """Changes whenever the thread's current state does."""
-    head = await postgres.fetch_one(REVISION, thread=thread)
-    return str(head.revision) if head else NO_STATE
+    return _revision(next(iter(await newest(thread, "", 1)), None))
+
+
+def _revision(head: Step | None) -> str:
+    if head is None:
+        return NO_STATE
+    # Finished tasks show in the state before their checkpoint does, so their writes count too.
+    fences = [write.fence for write in (*head.writes, *head.overruled)]
+    return f"{head.record.checkpoint_id}.{len(fences)}.{max(fences, default=0)}"
 
 
 class ThreadState:
@@ -42,6 +40,11 @@ class ThreadState:
         self.graph = graph
         self.thread_id = thread_id
         self.reader = CheckpointReader({thread_id: Hold(thread)}, as_of)
+
+    @property
+    def revision(self) -> str:
+        """Of what was read first. If the state has moved on since, it is stale, which is safe."""
+        return _revision(self.reader.first_read)
 
     async def current(self, ns: str = "", *, subgraphs: bool = False) -> StateSnapshot:
         """The head checkpoint, with what finished tasks have written since."""
@@ -84,7 +87,8 @@ class ThreadState:
             filter=metadata,
             before={"configurable": {"checkpoint_id": before}} if before else None,
         )
-        return [self.completed(snapshot) async for snapshot in snapshots]
+        with sharing_instances():
+            return [self.completed(snapshot) async for snapshot in snapshots]
 
     def completed(self, snapshot: StateSnapshot) -> StateSnapshot:
         """A subclass adds what is stored but invisible to the graph."""

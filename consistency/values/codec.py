@@ -5,7 +5,9 @@ of its parts (see `form`). Nothing is compressed or referenced, so the encoding 
 appears unchanged inside its parent's, and storage can cut there.
 """
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from ormsgpack import Ext, packb, unpackb
@@ -29,6 +31,7 @@ SALVAGEABLE = (classes.MODEL, classes.RECORD, classes.ENUM)
 
 _NATIVE = frozenset({type(None), bool, float, bytes})
 _END_MARK = 0xFEDC_BA98_7654_3210
+_instances: ContextVar[dict[bytes, Any] | None] = ContextVar("instances", default=None)
 
 _forms: dict[type, Form] = dict(standard.FORMS)
 _builders: dict[int, Callable[..., Any]] = {
@@ -46,6 +49,16 @@ def encode(value: Any) -> bytes:
         return packb(_pack(value, MAX_DEPTH))
     except RecursionError:
         raise too_deep(MAX_DEPTH) from None
+
+
+@contextlib.contextmanager
+def sharing_instances() -> Iterator[None]:
+    """Decode equal models once, to one object. Only for reading, where nothing changes them."""
+    token = _instances.set({})
+    try:
+        yield
+    finally:
+        _instances.reset(token)
 
 
 class Remains(dict[str, Any]):
@@ -76,9 +89,18 @@ def decode(data: bytes, *, salvage: bool = False) -> Any:
             failures.append(_explain(error, code, parts))
             raise
 
+    def build_once(code: int, payload: bytes) -> Any:
+        if instances is None or code != classes.MODEL:
+            return build(code, payload)
+        if (instance := instances.get(payload)) is None:
+            instance = instances[payload] = build(code, payload)
+        return instance
+
+    instances = None if salvage else _instances.get()
+    hook = build if instances is None else build_once
     try:
         # ormsgpack ignores bytes after the value. Here they would displace the mark.
-        value, mark = unpackb(b"".join((b"\x92", data, packb(_END_MARK))), ext_hook=build)
+        value, mark = unpackb(b"".join((b"\x92", data, packb(_END_MARK))), ext_hook=hook)
     except ValueError:
         mark = None
     if failures:

@@ -8,6 +8,7 @@ import math
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from enum import Enum
@@ -48,11 +49,17 @@ _SHOWN_AS_TEXT = (
 
 # Takes a value and the levels of nesting left, and returns plain data.
 Show = Callable[[Any, int], Any]
+# A page of history holds each message many times. The model is kept so that its id is not reused.
+_models_shown: ContextVar[dict[int, tuple[Any, Any]] | None] = ContextVar("shown", default=None)
 
 
 def to_json(value: Any) -> bytes:
     """Strict JSON in UTF-8, on one line. Raises UnstorableValue for a value with no JSON form."""
-    return pydantic_core.to_json(to_plain(value))
+    token = _models_shown.set({})
+    try:
+        return pydantic_core.to_json(to_plain(value))
+    finally:
+        _models_shown.reset(token)
 
 
 def to_plain(value: Any) -> Any:
@@ -150,13 +157,19 @@ def _show_model(cls: type[BaseModel]) -> Show:
     all_shown = set(shown)
 
     def show(model: BaseModel, room: int) -> Any:
+        known = _models_shown.get()
+        if known and (earlier := known.get(id(model))):
+            return earlier[1]
         fields = model.__dict__
         if fields.keys() != all_shown:
             fields = {name: fields[name] for name in shown if name in fields}
         if extras := model.__pydantic_extra__:
             # An extra can bear the name of a field that has an alias.
             fields = fields | {f"{n} (extra)" if n in fields else n: v for n, v in extras.items()}
-        return _dict(fields, room, field_step)
+        plain = _dict(fields, room, field_step)
+        if known is not None:
+            known[id(model)] = model, plain
+        return plain
 
     return show
 

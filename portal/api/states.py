@@ -23,7 +23,7 @@ from consistency.runs.follow import until_ended
 from consistency.runs.order import Order
 from consistency.runs.rows import NewRun, RunRow, Start
 from consistency.threads.rows import ThreadRow, find_thread
-from consistency.threads.state import NO_STATE, ThreadState, revision_of
+from consistency.threads.state import NO_STATE, ThreadState
 from portal.access.models import Scope
 from portal.api import bodies, selecting, shapes
 from portal.api.handler import ApiRequest
@@ -50,17 +50,15 @@ async def get_state(
 ) -> HttpResponse:
     """The `ETag` can be sent as `If-Match` with a state update or a new run."""
     thread = await find_thread(request.access.client, thread_id)
-    # The tag first: if the state then moves on, the tag is stale, which is the safe way round.
-    tag = {"ETag": f'"{await revision_of(thread.id) if thread.graph_id else NO_STATE}"'}
-    return respond(
-        await _selected_state(thread, bodies.CheckpointRef(), subgraphs, select), headers=tag
-    )
+    state, revision = await _selected_state(thread, bodies.CheckpointRef(), subgraphs, select)
+    return respond(state, headers={"ETag": f'"{revision}"'})
 
 
 @router.post("/threads/{thread_id}/state/checkpoint", response=shapes.State)
 async def find_state(request: ApiRequest, thread_id: str, body: bodies.StateQuery) -> HttpResponse:
     thread = await find_thread(request.access.client, thread_id)
-    return respond(await _selected_state(thread, body.checkpoint, body.subgraphs, body.select))
+    state, _ = await _selected_state(thread, body.checkpoint, body.subgraphs, body.select)
+    return respond(state)
 
 
 @router.get("/threads/{thread_id}/state/{checkpoint_id}", response=shapes.State)
@@ -73,7 +71,8 @@ async def get_state_at(
 ) -> HttpResponse:
     thread = await find_thread(request.access.client, thread_id)
     place = bodies.CheckpointRef.model_construct(checkpoint_id=checkpoint_id)
-    return respond(await _selected_state(thread, place, subgraphs, select))
+    state, _ = await _selected_state(thread, place, subgraphs, select)
+    return respond(state)
 
 
 @router.post("/threads/{thread_id}/state")
@@ -155,30 +154,34 @@ async def finished_edit(edit: RunRow) -> None:
 
 
 async def current_state(thread: ThreadRow) -> shapes.State | None:
-    return await _state(thread, bodies.CheckpointRef(), False) if thread.graph_id else None
+    return (await _state(thread, bodies.CheckpointRef(), False))[0] if thread.graph_id else None
 
 
 async def _selected_state(
     thread: ThreadRow, place: bodies.CheckpointRef, subgraphs: bool, select: list[str]
-) -> Mapping[str, Any]:
+) -> tuple[Mapping[str, Any], str]:
     select = [name for name in select if name]
     selecting.check_state_fields(select)
-    return selecting.of_state(await _state(thread, place, subgraphs), select)
+    state, revision = await _state(thread, place, subgraphs)
+    return selecting.of_state(state, select), revision
 
 
-async def _state(thread: ThreadRow, place: bodies.CheckpointRef, subgraphs: bool) -> shapes.State:
+async def _state(
+    thread: ThreadRow, place: bodies.CheckpointRef, subgraphs: bool
+) -> tuple[shapes.State, str]:
+    """With its revision."""
     if not thread.graph_id:
         if place.checkpoint_id:
             raise NotFound(f"Checkpoint {place.checkpoint_id} not found.")
         config: RunnableConfig = {"configurable": {"thread_id": thread.thread_id}}
-        return shapes.state_shape(StateSnapshot({}, (), config, None, None, None, (), ()))
+        return shapes.state_shape(StateSnapshot({}, (), config, None, None, None, (), ())), NO_STATE
     async with _reading(thread) as state:
         if place.checkpoint_id:
             snapshot = await state.at(place.checkpoint_id, place.checkpoint_ns, subgraphs=subgraphs)
-            return shapes.state_shape(snapshot, state.graph)
+            return shapes.state_shape(snapshot, state.graph), state.revision
         snapshot = await state.current(place.checkpoint_ns, subgraphs=subgraphs)
         open_ids = await open_interrupt_ids(thread.id) if snapshot.tasks else ()
-        return shapes.state_shape(snapshot, state.graph, open_ids)
+        return shapes.state_shape(snapshot, state.graph, open_ids), state.revision
 
 
 @asynccontextmanager
