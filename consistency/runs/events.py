@@ -21,6 +21,8 @@ MOVED, ENDED = "+", "!"
 # Events wait this long for company, which saves most of the round trips.
 LINGER = 0.01
 MOST_UNSENT_BYTES = 4 * 2**20
+# A reader cannot take less than one entry, so a burst is stored as several.
+CHUNK_BYTES = 128 * 2**10
 MOST_KEPT_BYTES = 32 * 2**20
 KEEP_WHILE_RUNNING, KEEP_IF_RESUMABLE, KEEP_OTHERWISE = 3600, 120, 15
 
@@ -119,18 +121,18 @@ class EventWriter:
                 self._timer = None
             if not self._unsent:
                 return False
-            chunk = self._take_chunk(notice, keep)
+            *earlier, last = _in_chunks(self._unsent)
+            self._unsent, self._unsent_bytes = [], 0
+            chunks = [self._chunk_of(events, MOVED, keep) for events in earlier]
+            chunks.append(self._chunk_of(last, notice, keep))
             with contextlib.suppress(RedisError):
-                if await _batcher().submit(chunk):
-                    return True
                 # Redis may have been emptied, in which case the lock is still ours to take.
-                return await self._lock.renew() and await _batcher().submit(chunk)
+                return await _submit(chunks) or (await self._lock.renew() and await _submit(chunks))
             return False
 
-    def _take_chunk(self, notice: str, keep: int) -> Chunk:
-        events = ormsgpack.packb(self._unsent)
-        self._count += len(self._unsent)
-        self._unsent, self._unsent_bytes = [], 0
+    def _chunk_of(self, named: list[tuple[str, bytes]], notice: str, keep: int) -> Chunk:
+        events = ormsgpack.packb(named)
+        self._count += len(named)
         entry_id = f"{self._fence}-{self._count}"
         self._kept.append((entry_id, len(events)))
         self._kept_bytes += len(events)
@@ -141,6 +143,22 @@ class EventWriter:
         notices, self._thread_notice = f"{notice}{self._run_id}{self._thread_notice}", ""
         details = (self._lock.token, entry_id, oldest, keep, notices)
         return Chunk((self._lock.key, stream_key(self._run_id)), details, events)
+
+
+def _in_chunks(events: list[tuple[str, bytes]]) -> list[list[tuple[str, bytes]]]:
+    chunks: list[list[tuple[str, bytes]]] = []
+    size = CHUNK_BYTES
+    for event in events:
+        if size >= CHUNK_BYTES:
+            chunks.append([])
+            size = 0
+        chunks[-1].append(event)
+        size += len(event[1])
+    return chunks
+
+
+async def _submit(chunks: list[Chunk]) -> bool:
+    return all(await asyncio.gather(*map(_batcher().submit, chunks)))
 
 
 async def _send(chunks: list[Chunk]) -> list[bool]:

@@ -23,7 +23,7 @@ FROM consistency_run WHERE thread_id = %(thread)s
 """
 NEXT_RUN = f"""
 SELECT {rows.COLUMNS}, run.work_order, coalesce({IS_OVER}, false) AS is_over
-FROM consistency_run AS run WHERE thread_id = %(thread)s AND fence >= %(fence)s
+FROM consistency_run AS run WHERE thread_id = %(thread)s AND fence >= %(fence)s AND NOT is_deleted
 ORDER BY fence LIMIT 1
 """
 

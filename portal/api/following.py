@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 EVENT_ID = re.compile(r"([0-9]{1,18})-([0-9]{1,18})")
 KEEP_ALIVE = b": keep-alive\n\n"
+DELETED = Event("error", to_json({"error": "NotFound", "message": "The thread was deleted."}))
 
 
 def thread_path(thread_id: str) -> str:
@@ -79,9 +80,8 @@ def stream_response(
                 return
         ended = await postgres.until_it_answers(partial(run_by_key, run.id))
         if ended is None:
-            error = {"error": "NotFound", "message": "The run's thread has been deleted."}
             ending = {"run_id": run.run_id, "status": "interrupted"}
-            yield frames([Event("error", to_json(error)), Event("end", to_json(ending))])
+            yield frames([DELETED, Event("end", to_json(ending))])
             return
         end = Event("end", to_json({"run_id": run.run_id, "status": status_of(ended)}))
         yield wanted([*await last_events(ended, thread_id), end])

@@ -25,7 +25,6 @@ router = Router(tags=["Threads"])
 
 MODES = ("run_modes", "lifecycle", "state_update")
 UNKNOWN_ID = Event("gap", b'{"reason":"unknown_id"}')
-DELETED = Event("error", to_json({"error": "NotFound", "message": "The thread was deleted."}))
 
 
 @router.get("/threads/{thread_id}/stream")
@@ -64,7 +63,7 @@ class ThreadStream:
                 continue
             async for part in self._frames_of(run):
                 yield part
-        yield following.frames([DELETED])
+        yield following.frames([following.DELETED])
 
     async def _frames_of(self, run: RunRow) -> AsyncIterator[bytes]:
         fence, number = self.runs.after
@@ -84,7 +83,9 @@ class ThreadStream:
                     if ended is None:
                         yield following.KEEP_ALIVE
 
-        run = await postgres.until_it_answers(partial(run_by_key, run.id)) or run
+        run = await postgres.until_it_answers(partial(run_by_key, run.id))
+        if run is None:
+            return
         events = []
         if wants_events and not has_heard_end:
             events = await following.last_events(run, self.thread_id)

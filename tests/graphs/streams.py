@@ -3,7 +3,7 @@
 import asyncio
 import os
 from pathlib import Path
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any
 
 from langchain.agents import create_agent
 from langchain_core.tools import tool
@@ -13,6 +13,7 @@ from langgraph.config import get_stream_writer
 from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import ToolRuntime
 from langgraph.types import interrupt
+from typing_extensions import TypedDict
 
 
 class Number(TypedDict, total=False):

@@ -149,6 +149,7 @@ def test_remote_graph_invokes_streams_and_resumes(cluster):
         return {"configurable": {"thread_id": cluster.new_thread()}}
 
     assert remote("doubler").invoke({"n": 2}, on_new_thread()) == {"n": 4}
+    assert remote("doubler").invoke({"n": 3}) == {"n": 6}
     tokens = remote("agent").stream(QUESTION, on_new_thread(), stream_mode="messages")
     assert "".join(message["content"] for message, _ in tokens) == "42It is 42"
 

@@ -84,7 +84,7 @@ def test_stalled_readers_cost_little_memory_and_are_told_what_they_missed(cluste
         readers = [stack.enter_context(stalled_reader(cluster, path)) for _ in range(20)]
         gate.touch()
         assert cluster.http.get(f"{path}/join").json()["count"] == 1200
-        assert web.memory_info().rss - before < 200 * 2**20
+        assert web.memory_info().rss - before < 100 * 2**20
         assert cluster.redis().memory_usage(key, samples=0) < 45 * 2**20
         heard = numbers_in(readers[0])
 

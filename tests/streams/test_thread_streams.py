@@ -196,6 +196,30 @@ def test_revoking_a_key_ends_its_streams_and_waits_but_not_the_run(cluster, tmp_
         assert without_ids(until_done(bystander))[-1] == done(run["run_id"])
 
 
+def test_deleting_a_thread_ends_its_streams(cluster, tmp_path):
+    thread, never = cluster.new_thread(), str(tmp_path / "never")
+    run = cluster.sdk.runs.create(thread, "counter", input={"count": 2, "gate": never})["run_id"]
+    with (
+        listening(cluster, thread) as with_events,
+        listening(cluster, thread, "stream_mode=lifecycle") as lifecycle,
+    ):
+        assert next(with_events)[:2] == next(lifecycle)[:2] == began(run)
+        cluster.sdk.threads.delete(thread)
+
+        deleted = ("error", {"error": "NotFound", "message": "The thread was deleted."})
+        assert without_ids(with_events)[-1] == without_ids(lifecycle)[-1] == deleted
+
+
+def test_deleted_run_is_not_replayed(cluster):
+    thread = cluster.new_thread()
+    first, second = start(cluster, thread), start(cluster, thread)
+    cluster.sdk.runs.join(thread, second)
+    cluster.sdk.runs.delete(thread, first)
+
+    with listening(cluster, thread, "stream_mode=lifecycle", last_id="-") as events:
+        assert without_ids(until_done(events)) == [began(second), done(second)]
+
+
 @pytest.mark.soak
 def test_run_arrives_after_two_idle_minutes(cluster):
     thread = cluster.new_thread()

@@ -62,6 +62,14 @@ const scenarios = {
     await threads.getHistory(thread);
     say((await threads.get(thread)).values);
 
+    await threads.update(thread, { metadata: { toured: true } });
+    const { thread_id: copy } = await threads.copy(thread);
+    await threads.delete(copy);
+    await threads.create();
+    await runs.delete(thread, run);
+    await runs.wait(null, assistant, one);
+    await runs.createBatch([{ assistantId: assistant, ...one }]);
+
     const yearly = { schedule: "0 0 1 1 *", ...one };
     const { cron_id: cron } = await crons.create(assistant, yearly);
     await crons.createForThread(thread, assistant, yearly);
@@ -74,7 +82,7 @@ const scenarios = {
     await store.listNamespaces();
     await store.deleteItem(["a"], "key");
 
-    for (const kind of [assistants, crons]) {
+    for (const kind of [assistants, crons, threads]) {
       await kind.search();
       await kind.count();
     }
