@@ -173,6 +173,13 @@ class RunCreate(Body):
 
 class StatelessRun(RunCreate):
     on_completion: Literal["delete", "keep"] = "delete"
+    assistantId: str | None = Field(default=None, description="The JavaScript SDK's batch adds it.")
+
+    @model_validator(mode="after")
+    def _one_assistant(self) -> Self:
+        if self.assistantId not in (None, self.assistant_id):
+            raise ValueError("assistantId must equal assistant_id")
+        return self
 
 
 class BulkCancel(Body):
