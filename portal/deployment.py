@@ -19,6 +19,7 @@ from consistency.refusals import NotFound
 from consistency.runs.claims import Claim
 from consistency.runs.order import Order
 from consistency.runs.rows import run_by_key
+from consistency.shapes.description import describe
 from consistency.threads.rows import ThreadRow
 from consistency.threads.state import Graph, ThreadState
 from consistency.versions.reading import ShapedState
@@ -26,7 +27,6 @@ from consistency.versions.strict import ignored_keys
 from portal.graphs.catalog import Catalog, DeployedGraph, load_catalog
 from portal.graphs.config import ConfigError
 from portal.graphs.governance import uses_policy
-from portal.graphs.shape import describe
 from portal.store.client_store import ClientStore
 
 

@@ -56,8 +56,14 @@ def address(thread_id: str, ns: str, checkpoint_id: str) -> RunnableConfig:
 class CheckpointReader(BaseCheckpointSaver[int]):
     """Reads the threads in `holds`, by their ids, as they were up to the fence `as_of`."""
 
-    def __init__(self, holds: Mapping[str, Hold], as_of: int = steps.NO_LIMIT) -> None:
+    def __init__(
+        self,
+        holds: Mapping[str, Hold],
+        as_of: int = steps.NO_LIMIT,
+        source: steps.Source = steps.POSTGRES,
+    ) -> None:
         self.holds = holds
+        self.source = source
         self.as_of = as_of
         self.first_read: Step | None = None
         self.memory: defaultdict[int, ThreadMemory] = defaultdict(ThreadMemory)
@@ -73,9 +79,9 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         thread_id, ns = locate(config)
         thread = self.holds[thread_id].thread
         if checkpoint_id := get_checkpoint_id(config):
-            found = await steps.lineage(thread, ns, checkpoint_id, as_of=self.as_of)
+            found = await self.source.lineage(thread, ns, checkpoint_id, as_of=self.as_of)
         else:
-            found = await steps.newest(thread, ns, 1, as_of=self.as_of)
+            found = await self.source.newest(thread, ns, 1, as_of=self.as_of)
         return found[0] if found else None
 
     async def load_step(self, config: RunnableConfig, step: Step) -> CheckpointTuple:
@@ -109,9 +115,9 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         only = wanted.get("checkpoint_id")
         for thread_id in [wanted["thread_id"]] if config else list(self.holds):
             hold = self.holds[thread_id]
-            start = await steps.place_of(hold.thread, before_id) if before_id else steps.END
+            start = await self.source.place_of(hold.thread, before_id) if before_id else steps.END
             one_ns = wanted.get("checkpoint_ns")
-            for ns in await steps.namespaces(hold.thread) if one_ns is None else [one_ns]:
+            for ns in await self.source.namespaces(hold.thread) if one_ns is None else [one_ns]:
                 place: Place | None = start
                 while place and left > 0:
                     read = partial(self._page, hold, ns, only, place, filter, left)
@@ -132,9 +138,9 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         """Matching steps, their blobs, and where to go on from if there may be more."""
         size = PAGE if filter else min(most, PAGE)
         if only:
-            found = await steps.lineage(hold.thread, ns, only, as_of=self.as_of)
+            found = await self.source.lineage(hold.thread, ns, only, as_of=self.as_of)
         else:
-            found = await steps.newest(hold.thread, ns, size, before, self.as_of)
+            found = await self.source.newest(hold.thread, ns, size, before, self.as_of)
         page = [step for step in found if step.place < before and _matches(step, filter)][:most]
         goes_on = not only and len(found) == size
         return page, await self._blobs_of(hold, page), found[-1].place if goes_on else None
@@ -170,11 +176,13 @@ class CheckpointReader(BaseCheckpointSaver[int]):
             seeds |= {name: step.record.values[name] for name in names & {*step.record.values}}
         blobs: dict[bytes, Pieces] = {}
         needed = [*(seed.pieces for seed in seeds.values()), *(write.pieces for write in writes)]
-        await steps.fetch_blobs(hold.thread, needed, blobs)
+        await self.source.fetch_blobs(hold.thread, needed, blobs)
         # A rollback also takes writes from ancestors that stay, which leaves no other trace.
         # Whoever holds the fence is the only one who could roll back.
         checkpoint_id = target.record.checkpoint_id
-        if hold.fence is None and not await steps.lineage(hold.thread, target.ns, checkpoint_id):
+        if hold.fence is None and not await self.source.lineage(
+            hold.thread, target.ns, checkpoint_id
+        ):
             raise CheckpointDeleted
         histories: dict[str, DeltaChannelHistory] = {name: {"writes": []} for name in channels}
         for write in reversed(writes):
@@ -188,7 +196,7 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         needed += [write.pieces for step in found for write in step.writes]
         memory = self.memory[hold.thread]
         blobs = memory.transcript_blobs if any(s.record.has_transcript for s in found) else {}
-        await steps.fetch_blobs(hold.thread, needed, blobs)
+        await self.source.fetch_blobs(hold.thread, needed, blobs)
         memory.stored.update(blobs)
         for step in found:
             memory.note_transcripts(step.record)

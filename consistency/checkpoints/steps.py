@@ -1,11 +1,13 @@
 """The statements that read checkpoints, their pending writes and their blobs."""
 
 import json
+import sys
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 from consistency.checkpoints.records import Record
+from consistency.checkpoints.shapes import Shape, load_shape
 from consistency.checkpoints.sharing import Digest, Pieces, unpack
 from consistency.connections import postgres
 from consistency.values.errors import UnreadableValue
@@ -109,6 +111,38 @@ class Write(NamedTuple):
     shape: int | None
 
 
+class Source(Protocol):
+    """Where steps are read from: this module, or a thread's history from an object store."""
+
+    async def newest(
+        self, thread: int, ns: str, limit: int, before: Place = END, as_of: int = NO_LIMIT
+    ) -> list["Step"]: ...
+
+    async def lineage(
+        self,
+        thread: int,
+        ns: str,
+        checkpoint_id: str,
+        limit: int = 1,
+        as_of: int = NO_LIMIT,
+        *,
+        or_hidden: bool = False,
+    ) -> list["Step"]: ...
+
+    async def place_of(self, thread: int, checkpoint_id: str) -> Place: ...
+
+    async def namespaces(self, thread: int) -> list[str]: ...
+
+    async def fetch_blobs(
+        self, thread: int, values: Iterable[Pieces], blobs: dict[bytes, Pieces]
+    ) -> None: ...
+
+    async def shape_of(self, step: "Step") -> Shape | None: ...
+
+
+POSTGRES = cast(Source, sys.modules[__name__])
+
+
 @dataclass
 class Step:
     """A stored checkpoint with what its tasks wrote."""
@@ -123,6 +157,7 @@ class Step:
     writes: list[Write] = field(default_factory=list)
     # Those of other attempts, which count again if the ones that stand are rolled back.
     overruled: list[Write] = field(default_factory=list)
+    source: Source = field(default=POSTGRES, compare=False, repr=False)
 
     @property
     def place(self) -> Place:
@@ -135,13 +170,13 @@ async def newest(
     """`as_of` is a fence: what later attempts stored is left out."""
     fence, checkpoint_id = min(before, (as_of + 1, ""))
     place = {"before_fence": fence, "before_id": checkpoint_id}
-    return _steps(
+    return from_rows(
         await postgres.fetch(NEWEST, thread=thread, ns=ns, limit=limit, as_of=as_of, **place)
     )
 
 
 async def heads(threads: list[int]) -> list[Step]:
-    return _steps(await postgres.fetch(HEADS, threads=threads, as_of=NO_LIMIT))
+    return from_rows(await postgres.fetch(HEADS, threads=threads, as_of=NO_LIMIT))
 
 
 async def lineage(
@@ -155,7 +190,7 @@ async def lineage(
 ) -> list[Step]:
     """A checkpoint, then its parent, and so on."""
     start = {"thread": thread, "ns": ns, "checkpoint_id": checkpoint_id, "or_hidden": or_hidden}
-    return _steps(await postgres.fetch(LINEAGE, limit=limit, as_of=as_of, **start))
+    return from_rows(await postgres.fetch(LINEAGE, limit=limit, as_of=as_of, **start))
 
 
 async def place_of(thread: int, checkpoint_id: str) -> Place:
@@ -174,13 +209,19 @@ async def replay_path(
     page: list[Step] = []
     while unseeded and step.parent_id:
         if not page:
-            page = await lineage(thread, step.ns, step.parent_id, size, as_of, or_hidden=True)
+            page = await step.source.lineage(
+                thread, step.ns, step.parent_id, size, as_of, or_hidden=True
+            )
             size = min(size * 4, 1024)
         if not page:
             raise MissingRows
         step = page.pop(0)
         yield step, unseeded
         unseeded = unseeded & step.record.valueless
+
+
+async def shape_of(step: Step) -> Shape | None:
+    return await load_shape(step.shape) if step.shape else None
 
 
 async def namespaces(thread: int) -> list[str]:
@@ -210,13 +251,15 @@ async def fetch_blobs(thread: int, values: Iterable[Pieces], blobs: dict[bytes, 
             raise MissingRows
 
 
-def _steps(rows: list[Any]) -> list[Step]:
+def from_rows(rows: list[Any], source: Source = POSTGRES) -> list[Step]:
+    """Each checkpoint's row is followed by those of its writes, in the order of their fences."""
     found: list[tuple[Step, dict[tuple[str, int], Write]]] = []
     for row in rows:
         if row.task_id is None:
             record = Record.unpack(row.checkpoint_id, row.data, row.refs)
             origin = row.fence, row.run_id, row.shape_id
-            found.append((Step(row.thread_id, row.ns, *origin, row.parent_id, record), {}))
+            step = Step(row.thread_id, row.ns, *origin, row.parent_id, record, source=source)
+            found.append((step, {}))
             continue
         step, writes = found[-1]
         (pieces,) = unpack(row.data, row.refs)

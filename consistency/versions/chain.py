@@ -17,6 +17,8 @@ Change = Operation | Callable[[State], State]
 
 # In the graph's config, which survives `with_config` and `copy`.
 CHAIN = "__interlock_migrations"
+# A function that returns the graph, by which a checkpointer outside the portal can migrate for it.
+OWNER = "__interlock_graph"
 # A state field of this name is kept equal to the version.
 VERSION_FIELD = "schema_version"
 
@@ -70,7 +72,9 @@ def versioned(
             if isinstance(operation, MoveClass):
                 note_move(operation.old, operation.new)
     compiled = graph.compile() if isinstance(graph, StateGraph) else graph
-    return compiled.with_config(configurable={CHAIN: Chain(version, steps)})
+    notes = {CHAIN: Chain(version, steps), OWNER: lambda: result}
+    result: Graph = compiled.with_config(configurable=notes)
+    return result
 
 
 def chain_of(graph: Graph) -> Chain | None:

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from consistency.checkpoints import steps
 from consistency.checkpoints.shapes import Shape
 from consistency.checkpoints.steps import Step
 from consistency.threads.state import node_path
@@ -82,7 +81,7 @@ async def open_frontier(head: Step, namespaces: list[str], graph: Graph, shape: 
         unfinished = [task.ns for task in parent.tasks if task.id not in parent.finished]
         # With no task id in its name, it belongs to a subgraph that keeps its state between calls.
         if ":" not in ns or any(f"{ns}|".startswith(f"{each}|") for each in unfinished):
-            for step in await steps.newest(head.thread, ns, 1):
+            for step in await head.source.newest(head.thread, ns, 1):
                 stages[ns] = await open_stage(step, graph, shape)
     return Frontier(list(stages.values()))
 

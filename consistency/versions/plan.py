@@ -7,7 +7,7 @@ from typing import Any
 
 from consistency.approvals.kinds import kind_of
 from consistency.approvals.question import Question
-from consistency.checkpoints.records import Record, StoredValue, UnstorableField, write_field
+from consistency.checkpoints.records import Record, UnstorableField
 from consistency.checkpoints.shapes import Shape
 from consistency.checkpoints.sharing import Cutter, Packed, pack
 from consistency.checkpoints.steps import Write
@@ -58,19 +58,7 @@ async def plan_for(
 def _add_stage(before: Stage, after: Stage, original: Contents, contents: Contents) -> None:
     step = before.step
     cutter = Cutter(set(before.blobs))
-    fields = after.route.new.get("fields", {})
-    values = {
-        channel: StoredValue(
-            cutter.cut(write_field(channel, value)),
-            is_snapshot=fields.get(channel, {}).get("channel") == "DeltaChannel",
-        )
-        for channel, value in after.values.items()
-    }
-    record = Record(step.record.checkpoint_id, after.progress, after.metadata, values)
-    writes = [
-        write._replace(pieces=cutter.cut(write_field(write.channel, value)), shape=contents.shape)
-        for write, value in after.writes
-    ]
+    record, writes = after.stored(cutter, contents.shape)
     _add_step(contents, after.ns, record, contents.shape, writes)
     _add_step(original, step.ns, step.record, step.shape, [*step.writes, *step.overruled])
     contents.blobs += [

@@ -10,7 +10,7 @@ from langgraph.types import PregelTask, StateSnapshot
 
 from consistency.checkpoints.reader import CheckpointReader, address, locate
 from consistency.checkpoints.records import Blobs
-from consistency.checkpoints.shapes import Shape, load_shape
+from consistency.checkpoints.shapes import Shape
 from consistency.checkpoints.steps import NO_LIMIT, Step
 from consistency.langgraph_private import INTERRUPT
 from consistency.locks.fence import Hold
@@ -67,7 +67,7 @@ class ShapedReader(CheckpointReader):
             if not Drift(stage, after).problems():
                 self._inner |= {carry.tasks[t.id].ns: (t.ns, carry.base) for t in stage.tasks}
                 return after
-        written_by = await load_shape(cast(int, step.shape))
+        written_by = await step.source.shape_of(step) or self.shape
         route = unmigrated_route(self.graph, written_by, self.shape, step.ns)
         return await decode_step(step, route, self.as_of)
 

@@ -7,10 +7,10 @@ from langgraph.channels import BaseChannel
 from langgraph.constants import START
 
 from consistency.checkpoints.reader import CheckpointReader, address
-from consistency.checkpoints.records import read_field
-from consistency.checkpoints.shapes import Json, Shape, load_shape
-from consistency.checkpoints.sharing import Pieces, join
-from consistency.checkpoints.steps import NO_LIMIT, Step, Write, fetch_blobs
+from consistency.checkpoints.records import Record, StoredValue, read_field, write_field
+from consistency.checkpoints.shapes import Json, Shape
+from consistency.checkpoints.sharing import Cutter, Pieces, join
+from consistency.checkpoints.steps import NO_LIMIT, Step, Write
 from consistency.langgraph_private import TASKS, replay_channel
 from consistency.locks.fence import Hold
 from consistency.values.codec import decode
@@ -57,6 +57,21 @@ class Stage:
     def finished(self) -> set[str]:
         return {write.task_id for write, _ in self.writes if write.idx >= 0}
 
+    def stored(self, cutter: Cutter, shape: int | None) -> tuple[Record, list[Write]]:
+        fields = self.route.new.get("fields", {})
+        values = {
+            channel: StoredValue(
+                cutter.cut(write_field(channel, value)),
+                is_snapshot=fields.get(channel, {}).get("channel") == "DeltaChannel",
+            )
+            for channel, value in self.values.items()
+        }
+        writes = [
+            write._replace(pieces=cutter.cut(write_field(write.channel, value)), shape=shape)
+            for write, value in self.writes
+        ]
+        return Record(self.step.record.checkpoint_id, self.progress, self.metadata, values), writes
+
 
 def is_field(channel: str) -> bool:
     is_reserved = channel.startswith("__") and channel not in ("__root__", "__previous__")
@@ -64,7 +79,7 @@ def is_field(channel: str) -> bool:
 
 
 async def open_stage(step: Step, graph: Graph, shape: Shape, as_of: int = NO_LIMIT) -> Stage:
-    written_by = await load_shape(step.shape) if step.shape else shape
+    written_by = await step.source.shape_of(step) or shape
     return await decode_step(step, route_at(graph, written_by, shape, step.ns), as_of)
 
 
@@ -72,7 +87,7 @@ async def decode_step(step: Step, route: Route, as_of: int = NO_LIMIT) -> Stage:
     record, writes = step.record, sorted([*step.writes, *step.overruled], key=lambda w: w[:3])
     blobs: dict[bytes, Pieces] = {}
     needed = [each.pieces for each in record.values.values()] + [each.pieces for each in writes]
-    await fetch_blobs(step.thread, needed, blobs)
+    await step.source.fetch_blobs(step.thread, needed, blobs)
     unreadable: dict[str, str] = {}
 
     def read(channel: str, pieces: Pieces) -> Any:
@@ -119,7 +134,7 @@ async def _add_up_deltas(stage: Stage, as_of: int) -> None:
     ]
     if not names or route.graph is None:
         return
-    reader = CheckpointReader({"": Hold(step.thread)}, as_of)
+    reader = CheckpointReader({"": Hold(step.thread)}, as_of, step.source)
     config = address("", step.ns, step.record.checkpoint_id)
     for name in names:
         now = route.field(name)

@@ -18,6 +18,7 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore, TTLConfig
 
+from consistency.shapes.description import state_classes
 from consistency.values.trust import trust
 from portal import bundled
 from portal.graphs.config import Config, ConfigError, GraphEntry, read_config
@@ -27,7 +28,6 @@ from portal.graphs.factories import Factory, Graph, compile_graph
 from portal.graphs.importer import Importer
 from portal.graphs.layout import Layout
 from portal.graphs.options import GraphOptions, find_class, suggest
-from portal.graphs.shape import state_classes
 
 BUNDLED_CONFIG = bundled.AGENTS / "langgraph.json"
 # Clients store assistant ids, so this must never change.

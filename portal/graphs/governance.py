@@ -13,7 +13,7 @@ from langchain_core.runnables import Runnable
 from langgraph.pregel import Pregel
 
 from consistency import Policy
-from portal.graphs.source import closure_of, is_own
+from consistency.shapes.source import closure_of, is_own
 
 MOST_OBJECTS = 20_000
 

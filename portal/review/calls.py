@@ -12,7 +12,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
 from consistency.effects.records import Kind
-from portal.graphs.source import ASKING, Definition, called_name, is_own
+from consistency.shapes.source import ASKING, Definition, called_name, is_own
 from portal.review.names import MOST_DEPTH, Meaning, Scope
 from portal.review.outside import RUNS, SUSPECT, reach_of, unknown_library
 from portal.review.report import Place

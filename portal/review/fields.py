@@ -11,9 +11,9 @@ from langchain_core.messages import HumanMessage
 from langgraph.channels import BaseChannel
 
 from consistency.langgraph_private import MISSING
+from consistency.shapes.annotations import name_of
+from consistency.shapes.source import tree_of
 from consistency.values.trust import in_trusted_folder
-from portal.graphs.annotations import name_of
-from portal.graphs.source import tree_of
 from portal.review.report import Place
 
 Channel = BaseChannel[Any, Any, Any]

@@ -12,8 +12,8 @@ from importlib.util import resolve_name
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from consistency.shapes.source import Definition, closure_of, definition_of, is_own
 from consistency.values.trust import in_trusted_folder
-from portal.graphs.source import Definition, closure_of, definition_of, is_own
 from portal.review.report import Place
 
 UNKNOWN: Any = object()

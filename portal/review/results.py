@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from portal.graphs.source import called_name
+from consistency.shapes.source import called_name
 from portal.review.names import Scope, within
 from portal.review.report import Place
 

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from portal.graphs.source import called_name
+from consistency.shapes.source import called_name
 from portal.review.names import Scope, within
 from portal.review.report import Place
 

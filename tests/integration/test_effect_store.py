@@ -17,7 +17,7 @@ from consistency.runs.models import RunStatus
 from consistency.runs.order import Order, Outcome
 from consistency.runs.rows import NewRun
 from consistency.runs.run_saver import RunSaver
-from portal.graphs.shape import describe
+from consistency.shapes.description import describe
 from tests.effects.threads import ORDER, Thread
 from tests.graphs import effects as graphs
 from tests.support.holds import StoredThread, sql

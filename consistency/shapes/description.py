@@ -7,10 +7,9 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
 from consistency.checkpoints.pure import is_pure
-from consistency.versions.chain import chain_of
-from portal.graphs.annotations import Json, Member, TypeTable, kind_of, members_of, name_of
-from portal.graphs.factories import Graph
-from portal.graphs.questions import questions_in
+from consistency.shapes.annotations import Json, Member, TypeTable, kind_of, members_of, name_of
+from consistency.shapes.questions import questions_in
+from consistency.versions.chain import Graph, chain_of
 
 
 def describe(graph: Graph) -> Json:

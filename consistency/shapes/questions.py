@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from consistency.shapes.source import ASKING, called_name, definition_of
 from consistency.values.trust import in_trusted_folder
-from portal.graphs.source import ASKING, called_name, definition_of
 
 
 def questions_in(function: Any) -> list[str]:

@@ -1,0 +1,1 @@
+"""Describing a graph: its fields, nodes and questions."""
