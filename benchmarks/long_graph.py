@@ -7,6 +7,8 @@ from langgraph.graph import END, START, StateGraph
 
 class Countdown(TypedDict):
     left: int
+    # Written only by the input, so finding its writer takes the whole history.
+    label: str
 
 
 async def step(state):

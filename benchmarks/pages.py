@@ -33,6 +33,16 @@ PAGES = [
     "/admin/consistency/run/?graph=long",
     "/admin/consistency/run/?q={run}",
     "/admin/consistency/run/{run_key}/change/",
+    "/admin/consistency/run/?q=order=o15000",
+    "/admin/consistency/run/?q=a",
+    "/admin/consistency/run/?status__exact=timeout",
+    "/admin/consistency/run/?client__id__exact=2",
+    "/admin/consistency/run/?failures=unresolved&error_class=KeyError",
+    "/admin/consistency/thread/{long_key}/change/?checkpoint={checkpoint}",
+    "/admin/threads/{long_key}/edit/",
+    "/admin/threads/{long_key}/fork/?checkpoint={checkpoint}",
+    "/admin/graphs/long/",
+    "/admin/graphs/chain5/",
 ]
 GETS = [
     "/assistants/long",
@@ -57,7 +67,8 @@ NAMES = """
 SELECT run.run_id AS run, run.id AS run_key, thread.id AS long_key,
     (SELECT id FROM consistency_thread WHERE thread_id = %s) AS chat_key,
     (SELECT min(id) FROM consistency_pendingaction WHERE status = 'pending') AS action,
-    (SELECT min(id) FROM consistency_effect) AS effect
+    (SELECT min(id) FROM consistency_effect) AS effect,
+    (SELECT max(parent_id) FROM consistency_checkpoint WHERE thread_id = thread.id) AS checkpoint
 FROM consistency_thread AS thread JOIN consistency_run AS run ON run.id = last_run
 WHERE thread.thread_id = %s
 """

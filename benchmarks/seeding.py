@@ -135,7 +135,7 @@ def _run_real_threads(cluster, steps):
         chat=run("chat", {"messages": [{"role": "user", "content": "Hello"}]}),
         paid=run("refunds", refund),
         waiting=run("refunds", refund),
-        long=run("long", {"left": steps}),
+        long=run("long", {"left": steps, "label": "long"}),
     )
     Operator(cluster).decide(real.paid, "approve")
     return real

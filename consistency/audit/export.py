@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import date, datetime, time
 from typing import Any
@@ -53,12 +53,25 @@ class Selection:
         return links
 
 
-def export(selection: Selection, format: str, by: str) -> Iterator[str]:
-    """Record the export at once, and return its text in pieces."""
+def export(
+    selection: Selection,
+    format: str,
+    by: str,
+    withholds: Callable[[str, str], bool] = lambda client, thread_id: False,
+) -> Iterator[str]:
+    """Record the export at once, and return its text in pieces.
+
+    The details of a thread that is withheld are left out, like those that have been erased.
+    """
+
+    def shown(link: AuditLink) -> dict[str, Any]:
+        is_withheld = withholds(link.entry.client, link.entry.thread_id)
+        return row_of(link) | ({"detail": None, "salt": None} if is_withheld else {})
+
     head = chain.current_head()
     chosen = {name: value for name, value in vars(selection).items() if value}
     log.record_with_orm(by, "audit.exported", "audit log", format=format, head=str(head), of=chosen)
-    batches = (map(row_of, batch) for batch in chain.in_batches(selection.links(), head.position))
+    batches = (map(shown, batch) for batch in chain.in_batches(selection.links(), head.position))
     if format == "csv":
         return _as_csv(batches)
     return ("".join(f"{json.dumps(row)}\n" for row in rows) for rows in batches)

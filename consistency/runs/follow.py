@@ -3,7 +3,7 @@
 import functools
 import uuid
 from collections.abc import AsyncIterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ormsgpack
 from redis.exceptions import RedisError
@@ -36,6 +36,17 @@ for i, key in ipairs(KEYS) do
     pages[i] = page
 end
 return pages
+"""
+TAIL = f"""
+local tail, before, size = {{}}, '+', 0
+while size < {PAGE_BYTES} and #tail < 2 * tonumber(ARGV[1]) do
+    local entry = redis.call('XREVRANGE', KEYS[1], before, '-', 'COUNT', 1)[1]
+    if not entry then break end
+    before, size = '(' .. entry[1], size + #entry[2][2]
+    table.insert(tail, 1, entry[2][2])
+    table.insert(tail, 1, entry[1])
+end
+return tail
 """
 
 # An attempt's fence, and an event's number within the attempt.
@@ -91,6 +102,12 @@ async def follow(
                 return
             if not await watch.wait(KEEP_ALIVE_EVERY):
                 yield []
+
+
+async def latest_events(run_id: uuid.UUID, most: int = 500) -> list[Event]:
+    """The tail of what Redis still holds, without waiting for more."""
+    entries: Any = await redis.client().eval(TAIL, 1, stream_key(run_id), most)
+    return _page(0, *entries).events[-most:]
 
 
 async def until_ended(run: RunRow) -> AsyncIterator[RunRow | None]:

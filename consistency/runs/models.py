@@ -1,4 +1,5 @@
 from django.contrib.postgres.fields import ArrayField
+from django.contrib.postgres.indexes import GinIndex
 from django.db import models
 from django.db.models import F, Q
 from django.db.models.functions import Now
@@ -133,6 +134,18 @@ class Run(models.Model):
                 fields=["crashes"],
                 condition=Q(ready_at__isnull=False, crashes__gte=SUSPECT_AFTER),
                 name="suspect_runs",
+            ),
+            # For the admin. A run enters the first once, and the second only with metadata.
+            models.Index(
+                fields=["graph_id", "status", "client"],
+                condition=Q(finished_at__isnull=False),
+                name="finished_runs_by_kind",
+            ),
+            GinIndex(
+                fields=["searchable_metadata"],
+                opclasses=["jsonb_path_ops"],
+                condition=~Q(searchable_metadata={}),
+                name="runs_by_metadata",
             ),
         ]
         constraints = [

@@ -20,6 +20,7 @@ ROLES = {
         "portal.view_cron",
     ],
     "Operator": [
+        "consistency.add_run",
         "consistency.change_run",
         "consistency.decide_pendingaction",
         "consistency.settle_effect",

@@ -22,6 +22,7 @@ from portal.admin.inbox_filter import InboxFilter
 from portal.admin.pages import render_page, require
 from portal.admin.showing import visible
 from portal.admin.wording import wording_of
+from portal.masking import mask_of
 
 MOST_EFFECTS = 20
 STATUSES: dict[type, int] = {Invalid: 422, Forbidden: 403}
@@ -57,8 +58,8 @@ def action_page(request: HttpRequest, action_id: int) -> HttpResponse:
         status=status,
         view=view,
         form=form,
-        refusal=refusal,
-        conversation=conversation_of(row.action.thread_id, row.action.asked_by)
+        refusal=row.wording.mask.text(refusal),
+        conversation=conversation_of(row.action.thread_id, row.wording.mask, row.action.asked_by)
         if request.user.has_perm("consistency.view_thread")
         else None,
         **_standing(request, row, row.action.revision),
@@ -78,7 +79,7 @@ def next_action(request: HttpRequest, action_id: int) -> HttpResponse:
 
 def _row(action_id: int) -> Row:
     action = get_object_or_404(ACTIONS, id=action_id)
-    return Row(action, wording_of(action))
+    return Row(action, wording_of(action, run_sync(mask_of(action.thread_id, action.graph_id))))
 
 
 def _is_moot(form: DecisionForm, action: PendingAction) -> bool:
@@ -122,6 +123,7 @@ def _standing(request: HttpRequest, row: Row, revision_shown: int) -> dict[str, 
     standing = {
         "action": action,
         "wording": row.wording,
+        "mask": row.wording.mask,
         "approvers": row.approvers,
         "revision_shown": revision_shown,
     }

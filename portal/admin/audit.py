@@ -1,6 +1,7 @@
 """The audit log: its list, one entry, and the export."""
 
-from collections.abc import AsyncIterator, Iterator
+import functools
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -11,8 +12,11 @@ from django.utils import timezone
 
 from consistency.audit.chain import LINKS
 from consistency.audit.export import FORMATS, Selection, export, row_of
-from consistency.values.jsonform import from_json
+from consistency.connections.loops import run_sync
+from consistency.models import Thread
+from consistency.values.jsonform import from_json, to_json
 from portal.admin.pages import render_page
+from portal.masking import graphs_with_secrets, mask_of, secret_names
 
 PAGE_SIZE = 50
 EVENTS = {
@@ -23,6 +27,7 @@ EVENTS = {
     "effect": "Effects",
     "run": "Runs",
     "lock": "Takeovers",
+    "thread": "Threads",
     "graph": "Graphs",
     "rule": "Rules",
     "client": "Clients",
@@ -58,7 +63,8 @@ def audit_log(request: HttpRequest) -> Any:
     if form.is_valid():
         # A POST, since it writes to the log.
         if (format := request.POST.get("export", "")) in FORMATS:
-            return _download(export(form.selection, format, request.user.get_username()), format)
+            by = request.user.get_username()
+            return _download(export(form.selection, format, by, _has_secrets()), format)
         links = form.selection.links().select_related(None).select_related("entry")
         if before := form.cleaned_data["before"]:
             links = links.filter(position__lt=before)
@@ -82,6 +88,11 @@ def audit_entry(request: HttpRequest, position: int) -> HttpResponse:
         detail = row["detail"] and from_json(row["detail"].encode())
     except ValueError:
         detail = {"text": row["detail"]}  # Nested more deeply than input may be.
+    if link.entry.thread_id and graphs_with_secrets():
+        mask = run_sync(mask_of(*_thread_named(link.entry.client, link.entry.thread_id)))
+        if mask.touches(detail):
+            detail = mask.hide(detail)
+            row["detail"] = to_json(detail).decode()
     # An action's proposals are shown as tables, as the operator saw them.
     sections = {
         heading: detail.pop(key)
@@ -90,6 +101,23 @@ def audit_entry(request: HttpRequest, position: int) -> HttpResponse:
     }
     context = {"entry": link.entry, "row": row, "detail": detail, "sections": sections}
     return render_page(request, "audit_entry", f"Audit entry {position}", **context)
+
+
+def _thread_named(client: str, thread_id: str) -> tuple[int, str]:
+    """Its key and its graph, if it still exists."""
+    named = Thread.objects.filter(client__name=client, thread_id=thread_id)
+    return named.values_list("id", "graph_id").first() or (0, "")
+
+
+def _has_secrets() -> Callable[[str, str], bool]:
+    """A masked detail would not match its digest, so an export leaves such details out."""
+
+    @functools.lru_cache(maxsize=10_000)
+    def has_secrets(client: str, thread_id: str) -> bool:
+        may_have = bool(thread_id and graphs_with_secrets())
+        return may_have and bool(secret_names(_thread_named(client, thread_id)[1]))
+
+    return has_secrets
 
 
 def _download(pieces: Iterator[str], format: str) -> StreamingHttpResponse:

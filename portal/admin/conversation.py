@@ -10,9 +10,10 @@ from consistency.connections.loops import run_sync
 from consistency.connections.postgres import DatabaseDown
 from consistency.models import Run
 from consistency.threads.rows import thread_by_key
-from consistency.threads.state import ThreadState, visible_values
+from consistency.threads.state import visible_values
 from consistency.values.jsonform import to_plain
 from portal.deployment import find_deployment
+from portal.masking import Mask
 
 RECENT = 10
 SPEAKERS = {
@@ -44,18 +45,28 @@ class Conversation:
     fault: str = ""
 
 
-def conversation_of(thread: int, as_of: Run | None = None) -> Conversation:
+def conversation_of(thread: int, mask: Mask, as_of: Run | None = None) -> Conversation:
     """As a run left it, or as it is now."""
     try:
         values, next_nodes = run_sync(_read(thread, as_of))
     except DatabaseDown:
         raise
     except Exception as error:  # A graph's own code runs here, and must not take the page down.
-        return Conversation(fault=str(error) or type(error).__name__)
+        return Conversation(fault=mask.text(str(error)) or type(error).__name__)
+    return conversation_in(values, mask, next_nodes)
+
+
+def conversation_in(
+    values: Any, mask: Mask, next_nodes: list[str], most: int = RECENT
+) -> Conversation:
+    mask.learn(values)
     has_messages = isinstance(values, dict) and isinstance(values.get("messages"), list)
-    said = values.pop("messages") if has_messages else []
-    recent = [_message(to_plain(each)) for each in said[-RECENT:]]
-    return Conversation(recent, len(said) - len(recent), next_nodes, values)
+    if not has_messages or "messages" in mask.names:
+        return Conversation(next_nodes=next_nodes, values=mask.hide(values))
+    rest = dict(values)
+    said = rest.pop("messages")
+    recent = [_message(each) for each in mask.hide(to_plain(said[-most:]))]
+    return Conversation(recent, len(said) - len(recent), next_nodes, mask.hide(rest))
 
 
 async def _read(key: int, run: Run | None) -> tuple[Any, list[str]]:
@@ -63,13 +74,18 @@ async def _read(key: int, run: Run | None) -> tuple[Any, list[str]]:
     deployment = find_deployment(run.graph_id if run else thread.graph_id)
     async with deployment.for_thread(thread) as graph:
         fence = run.fence if run and run.fence else NO_LIMIT
-        snapshot = await ThreadState(graph, key, thread.thread_id, fence).current(subgraphs=True)
+        state = deployment.state_of(graph, key, thread.thread_id, fence)
+        snapshot = await state.current(subgraphs=True)
         values = visible_values(graph, snapshot.values)
-    # An agent inside a subgraph has said more than its parent knows yet.
+    return with_inner_messages(values, snapshot), next_nodes_of(snapshot)
+
+
+def with_inner_messages(values: Any, snapshot: StateSnapshot) -> Any:
+    """An agent inside a subgraph has said more than its parent knows yet."""
     for inner in _paused_inside(snapshot):
         if isinstance(values, dict) and isinstance(inner.values, dict):
-            values |= {name: inner.values[name] for name in {"messages"} & inner.values.keys()}
-    return values, _next_nodes(snapshot)
+            values = values | {k: inner.values[k] for k in {"messages"} & inner.values.keys()}
+    return values
 
 
 def _paused_inside(snapshot: StateSnapshot) -> list[StateSnapshot]:
@@ -77,10 +93,10 @@ def _paused_inside(snapshot: StateSnapshot) -> list[StateSnapshot]:
     return [*inner, *_paused_inside(inner[0])] if len(inner) == 1 else []
 
 
-def _next_nodes(snapshot: StateSnapshot) -> list[str]:
+def next_nodes_of(snapshot: StateSnapshot) -> list[str]:
     paths = []
     for task in snapshot.tasks:
-        inner = _next_nodes(task.state) if isinstance(task.state, StateSnapshot) else []
+        inner = next_nodes_of(task.state) if isinstance(task.state, StateSnapshot) else []
         if task.result is None or task.interrupts:
             paths += [f"{task.name} / {path}" for path in inner] or [task.name]
     return list(dict.fromkeys(paths))
@@ -90,11 +106,11 @@ def _message(plain: Any) -> Message:
     if isinstance(plain, list) and len(plain) == 2:
         plain = {"role": plain[0], "content": plain[1]}
     if not isinstance(plain, dict):
-        return Message("User", _text(plain))
+        return Message("User", text_in(plain))
     role, calls = str(plain.get("role") or plain.get("type")), plain.get("tool_calls")
     return Message(
         SPEAKERS.get(role, "Other"),
-        _text(plain.get("content") or ""),
+        text_in(plain.get("content") or ""),
         [
             (call.get("name"), call.get("args", call))
             for call in (calls if isinstance(calls, list) else ())
@@ -104,10 +120,10 @@ def _message(plain: Any) -> Message:
     )
 
 
-def _text(content: Any) -> str:
+def text_in(content: Any) -> str:
     """Images and other blocks are only named: nothing that a model wrote is ever fetched."""
     if isinstance(content, list):
-        return "\n".join(map(_text, content))
+        return "\n".join(map(text_in, content))
     if isinstance(content, dict):
         return str(content.get("text") or f"[{content.get('type', 'block')}]")
     return str(content)

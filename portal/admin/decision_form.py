@@ -56,12 +56,19 @@ class DecisionForm(forms.Form):
         has_schema = wording.takes_answer and wording.schema
         self._answer = self._add("answer", fields_for(ABSENT, wording.schema) if has_schema else [])
         self._arguments: dict[int, dict[str, TypedField]] = {}
-        for number, proposal in enumerate(wording.proposals):
+        for number, proposal in enumerate(wording.unmasked):
             if proposal.is_editable and not proposal.is_refused:
                 fields = fields_for(proposal.args, proposal.schema)
-                self._arguments[number] = self._add(f"edit-{number}", fields)
+                shown = [each for each in fields if not self._is_secret(each)]
+                self._arguments[number] = self._add(f"edit-{number}", shown)
             if proposal.is_refusable and not proposal.is_refused:
                 self.fields[f"refuse-{number}"] = forms.BooleanField(required=False)
+
+    def _is_secret(self, field: TypedField) -> bool:
+        """A field would show it, so it cannot be edited, and keeps its value."""
+        mask = self.wording.mask
+        holds_one = field.value is not ABSENT and mask.touches(field.value)
+        return holds_one or not mask.names.isdisjoint(field.path)
 
     def _add(self, prefix: str, fields: list[TypedField]) -> dict[str, TypedField]:
         named = {f"{prefix}-{number}": field for number, field in enumerate(fields)}
@@ -118,7 +125,7 @@ class DecisionForm(forms.Form):
         return [(field, entry) for field, entry in entries if differs(field.value, entry)]
 
     def _edit_of(self, number: int) -> dict[str, Any]:
-        proposal, changed = self.wording.proposals[number], self._changed(self._arguments[number])
+        proposal, changed = self.wording.unmasked[number], self._changed(self._arguments[number])
         for field, entry in changed:
             before = None if field.value is ABSENT else field.value
             self.changes.append(Change(proposal.name, ".".join(field.path), before, entry))

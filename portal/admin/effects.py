@@ -19,7 +19,8 @@ from consistency.refusals import Invalid, Refused
 from consistency.values.jsonform import from_json
 from portal.admin.effects_wording import history_of, status_badge
 from portal.admin.pages import render_page, require
-from portal.admin.showing import visible
+from portal.admin.showing import decoded, visible
+from portal.masking import Mask, mask_of
 
 PAGE_SIZE = 50
 LONGEST_HISTORY = 100
@@ -132,12 +133,16 @@ def effect_page(request: HttpRequest, effect_id: int) -> HttpResponse:
     late = [each for each in events if each.is_late and each.what == Happening.RETURNED]
     is_unknown = effect.status == Status.UNKNOWN
     waiting = _waiting_runs(effect)
+    run = effect.run  # None once its thread has been erased, with all that it held.
+    mask = run_sync(mask_of(run.thread_id, run.graph_id, run.id)) if run else Mask()
+    mask.learn([decoded(bytes(effect.arguments)), decoded(effect.result and bytes(effect.result))])
     return render_page(
         request,
         "effect",
         visible(effect.name),
         status=status,
         effect=effect,
+        mask=mask,
         badge=status_badge(effect.status),
         form=form,
         history=history_of(events),

@@ -1,6 +1,8 @@
 """The deployed graphs, which can be paused and resumed."""
 
 import functools
+from collections.abc import Iterable
+from typing import Any
 
 from django.contrib import messages
 from django.db.models import Count
@@ -20,22 +22,26 @@ from portal.review.report import Report
 def graphs(request: HttpRequest) -> HttpResponse:
     if request.method == "POST":
         return _pause_or_resume(request)
+    return render_page(request, "graphs", "Graphs", rows=graph_rows(deployments()))
+
+
+def graph_rows(names: Iterable[str]) -> list[dict[str, Any]]:
     paused = set(Graph.objects.filter(is_paused=True).values_list("graph_id", flat=True))
     served = run_sync(served_graphs())
     open_runs = Run.objects.filter(finished_at=None).values_list("graph_id", "status")
     counts = {(graph, status): count for graph, status, count in open_runs.annotate(n=Count("id"))}
-    rows = [
+    return [
         {
-            "graph": deployment.deployed,
+            "graph": deployments()[name].deployed,
+            "shape": deployments()[name].shape,
             "audit": _audit(name),
             "is_paused": name in paused,
             "is_served": name in served,
             "running": counts.get((name, "running"), 0),
             "queued": counts.get((name, "pending"), 0),
         }
-        for name, deployment in deployments().items()
+        for name in names
     ]
-    return render_page(request, "graphs", "Graphs", rows=rows)
 
 
 @functools.cache
@@ -54,4 +60,6 @@ def _pause_or_resume(request: HttpRequest) -> HttpResponse:
         set_paused(name, pauses, request.user.get_username())
         effect = "is paused: it accepts runs but starts none" if pauses else "starts runs again"
         messages.success(request, f"{name} {effect}.")
+        if "stay" in request.POST:
+            return redirect("graph", name)
     return redirect("graphs")

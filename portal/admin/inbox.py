@@ -21,6 +21,7 @@ from consistency.values.errors import UnreadableValue
 from portal.admin.inbox_filter import InboxFilter
 from portal.admin.pages import render_page
 from portal.admin.wording import Wording, wording_of
+from portal.masking import masks_of
 
 PAGE_SIZE = 50
 ACTIONS = (
@@ -46,7 +47,9 @@ class Row:
 
 def rows_of(ids: list[int]) -> list[Row]:
     found = ACTIONS.in_bulk(ids)
-    return [Row(found[key], wording_of(found[key])) for key in ids if key in found]
+    actions = [found[key] for key in ids if key in found]
+    masks = run_sync(masks_of((each.thread_id, each.graph_id) for each in actions))
+    return [Row(each, wording_of(each, masks[each.thread_id, each.graph_id])) for each in actions]
 
 
 def inbox(request: HttpRequest) -> HttpResponse:
@@ -89,7 +92,7 @@ def bulk(request: HttpRequest) -> HttpResponse:
         try:
             row.result = _apply(verdict, row.action.id, operator, revision, comment)
         except (Refused, UnreadableValue) as refusal:
-            row.result, row.has_failed = str(refusal), True
+            row.result, row.has_failed = row.wording.mask.text(str(refusal)), True
         except DatabaseDown:
             row.result, row.has_failed = "Postgres did not answer. Open it to see.", True
     return render_page(

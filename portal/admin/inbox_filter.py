@@ -15,6 +15,7 @@ from consistency.approvals.models import ActionStatus, Approval, PendingAction
 from consistency.models import Client, Thread
 from consistency.values.jsonform import to_json
 from portal.deployment import deployments
+from portal.masking import graphs_with_secrets
 
 MOST_WORDS = 8
 SHOW = {
@@ -124,4 +125,8 @@ def _search(text: str) -> Q:
         return Q(thread__in=threads)
     # The stored text is JSON in folded case: ILIKE would take several times as long.
     words = [to_json(word).decode()[1:-1].casefold() for word in text.split()[:MOST_WORDS]]
-    return Q(*(Q(search_text__contains=word) for word in words))
+    in_text = Q(*(Q(search_text__contains=word) for word in words))
+    # Searching a graph's arguments would reveal its secrets piece by piece.
+    if secretive := graphs_with_secrets():
+        return (in_text & ~Q(graph_id__in=secretive)) | Q(name__icontains=text)
+    return in_text

@@ -22,7 +22,7 @@ UNFOLD: dict[str, Any] = {
     "SITE_SYMBOL": "lock",
     "SITE_URL": None,
     "SITE_FAVICONS": [{"rel": "icon", "href": "/static/portal/icon.svg"}],
-    "STYLES": ["/static/portal/admin.css"],
+    "STYLES": ["/static/portal/admin.css", "/static/portal/console.css"],
     "SCRIPTS": ["/static/portal/live.js", "/static/portal/keys.js"],
     "COLORS": {"primary": _TEAL},
     "SIDEBAR": {"navigation": "portal.admin.navigation.sidebar"},

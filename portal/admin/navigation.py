@@ -23,6 +23,7 @@ GROUPS = {
     "Agents": [
         ("Threads", "forum", "admin:consistency_thread_changelist", "consistency.view_thread"),
         ("Runs", "play_circle", "admin:consistency_run_changelist", "consistency.view_run"),
+        ("Failures", "error", "failures", "consistency.view_run"),
         ("Crons", "schedule", "admin:portal_cron_changelist", "portal.view_cron"),
         ("Graphs", "account_tree", "graphs", "consistency.view_graph"),
         ("Migrations", "upgrade", "migrations", "consistency.view_statemigration"),

@@ -12,12 +12,15 @@ from django.template.defaultfilters import pluralize
 from django.urls import URLPattern, path
 from django.views.decorators.http import require_POST
 
+from consistency.connections.loops import run_sync
+from consistency.models import Run
 from portal.access.changes import record_change
 from portal.admin.clients import KeptAdmin
 from portal.admin.destination_form import FIELDS_OF, OWN_FIELDS, DestinationForm
 from portal.admin.pages import render_page, require, staff_page
 from portal.admin.read_only import ReadOnlyAdmin
 from portal.admin.showing import ago, badge, decoded, visible
+from portal.masking import mask_of
 from portal.notices.models import Channel, Delivery, Destination, Event, Notice
 from portal.notices.outbox import add_test_notice, resend
 
@@ -147,12 +150,17 @@ class NoticeAdmin(ReadOnlyAdmin):
         # The body says as much as the page of its action or thread would.
         source = "consistency.view_thread" if row.run_key else "consistency.view_pendingaction"
         body = decoded(row.body) if request.user.has_perm(source) else None
+        body = json.loads(body) if isinstance(body, bytes) else body
+        # A run's webhook goes to its own client, so it is stored with its secrets.
+        if row.run_key and body:
+            run = Run.objects.filter(id=row.run_key).values_list("thread", "graph_id").first()
+            body = run_sync(mask_of(*run or (0, ""))).hide(body)
         return render_page(
             request,
             "notice",
             f"Notice {row.id}",
             notice=row,
             to=self.to(row),
-            body=json.loads(body) if isinstance(body, bytes) else body,
+            body=body,
             deliveries=row.deliveries.order_by("-id")[:LONGEST_LOG],
         )

@@ -21,6 +21,7 @@ from consistency.versions.sweep import try_thread
 from portal.admin.migrations import MIGRATE, PAGE_SIZE
 from portal.admin.pages import render_page, require
 from portal.deployment import Deployment, deployments, find_deployment
+from portal.masking import Mask, mask_of
 
 ROWS = Quarantine.objects.select_related("thread", "shape").only(
     "error", "message", "at", "thread__thread_id", "shape__graph_id", "shape__version"
@@ -63,8 +64,9 @@ def quarantined_thread(request: HttpRequest, thread: int) -> HttpResponse:
     if request.method == "POST":
         return _retry(request, row)
     code = deployments().get(row.shape.graph_id)
-    found = run_sync(_examine(code, thread)) if code else {}
-    return render_page(request, "quarantined", "Quarantined thread", row=row, **found)
+    mask = run_sync(mask_of(thread, row.shape.graph_id))
+    found = run_sync(_examine(code, thread, mask)) if code else {}
+    return render_page(request, "quarantined", "Quarantined thread", row=row, mask=mask, **found)
 
 
 def _retry(request: HttpRequest, row: Quarantine) -> HttpResponse:
@@ -79,7 +81,7 @@ def _retry(request: HttpRequest, row: Quarantine) -> HttpResponse:
     return redirect("quarantined", row.thread_id)
 
 
-async def _examine(code: Deployment, thread: int) -> dict[str, Any]:
+async def _examine(code: Deployment, thread: int, mask: Mask) -> dict[str, Any]:
     """With the code deployed now, which may not be the one that refused it."""
     found: dict[str, Any] = {}
     for stored in await load_threads([thread]):
@@ -87,7 +89,7 @@ async def _examine(code: Deployment, thread: int) -> dict[str, Any]:
         sample = await sample_of(code, trial)
         found = {"fits_now": not isinstance(trial.result, StateMismatch), "sample": sample}
         found["changes"] = [
-            (name, [[] if value is MISSING else [value] for value in values])
+            (name, [[] if value is MISSING else [mask.field(name, value)] for value in values])
             for name, *values in (sample.changes() if sample else ())
         ]
         if trial.shape and stored.row.shape_id:

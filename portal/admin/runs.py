@@ -2,10 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from django import forms
 from django.contrib import admin, messages
+from django.core.exceptions import BadRequest
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
@@ -13,7 +16,7 @@ from django.template.defaultfilters import pluralize
 
 from consistency.connections.loops import run_sync
 from consistency.effects.forecast import Fate, Forecast, forecast
-from consistency.models import Run
+from consistency.models import EffectUse, Run
 from consistency.refusals import Conflict, Refused
 from consistency.runs.cancel import cancel_run
 from consistency.runs.models import RunStatus, Stop
@@ -22,29 +25,62 @@ from consistency.runs.rows import run_by_key
 from consistency.values.errors import UnreadableValue
 from portal.admin.effects import PAGE_SIZE, effects_of
 from portal.admin.effects_wording import forecast_rows, status_badge
+from portal.admin.failures import MOST_CAUSES, causes, unresolved
 from portal.admin.filters import GraphFilter
 from portal.admin.pages import render_page, require
 from portal.admin.read_only import ReadOnlyAdmin
-from portal.admin.showing import ago, badge, visible
+from portal.admin.run_search import OPEN_OR_FINISHED, CappedPaginator, matching
+from portal.admin.showing import ago, badge, duration, visible
+from portal.masking import mask_of
 
 OPERATE = "consistency.change_run"
 # A confirmation posts each run that it showed, and Django takes 1,000 fields.
 MOST_CONFIRMED = 900
 
 
+class FailuresFilter(admin.SimpleListFilter):
+    title = parameter_name = "failures"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [("unresolved", "Not retried yet")]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Run]) -> QuerySet[Run]:
+        return unresolved(queryset) if self.value() else queryset
+
+
+class CauseForm(forms.Form):
+    graph = forms.CharField(strip=False)
+    error = forms.CharField(strip=False, required=False)
+    # The latest run that the operator saw. One that has failed since is left alone.
+    newest = forms.IntegerField()
+
+
 @admin.register(Run)
 class RunAdmin(ReadOnlyAdmin):
-    list_display = ["name", "state", "graph", "error", "thread_name", "client", "created"]
+    list_display = ["name", "state", "graph", "error", "thread_name", "client", "created", "took"]
     list_select_related = ["thread", "client"]
-    list_filter = ["status", GraphFilter, "client"]
-    lookups = {"status__exact", "graph", "client__id__exact", "thread__id__exact"}
-    search_fields = ["run_id__startswith", "thread__thread_id__startswith"]
-    search_help_text = "Run id or thread id"
+    list_filter = ["status", GraphFilter, "client", FailuresFilter]
+    lookups = {
+        *("status__exact", "graph", "client__id__exact", "thread__id__exact"),
+        *("failures", "error_class"),
+    }
+    search_fields = ["run_id"]
+    search_help_text = "Run id, thread id, or metadata as name=value"
+    paginator = CappedPaginator
+    # Counting each choice of each filter would read the whole table.
+    show_facets = admin.ShowFacets.NEVER
+    list_before_template = "portal/parts/runs_heading.html"
     actions = ["retry", "cancel", "roll_back"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Run]:
-        # The order's config may hold a client's secrets, so no page loads it.
-        return Run.objects.defer("order", "outcome").order_by("-id")
+        # The order's config may hold a client's secrets, so no page shows it.
+        return Run.objects.filter(OPEN_OR_FINISHED).defer("order", "outcome").order_by("-id")
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Run], search_term: str
+    ) -> tuple[QuerySet[Run], bool]:
+        text = search_term.strip()
+        return matching(queryset, text) if text else queryset, False
 
     @admin.display(description="run")
     def name(self, run: Run) -> str:
@@ -67,6 +103,9 @@ class RunAdmin(ReadOnlyAdmin):
     def created(self, run: Run) -> str:
         return ago(run.created_at)
 
+    def took(self, run: Run) -> str:
+        return duration(_length(run))
+
     def has_operate_permission(self, request: HttpRequest) -> bool:
         return request.user.has_perm(OPERATE)
 
@@ -84,26 +123,64 @@ class RunAdmin(ReadOnlyAdmin):
 
     def detail_page(self, request: HttpRequest, row: Run) -> HttpResponse:
         if request.method == "POST":
-            require(request, OPERATE)
-            if operation := OPERATIONS.get(request.POST.get("action", "")):
-                _apply(request, Run.objects.filter(id=row.id), *operation)
+            operate(request, Run.objects.filter(id=row.id))
             return redirect(request.path)
         effects = list(effects_of(row.id).order_by("id")[: PAGE_SIZE + 1])
-        rows = _forecast(row, "retry") or _forecast(row, "roll_back")
         return render_page(
             request,
             "run",
             f"Run {self.name(row)}",
-            run=row,
+            mask=run_sync(mask_of(row.thread_id, row.graph_id, row.id)),
+            length=_length(row),
             attempts=row.earlier_attempts.order_by("-number")[:20],
-            may_retry=_may_retry(row),
-            may_cancel=_may_cancel(row),
-            forecast=rows,
-            is_unsettled=any(each.fate is Fate.UNSETTLED for each, *_ in rows),
             effects=[(effect, status_badge(effect.status)) for effect in effects[:PAGE_SIZE]],
             has_more_effects=len(effects) > PAGE_SIZE,
             next_run=self.get_queryset(request).filter(thread=row.thread, id__gt=row.id).last(),
+            **controls_of(row),
         )
+
+
+def failures_page(request: HttpRequest) -> HttpResponse:
+    if request.method != "POST":
+        found = causes()
+        context: dict[str, Any] = {"most": MOST_CONFIRMED, "is_cut": len(found) == MOST_CAUSES}
+        return render_page(request, "failures", "Failures", causes=found, **context)
+    require(request, OPERATE)
+    runs = Run.objects.defer("order", "outcome").select_related("thread").order_by("id")
+    if "is_confirmed" in request.POST:
+        posted = request.POST.getlist("_selected_action")
+        keys = [int(key[:18]) for key in posted if key.isdecimal()]
+    elif (form := CauseForm(request.POST)).is_valid():
+        graph, error_class, newest = form.cleaned_data.values()
+        same = unresolved(runs).filter(graph_id=graph, error_class=error_class, id__lte=newest)
+        keys = list(same.values_list("id", flat=True)[:MOST_CONFIRMED])
+    else:
+        raise BadRequest("Choose a cause.")
+    if not keys:
+        messages.warning(request, "Nothing was done: those threads have moved on.")
+    return _confirm(request, runs.filter(id__in=keys), "retry") or redirect("failures")
+
+
+def operate(request: HttpRequest, runs: QuerySet[Run]) -> None:
+    """Do what was pressed in `parts/run_controls.html`."""
+    require(request, OPERATE)
+    if operation := OPERATIONS.get(request.POST.get("action", "")):
+        _apply(request, runs, *operation)
+
+
+def controls_of(run: Run) -> dict[str, Any]:
+    rows = _forecast(run, "retry") or _forecast(run, "roll_back")
+    return {
+        "run": run,
+        "may_retry": _may_retry(run),
+        "may_cancel": _may_cancel(run),
+        "forecast": rows,
+        "is_unsettled": any(each.fate is Fate.UNSETTLED for each, *_ in rows),
+    }
+
+
+def _length(run: Run) -> timedelta | None:
+    return run.finished_at - run.started_at if run.finished_at and run.started_at else None
 
 
 def _may_retry(run: Run) -> bool:
@@ -127,10 +204,15 @@ def _forecast(run: Run, action: str) -> list[tuple[Forecast, str, str]]:
 def _confirm(request: HttpRequest, runs: QuerySet[Run], action: str) -> HttpResponse | None:
     """Show what would become of the runs' effects first. A retry that meets none goes ahead."""
     if "is_confirmed" not in request.POST:
-        forecasts = [(run, _forecast(run, action)) for run in runs[: MOST_CONFIRMED + 1]]
-        if len(forecasts) > MOST_CONFIRMED:
+        chosen: list[Run] = list(runs[: MOST_CONFIRMED + 1])
+        if len(chosen) > MOST_CONFIRMED:
             messages.warning(request, f"Nothing was done. Choose at most {MOST_CONFIRMED} runs.")
             return None
+        uses = EffectUse.objects.filter(thread__in=[run.thread_id for run in chosen])
+        with_effects = set(uses.values_list("thread_id", flat=True).distinct())
+        forecasts = [
+            (run, _forecast(run, action) if run.thread_id in with_effects else []) for run in chosen
+        ]
         unconcerned = sum(not rows for _, rows in forecasts)
         if action != "retry" or unconcerned < len(forecasts):
             verb = "Retry" if action == "retry" else "Cancel and roll back"

@@ -16,6 +16,7 @@ from django.utils.timesince import timesince, timeuntil
 from consistency import payloads
 from consistency.values.errors import UnreadableValue
 from consistency.values.jsonform import to_plain
+from portal.masking import Mask
 
 register = template.Library()
 
@@ -112,6 +113,16 @@ def decoded(payload: bytes | None) -> Any:
         return payloads.load(payload) if payload else {}
     except UnreadableValue as error:
         return {"unreadable": str(error)}
+
+
+@register.filter
+def masked(value: Any, mask: Mask) -> Any:
+    return mask.hide(value)
+
+
+@register.filter
+def duration(length: timedelta | None) -> str:
+    return "\N{EN DASH}" if length is None else span(max(length.total_seconds(), 0))
 
 
 def _spell_out(text: str, spell: Callable[[str], str]) -> str:

@@ -1,15 +1,14 @@
 """Threads, read-only."""
 
 from django.contrib import admin
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from consistency.models import PendingAction, Run, Thread
+from consistency.models import Thread
 from portal.admin.filters import GraphFilter
-from portal.admin.pages import render_page
 from portal.admin.read_only import ReadOnlyAdmin
 from portal.admin.showing import ago, badge, visible
-
-LATEST = 20
+from portal.admin.thread import thread_page
 
 
 @admin.register(Thread)
@@ -20,6 +19,12 @@ class ThreadAdmin(ReadOnlyAdmin):
     lookups = {"status__exact", "graph", "client__id__exact"}
     search_fields = ["thread_id__startswith"]
     search_help_text = "Thread id"
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Thread], search_term: str
+    ) -> tuple[QuerySet[Thread], bool]:
+        """As a whole: Django would take an id with a space in it for two words."""
+        return queryset.filter(thread_id__startswith=search_term.strip()), False
 
     @admin.display(description="thread")
     def name(self, thread: Thread) -> str:
@@ -36,13 +41,4 @@ class ThreadAdmin(ReadOnlyAdmin):
         return ago(thread.updated_at)
 
     def detail_page(self, request: HttpRequest, row: Thread) -> HttpResponse:
-        runs = Run.objects.filter(thread=row).defer("order", "outcome")
-        actions = PendingAction.objects.filter(thread=row).select_related("decision")
-        return render_page(
-            request,
-            "thread",
-            f"Thread {visible(row.thread_id)}",
-            thread=row,
-            runs=runs.order_by("-id")[:LATEST],
-            actions=actions.defer("question").order_by("-id")[:LATEST],
-        )
+        return thread_page(request, row)

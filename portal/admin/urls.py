@@ -10,6 +10,7 @@ from portal.admin.api_reference import api_reference, api_schema
 from portal.admin.audit import audit_entry, audit_log
 from portal.admin.audited import change_own_password
 from portal.admin.effects import effect_page, ledger
+from portal.admin.graph import graph_page
 from portal.admin.graphs import graphs
 from portal.admin.inbox import bulk, inbox
 from portal.admin.locks import locks, take_over_page
@@ -18,11 +19,13 @@ from portal.admin.navigation import count_fragment
 from portal.admin.overview import overview
 from portal.admin.pages import staff_page
 from portal.admin.quarantine import quarantine_list, quarantined_thread
+from portal.admin.steering import continue_thread, edit_page, fork_page
 
 VIEW_ACTIONS = "consistency.view_pendingaction"
 VIEW_AUDIT = "consistency.view_auditentry"
 VIEW_MIGRATIONS = "consistency.view_statemigration"
 VIEW_LOCKS = "consistency.view_worker"
+STEER = ("consistency.view_thread", "consistency.change_thread")
 DECIDE = "consistency.decide_pendingaction"
 
 urlpatterns = [
@@ -57,6 +60,15 @@ urlpatterns = [
         "migrations/quarantine/<int:thread>/",
         staff_page(quarantined_thread, VIEW_MIGRATIONS),
         name="quarantined",
+    ),
+    path("graphs/<path:name>/", staff_page(graph_page, "consistency.view_graph"), name="graph"),
+    path("failures/", staff_page(runs.failures_page, "consistency.view_run"), name="failures"),
+    path("threads/<int:key>/edit/", staff_page(edit_page, *STEER), name="edit-thread"),
+    path("threads/<int:key>/fork/", staff_page(fork_page, *STEER), name="fork-thread"),
+    path(
+        "threads/<int:key>/continue/",
+        staff_page(continue_thread, "consistency.view_thread", runs.OPERATE),
+        name="continue-thread",
     ),
     path("audit/", staff_page(audit_log, VIEW_AUDIT), name="audit"),
     path("audit/<int:position>/", staff_page(audit_entry, VIEW_AUDIT), name="audit-entry"),

@@ -1,6 +1,6 @@
 """A pending action in words: what is asked, and what each button will do."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -13,6 +13,7 @@ from consistency.approvals.tool_kinds import AgentInbox
 from consistency.values.errors import UnreadableValue
 from consistency.values.jsonform import to_json
 from portal.admin.showing import table_rows
+from portal.masking import Mask
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Wording:
     raw: Any = None
     # Why the question cannot be shown, if it cannot.
     fault: str = ""
+    # `proposals` with their secrets, which an edit must keep. Never for showing.
+    unmasked: list[Proposal] = field(default_factory=list)
+    mask: Mask = field(default_factory=Mask)
 
     @property
     def summary(self) -> str:
@@ -48,7 +52,7 @@ class Wording:
         return "; ".join(filter(None, (_in_line(each.args) for each in self.proposals)))
 
 
-def wording_of(action: PendingAction) -> Wording:
+def wording_of(action: PendingAction, mask: Mask) -> Wording:
     try:
         question = Question.load(bytes(action.question))
         kind = kind_of(question)
@@ -60,16 +64,24 @@ def wording_of(action: PendingAction) -> Wording:
     is_plain = isinstance(kind, PlainQuestion)
     if is_plain and action.edited_answer:
         proposals = [*asked, Proposal("The proposed answer", {"answer": edited_answer})]
+    mask.learn([question.value, *(each.args for each in (*asked, *proposals))])
     return Wording(
-        proposals=proposals,
-        asked=asked if action.edited_answer else [],
+        proposals=[_masked(each, mask) for each in proposals],
+        asked=[_masked(each, mask) for each in asked] if action.edited_answer else [],
+        unmasked=proposals,
+        mask=mask,
         nodes=question.nodes,
         approving=_approving(kind, is_edited=bool(action.edited_answer)),
         rejecting=_rejecting(kind),
         takes_answer=is_plain,
         schema=question.response_schema,
-        raw={"nodes": question.nodes, **question.as_interrupt()},
+        raw=mask.hide({"nodes": question.nodes, **question.as_interrupt()}),
     )
+
+
+def _masked(proposal: Proposal, mask: Mask) -> Proposal:
+    args, description = mask.hide(proposal.args), mask.text(proposal.description)
+    return replace(proposal, name=mask.text(proposal.name), args=args, description=description)
 
 
 def _in_line(args: Any) -> str:

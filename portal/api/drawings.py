@@ -31,7 +31,7 @@ async def get_graph(request: ApiRequest, assistant_id: str, xray: Depth = "") ->
 async def get_schemas(request: ApiRequest, assistant_id: str) -> HttpResponse:
     """A schema is null if its types cannot be put as JSON Schema."""
     async with _opened(request, assistant_id) as (graph_id, graph):
-        return respond(_schemas(graph_id, graph))
+        return respond(schemas_of(graph_id, graph))
 
 
 @router.get("/assistants/{assistant_id}/subgraphs")
@@ -67,7 +67,7 @@ async def _subgraphs(
 ) -> dict[str, Any]:
     async with _opened(request, assistant_id) as (graph_id, graph):
         return {
-            path: _schemas(graph_id, subgraph)
+            path: schemas_of(graph_id, subgraph)
             for path, subgraph in graph.get_subgraphs(recurse=recurse or namespace is not None)
             if isinstance(subgraph, Pregel)
             and (namespace in (None, path) or (recurse and path.startswith(f"{namespace}|")))
@@ -82,7 +82,7 @@ def _depth(xray: str) -> int | bool:
     return xray.lower() == "true"
 
 
-def _schemas(graph_id: str, graph: Graph) -> dict[str, Any]:
+def schemas_of(graph_id: str, graph: Graph) -> dict[str, Any]:
     state = getattr(getattr(graph, "builder", None), "state_schema", None)
     context = _if_possible(graph.get_context_jsonschema)
     return {

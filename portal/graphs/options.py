@@ -78,6 +78,7 @@ class GraphOptions(Section):
     timeout: Seconds = 3600
     retry: Retry | None = None
     ignore_keys: list[str] = []
+    secret_fields: list[str] = []
 
 
 class Options(Section):

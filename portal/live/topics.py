@@ -19,6 +19,7 @@ class Topic(StrEnum):
     INBOX = "inbox"
     LOCKS = "locks"
     MIGRATIONS = "migrations"
+    RUNS = "runs"
 
 
 PERMISSIONS: dict[str, str] = {
@@ -26,6 +27,7 @@ PERMISSIONS: dict[str, str] = {
     Topic.INBOX: "consistency.view_pendingaction",
     Topic.LOCKS: "consistency.view_worker",
     Topic.MIGRATIONS: "consistency.view_statemigration",
+    Topic.RUNS: "consistency.view_run",
 }
 
 

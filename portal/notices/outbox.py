@@ -16,6 +16,7 @@ from consistency.audit import log
 from consistency.connections import postgres
 from consistency.values.errors import UnreadableValue, UnstorableValue
 from consistency.values.jsonform import to_json
+from portal.masking import Mask, mask_of
 from portal.notices.models import TEST, Destination, Event, Notice, NoticeStatus
 
 LARGEST_PROPOSALS = 64 * 1024
@@ -24,7 +25,7 @@ LARGEST_PROPOSALS = 64 * 1024
 WANTED = """
 SELECT action.id, action.name, action.graph_id, action.groups, approvals_needed, expires_at,
     question, edited_answer, client.name AS client, thread.thread_id, verdict, decided_by,
-    wanted.destinations, now()
+    thread.id AS thread, wanted.destinations, now()
 FROM consistency_pendingaction AS action
 JOIN LATERAL (
     SELECT array_agg(id) AS destinations FROM portal_destination
@@ -59,6 +60,7 @@ async def add_action_notices(change: Change, actions: list[int]) -> None:
     if event not in Event.values:
         return
     for action in await postgres.fetch(WANTED, event=event, actions=actions):
+        mask = await mask_of(action.thread, action.graph_id)
         site = settings.INTERLOCK_PUBLIC_URL
         data = {
             "action_id": action.id,
@@ -79,7 +81,7 @@ async def add_action_notices(change: Change, actions: list[int]) -> None:
             event=event,
             subject=f"action {action.id}",
             brief=body_of(event, action.now, data),
-            full=body_of(event, action.now, data | {"proposals": _proposals(action)}),
+            full=body_of(event, action.now, data | {"proposals": _proposals(action, mask)}),
         )
 
 
@@ -87,7 +89,7 @@ async def erase_notices(subjects: list[str]) -> None:
     await postgres.fetch(ERASE, subjects=subjects)
 
 
-def _proposals(action: Any) -> list[dict[str, Any]] | None:
+def _proposals(action: Any, mask: Mask) -> list[dict[str, Any]] | None:
     """As operators last saw them. None if too large or unreadable: the event must still commit."""
     try:
         kind = kind_of(Question.load(action.question))
@@ -96,6 +98,7 @@ def _proposals(action: Any) -> list[dict[str, Any]] | None:
             {key: getattr(each, key) for key in ("name", "description", "args", "is_refused")}
             for each in (kind.proposals_in(payloads.load(edited)) if edited else kind.proposals())
         ]
+        proposals = mask.hide(proposals)
         return proposals if len(to_json(proposals)) <= LARGEST_PROPOSALS else None
     except (UnreadableValue, UnstorableValue):
         return None

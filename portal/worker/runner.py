@@ -18,6 +18,7 @@ from consistency.runs.claims import Claim, claim_runs, waiting_suspects
 from consistency.runs.models import Attempt
 from consistency.runs.recovery import fence_out
 from portal.deployment import Deployment
+from portal.live.topics import Topic, announce
 from portal.monitoring.logs import log_ids
 from portal.worker.node_threads import NodeThreads, current_fence
 
@@ -115,6 +116,7 @@ class Runner:
         current_fence.set(claim.fence)
         names = "thread_id", "run_id", "graph_id", "attempt"
         log_ids.set({name: getattr(claim, name) for name in names})
+        announce(Topic.RUNS)
         try:
             await attempt.run()
         except Exception as error:
@@ -124,6 +126,7 @@ class Runner:
                 await attempt.give_up(error)
         finally:
             del self.in_flight[claim.fence]
+            announce(Topic.RUNS)
             if self._may_have_backlog or self.deployments[claim.graph_id].concurrency:
                 self.wake()
 

@@ -1,0 +1,61 @@
+"""How long a graph's nodes take and how often they fail, worked out from its latest runs."""
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import timedelta
+
+from consistency.connections import postgres
+from portal.admin.failures import failed_node, outcome_of
+
+RUNS = 200
+STEPS_OF_A_RUN = 20
+LATEST = """
+SELECT thread_id, fence, started_at, attempt,
+    CASE WHEN error_class <> '' THEN outcome END AS outcome
+FROM consistency_run WHERE graph_id = %(graph)s AND finished_at IS NOT NULL AND NOT is_edit
+ORDER BY id DESC LIMIT %(runs)s
+"""
+# A step lasts from one checkpoint to the next, so nodes that run side by side share their time.
+TIMINGS = f"""
+WITH step AS MATERIALIZED (
+    SELECT run.thread_id, run.fence, run.attempt, run.started_at, saved.*
+    FROM ({LATEST}) AS run, LATERAL (
+        SELECT parent_id, source, created_at FROM consistency_checkpoint
+        WHERE thread_id = run.thread_id AND ns = '' AND fence = run.fence
+        ORDER BY checkpoint_id DESC LIMIT %(steps)s
+    ) AS saved
+)
+SELECT node, count(*) AS steps,
+    percentile_disc(0.5) WITHIN GROUP (ORDER BY length) AS median,
+    percentile_disc(0.95) WITHIN GROUP (ORDER BY length) AS slow
+FROM step, LATERAL (
+    SELECT step.created_at - greatest(created_at, step.started_at) AS length
+    FROM consistency_checkpoint
+    WHERE thread_id = step.thread_id AND ns = '' AND checkpoint_id = step.parent_id
+        AND (fence = step.fence OR step.attempt = 1) OFFSET 0
+) AS parent, LATERAL (
+    SELECT DISTINCT node FROM consistency_pendingwrite
+    WHERE thread_id = step.thread_id AND ns = '' AND checkpoint_id = step.parent_id
+        AND fence = step.fence AND idx >= 0
+) AS wrote
+WHERE source = 'loop' GROUP BY node
+"""
+
+
+@dataclass(frozen=True)
+class NodeFigures:
+    name: str
+    failures: int
+    steps: int = 0
+    median: timedelta | None = None
+    # The 95th percentile.
+    slow: timedelta | None = None
+
+
+async def figures_of(graph_id: str, nodes: list[str]) -> tuple[int, list[NodeFigures]]:
+    """How many runs were read, and each node's figures."""
+    runs = await postgres.fetch(LATEST, graph=graph_id, runs=RUNS)
+    failures = Counter(failed_node(outcome_of(run)) for run in runs)
+    rows = await postgres.fetch(TIMINGS, graph=graph_id, runs=RUNS, steps=STEPS_OF_A_RUN)
+    timings = {row.node: row[1:] for row in rows}
+    return len(runs), [NodeFigures(name, failures[name], *timings.get(name, ())) for name in nodes]

@@ -1,0 +1,201 @@
+"""What the pages of threads, runs and graphs say, and what their forms do."""
+
+import json
+import re
+
+from tests.console.cases import CARD, RUNS, field_in
+from tests.support.browser import Operator, text_of
+
+
+def submit(admin, path, **fields):
+    return admin.post(path, revision=field_in(admin.http.get(path), "revision"), **fields)
+
+
+def test_sentence_says_what_the_thread_waits_for(admin, cases):
+    asking, delayed = cases.start("interrupted", order="B-1"), cases.start("busy", after_seconds=99)
+    admin.post("/admin/graphs/", pause="governed")
+    paused = cases.start("busy", "governed")
+
+    assert "It waits for someone to decide refund." in admin.read(asking.page)
+    assert "when its run is due" in admin.read(delayed.page)
+    assert "It waits for the graph governed to be resumed." in admin.read(paused.page)
+    for case in delayed, paused:
+        assert "1 run cancelled" in text_of(
+            admin.post(case.page, action="cancel", run=case.run_key)
+        )
+    admin.post("/admin/graphs/", resume="governed")
+
+
+def test_checkpoint_shows_its_state_its_diff_and_each_fields_writer(admin, cases):
+    case = cases.start("idle")
+
+    then = admin.read(f"{case.page}?checkpoint={cases.checkpoint_before(case, 'refund')}")
+
+    assert "amount added by look_up 84" in then
+    assert 'order by the input "A-1042"' in then
+    assert '+ "content": "Delivered damaged. Paid 84 EUR."' in then
+    assert "I have refunded" not in then
+    assert "messages changed by send_receipt" in admin.read(case.page)
+    assert admin.http.get(f"{case.page}?checkpoint=none").status_code == 404
+    assert admin.http.get(f"{case.page}?before=soon").status_code == 400
+
+
+def test_timeline_pages_hold_each_step_once_and_each_link_opens(admin, console, cases):
+    case = cases.start("idle", "nested")
+    for _ in range(3):
+        console.sdk.runs.wait(case.thread, "nested", input={"order": "A-2"})
+    links, query, pages = [], "", 0
+    while query is not None:
+        timeline = admin.http.get(case.page + query).text.partition('id="timeline"')[2]
+        links += re.findall(r'href="\?[^"]*(checkpoint=[^"]*)#state', timeline)
+        older = re.search(r'href="(\?[^"]*)#timeline">Older', timeline)
+        query, pages = older and older[1], pages + 1
+
+    stored = """SELECT 1 FROM consistency_checkpoint
+        WHERE thread_id = %s AND (ns = '' OR source <> 'input')"""
+    assert pages > 1
+    assert len(links) == len(set(links)) == len(console.sql(stored, case.key))
+    inner = next(each for each in links if "ns=" in each).replace("&amp;", "&")
+    assert "by send_receipt" in admin.read(f"{case.page}?{inner}")
+
+
+def test_edit_is_checked_and_the_thread_then_continues(admin, cases):
+    case = cases.start("error", order="none")
+    path = f"/admin/threads/{case.key}/edit/"
+    seen = field_in(admin.http.get(path), "revision")
+    for typed, why in [
+        ("{order: 1}", "JSON"),
+        ('{"ordre": "A-7"}', "ordre"),
+        ('{"card_number": "**********"}', "its mask"),
+    ]:
+        refused = submit(admin, path, values=typed)
+        assert refused.status_code == 422
+        assert why in re.search(r'role="alert">(.*?)</p>', refused.text, re.DOTALL)[1]
+
+    edited = submit(admin, path, values='{"order": "A-7"}')
+    stale = admin.post(path, values='{"order": "A-8"}', revision=seen)
+
+    assert "order changed by an edit" in text_of(edited)
+    assert (stale.status_code, "A-8" in stale.text) == (409, True)
+    admin.post(f"/admin/threads/{case.key}/continue/", revision=field_in(edited, "revision"))
+    cases.wait(case, "idle")
+    assert cases.values(case)["messages"][-1]["content"] == "The receipt is on its way."
+    assert (cases.values(case)["order"], cases.refunds()) == ("A-7", ["84"])
+    assert cases.audited(case)[-2:] == [
+        ("admin", "thread.edit_requested"),
+        ("admin", "thread.continued"),
+    ]
+
+
+def test_fork_does_again_what_it_said_it_would_and_only_once(admin, cases):
+    case = cases.start("idle")
+    fork = f"/admin/threads/{case.key}/fork/?checkpoint="
+    early, late = (fork + cases.checkpoint_before(case, n) for n in ("refund", "send_receipt"))
+    shown = admin.http.get(early)
+    assert "1 effect would happen again. refund would happen again" in text_of(shown)
+    assert "No recorded effect" in admin.read(late)
+
+    admin.post(early, revision=field_in(shown, "revision"))
+    cases.wait(case, "idle")
+
+    assert admin.post(early, revision=field_in(shown, "revision")).status_code == 409
+    assert (cases.refunds(), cases.audited(case)) == (["84", "84"], [("admin", "thread.forked")])
+
+
+def test_even_a_superuser_cannot_edit_or_fork_round_a_policy(admin, console, cases):
+    case = cases.start("interrupted", "governed", order="B-1")
+    seen = console.http.get(f"/threads/{case.thread}/state").headers["etag"].strip('"')
+    fork = f"fork/?checkpoint={cases.checkpoint_before(case, 'look_up')}"
+
+    for path in "edit/", fork, "continue/":
+        path = f"/admin/threads/{case.key}/{path}"
+        reply = admin.post(path, revision=seen, values='{"amount": 1}', as_node="review")
+        assert "polic" in text_of(reply)
+
+    assert len(console.sql("SELECT 1 FROM consistency_run WHERE thread_id = %s", case.key)) == 1
+
+
+def test_viewer_changes_nothing(console, cases):
+    case, viewer = cases.failed(), Operator.in_groups(console, "watcher", "Viewer")
+    paths = [f"/admin/threads/{case.key}/{page}/" for page in ("edit", "fork", "continue")]
+
+    assert "Retry" not in viewer.read(case.page)
+    for path in [*paths, case.page, "/admin/failures/", "/admin/graphs/support/"]:
+        assert viewer.post(path, action="retry", run=case.run_key).status_code == 403, path
+
+
+def test_runs_are_found_by_id_thread_and_metadata(admin, cases):
+    case = cases.start("idle", metadata={"ticket": 4711, "desk": "north side", "card_number": CARD})
+    other = cases.start("idle")
+
+    def found(text):
+        return set(
+            map(
+                int, re.findall(r"/run/(\d+)/change", admin.http.get(RUNS, params={"q": text}).text)
+            )
+        )
+
+    texts = [case.run_id, f" {case.run_id[:8].upper()} ", case.thread[:13], "ticket=4711"]
+    for text in [*texts, 'desk: "north side"']:
+        assert found(text) == {case.run_key}, text
+    assert found(other.thread) == {other.run_key}
+    assert found("ticket=1") == found(f"card_number={CARD}") == found("x=NaN") == set()
+
+
+def test_graph_page_has_figures_and_starts_one_run(admin, console, cases):
+    cases.failed(graph="governed")
+    cases.mend()
+    path = "/admin/graphs/governed/"
+    shown = admin.http.get(path)
+    assert re.search(r"send_receipt \d+ [^A-Za-z]*(m?s [^A-Za-z]*m?s )?1 From its", text_of(shown))
+    assert re.search(r"look_up [1-9]\d* [\d.]+ m?s", text_of(shown))
+    names = {label: name for name, label in re.findall(r'for="id_(input-\d+)">(\w+)', shown.text)}
+    form = {"client": 1, "thread_id": (thread := field_in(shown, "thread_id"))}
+    typed = {"order": " B-9 ", "amount": "1200", "world": str(cases.world)}
+    form |= {names[label]: text for label, text in typed.items()}
+
+    assert admin.post(path, **form | {names["amount"]: "lots"}).status_code == 422
+    assert "Started a run" in text_of(admin.post(path, **form))
+    assert "No second one" in text_of(admin.post(path, **form))
+
+    (run,) = console.sdk.runs.list(thread)
+    assert console.sdk.runs.join(thread, run["run_id"])["order"] == "B-9"
+    assert "run.started" in admin.read(f"/admin/audit/?q={thread}")
+    (action,) = admin.waiting(thread)
+    assert admin.post(action.path, verdict="approve").status_code == 403  # They asked for it.
+
+
+def test_secret_is_on_no_page_and_survives_an_edited_approval(admin, console, cases):
+    (cases.world / "down").touch()
+    case = cases.start("interrupted", order="B-1", metadata={"card_number": CARD})
+    (action,) = admin.waiting(case.thread)
+    asking = admin.http.get(action.path)
+    seen = {path: admin.http.get(path).text for path in (action.path, "/admin/inbox/", case.page)}
+    assert action.path not in admin.http.get("/admin/inbox/?q=3333-98").text
+    assert action.path in admin.http.get("/admin/inbox/?q=refund").text
+    name = re.search(r'for="id_(edit-0-\d+)">payee.name', asking.text)[1]
+    review = admin.post(action.path, verdict="approve", **{name: "Sam"})
+    admin.post(
+        action.path, verdict="approve", reviewed=field_in(review, "reviewed"), **{name: "Sam"}
+    )
+    cases.wait(case, "error")
+    ((effect, run),) = console.sql(
+        "SELECT id, run_id FROM consistency_effect WHERE thread_id = %s", case.key
+    )
+    entry = re.search(r"/admin/audit/\d+/", admin.http.get(f"/admin/audit/?q={case.thread}").text)[
+        0
+    ]
+    checkpoint = f"?checkpoint={cases.checkpoint_before(case, 'send_receipt')}"
+
+    for path in [
+        *(action.path, case.page, case.page + checkpoint, "/admin/failures/", entry),
+        *(f"/admin/effects/{effect}/", f"{RUNS}{run}/change/", f"{RUNS}{case.run_key}/change/"),
+        *(f"/admin/threads/{case.key}/edit/", f"/admin/threads/{case.key}/fork/{checkpoint}"),
+    ]:
+        seen[f"later {path}"] = admin.http.get(path).text
+
+    for path, text in (seen | {"review": review.text}).items():
+        assert (CARD in text, "**********" in text) == (False, True), path
+    exported = admin.post(f"/admin/audit/?q={case.thread}", export="jsonl").text
+    assert [json.loads(line)["detail"] for line in exported.splitlines()] == [None]
+    assert cases.values(case)["payee"] == {"name": "Sam", "card_number": CARD}

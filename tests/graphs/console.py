@@ -1,0 +1,73 @@
+"""A support agent that looks an order up, refunds it and sends a receipt."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.config import get_stream_writer
+from langgraph.graph import END, START, StateGraph
+from langgraph.graph.message import add_messages
+
+from consistency import Policy, idempotent_node, request_approval
+
+
+class Case(TypedDict, total=False):
+    messages: Annotated[list, add_messages]
+    order: str
+    card_number: str
+    amount: int
+    payee: dict
+    # A folder. The mail server is down while it holds `down`, and slow while it holds `slow`.
+    world: str
+
+
+def look_up(state):
+    call = {"id": "1", "name": "find_order", "args": {"order": state["order"]}}
+    found = ToolMessage("Delivered damaged. Paid 84 EUR.", tool_call_id="1", name="find_order")
+    return {"amount": 84, "messages": [AIMessage("", tool_calls=[call]), found]}
+
+
+def review(state):
+    card = state["card_number"]
+    args = {"amount": state["amount"], "payee": {"name": "Customer", "card_number": card}}
+    return request_approval("refund", args, description=f"Refund to card {card}").args
+
+
+@idempotent_node()
+def refund(state):
+    with Path(state["world"], "refunds").open("a") as refunds:
+        refunds.write(f"{state['amount']}\n")
+    return {"messages": [AIMessage(f"I have refunded 84 EUR to {state['card_number']}.")]}
+
+
+async def send_receipt(state):
+    get_stream_writer()(f"Sending the receipt for {state['card_number']}")
+    while Path(state["world"], "slow").exists():
+        await asyncio.sleep(0.05)
+    if Path(state["world"], "down").exists():
+        raise ConnectionError(f"The mail server refused the receipt for {state['card_number']}.")
+    if state["order"] == "none":
+        raise LookupError("There is no address for that order.")
+    return {"messages": [AIMessage("The receipt is on its way.")]}
+
+
+def build(review):
+    builder = StateGraph(Case).add_node(look_up).add_node("review", review)
+    builder.add_node(refund).add_node(send_receipt).add_edge(START, "look_up")
+    builder.add_conditional_edges(
+        "look_up",
+        lambda s: "review" if s["order"].startswith("B") else "refund",
+        ["review", "refund"],
+    )
+    builder.add_edge("review", "refund").add_edge("refund", "send_receipt")
+    return builder.add_edge("send_receipt", END).compile()
+
+
+def review_under_policy(state):
+    return request_approval("refund", {"amount": state["amount"]}, policy=Policy()).args
+
+
+support = build(review)
+governed = build(review_under_policy)
+nested = StateGraph(Case).add_node("inner", build(review)).add_edge(START, "inner").compile()
