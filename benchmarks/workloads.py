@@ -4,9 +4,12 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks.api import WrongResult, check
+from benchmarks.api import check
 from benchmarks.graphs import FAN_OUT, LARGE, TOKENS, noise
 from benchmarks.measuring import measure
+
+# All that Aegra returns of a thread.
+WITHOUT_STATE = ["thread_id", "status", "metadata", "created_at", "updated_at"]
 
 
 @dataclass(frozen=True)
@@ -108,21 +111,22 @@ def reading(read, count):
     return play
 
 
-async def search(system):
-    batch = str(uuid.uuid4())
+def searching(**options):
+    async def play(system):
+        batch = str(uuid.uuid4())
+        body = {"metadata": {"batch": batch}, "limit": 20} | ({} if system.is_peer else options)
 
-    async def fill(api, number):
-        await api.run(await api.thread(batch=batch), "chain5", input={"n": number})
+        async def fill(api, number):
+            await api.run(await api.thread(batch=batch), "chain5", input={"n": number})
 
-    async def find(api, _):
-        found = await api.call(
-            "POST", "/threads/search", {"metadata": {"batch": batch}, "limit": 20}
-        )
-        if [each["metadata"]["batch"] for each in found] != [batch] * 20:
-            raise WrongResult(found)
+        async def find(api, _):
+            found = await api.call("POST", "/threads/search", body)
+            check([each["metadata"]["batch"] for each in found] == [batch] * 20, found)
 
-    await measure(system, fill, 30, 8)
-    return await measure(system, find, 100)
+        await measure(system, fill, 30, 8)
+        return await measure(system, find, 100)
+
+    return play
 
 
 async def endurance(system):
@@ -150,7 +154,8 @@ WORKLOADS = {
     ),
     "state": Workload("Reading a state of 40 messages", "p50_ms", reading(Chat.state, 100)),
     "history": Workload("Reading its last ten checkpoints", "p50_ms", reading(Chat.history, 30)),
-    "search": Workload("Searching threads, 20 found", "p50_ms", search),
+    "search": Workload("Searching threads, 20 found", "p50_ms", searching(select=WITHOUT_STATE)),
+    "search_state": Workload("The same, with each thread's state", "p50_ms", searching(), True),
     "plain": Workload("Ten nodes, 1 client", "p50_ms", repeated(counting("plain", 10), 50), True),
     "pure": Workload(
         "The same, eight of them pure", "p50_ms", repeated(counting("pure", 10), 50), True

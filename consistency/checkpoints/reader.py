@@ -66,6 +66,8 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         self.source = source
         self.as_of = as_of
         self.first_read: Step | None = None
+        # The thread's head, if it has been read already with those of other threads.
+        self.known_head: Step | None = None
         self.memory: defaultdict[int, ThreadMemory] = defaultdict(ThreadMemory)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -80,6 +82,8 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         thread = self.holds[thread_id].thread
         if checkpoint_id := get_checkpoint_id(config):
             found = await self.source.lineage(thread, ns, checkpoint_id, as_of=self.as_of)
+        elif self.known_head and not ns:
+            found = [self.known_head]
         else:
             found = await self.source.newest(thread, ns, 1, as_of=self.as_of)
         return found[0] if found else None
@@ -88,6 +92,7 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         thread_id, ns = locate(config)
         hold = self.holds[thread_id]
         self.first_read = self.first_read or step
+        self.known_head = None  # Its blobs may be gone, and it must then be read again.
         blobs = await self._blobs_of(hold, [step])
         self.memory[hold.thread].heads[ns] = step.record
         return await self.as_tuple(thread_id, step, blobs)

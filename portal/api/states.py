@@ -153,8 +153,10 @@ async def finished_edit(edit: RunRow) -> None:
         raise Invalid(f"The state was not changed. {failure['error']}: {failure['message']}")
 
 
-async def current_state(thread: ThreadRow) -> shapes.State | None:
-    return (await _state(thread, bodies.CheckpointRef(), False))[0] if thread.graph_id else None
+async def current_state(thread: ThreadRow, head: steps.Step | None = None) -> shapes.State | None:
+    return (
+        (await _state(thread, bodies.CheckpointRef(), False, head))[0] if thread.graph_id else None
+    )
 
 
 async def _selected_state(
@@ -167,7 +169,7 @@ async def _selected_state(
 
 
 async def _state(
-    thread: ThreadRow, place: bodies.CheckpointRef, subgraphs: bool
+    thread: ThreadRow, place: bodies.CheckpointRef, subgraphs: bool, head: steps.Step | None = None
 ) -> tuple[shapes.State, str]:
     """With its revision."""
     if not thread.graph_id:
@@ -179,6 +181,7 @@ async def _state(
         if place.checkpoint_id:
             snapshot = await state.at(place.checkpoint_id, place.checkpoint_ns, subgraphs=subgraphs)
             return shapes.state_shape(snapshot, state.graph), state.revision
+        state.reader.known_head = head
         snapshot = await state.current(place.checkpoint_ns, subgraphs=subgraphs)
         open_ids = await open_interrupt_ids(thread.id) if snapshot.tasks else ()
         return shapes.state_shape(snapshot, state.graph, open_ids), state.revision

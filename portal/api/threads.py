@@ -8,6 +8,7 @@ from typing import Any
 from django.http import HttpResponse
 from ninja import Router
 
+from consistency.checkpoints import steps
 from consistency.connections import postgres
 from consistency.refusals import Conflict, Forbidden, Invalid, NotFound, Unavailable
 from consistency.runs.accept import accept_run
@@ -72,7 +73,11 @@ async def search_threads(
         threads = await searching.page(*query, order, body.limit, body.offset)
         is_last_page = len(threads) < body.limit and (threads or not body.offset)
         total = body.offset + len(threads) if is_last_page else await searching.count(*query)
-    found = [await _found(thread, body) for thread in threads]
+    fields = body.select or list(shapes.Thread.__annotations__)
+    wanted = (*fields, *body.extract.values())
+    needs_state = any(each.startswith(("values", "interrupts")) for each in wanted)
+    read = await _states_of(threads) if needs_state else {}
+    found = [_found(thread, read.get(thread.id), fields, body) for thread in threads]
     return respond(found, headers=page_headers(body, total))
 
 
@@ -204,13 +209,22 @@ async def _create_with_state(
     return await find_thread(access.client, thread.thread_id)
 
 
-async def _found(thread: ThreadRow, body: thread_bodies.ThreadSearch) -> Mapping[str, Any]:
-    fields = body.select or list(shapes.Thread.__annotations__)
-    state = None
-    if any(each.startswith(("values", "interrupts")) for each in (*fields, *body.extract.values())):
+async def _states_of(threads: list[ThreadRow]) -> dict[int, shapes.State | None]:
+    heads = {head.thread: head for head in await steps.heads([thread.id for thread in threads])}
+    found = {}
+    for thread in threads:
         # One thread whose graph or classes are gone must not spoil the page.
         with contextlib.suppress(Conflict, NotFound, UnreadableValue):
-            state = await states.current_state(thread)
+            found[thread.id] = await states.current_state(thread, heads.get(thread.id))
+    return found
+
+
+def _found(
+    thread: ThreadRow,
+    state: shapes.State | None,
+    fields: list[str],
+    body: thread_bodies.ThreadSearch,
+) -> Mapping[str, Any]:
     whole: Mapping[str, Any] = shapes.thread_shape(thread, state)
     extracted = {name: selecting.extracted(whole, path) for name, path in body.extract.items()}
     chosen = {field: whole[field] for field in fields}
