@@ -20,6 +20,10 @@ from tests.support.servers import Servers
 LIMIT_MS = 300
 # Timed besides every page in the sidebar. Names in braces come from `names_in`.
 PAGES = [
+    "/admin/?period=day",
+    "/admin/locks/?period=day",
+    "/admin/migrations/quarantine/",
+    "/admin/migrations/history/",
     "/admin/inbox/{action}/",
     "/admin/effects/{effect}/",
     "/admin/effects/?status=done",
@@ -45,6 +49,7 @@ PAGES = [
     "/admin/graphs/chain5/",
 ]
 GETS = [
+    "/metrics",
     "/assistants/long",
     "/assistants/long/graph",
     "/assistants/long/schemas",
@@ -57,6 +62,8 @@ GETS = [
 ]
 POSTS = [
     "/threads/{long}/history",
+    "/threads/search",
+    "/threads/count",
     "/assistants/search",
     "/assistants/count",
     "/runs/crons/search",

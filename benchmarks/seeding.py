@@ -6,6 +6,7 @@ from pathlib import Path
 import psycopg
 
 from consistency.runs.order import Outcome
+from portal.monitoring import tallying
 from tests.support.browser import Operator
 
 # The cluster must serve these graphs.
@@ -118,6 +119,9 @@ def seed(cluster, threads=100_000, steps=5_000):
         database.execute("INSERT INTO consistency_client (name) VALUES ('shop'), ('support')")
         for statement in THREADS, RUNS, HEADS, ACTIONS, EFFECTS, QUARANTINES, ATTEMPTS, SEQUENCES:
             database.execute(statement, params | vars(real))
+        database.execute("TRUNCATE portal_tally, portal_tallymark")
+        database.execute(tallying.START)
+        database.execute(tallying.TALLY)
         database.execute("VACUUM ANALYZE")
     return real
 
