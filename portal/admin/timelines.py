@@ -26,9 +26,15 @@ class Timeline:
 
     @property
     def caption(self) -> str:
-        peak = self._written(max(self.values))
-        per = "minute" if self.period.name == "hour" else "half hour"
-        return "at most" if self.summary is max else f"in all, at most {peak} a {per}"
+        return "at most" if self.summary is max else "in all"
+
+    @property
+    def scale(self) -> str:
+        """What the tallest column stands for, unless the figure says so."""
+        if self.summary is max or not any(self.values):
+            return ""
+        per = "min" if self.period.name == "hour" else "30 min"
+        return f"peak {self._written(max(self.values))}/{per}"
 
     @property
     def columns(self) -> list[tuple[int, str, str, str]]:

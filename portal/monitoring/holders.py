@@ -46,6 +46,7 @@ WHERE thread.id = ANY(%(threads)s::bigint[])
 """
 WORKERS = """
 SELECT worker.id, host, pid, is_spare, is_consuming, started_at,
+    left(md5(shapes::text), 7) AS code_digest,
     greatest(0, extract(epoch FROM now() - heartbeat_at)::float) AS silence, (
         SELECT json_agg(json_build_array(key, version, left(to_hex(shape.id), 7)) ORDER BY key)
         FROM jsonb_each_text(shapes)

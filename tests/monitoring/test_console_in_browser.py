@@ -14,8 +14,18 @@ from tests.support.browser import admin_page, chromium
 
 # Not ours: Django's stock forms and Swagger UI. Nor are fragments and downloads pages.
 NOT_OURS = re.compile(
-    r"/admin/(auth/\w+/.|api/|password_change|logout|counts|.*/(history|delete)/)"
+    r"/admin/(auth/|api/|password_change|logout|counts|.*/(history|delete)/)"
 )
+AXE = Axe()
+# A hidden page does not update itself, and so replaces nothing while axe-core reads it.
+HOLD_STILL = """() => {
+    Object.defineProperty(document, "hidden", { value: true });
+    for (const section of document.querySelectorAll("details")) section.open = true;
+}"""
+SET_THEME = """(theme) => {
+    document.documentElement.classList.toggle("dark", theme === "dark");
+    for (const transition of document.getAnimations()) transition.cancel();
+}"""
 QUARANTINE = """
 INSERT INTO consistency_quarantine (thread_id, shape_id, error, message, traceback)
 SELECT id, shape_id, 'StateMismatch', 'A field is missing.', '' FROM consistency_thread
@@ -71,14 +81,33 @@ def one_page_of_each_kind(admin):
                 due.append(link)
 
 
-def serious_findings(page, **options):
-    found = Axe().run(page, options={"resultTypes": ["violations"], **options})
-    return [
-        f"{urlsplit(page.url).path}: {violation['id']}: {node['html'][:200]}"
-        for violation in found.response["violations"]
-        if violation["impact"] in ("serious", "critical")
-        for node in violation["nodes"]
-    ]
+def serious_findings(page):
+    """The theme, rule and element of each, with all sections open."""
+    page.evaluate(HOLD_STILL)
+    findings = []
+    for theme, options in ("light", {}), ("dark", {"runOnly": ["color-contrast"]}):
+        page.evaluate(SET_THEME, theme)
+        found = AXE.run(page, options={"resultTypes": ["violations"], **options})
+        findings += [
+            (theme, violation["id"], node["html"][:200])
+            for violation in found.response["violations"]
+            if violation["impact"] in ("serious", "critical")
+            for node in violation["nodes"]
+        ]
+    return findings
+
+
+def test_axe_notices_faint_text_and_a_nameless_button(cluster, admin, browser):
+    with admin_page(browser, cluster, admin) as page:
+        page.goto("/admin/audit/")
+        page.evaluate("""() => {
+            const button = document.querySelector(".il-page button");
+            button.style.color = "var(--color-base-800)";
+            button.after(document.createElement("button"));
+        }""")
+        rules = {finding[:2] for finding in serious_findings(page)}
+
+    assert rules == {("light", "button-name"), ("dark", "color-contrast")}
 
 
 def test_axe_finds_nothing_serious_in_light_or_dark(cluster, admin, browser, tmp_path):
@@ -88,18 +117,11 @@ def test_axe_finds_nothing_serious_in_light_or_dark(cluster, admin, browser, tmp
     admin.decide(paid, "approve")
     cluster.sql(QUARANTINE, paid)
     cluster.sdk.crons.create("refunds", schedule="0 0 1 1 *", input={})
-    findings, paths = [], []
+    findings = {}
     with admin_page(browser, cluster, admin) as page, HeldRun(cluster, "slow", tmp_path) as run:
         for path in one_page_of_each_kind(admin):
-            paths.append(path)
             page.goto(path)
-            page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
-            findings += serious_findings(page)
-            page.evaluate("""() => {
-                document.documentElement.classList.add("dark");
-                for (const change of document.getAnimations()) change.cancel();
-            }""")
-            findings += serious_findings(page, runOnly=["color-contrast"])
+            findings[path] = serious_findings(page)
 
-    assert {"/admin/inbox/", "/admin/migrations/", run.take_over_path} <= set(paths)
-    assert not findings, "\n".join(findings)
+    assert {"/admin/inbox/", "/admin/migrations/", run.take_over_path} <= findings.keys()
+    assert not {path: found for path, found in findings.items() if found}
