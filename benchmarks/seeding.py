@@ -72,7 +72,7 @@ WHERE thread.id > 1000 AND thread.status = 'interrupted' AND model.status = 'pen
 EFFECTS = """
 INSERT INTO consistency_effect (client_id, kind, name, provider_key, arguments, ttl, status, result,
     thread_id, run_id, node, fence, sender, created_at, finished_at)
-SELECT thread.client_id, kind, name, gen_random_uuid(), arguments, ttl,
+SELECT thread.client_id, kind, name, gen_random_uuid(), arguments, model.ttl,
     CASE WHEN thread.id %% 1000 = 0 THEN 'unknown' ELSE 'done' END, result,
     thread.id, last_run, node, last_run, gen_random_uuid(), thread.created_at, thread.created_at
 FROM consistency_thread AS thread, consistency_effect AS model

@@ -15,8 +15,8 @@ from consistency.values.errors import UnreadableValue
 from portal.monitoring.present import SILENT_AFTER
 
 # A worker takes the lock just after the fence, and gives it back just after dropping the fence.
-# So a disagreement counts only if it is still the same this much later.
-SECOND_LOOK = 0.1
+# So a disagreement counts only this many seconds after either.
+SETTLING = 1.0
 PATIENCE = 1.0
 TRIGGER = "branch:to:"
 
@@ -26,6 +26,10 @@ SELECT run.id AS run, run_id, run.thread_id AS thread, run.fence, run.graph_id, 
     extract(epoch FROM now() - greatest(heartbeat_at, run.updated_at))::float AS silence
 FROM consistency_run AS run LEFT JOIN consistency_worker AS worker ON worker.id = worker_id
 WHERE status = 'running'
+"""
+THREADS_NOW = """
+SELECT id, fence, extract(epoch FROM now() - updated_at)::float AS quiet_for
+FROM consistency_thread WHERE id = ANY(%(threads)s::bigint[])
 """
 DETAILS = """
 SELECT thread.id, thread.thread_id, head.data, head.refs,
@@ -91,13 +95,12 @@ class Lock:
 async def held_locks() -> tuple[list[Lock], bool]:
     """Those in trouble first, then the oldest; and whether Redis answered."""
     locks, has_redis = await _look()
-    suspects = {thread: lock for thread, lock in locks.items() if _disagreement(lock)}
-    if has_redis and suspects:
-        await asyncio.sleep(SECOND_LOOK)
-        locks, has_redis = await _look()
-        for thread in suspects.keys() & locks.keys() if has_redis else ():
-            if _tokens(locks[thread]) == _tokens(suspects[thread]):
-                locks[thread].disagreement = _disagreement(locks[thread])
+    suspects = [lock for lock in locks.values() if has_redis and _disagreement(lock)]
+    threads = await postgres.fetch(THREADS_NOW, threads=[lock.thread for lock in suspects])
+    now = {thread.id: thread for thread in threads}
+    for lock in suspects:
+        if not _is_changing_hands(lock, now.get(lock.thread)):
+            lock.disagreement = _disagreement(lock)
     held = [lock for lock in locks.values() if lock.holder or lock.disagreement]
     return sorted(held, key=_urgency, reverse=True), has_redis
 
@@ -144,12 +147,18 @@ async def _redis_locks() -> list[tuple[int, str, int]]:
     ]
 
 
-def _tokens(lock: Lock) -> tuple[str | None, str | None]:
-    return lock.holder and lock_token(lock.holder.worker_id, lock.holder.fence), lock.token
+def _is_changing_hands(lock: Lock, thread: Any) -> bool:
+    """`thread` was read after Redis was."""
+    if thread is None:
+        return False
+    if lock.holder:
+        return bool(lock.holder.age < SETTLING or thread.fence != lock.holder.fence)
+    return bool(thread.fence or thread.quiet_for < SETTLING)
 
 
 def _disagreement(lock: Lock) -> str:
-    expected, found = _tokens(lock)
+    expected = lock.holder and lock_token(lock.holder.worker_id, lock.holder.fence)
+    found = lock.token
     if expected == found:
         return ""
     if expected is None:

@@ -30,11 +30,11 @@ def test_locks_on_which_redis_and_postgres_disagree_are_flagged(cluster, operato
     with HeldRun(cluster, "slow", tmp_path) as run, cluster.redis() as redis:
         keys = [lock_key(name) for name in (run.key, 987654321, "a graph's own")]
         redis.mset(dict.fromkeys(keys, "stranger"))
+        wait_for(lambda: "belongs to another holder" in operator.read("/admin/locks/"))
         page = operator.read("/admin/locks/")
         redis.delete(*keys)
 
-    assert "2 held" in page
-    assert "belongs to another holder" in page and "Postgres knows of no run" in page
+    assert "2 held" in page and "Postgres knows of no run" in page
 
 
 def test_taking_over_needs_permission_a_reason_and_the_same_holder(cluster, operator, tmp_path):
