@@ -15,7 +15,7 @@ from portal.live.topics import PERMISSIONS, Topic
 from portal.monitoring import past, present
 from portal.monitoring.models import BOUNDS
 
-RUNS, THREADS = "admin:consistency_run_changelist", "admin:consistency_thread_changelist"
+RUNS = "admin:consistency_run_changelist"
 TOPICS = Topic.ACTIVITY, Topic.INBOX, Topic.LOCKS, Topic.MIGRATIONS
 
 
@@ -47,14 +47,14 @@ def overview(request: HttpRequest) -> HttpResponse:
 def _figures(needs: Any) -> list[Figure]:
     oldest = needs.oldest_approval
     waited = f"The oldest for {span((needs.now - oldest).total_seconds())}" if oldest else ""
-    inbox, failed = reverse("inbox"), reverse(THREADS, query={"status__exact": "error"})
+    inbox = reverse("inbox")
     unknown = reverse("effects", query={"status": "unknown"})
     return [
         Figure(
             "Waiting for a decision", needs.approvals, inbox, "pendingaction", "pending", waited
         ),
         Figure("Unknown outcomes", needs.unknown_outcomes, unknown, "effect"),
-        Figure("Failed threads", needs.failed_threads, failed, "thread"),
+        Figure("Failed threads", needs.failed_threads, reverse("failures"), "run"),
         Figure("Quarantined threads", needs.quarantined, reverse("quarantine"), "statemigration"),
         Figure("Held by a silent worker", needs.silent_locks, reverse("locks"), "worker"),
         Figure("Paused graphs", needs.paused_graphs, reverse("graphs"), "graph", "pending"),

@@ -13,10 +13,10 @@ from tests.monitoring.watching import HeldRun
 from tests.support.browser import admin_page, chromium
 
 # Not ours: Django's stock forms and Swagger UI. Nor are fragments and downloads pages.
-NOT_OURS = re.compile(
-    r"/admin/(auth/|api/|password_change|logout|counts|.*/(history|delete)/)"
-)
-AXE = Axe()
+NOT_OURS = re.compile(r"/admin/(auth/|api/|password_change|logout|counts|.*/(history|delete)/)")
+AXE = Axe().axe_script
+RUN_AXE = """async (options) =>
+    (await axe.run({ resultTypes: ["violations"], ...options })).violations"""
 # A hidden page does not update itself, and so replaces nothing while axe-core reads it.
 HOLD_STILL = """() => {
     Object.defineProperty(document, "hidden", { value: true });
@@ -76,6 +76,7 @@ def one_page_of_each_kind(admin):
         yield path
         for link in map(html.unescape, re.findall(r'<a [^>]*href="(/admin/[^"#]*)', reply.text)):
             kind = re.sub(r"/[0-9a-f-]+(?=/)|(?<=/graphs/)\w+", "/N", urlsplit(link).path)
+            kind = kind.replace("/N/change/", "/add/")  # The same form.
             if kind not in seen and not NOT_OURS.match(link):
                 seen.add(kind)
                 due.append(link)
@@ -84,13 +85,13 @@ def one_page_of_each_kind(admin):
 def serious_findings(page):
     """The theme, rule and element of each, with all sections open."""
     page.evaluate(HOLD_STILL)
+    page.evaluate(AXE)
     findings = []
     for theme, options in ("light", {}), ("dark", {"runOnly": ["color-contrast"]}):
         page.evaluate(SET_THEME, theme)
-        found = AXE.run(page, options={"resultTypes": ["violations"], **options})
         findings += [
             (theme, violation["id"], node["html"][:200])
-            for violation in found.response["violations"]
+            for violation in page.evaluate(RUN_AXE, options)
             if violation["impact"] in ("serious", "critical")
             for node in violation["nodes"]
         ]
