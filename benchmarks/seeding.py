@@ -12,6 +12,7 @@ from tests.support.browser import Operator
 # The cluster must serve these graphs.
 CONFIG = Path(__file__).with_name("pages.json")
 RUNS_PER_THREAD = 10
+LONGEST_CHAT = 1_000
 ERRORS = ["TimeoutError", "KeyError", "RateLimitError"]
 
 # Of each 100 threads, 2 have failed, 2 wait for a decision and 1 has a run in the queue.
@@ -136,7 +137,7 @@ def _run_real_threads(cluster, steps):
     refund = {"given": {"customer": "Sam"}}
     real = RealThreads(
         plain=run("chain5", {"n": 0}),
-        chat=run("chat", {"messages": [{"role": "user", "content": "Hello"}]}),
+        chat=run("chat", {"messages": [{"role": "user", "content": "Hello"}] * LONGEST_CHAT}),
         paid=run("refunds", refund),
         waiting=run("refunds", refund),
         long=run("long", {"left": steps, "label": "long"}),

@@ -13,7 +13,7 @@ LATEST = """
 SELECT thread_id, fence, started_at, attempt,
     CASE WHEN error_class <> '' THEN outcome END AS outcome
 FROM consistency_run WHERE graph_id = %(graph)s AND finished_at IS NOT NULL AND NOT is_edit
-ORDER BY id DESC LIMIT %(runs)s
+ORDER BY finished_at DESC LIMIT %(runs)s
 """
 # A step lasts from one checkpoint to the next, so nodes that run side by side share their time.
 TIMINGS = f"""

@@ -1,8 +1,10 @@
 """A thread's state at one checkpoint: its fields, what its step changed, and who wrote each."""
 
+import contextlib
 import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from django.template.defaultfilters import pluralize
@@ -25,6 +27,7 @@ from portal.masking import Mask
 MESSAGES = 20
 LONGEST_VALUE = 20_000
 MOST_DIFF_LINES = 200
+MOST_ITEMS = 30
 ABSENT: Any = object()
 # Walks up from a checkpoint until it has met a write of each field.
 WRITERS = """
@@ -171,16 +174,38 @@ def _field(
         return "" if value is ABSENT else as_json(mask.field(name, value))
 
     new, old = now.get(name, ABSENT), before.get(name, ABSENT)
-    text, change, diff = shown(new), "", []
+    text = shown(new[-MOST_ITEMS:] if type(new) is list else new)
+    summary = _count(len(new)) if type(new) is list else shortened(text, 60)
+    if type(old) is list and type(new) is list:
+        # A long conversation takes too long to be put as JSON whole.
+        same = sum(1 for _ in takewhile(bool, map(_is_same, old, new)))
+        old, new = old[same : same + MOST_ITEMS], new[same : same + MOST_ITEMS]
+    change, diff = "", []
     if old is ABSENT:
         change = "added"
-    elif new is ABSENT or as_json(old) != as_json(new):
+    elif new is ABSENT or not _is_same(old, new):
         change = "removed" if new is ABSENT else "changed"
-        diff = _diff(shown(old).splitlines(), text.splitlines())
+        diff = _diff(*(_lines(shown(each), each) for each in (old, new)))
     names = [WRITER_NAMES.get(each, each) for each in writers]
-    is_list = isinstance(new, list | tuple)
-    summary = f"{len(new):,} item{pluralize(len(new))}" if is_list else shortened(text, 60)
     return Field(name, shortened(text, LONGEST_VALUE), summary, names, change, diff)
+
+
+def _count(items: int) -> str:
+    more = f", of which the last {MOST_ITEMS}" if items > MOST_ITEMS else ""
+    return f"{items:,} item{pluralize(items)}{more}"
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """An array has no plain `==`, and NaN is unequal to itself."""
+    with contextlib.suppress(Exception):
+        if type(old) is type(new) and (old == new) is True:
+            return True
+    return as_json(old) == as_json(new)
+
+
+def _lines(text: str, value: Any) -> list[str]:
+    """Without a list's own brackets, since it may be only the part that differs."""
+    return text.splitlines()[1:-1] if type(value) is list and text[0] == "[" else text.splitlines()
 
 
 def _diff(old: list[str], new: list[str]) -> list[tuple[str, str]]:
