@@ -21,6 +21,7 @@ from consistency.shapes.annotations import members_of
 from consistency.threads.rows import create_thread
 from consistency.threads.state import Graph
 from consistency.values.errors import UnstorableValue
+from consistency.versions.types import spelt
 from portal.admin.acting import access_of
 from portal.admin.graphs import graph_rows
 from portal.admin.node_figures import figures_of
@@ -87,7 +88,7 @@ def graph_page(request: HttpRequest, name: str) -> HttpResponse:
                 return _start(request, name, form.cleaned_data)
         except (Refused, TooMany, UnstorableValue) as refusal:
             form.add_error(None, str(refusal))
-    runs, nodes = run_sync(figures_of(name, described.get("nodes", [])))
+    runs, nodes = figures_of(name, described.get("nodes", []))
     return render_page(
         request,
         "graph",
@@ -110,7 +111,7 @@ async def _describe(deployment: Deployment) -> dict[str, Any]:
                 "form_schema": schemas["input_schema"] or _plain_schema(graph, shape),
                 "shape": shape,
                 "fields": [
-                    (name, _type_in_words(field["type"]), _short(field["reducer"] or ""))
+                    (name, spelt(field["type"]), _short(field["reducer"] or ""))
                     for name, field in shape.description["fields"].items()
                 ],
                 "nodes": [name for name in graph.nodes if name != START],
@@ -127,18 +128,8 @@ def _plain_schema(graph: Graph, shape: Shape) -> dict[str, Any]:
     fields = shape.description["fields"]
     taken = getattr(getattr(graph, "builder", None), "input_schema", None)
     names = [name for name in members_of(taken) if name in fields] if taken else []
-    kinds = {name: JSON_TYPES.get(_type_in_words(fields[name]["type"])) for name in names}
+    kinds = {name: JSON_TYPES.get(spelt(fields[name]["type"])) for name in names}
     return {"properties": {name: {"type": kind} for name, kind in kinds.items()}}
-
-
-def _type_in_words(described: dict[str, Any]) -> str:
-    inner = [_type_in_words(each) for each in described.get("args", ()) if isinstance(each, dict)]
-    name = _short(described.get("name") or described["type"])
-    if name == "literal":
-        return " | ".join(map(repr, described["values"]))
-    if name == "union":
-        return " | ".join(inner)
-    return f"{name}[{', '.join(inner)}]" if inner else name
 
 
 def _short(dotted: str) -> str:

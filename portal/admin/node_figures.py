@@ -5,25 +5,22 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from consistency.connections import postgres
+from consistency.connections.loops import run_sync
+from consistency.models import Run
 from portal.admin.failures import failed_node, outcome_of
 
 RUNS = 200
 STEPS_OF_A_RUN = 20
-LATEST = """
-SELECT thread_id, fence, started_at, attempt,
-    CASE WHEN error_class <> '' THEN outcome END AS outcome
-FROM consistency_run WHERE graph_id = %(graph)s AND finished_at IS NOT NULL AND NOT is_edit
-ORDER BY finished_at DESC LIMIT %(runs)s
-"""
 # A step lasts from one checkpoint to the next, so nodes that run side by side share their time.
-TIMINGS = f"""
+TIMINGS = """
 WITH step AS MATERIALIZED (
     SELECT run.thread_id, run.fence, run.attempt, run.started_at, saved.*
-    FROM ({LATEST}) AS run, LATERAL (
+    FROM consistency_run AS run, LATERAL (
         SELECT parent_id, source, created_at FROM consistency_checkpoint
         WHERE thread_id = run.thread_id AND ns = '' AND fence = run.fence
         ORDER BY checkpoint_id DESC LIMIT %(steps)s
     ) AS saved
+    WHERE run.id = ANY(%(runs)s::bigint[])
 )
 SELECT node, count(*) AS steps,
     percentile_disc(0.5) WITHIN GROUP (ORDER BY length) AS median,
@@ -52,10 +49,13 @@ class NodeFigures:
     slow: timedelta | None = None
 
 
-async def figures_of(graph_id: str, nodes: list[str]) -> tuple[int, list[NodeFigures]]:
+def figures_of(graph_id: str, nodes: list[str]) -> tuple[int, list[NodeFigures]]:
     """How many runs were read, and each node's figures."""
-    runs = await postgres.fetch(LATEST, graph=graph_id, runs=RUNS)
-    failures = Counter(failed_node(outcome_of(run)) for run in runs)
-    rows = await postgres.fetch(TIMINGS, graph=graph_id, runs=RUNS, steps=STEPS_OF_A_RUN)
+    # Through the ORM: the best index depends on the graph, and the pool's plans are generic.
+    finished = Run.objects.filter(graph_id=graph_id, finished_at__isnull=False, is_edit=False)
+    keys = list(finished.order_by("-finished_at").values_list("id", flat=True)[:RUNS])
+    failed = Run.objects.filter(id__in=keys).exclude(error_class="").only("outcome")
+    failures = Counter(failed_node(outcome_of(run)) for run in failed)
+    rows = run_sync(postgres.fetch(TIMINGS, runs=keys, steps=STEPS_OF_A_RUN))
     timings = {row.node: row[1:] for row in rows}
-    return len(runs), [NodeFigures(name, failures[name], *timings.get(name, ())) for name in nodes]
+    return len(keys), [NodeFigures(name, failures[name], *timings.get(name, ())) for name in nodes]

@@ -90,6 +90,8 @@ class StateView:
     # The next nodes of the outermost graph.
     marked: list[str] = field(default_factory=list)
     nodes: list[str] = field(default_factory=list)
+    # The fields of the graph's shape.
+    declared: dict[str, Any] = field(default_factory=dict)
     checkpoint_id: str = ""
     parent_id: str = ""
     step: int | None = None
@@ -109,7 +111,8 @@ async def state_view(
             snapshot = await state.at(checkpoint_id, ns)
         else:
             snapshot = await state.current(subgraphs=True)
-        picture = await picture_of(graph, deployment.shape_of(graph).id)
+        shape = deployment.shape_of(graph)
+        picture = await picture_of(graph, shape.id)
         values = visible_values(graph, snapshot.values)
         parent_id = (snapshot.parent_config or {}).get("configurable", {}).get("checkpoint_id", "")
         before = await _values_before(state, parent_id, ns)
@@ -130,6 +133,7 @@ async def state_view(
         picture=picture,
         marked=[ns.partition(":")[0]] if ns else _outermost(snapshot, next_nodes),
         nodes=[name for name in graph.nodes if name != "__start__"],
+        declared=shape.description["fields"],
         checkpoint_id=shown_id,
         parent_id=parent_id,
         step=(snapshot.metadata or {}).get("step"),

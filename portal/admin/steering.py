@@ -23,10 +23,12 @@ from consistency.runs.rows import NewRun
 from consistency.threads.rows import thread_by_key
 from consistency.threads.state import revision_of
 from consistency.values.errors import UnreadableValue, UnstorableValue
+from consistency.versions.types import fits, spelt
 from portal.admin.acting import access_of
 from portal.admin.effects_wording import forecast_rows
 from portal.admin.pages import render_page
 from portal.admin.showing import visible
+from portal.admin.state_view import StateView
 from portal.admin.thread import place_in, state_or_fault
 from portal.admin.typed_fields import read_json
 from portal.api.states import finished_edit, prepare_edit
@@ -35,6 +37,7 @@ from portal.masking import MASKED, Mask, mask_of
 
 THREAD_PAGE = "admin:consistency_thread_change"
 HAS_CHANGED = "The thread has changed since you opened this page. Look at it again."
+JSON_TYPES = {"str", "int", "float", "bool", "None", "list", "dict", "any", "union", "literal"}
 STATUSES: dict[type, int] = {Invalid: 422, Forbidden: 403}
 
 
@@ -43,21 +46,40 @@ class EditForm(forms.Form):
     as_node = forms.ChoiceField(required=False)
     comment = forms.CharField(required=False, max_length=2000, widget=forms.Textarea({"rows": 2}))
 
-    def __init__(self, nodes: list[str], data: Any = None) -> None:
+    def __init__(self, state: StateView, data: Any = None) -> None:
         super().__init__(data)
+        self.declared = state.declared
         as_node: Any = self.fields["as_node"]
-        as_node.choices = [("", "The node that ran last"), *((name, name) for name in nodes)]
+        as_node.choices = [("", "The node that ran last"), *((name, name) for name in state.nodes)]
 
     def clean_values(self) -> Any:
         if MASKED in (typed := self.cleaned_data["values"]):
             raise forms.ValidationError("That would replace a secret with its mask. Leave it out.")
-        return read_json(typed)
+        values = read_json(typed)
+        # LangGraph checks no types in a `TypedDict`. A reducer may take another than its field's.
+        for name, value in values.items() if isinstance(values, dict) else ():
+            field = self.declared.get(name)
+            if field and not field["reducer"] and _is_misfit(value, field["type"]):
+                raise forms.ValidationError(f"{name} must be of type {spelt(field['type'])}.")
+        return values
+
+
+def _is_misfit(value: Any, described: dict[str, Any]) -> bool:
+    """Only the graph can judge JSON given for a type that JSON lacks, such as a model or a date."""
+
+    def is_plain(each: dict[str, Any]) -> bool:
+        has_enum = any(isinstance(constant, dict) for constant in each.get("values", ()))
+        return (
+            each["type"] in JSON_TYPES and not has_enum and all(map(is_plain, each.get("args", ())))
+        )
+
+    return is_plain(described) and not fits(value, described, {})
 
 
 def edit_page(request: HttpRequest, key: int) -> HttpResponse:
     thread, mask = _thread(key)
     state = state_or_fault(thread, mask)
-    form = EditForm(state.nodes, request.POST if request.method == "POST" else None)
+    form = EditForm(state, request.POST if request.method == "POST" else None)
     refusal, status = "", 422 if form.errors else 200
     seen = request.POST.get("revision", "") if form.is_bound else state.revision
     if form.is_valid():

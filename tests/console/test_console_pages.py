@@ -2,9 +2,11 @@
 
 import json
 import re
+import signal
 
 from tests.console.cases import CARD, RUNS, field_in
 from tests.support.browser import Operator, text_of
+from tests.support.waiting import wait_for
 
 
 def submit(admin, path, **fields):
@@ -24,6 +26,36 @@ def test_sentence_says_what_the_thread_waits_for(admin, cases):
             admin.post(case.page, action="cancel", run=case.run_key)
         )
     admin.post("/admin/graphs/", resume="governed")
+
+
+def test_unknown_outcome_is_what_the_thread_waits_for_and_cannot_be_retried(admin, cases):
+    (cases.world / "refunds").mkdir()
+    case = cases.start("error")
+
+    said = admin.read(case.page)
+
+    assert "find out whether refund happened. Nothing is sent again" in said
+    assert ("Settle it" in said, "Retry" in said) == (True, False)
+    assert "Settle the effects" in admin.read("/admin/failures/")
+
+
+def test_frozen_worker_is_named_and_its_tokens_so_far_are_shown_masked(admin, console, cases):
+    (cases.world / "slow").touch()
+    case = cases.start("busy", stream_mode=["messages-tuple", "updates"])
+    wait_for(lambda: "refund wrote messages" in admin.read(case.page))
+    assert "send_receipt Your card ********** is refunded" in wait_for(
+        lambda: "is refunded" in (said := admin.read(case.page)) and said
+    )
+
+    console.workers[0].send_signal(signal.SIGSTOP)
+    try:
+        wait_for(lambda: "It is stuck at send_receipt: its worker" in admin.read(case.page))
+        link = re.search(r'href="([^"]*)">Take it over now', admin.http.get(case.page).text)[1]
+        assert "Take over?" in admin.read(link)
+    finally:
+        console.workers[0].send_signal(signal.SIGCONT)
+        (cases.world / "slow").unlink()
+    cases.wait(case, "idle")
 
 
 def test_checkpoint_shows_its_state_its_diff_and_each_fields_writer(admin, cases):
@@ -66,6 +98,7 @@ def test_edit_is_checked_and_the_thread_then_continues(admin, cases):
     for typed, why in [
         ("{order: 1}", "JSON"),
         ('{"ordre": "A-7"}', "ordre"),
+        ('{"amount": "84"}', "amount must be of type int"),
         ('{"card_number": "**********"}', "its mask"),
     ]:
         refused = submit(admin, path, values=typed)

@@ -4,6 +4,7 @@ import asyncio
 from pathlib import Path
 from typing import Annotated, TypedDict
 
+from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.config import get_stream_writer
 from langgraph.graph import END, START, StateGraph
@@ -43,6 +44,8 @@ def refund(state):
 
 async def send_receipt(state):
     get_stream_writer()(f"Sending the receipt for {state['card_number']}")
+    draft = FakeListChatModel(responses=[f"Your card {state['card_number']} is refunded"])
+    await draft.ainvoke("Write the receipt.")
     while Path(state["world"], "slow").exists():
         await asyncio.sleep(0.05)
     if Path(state["world"], "down").exists():
