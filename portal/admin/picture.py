@@ -12,7 +12,7 @@ from langgraph.graph import END, START
 from consistency.threads.state import Graph
 
 MOST_NODES = 100
-LONGEST_LABEL = 24
+LONGEST_LABEL = 20
 # In pixels. The labels are set in a monospaced face.
 CHARACTER, BOX_HEIGHT, ROW, GAP, MARGIN = 7.3, 30, 62, 22, 30
 # What the layout puts between rows, and between the centres of neighbours.
@@ -59,6 +59,7 @@ class Arrow:
 class Picture:
     boxes: list[Box]
     arrows: list[Arrow]
+    left: int
     width: int
     height: int
 
@@ -100,14 +101,17 @@ def draw(nodes: tuple[str, ...], edges: tuple[tuple[str, str, bool], ...]) -> Pi
         for name in names
         if name in spots
     ]
-    right = max(x for x, _ in spots.values()) + max(widths.values()) / 2 + MARGIN
-    return Picture(boxes, arrows, round(right), max(box.y for box in boxes) + BOX_HEIGHT)
+    sides = [
+        x + side * widths.get(name, 0) / 2 for name, (x, _) in spots.items() for side in (-1, 1)
+    ]
+    left, right = round(min(sides)) - MARGIN, round(max(sides)) + MARGIN
+    return Picture(boxes, arrows, left, right - left, max(box.y for box in boxes) + BOX_HEIGHT)
 
 
 def _label(name: str) -> str:
     if name in (START, END):
         return name.strip("_")
-    return name if len(name) <= LONGEST_LABEL else f"{name[: LONGEST_LABEL - 1]}…"
+    return name if len(name) <= LONGEST_LABEL else f"{name[:8]}…{name[-11:]}"
 
 
 def _without_cycles(names: list[str], edges: list[Pair]) -> list[Pair]:
@@ -139,10 +143,9 @@ def _laid_out(edges: list[Pair], column: float) -> tuple[dict[Any, Point], dict[
     """The centres, and the points that each edge passes. The layout numbers those points."""
     layouts: Any = from_edges(edges, vertex_spacing=UNIT, dummy_vertices=True, dummy_size=LANE)
     ((placed, _, _, segments),) = layouts
-    left, top = min(x for _, (x, _) in placed), max(y for _, (_, y) in placed)
+    top = max(y for _, (_, y) in placed)
     spots = {
-        name: (((x - left) / UNIT + 0.5) * column + MARGIN, (top - y) / UNIT * ROW + BOX_HEIGHT)
-        for name, (x, y) in placed
+        name: (x / UNIT * column, (top - y) / UNIT * ROW + BOX_HEIGHT) for name, (x, y) in placed
     }
     onward = {source: target for source, target in segments if isinstance(source, int)}
     routes = {}
@@ -160,7 +163,7 @@ def _curve(route: list[Point], shift: int) -> str:
     half = BOX_HEIGHT / 2
     parts = [f"M{route[0][0] + shift:.0f},{route[0][1] + half:.0f}"]
     for (x0, y0), (x1, y1) in pairwise((x + shift, y) for x, y in route):
-        bend = y0 + half + 12
-        parts.append(f"V{y0 + half:.0f} C{x0:.0f},{bend:.0f} {x1:.0f},{bend - 4:.0f}")
+        bend = y0 + half + 18
+        parts.append(f"V{y0 + half + 4:.0f} C{x0:.0f},{bend:.0f} {x1:.0f},{bend - 4:.0f}")
         parts.append(f"{x1:.0f},{y1 - half - 5:.0f} V{y1 - half:.0f}")
     return " ".join(parts)

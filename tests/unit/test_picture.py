@@ -22,6 +22,6 @@ def test_any_graph_is_drawn_whole_with_its_start_on_top_and_no_boxes_overlapping
     assert {box.name for box in others} >= set(NODES)
     assert [(arrow.source, arrow.target) for arrow in picture.arrows] == edges
     assert all(start.y < box.y < picture.height for box in others)
-    assert all(0 <= box.left <= picture.width - box.width for box in picture.boxes)
+    assert all(0 <= box.left - picture.left <= picture.width - box.width for box in picture.boxes)
     for one, other in combinations(picture.boxes, 2):
         assert one.y != other.y or abs(one.x - other.x) > (one.width + other.width) / 2
