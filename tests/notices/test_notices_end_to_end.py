@@ -23,7 +23,7 @@ def shared(servers, tmp_path_factory):
     env = {
         "INTERLOCK_EMAIL_URL": f"smtp://127.0.0.1:{mailbox.server.port}",
         "INTERLOCK_EMAIL_FROM": "Interlock <interlock@shop.test>",
-        "INTERLOCK_PUBLIC_URL": "https://agents.shop.test/",
+        "INTERLOCK_PUBLIC_URL": "http://agents.shop.test/",
     }
     folder = tmp_path_factory.mktemp("notices")
     with Cluster(servers, folder, GRAPHS / "pauses.json", env=env) as cluster:
@@ -87,7 +87,7 @@ def test_each_channel_hears_of_the_actions_that_it_asked_for(cluster, receiver):
     assert slack.json["text"].startswith("Approved: refund")
     (mail,) = cluster.mail
     assert mail["subject"].startswith("Needs a decision: refund")
-    assert f"https://agents.shop.test{action.path}" in mail.get_content()
+    assert f"http://agents.shop.test{action.path}" in mail.get_content()
     assert "12.50" not in mail.get_content() + slack.json["text"]
 
 
