@@ -27,7 +27,7 @@ from consistency.runs.cancel import cancel_run
 from consistency.runs.models import Stop
 from portal.graphs.catalog import BUNDLED_CONFIG, load_catalog
 from tests.graphs.effects import Payer
-from tests.integration.test_booking import LISBON, sandbox  # noqa: F401
+from tests.integration.test_booking import LISBON
 from tests.versions.deploys import Thread, graph_of, state
 from tests.versions.test_migrating import LIST, TO_CENTS, one_node, paused, paying, to_cents
 
@@ -201,7 +201,7 @@ async def test_approval_that_drift_refuses_is_asked_again_and_so_are_changed_arg
     assert (await thread.values())["paid"] == [{"cents": 500}]
 
 
-async def test_booking_paused_at_version_1_is_approved_at_4_and_charges_once(sandbox):  # noqa: F811
+async def test_booking_paused_at_version_1_is_approved_at_4_and_charges_once(sandbox):
     latest = load_catalog(BUNDLED_CONFIG).graphs["booking"].source
     added = {"budget": None, "preferred_currency": None, "loyalty_tier": "none"}
     nodes = {name: spec.runnable for name, spec in latest.builder.nodes.items()}
