@@ -24,6 +24,7 @@ from consistency.locks.thread_lock import (
 )
 from consistency.runs import refusing, status
 from consistency.runs.claims import Claim
+from consistency.runs.editing import EditExecution
 from consistency.runs.events import EventWriter
 from consistency.runs.execution import Execution
 from consistency.runs.models import Attempt, RunStatus
@@ -136,7 +137,8 @@ class RunAttempt:
                     if claim.shape_id != shape.id or claim.is_quarantined:
                         await fit_thread(self.hold, graph, shape, order)
                         order = Order.load((await run_by_key(claim.id)).work_order)
-                    execution = self._execution = Execution(
+                    kind = EditExecution if order.edit else Execution
+                    execution = self._execution = kind(
                         claim, order, graph, shape, config, stream, self._control
                     )
                     return partial(self._finish, stream, await execution.run())

@@ -14,10 +14,8 @@ from langgraph.graph import END
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
-from langgraph.types import Command, StateUpdate
+from langgraph.types import Command
 
-from consistency.approvals.actions import open_actions
-from consistency.checkpoints import upkeep
 from consistency.checkpoints.durable_first import DurableFirst
 from consistency.checkpoints.saver import finished_node
 from consistency.checkpoints.shapes import Shape
@@ -31,11 +29,11 @@ from consistency.runs.claims import Claim
 from consistency.runs.conflicts import with_writers_named
 from consistency.runs.loose_ends import with_open_calls_answered
 from consistency.runs.models import RunStatus
-from consistency.runs.order import Edit, Order, Outcome, failure_of
+from consistency.runs.order import Order, Outcome, failure_of
 from consistency.runs.run_saver import RunSaver
 from consistency.runs.stream_modes import RunStream
-from consistency.threads.fork_point import path_to, store_fork_point
-from consistency.threads.state import Graph, ThreadState, node_path
+from consistency.threads.fork_point import store_fork_point
+from consistency.threads.state import Graph, ThreadState
 from consistency.versions.fitting import fit_order
 
 PROGRESS = f"""
@@ -99,10 +97,11 @@ class Execution:
             await store_fork_point(
                 self.claim.hold, order.fork, self.graph, self.shape, order.supplied_fields
             )
-        if order.edit and "supersteps" in order.edit:
-            return await self._supersteps(order.edit["supersteps"], is_repeat=is_repeat)
-        if order.edit:
-            return await self._edit(order.edit, is_applied=bool(done and done.has_updated))
+        return await self._apply(done)
+
+    async def _apply(self, done: Any) -> Outcome:
+        """`done` is what earlier attempts have stored, or None on the first."""
+        order = self.order
         if order.end_turn is not None:
             if not (done and done.has_updated):
                 await self.saver.write_fields(self.config, order.end_turn)
@@ -117,7 +116,7 @@ class Execution:
             answer["place"].get("resume_id", answer["interrupt_id"]): answer["value"]
             for answer in order.answers
             if not answer["place"].get("is_withdrawn")
-            and (not is_repeat or await self.saver.is_unused(answer))
+            and (not done or await self.saver.is_unused(answer))
         }
         # Always by id: a bare answer goes to whichever question comes next.
         command: Command[Any] = Command(resume=answers or None)
@@ -138,8 +137,8 @@ class Execution:
 
         LangGraph stores such a change first, and would trip over it on every later run.
         """
-        if self.order.edit or not self.order.steers:
-            return self.order.edit is not None
+        if not self.order.steers:
+            return False
         head = await self.state.reader.find_step(self.config)
         try:
             if head:
@@ -163,49 +162,6 @@ class Execution:
             # LangGraph would discard what the finished tasks of the unfinished step wrote.
             await self._update(None, END)
         return repaired
-
-    async def _edit(self, edit: Edit, *, is_applied: bool) -> Outcome:
-        fork = self.order.fork
-        ns = ((await self._progress()).forked_ns or "") if fork else edit.get("ns", "")
-        # A fork leaves the open questions behind.
-        waiting = [] if fork else [each.question for each in await open_actions(self.claim.thread)]
-        if not is_applied:
-            waiting_nodes = (await self.state.current(ns)).next
-            self.saver.ledger.places.is_same_step = edit["as_node"] not in (*waiting_nodes, END)
-            await self._update(edit["values"], edit["as_node"], ns)
-        if fork and await self._is_after_gate(fork, ns):
-            return await self._standing()
-        if not waiting:
-            return await self._edited()
-        snapshot = await self.state.current(ns)
-        askers = {each.nodes[0] for each in waiting if each.place and each.place["ns"] == ns}
-        has_stepped = is_applied and (await self._progress()).has_stepped
-        if snapshot.next and askers.issuperset(snapshot.next) and not has_stepped:
-            # Only the nodes themselves can put their questions in terms of the new state.
-            self.order.interrupt_after = "*"
-            return await self._stream(None)
-        return await self._standing()
-
-    async def _supersteps(self, steps: list[list[tuple[Any, str]]], *, is_repeat: bool) -> Outcome:
-        if is_repeat:
-            await upkeep.delete_runs(self.claim.hold, self.own_runs)
-        updates = [[StateUpdate(values, node) for values, node in step] for step in steps]
-        await self.graph.abulk_update_state(self._edit_config(""), updates)
-        return await self._edited()
-
-    async def _edited(self) -> Outcome:
-        snapshot = await self.state.current()
-        return Outcome(
-            status=RunStatus.SUCCESS,
-            questions=[],
-            is_at_rest=not snapshot.next,
-            values=snapshot.values,
-        )
-
-    async def _is_after_gate(self, checkpoint_id: str, ns: str) -> bool:
-        step = (await path_to(self.claim.thread, checkpoint_id))[-1]
-        gates = self._gates_after(is_new_turn=False).get(node_path(ns), ())
-        return await self.saver.follows_gate(step, gates)
 
     async def _update(self, values: Any, as_node: str | None, ns: str = "") -> None:
         await self.state.graph_at(ns).aupdate_state(self._edit_config(ns), values, as_node)
