@@ -55,6 +55,7 @@ class Effect(models.Model):
                 fields=["status", "id"], condition=~Q(status="done"), name="undone_effects"
             ),
             models.Index(fields=["name", "id"], name="effects_by_name"),
+            models.Index(fields=["created_at", "id"], name="effects_to_expire"),
             models.Index(
                 fields=["key_shape", "client", "node"],
                 condition=Q(business_key__isnull=False, kind="node"),

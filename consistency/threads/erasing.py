@@ -99,9 +99,7 @@ async def erase_thread(thread: int, by: str | None, *, may_erase_verdicts: bool 
             )
         await supersede(thread, by or "the server")
         subjects = [each.subject for each in await postgres.fetch(SUBJECTS, thread=thread)]
-        await postgres.fetch(AUDIT_DETAILS, subjects=subjects)
-        for eraser in erasers:
-            await eraser(subjects)
+        await erase_mentions(subjects)
         if by:
             await log.record(by, "thread.erased", f"thread {thread}", thread=thread)
         effects = [each.id for each in await postgres.fetch(EFFECTS, thread=thread)]
@@ -112,6 +110,13 @@ async def erase_thread(thread: int, by: str | None, *, may_erase_verdicts: bool 
             await postgres.fetch(statement, thread=thread)
         postgres.after_commit(lambda: spawn(_end_streams(runs)))
     return True
+
+
+async def erase_mentions(subjects: list[str]) -> None:
+    """Do it as the subjects go: afterwards nothing leads from their thread to these records."""
+    await postgres.fetch(AUDIT_DETAILS, subjects=subjects)
+    for eraser in erasers:
+        await eraser(subjects)
 
 
 def _deletions(model: type[models.Model], chosen: str) -> Iterator[str]:

@@ -55,6 +55,8 @@ class Thread(models.Model):
     # How long after `updated_at` it is due to be erased or pruned.
     ttl = models.DurationField(null=True)
     ttl_strategy = models.TextField(choices=TtlStrategy, db_default=TtlStrategy.DELETE)
+    # When retention last pruned it.
+    pruned_at = models.DateTimeField(null=True)
     # Made for a stateless run, and erased soon after it.
     is_temporary = models.BooleanField(db_default=False)
     # When its last run or edit ended.
@@ -70,6 +72,12 @@ class Thread(models.Model):
             models.Index(fields=["client", "graph_id", "created_at"], name="threads_by_graph"),
             models.Index(
                 fields=["id"], condition=models.Q(is_temporary=True), name="temporary_threads"
+            ),
+            models.Index(fields=["created_at", "id"], name="threads_to_expire"),
+            models.Index(
+                fields=["created_at", "id"],
+                condition=models.Q(ttl__isnull=False),
+                name="threads_with_ttl",
             ),
             GinIndex(
                 fields=["searchable_metadata"],
@@ -102,6 +110,7 @@ class RequestKey(models.Model):
     created_at = models.DateTimeField(db_default=Now())
 
     class Meta:
+        indexes = [models.Index(fields=["created_at", "id"], name="request_keys_to_expire")]
         constraints = [
             models.UniqueConstraint(fields=["client", "key"], name="request_key_per_client")
         ]

@@ -47,8 +47,8 @@ class RequestKey:
             )
         if self.is_for_thread and earlier.thread_id is None:
             raise Conflict(
-                "The request with this Idempotency-Key was carried out, and its thread has since "
-                "been deleted."
+                "The request with this Idempotency-Key was carried out, and its thread or run has "
+                "since been deleted."
             )
         return earlier
 

@@ -76,6 +76,9 @@ class StateMigration(models.Model):
     created_at = models.DateTimeField(db_default=Now())
     undone_at = models.DateTimeField(null=True)
 
+    class Meta:
+        indexes = [models.Index(fields=["created_at", "id"], name="migrations_to_expire")]
+
 
 class Quarantine(models.Model):
     """Why a thread did not fit the code when last tried. It goes as soon as the thread does fit."""

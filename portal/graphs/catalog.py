@@ -27,7 +27,7 @@ from portal.graphs.environment import apply_env
 from portal.graphs.factories import Factory, Graph, compile_graph
 from portal.graphs.importer import Importer
 from portal.graphs.layout import Layout
-from portal.graphs.options import GraphOptions, find_class, suggest
+from portal.graphs.options import GraphOptions, Options, find_class, suggest
 
 BUNDLED_CONFIG = bundled.AGENTS / "langgraph.json"
 # Clients store assistant ids, so this must never change.
@@ -77,6 +77,7 @@ class DeployedGraph:
 class Catalog:
     path: Path
     graphs: dict[str, DeployedGraph]
+    options: Options
 
     @property
     def bundled(self) -> bool:
@@ -93,7 +94,9 @@ def load_catalog(path: Path | None) -> Catalog:
         path = Path("langgraph.json") if Path("langgraph.json").exists() else BUNDLED_CONFIG
     path = path.parent.resolve() / path.name
     try:
-        return Catalog(path=path, graphs=_load_graphs(read_config(path), path.parent))
+        config = read_config(path)
+        graphs = _load_graphs(config, path.parent)
+        return Catalog(path=path, graphs=graphs, options=config.interlock)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error.__cause__
 

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+# At least 86 seconds, in which a run's readers and tallies are done with it.
+Days = Annotated[float, Field(ge=0.001, le=36_500)]
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
@@ -72,6 +74,20 @@ class Retry(Section):
         return min(self.backoff * 2.0**doublings, self.max_backoff)
 
 
+class GraphRetention(Section):
+    """How long each kind of data is kept. None is for ever."""
+
+    thread_days: Days | None = None
+    history_days: Days | None = None
+    run_days: Days | None = None
+    effect_days: Days | None = None
+    migration_days: Days | None = None
+
+
+class Retention(GraphRetention):
+    request_key_days: Days | None = None
+
+
 class GraphOptions(Section):
     queue: str = Field(default="default", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")
     concurrency: int | None = Field(default=None, ge=1)
@@ -79,8 +95,11 @@ class GraphOptions(Section):
     retry: Retry | None = None
     ignore_keys: list[str] = []
     secret_fields: list[str] = []
+    # Each limit that it names replaces the one for all graphs.
+    retention: GraphRetention = GraphRetention()
 
 
 class Options(Section):
     allowed_types: list[str] = []
+    retention: Retention = Retention()
     graphs: dict[str, GraphOptions] = {}

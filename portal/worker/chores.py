@@ -12,6 +12,7 @@ from portal.notices.delivery import deliver_due_notices, forget_old_notices
 from portal.schedules.firing import fire_due_crons
 from portal.store.items import sweep_expired_items
 from portal.worker.backfills import work_on_backfills
+from portal.worker.retention import expire_old_data
 from portal.worker.temporary_threads import erase_temporary_threads
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ CHORES: dict[str, Callable[[], Awaitable[None]]] = {
     "Forgetting old notices": forget_old_notices,
     "Erasing stateless runs": erase_temporary_threads,
     "Tallying runs": tally_runs,
+    "Expiring old data": expire_old_data,
     "Firing crons": fire_due_crons,
     "Sweeping the store": sweep_expired_items,
     "Backfilling state": work_on_backfills,

@@ -92,8 +92,11 @@ def test_options_have_the_documented_defaults(read):
         "timeout": 3600,
         "retry": None,
         "ignore_keys": [],
+        "secret_fields": [],
     }
-    assert GraphOptions().model_dump() == expected
+    defaults = GraphOptions().model_dump()
+    assert set(defaults.pop("retention").values()) == {None}
+    assert defaults == expected
     retry = read(options(retry={})).interlock.graphs["main"].retry
     assert retry.attempts == 3
     assert retry.covers(ConnectionResetError())
