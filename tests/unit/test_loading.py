@@ -281,7 +281,9 @@ def test_a_file_named_like_another_module_does_not_replace_it(project, file):
         module = module_of(load_catalog(path).graphs["main"])
         assert module.__file__ == str(path.parent / file)
         assert module.__name__.startswith("_project.")
-        assert str(path.parent) not in repr(module.other)
+        # `langgraph` is a namespace package, so the project's folder joins it, but last.
+        found_first = module.other.__file__ or next(iter(module.other.__path__))
+        assert str(path.parent) not in found_first
 
 
 def test_an_installed_copy_of_the_project_does_not_hide_its_source(project):
