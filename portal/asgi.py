@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from django.core.asgi import get_asgi_application
-
+from portal.admin.handler import AdminHandler
 from portal.api.handler import ApiHandler
 from portal.live.socket import page_socket
 from portal.monitoring.logs import with_request_id
 from portal.monitoring.metrics import MetricsHandler
 
-admin = get_asgi_application()
+admin = AdminHandler()
 api = ApiHandler()
 metrics = MetricsHandler()
 

@@ -1,5 +1,7 @@
 """The WebSocket on which a page hears of its topics: `/admin/live/?topic=inbox`."""
 
+import asyncio
+import contextlib
 import time
 from importlib import import_module
 from typing import Any
@@ -19,7 +21,7 @@ from consistency.connections import redis
 from portal.live.topics import PERMISSIONS
 
 PATH = "/admin/live/"
-# Someone who logs out or loses a permission hears nothing that is announced this much later.
+# Someone who logs out or loses a permission is cut off within this time.
 RECHECK_AFTER = 2.0
 
 
@@ -30,25 +32,39 @@ class PageSocket(AsyncWebsocketConsumer):
         try:
             is_ours = scope["path"] == PATH and _is_from_our_page(scope)
             if is_ours and await self._may_listen() and await redis.is_usable():
-                await super().__call__(scope, receive, send)
+                await self._serve(receive, send)
             else:
                 await send({"type": "websocket.close"})
         except (RedisError, OSError) as error:
             redis.outage.report(error)  # The socket closes, and the page tries again.
 
     async def changed(self, message: dict[str, str]) -> None:
-        if time.monotonic() - self._checked_at < RECHECK_AFTER or await self._may_listen():
-            await self.send(text_data=message["topic"])
-        else:
+        await self.send(text_data=message["topic"])
+
+    async def recheck(self, message: dict[str, str]) -> None:
+        if not await self._may_listen():
             await self.close()
+            await self.websocket_disconnect({"code": 1000})
+
+    async def _serve(self, receive: Any, send: Any) -> None:
+        """The check is one more message, so that it and an announcement never cross."""
+        due = time.monotonic() + RECHECK_AFTER
+
+        async def receive_or_recheck() -> Any:
+            nonlocal due
+            if (left := due - time.monotonic()) > 0:
+                with contextlib.suppress(TimeoutError):
+                    return await asyncio.wait_for(receive(), left)
+            due = time.monotonic() + RECHECK_AFTER
+            return {"type": "recheck"}
+
+        await super().__call__(self.scope, receive_or_recheck, send)
 
     async def _may_listen(self) -> bool:
         if not self.groups or not PERMISSIONS.keys() >= set(self.groups):
             return False
         session_key = self.scope["cookies"].get(settings.SESSION_COOKIE_NAME)
-        is_allowed = await _has_permissions(session_key, [PERMISSIONS[t] for t in self.groups])
-        self._checked_at = time.monotonic() if is_allowed else float("-inf")
-        return bool(is_allowed)
+        return bool(await _has_permissions(session_key, [PERMISSIONS[t] for t in self.groups]))
 
 
 def _is_from_our_page(scope: dict[str, Any]) -> bool:

@@ -24,8 +24,8 @@ GRAPHS = Path(__file__).parents[1] / "graphs"
 class Cluster:
     """`config` is a langgraph.json. `env` is added to every process's environment."""
 
-    def __init__(self, servers, folder, config, *, webs=1, workers=1, env=None):
-        self.servers, self.folder = servers, folder
+    def __init__(self, servers, folder, config, *, webs=1, workers=1, env=None, program=INTERLOCK):
+        self.servers, self.folder, self.program = servers, folder, program
         self.database_url, self.redis_url = servers.fresh_urls()
         self.api_key = f"ilk_{secrets.token_urlsafe(32)}"
         self.login = {"username": "admin", "password": secrets.token_hex(8)}
@@ -138,7 +138,7 @@ class Cluster:
     def _spawn(self, arguments, env):
         with self.log.open("ab") as log:
             process = subprocess.Popen(
-                [*INTERLOCK, *arguments],
+                [*self.program, *arguments],
                 env=self.env | (env or {}),
                 stdout=log,
                 stderr=log,

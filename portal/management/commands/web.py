@@ -39,6 +39,7 @@ class Command(ServerCommand):
             log_config=None,
             access_log=False,
             server_header=False,
+            ws_max_size=1024,  # Pages only listen.
             # Longer than clients keep an idle connection, or one could send as we close it.
             timeout_keep_alive=75,
             # Waits and streams go on for as long as their runs; clients reconnect to them.
