@@ -1,5 +1,7 @@
 """What graph authors import. Nothing here needs Django settings, so graph files load anywhere."""
 
+from typing import TYPE_CHECKING, Any
+
 from consistency.approvals.policy import Policy
 from consistency.approvals.request import Decision, request_approval
 from consistency.checkpoints.pure import pure_node
@@ -12,6 +14,7 @@ from consistency.effects.decorators import (
 )
 from consistency.effects.errors import EffectError, NotPerformed, OutcomeUnknown
 from consistency.locks.thread_lock import LockLostError, LockTimeoutError, RedisThreadLock
+from consistency.objects.errors import CorruptObject, ParentSuperseded
 from consistency.versions.chain import versioned
 from consistency.versions.operations import (
     AddField,
@@ -23,17 +26,23 @@ from consistency.versions.operations import (
     RenameNode,
 )
 
+if TYPE_CHECKING:
+    from consistency.objects.saver import ObjectStoreSaver
+
 __all__ = [
     "AddField",
     "AskAgain",
     "ConvertField",
+    "CorruptObject",
     "Decision",
     "EffectError",
     "LockLostError",
     "LockTimeoutError",
     "MoveClass",
     "NotPerformed",
+    "ObjectStoreSaver",
     "OutcomeUnknown",
+    "ParentSuperseded",
     "Policy",
     "RedisThreadLock",
     "RemoveField",
@@ -48,3 +57,12 @@ __all__ = [
     "request_approval",
     "versioned",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The checkpointer is imported when it is first asked for, since few graph files need it."""
+    if name != "ObjectStoreSaver":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from consistency.objects.saver import ObjectStoreSaver
+
+    return ObjectStoreSaver

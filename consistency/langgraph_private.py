@@ -3,6 +3,7 @@
 from langgraph._internal._constants import (
     CONFIG_KEY_CHECKPOINTER,
     CONFIG_KEY_NODE_FINISHED,
+    CONFIG_KEY_REPLAY_STATE,
     CONFIG_KEY_SCRATCHPAD,
     CONFIG_KEY_SEND,
     ERROR,
@@ -30,6 +31,7 @@ from langgraph.types import _interrupt_id as interrupt_id_of
 __all__ = [
     "CONFIG_KEY_CHECKPOINTER",
     "CONFIG_KEY_NODE_FINISHED",
+    "CONFIG_KEY_REPLAY_STATE",
     "CONFIG_KEY_SCRATCHPAD",
     "CONFIG_KEY_SEND",
     "ERROR",

@@ -7,7 +7,7 @@ list that grew therefore costs its new items, and reading descends a tree of log
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgpack
@@ -76,7 +76,7 @@ def join(pieces: Pieces, blobs: Mapping[bytes, Pieces]) -> bytes:
 class Cutter:
     """Cuts the values of one write, and collects the blobs that the thread does not have yet."""
 
-    def __init__(self, stored: set[bytes]) -> None:
+    def __init__(self, stored: Container[bytes]) -> None:
         self._stored = stored
         self.new_blobs: dict[bytes, Pieces] = {}
 

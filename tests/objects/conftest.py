@@ -1,0 +1,16 @@
+import pytest
+
+from tests.objects.s3 import S3
+
+
+@pytest.fixture(scope="session")
+def s3():
+    server = S3()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def url(s3):
+    yield s3.new_url()
+    s3.meddler = None
