@@ -1,6 +1,7 @@
 """Where Django finds the models, which live with their subjects."""
 
 from consistency.approvals.models import Approval, ApprovalUse, Decision, PendingAction, Rule
+from consistency.archive.models import Archive
 from consistency.audit.models import AuditDetail, AuditEntry, AuditLink
 from consistency.checkpoints.models import Blob, Checkpoint, GraphShape, PendingWrite
 from consistency.effects.models import Effect, EffectEvent, EffectUse
@@ -13,6 +14,7 @@ from consistency.versions.models import Backfill, Quarantine, StateMigration
 __all__ = [
     "Approval",
     "ApprovalUse",
+    "Archive",
     "Attempt",
     "AuditDetail",
     "AuditEntry",

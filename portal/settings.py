@@ -83,6 +83,26 @@ INTERLOCK_CORS_ORIGINS = [
 if not all(re.fullmatch(r"[a-z][a-z+.-]*://[^/*]+", each) for each in INTERLOCK_CORS_ORIGINS):
     raise ImproperlyConfigured("List INTERLOCK_CORS_ORIGINS in full, as https://app.example.com")
 
+# Where idle threads go, and after how many days. With no days, archives are only restored.
+INTERLOCK_ARCHIVE_URL = env.str("INTERLOCK_ARCHIVE_URL", "").strip()
+INTERLOCK_ARCHIVE_DAYS = float(env.str("INTERLOCK_ARCHIVE_DAYS", "").strip() or 0)
+INTERLOCK_ARCHIVE_OPTIONS = {
+    option: value
+    for option, name in {
+        "endpoint_url": "ENDPOINT",
+        "region_name": "REGION",
+        "aws_access_key_id": "ACCESS_KEY",
+        "aws_secret_access_key": "SECRET_KEY",
+    }.items()
+    if (value := env.str(f"INTERLOCK_ARCHIVE_{name}", "").strip())
+}
+if (INTERLOCK_ARCHIVE_URL or INTERLOCK_ARCHIVE_DAYS) and not re.match(
+    "s3://[^/@]+(/|$)", INTERLOCK_ARCHIVE_URL
+):
+    raise ImproperlyConfigured("Give INTERLOCK_ARCHIVE_URL as s3://bucket or s3://bucket/prefix")
+if not 0 <= INTERLOCK_ARCHIVE_DAYS <= 36_500:
+    raise ImproperlyConfigured("INTERLOCK_ARCHIVE_DAYS is from 0 to 36500.")
+
 _mail_url = env.str("INTERLOCK_EMAIL_URL", "") or "smtp://"
 # A misspelt scheme would otherwise send the password without TLS.
 if not _mail_url.startswith(("smtp://", "smtp+tls://", "smtp+ssl://")):

@@ -29,6 +29,9 @@ from consistency.values.errors import UnstorableValue
 from consistency.values.jsonform import to_plain
 
 TO = "interlock:to"
+# A question that was asked before its thread was imported is known only by what it showed, and
+# the answers that its task had been given by then only by their order.
+BY_VALUE, IN_ORDER = "value:", "in order"
 
 _stock_interrupt = langgraph.types.interrupt
 
@@ -43,10 +46,10 @@ class TaskAnswers:
         self._kept = 0
         self._lock = threading.Lock()
 
-    def take(self, address: Address) -> int | None:
+    def take(self, address: Address, value: Any) -> int | None:
         with self._lock:
             for number, each in enumerate(self.given):
-                if number not in self._used and _is_for(address, each):
+                if number not in self._used and _is_for(address, value, each):
                     self._used.add(number)
                     return number
         return None
@@ -75,7 +78,7 @@ class AskedQuestions:
         task = config["configurable"]
         scratchpad = task[CONFIG_KEY_SCRATCHPAD]
         answers = self._answers.setdefault(id(scratchpad), TaskAnswers(task))
-        given, own = answers.given, answers.take(address)
+        given, own = answers.given, answers.take(address, value)
         # Show LangGraph only this question's answer, or else that every answer is used up.
         shown, place = (given, len(given)) if own is None else ([given[own]["answer"]], 0)
         view = dataclasses.replace(scratchpad, resume=shown, interrupt_counter=lambda: place)
@@ -99,6 +102,15 @@ def addressed(answer: Any, address: Address | None, *, is_exact: bool) -> Any:
     if address is None:
         return answer
     return {TO: address["exact" if is_exact else "asker"], "answer": answer}
+
+
+def address_by_value(value: Any) -> Address:
+    to = BY_VALUE + _digest(value)
+    return Address(asker=to, exact=to)
+
+
+def in_order(answer: Any) -> Any:
+    return {TO: IN_ORDER, "answer": answer}
 
 
 def ask(value: Any, name: str, terms: Any, **options: Any) -> Any:
@@ -132,5 +144,8 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(shown.encode()).hexdigest()[:32]
 
 
-def _is_for(address: Address, stored: Any) -> bool:
-    return isinstance(stored, dict) and stored.get(TO) in address.values()
+def _is_for(address: Address, value: Any, stored: Any) -> bool:
+    to = stored.get(TO) if isinstance(stored, dict) else None
+    if isinstance(to, str) and to.startswith(BY_VALUE):
+        return to == address_by_value(value)["exact"]
+    return to == IN_ORDER or to in address.values()

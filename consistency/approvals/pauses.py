@@ -17,7 +17,7 @@ from langgraph.checkpoint.base import (
 from langgraph.errors import GraphInterrupt
 from langgraph.types import StateSnapshot
 
-from consistency.approvals.addressing import AskedQuestions
+from consistency.approvals.addressing import AskedQuestions, address_by_value
 from consistency.approvals.question import Answer, GatePass, Place, Question
 from consistency.checkpoints.origins import nodes_before
 from consistency.checkpoints.reader import address, locate
@@ -81,7 +81,26 @@ class PausingSaver(FencedSaver):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        by_channel = dict(writes)
+        self._note_questions(config, dict(writes), task_id)
+        await super().aput_writes(config, writes, task_id, task_path)
+
+    async def recall_questions(self, config: RunnableConfig) -> None:
+        """Take the questions stored at this checkpoint as asked, for a thread made elsewhere."""
+        step = await self.find_step(config)
+        writes = (await self.load_step(config, step)).pending_writes if step else None
+        aliases = step.record.progress.get(ALIASES, {}) if step else {}
+        for task_id in {task for task, _, _ in writes or ()}:
+            own = {channel: value for task, channel, value in writes or () if task == task_id}
+            self._note_questions(config, own, task_id)
+            for asked in own.get(INTERRUPT, ()):
+                self._asked[asked.id].setdefault("address", address_by_value(asked.value))
+        for resume_id, held_id in aliases.items():
+            if held_id in self._asked:
+                self._asked[held_id].setdefault("resume_id", resume_id)
+
+    def _note_questions(
+        self, config: RunnableConfig, by_channel: Mapping[str, Any], task_id: str
+    ) -> None:
         for interrupt in by_channel.get(INTERRUPT, ()):
             place: Place = {
                 "ns": locate(config)[1],
@@ -95,7 +114,6 @@ class PausingSaver(FencedSaver):
                 place["resume_id"], interrupt.id = interrupt.id, held_id
             # The task that asks saves the question first, and each enclosing task after it.
             self._asked.setdefault(interrupt.id, place)
-        await super().aput_writes(config, writes, task_id, task_path)
 
     async def pass_gate(self, gate: GatePass) -> None:
         self._passed_tasks += gate["task_ids"]

@@ -16,7 +16,10 @@ from consistency.values.errors import UnreadableValue
 REFS = """CASE WHEN cardinality({0}.refs) = 0 THEN ''::bytea
     ELSE decode(translate({0}.refs::text, '{{-,}}', ''), 'hex') END"""
 
+# An archived thread among those `asked` for gets a row of nulls. So the statement that misses its
+# checkpoints also says why, and no reader can take it for empty.
 WITH_WRITES = f"""
+SELECT * FROM (
 SELECT chosen.thread_id, chosen.ns, chosen.checkpoint_id, chosen.parent_id, chosen.position, part.*
 FROM chosen, LATERAL (
     SELECT NULL AS task_id, NULL AS task_path, NULL::int AS idx, NULL AS channel, NULL AS node,
@@ -29,8 +32,12 @@ FROM chosen, LATERAL (
     WHERE thread_id = chosen.thread_id AND ns = chosen.ns AND checkpoint_id = chosen.checkpoint_id
         AND fence <= %(as_of)s
 ) AS part
-ORDER BY position, task_id IS NOT NULL, part.fence
+UNION ALL
+SELECT id{", NULL" * 14} FROM consistency_thread WHERE id = asked AND archive IS NOT NULL
+) AS found ORDER BY position, task_id IS NOT NULL, fence
 """
+OF_ONE = WITH_WRITES.replace("asked", "%(thread)s")
+OF_MANY = WITH_WRITES.replace("asked", "ANY(%(threads)s::bigint[])")
 NEWEST = f"""
 WITH chosen AS (
     SELECT *, row_number() OVER (ORDER BY fence DESC, checkpoint_id DESC) AS position
@@ -38,7 +45,7 @@ WITH chosen AS (
     WHERE thread_id = %(thread)s AND ns = %(ns)s AND NOT is_hidden
         AND (fence, checkpoint_id) < (%(before_fence)s::bigint, %(before_id)s)
     ORDER BY fence DESC, checkpoint_id DESC LIMIT %(limit)s
-) {WITH_WRITES}"""
+) {OF_ONE}"""
 HEADS = f"""
 WITH chosen AS (
     SELECT head.*, position
@@ -48,7 +55,7 @@ WITH chosen AS (
         WHERE thread_id = wanted.id AND ns = '' AND NOT is_hidden
         ORDER BY fence DESC, checkpoint_id DESC LIMIT 1
     ) AS head
-) {WITH_WRITES}"""
+) {OF_MANY}"""
 LINEAGE = f"""
 WITH RECURSIVE chosen AS (
     SELECT *, 1 AS position FROM consistency_checkpoint
@@ -60,14 +67,17 @@ WITH RECURSIVE chosen AS (
         WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = chosen.parent_id OFFSET 0
     ) AS parent
     WHERE position < %(limit)s
-) {WITH_WRITES}"""
+) {OF_ONE}"""
 # In any namespace, since a replayed subgraph asks for what came before its parent's checkpoint.
 # A checkpoint that is gone is placed by its id.
 PLACE = """
 SELECT fence, checkpoint_id FROM consistency_checkpoint
 WHERE thread_id = %(thread)s AND checkpoint_id >= %(checkpoint_id)s ORDER BY checkpoint_id LIMIT 1
 """
-NAMESPACES = "SELECT DISTINCT ns FROM consistency_checkpoint WHERE thread_id = %(thread)s"
+NAMESPACES = """
+SELECT DISTINCT ns, thread_id FROM consistency_checkpoint WHERE thread_id = %(thread)s
+UNION ALL SELECT NULL, id FROM consistency_thread WHERE id = %(thread)s AND archive IS NOT NULL
+"""
 BLOB_TREES = f"""
 WITH RECURSIVE tree(digest) AS (
     SELECT json_array_elements_text(%(roots)s::json)::uuid
@@ -170,13 +180,11 @@ async def newest(
     """`as_of` is a fence: what later attempts stored is left out."""
     fence, checkpoint_id = min(before, (as_of + 1, ""))
     place = {"before_fence": fence, "before_id": checkpoint_id}
-    return from_rows(
-        await postgres.fetch(NEWEST, thread=thread, ns=ns, limit=limit, as_of=as_of, **place)
-    )
+    return await _read(NEWEST, thread=thread, ns=ns, limit=limit, as_of=as_of, **place)
 
 
 async def heads(threads: list[int]) -> list[Step]:
-    return from_rows(await postgres.fetch(HEADS, threads=threads, as_of=NO_LIMIT))
+    return await _read(HEADS, threads=threads, as_of=NO_LIMIT)
 
 
 async def lineage(
@@ -190,11 +198,13 @@ async def lineage(
 ) -> list[Step]:
     """A checkpoint, then its parent, and so on."""
     start = {"thread": thread, "ns": ns, "checkpoint_id": checkpoint_id, "or_hidden": or_hidden}
-    return from_rows(await postgres.fetch(LINEAGE, limit=limit, as_of=as_of, **start))
+    return await _read(LINEAGE, limit=limit, as_of=as_of, **start)
 
 
 async def place_of(thread: int, checkpoint_id: str) -> Place:
     row = await postgres.fetch_one(PLACE, thread=thread, checkpoint_id=checkpoint_id)
+    if row is None and await newest(thread, "", 1):  # That may have restored an archive.
+        row = await postgres.fetch_one(PLACE, thread=thread, checkpoint_id=checkpoint_id)
     return (row.fence, row.checkpoint_id) if row else END
 
 
@@ -225,7 +235,7 @@ async def shape_of(step: Step) -> Shape | None:
 
 
 async def namespaces(thread: int) -> list[str]:
-    return [row.ns for row in await postgres.fetch(NAMESPACES, thread=thread)]
+    return [row.ns for row in await _fetch(NAMESPACES, thread=thread)]
 
 
 async def fetch_blobs(thread: int, values: Iterable[Pieces], blobs: dict[bytes, Pieces]) -> None:
@@ -249,6 +259,23 @@ async def fetch_blobs(thread: int, values: Iterable[Pieces], blobs: dict[bytes, 
         # One statement sees whole trees, so only a root can have been deleted meanwhile.
         if not roots <= blobs.keys():
             raise MissingRows
+
+
+async def _read(statement: str, **params: Any) -> list[Step]:
+    return from_rows(await _fetch(statement, **params))
+
+
+async def _fetch(statement: str, **params: Any) -> list[Any]:
+    while True:
+        rows = await postgres.fetch(statement, **params)
+        archived = [row.thread_id for row in rows if row.ns is None]
+        if not archived:
+            return rows
+        # Not at the top: an archive is made of this module's rows.
+        from consistency.archive.restoring import restore
+
+        for thread in archived:
+            await restore(thread)
 
 
 def from_rows(rows: list[Any], source: Source = POSTGRES) -> list[Step]:

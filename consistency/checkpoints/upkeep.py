@@ -67,7 +67,7 @@ NOTE_SHAPE = """
 UPDATE consistency_thread SET shape_id = (
     SELECT shape_id FROM consistency_checkpoint WHERE thread_id = %(thread)s AND ns = ''
         AND NOT is_hidden ORDER BY fence DESC, checkpoint_id DESC LIMIT 1
-) WHERE id = %(thread)s
+) WHERE id = %(thread)s AND archive IS NULL
 """
 REWRITE = """
 UPDATE consistency_checkpoint SET data = %(data)s

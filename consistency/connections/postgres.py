@@ -79,6 +79,10 @@ async def transaction() -> AsyncIterator[None]:
         callback()
 
 
+def is_in_transaction() -> bool:
+    return _open_transaction.get() is not None
+
+
 def after_commit(callback: Callable[[], object]) -> None:
     if _open_transaction.get():
         _after_commit.get().append(callback)

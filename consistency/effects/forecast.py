@@ -55,6 +55,8 @@ async def forecast(
     Effects before the step from which the thread would go on are left out: no node comes to them.
     """
     last = await postgres.fetch_one(LAST_STEP_BEFORE, thread=thread, without=rolling_back)
+    if last is None and await steps.newest(thread, "", 1):  # That may have restored an archive.
+        last = await postgres.fetch_one(LAST_STEP_BEFORE, thread=thread, without=rolling_back)
     start_id = forking_from or (last.checkpoint_id if last else "")
     start = next(iter(await steps.lineage(thread, "", start_id)), None)
     if forking_from and start is None:

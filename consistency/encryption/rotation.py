@@ -7,6 +7,7 @@ from django.apps import apps
 from django.db import connection, models, transaction
 
 from consistency import payloads
+from consistency.archive.archiving import reseal_archives
 from consistency.encryption.keys import SETTING, keyring
 from consistency.encryption.models import KeyInUse
 from consistency.refusals import Conflict
@@ -47,6 +48,7 @@ def rewrite_all() -> Iterator[int]:
             for count in _rewrite(table, column):
                 has_found = True
                 yield count
+    yield reseal_archives()
     with connection.cursor() as cursor:
         for statement in FORGET_SEARCH_COPIES if writing else ():
             cursor.execute(statement)

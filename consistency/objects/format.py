@@ -84,10 +84,10 @@ class Segment:
 
     def add_writes(self, ns: str, checkpoint_id: str, writes: Iterable[Write]) -> None:
         for write in writes:
-            row = write._asdict() | {"ns": ns, "checkpoint_id": checkpoint_id}
+            row: Row = write._asdict() | {"ns": ns, "checkpoint_id": checkpoint_id}
             row["shape_id"] = row.pop("shape")
-            packed = pack([row.pop("pieces")])
-            self.writes.append(row | _columns(packed))
+            del row["pieces"]
+            self.writes.append(row | _columns(pack([write.pieces])))
 
     def add_blobs(self, cutter: Cutter) -> None:
         for digest, pieces in cutter.new_blobs.items():

@@ -90,6 +90,10 @@ class ThreadLog:
                 with contextlib.suppress(StoreUnavailable):  # The next sweep finds the same.
                     self.sweep()
 
+    def rows(self) -> Segment:
+        """As last read, exactly as they were written."""
+        return Segment.joined(self._segments.values())
+
     def delete(self) -> None:
         self.bucket.delete(self.folder + "head")
         self.sweep()

@@ -8,6 +8,7 @@ from consistency.approvals import guards
 from consistency.approvals.actions import OpenAction, open_actions, supersede
 from consistency.approvals.decisions import Reply, replies_to
 from consistency.approvals.models import Verdict
+from consistency.archive.restoring import restore
 from consistency.audit import log
 from consistency.connections import postgres
 from consistency.effects.unsettled import refuse_if_unsettled
@@ -64,6 +65,8 @@ async def accept_run(
         if may_create_thread:
             await create_thread(caller.client, thread_id, {}, exist_ok=True)
         thread = await find_thread(caller.client, thread_id, lock=True)
+        if thread.archive:
+            await restore(thread.id)
         await refuse_if_unsettled(thread.id)
         if if_match is not None:
             await _check_unchanged(thread, if_match)

@@ -13,6 +13,7 @@ from langgraph.runtime import RunControl
 from redis.exceptions import RedisError
 
 from consistency import payloads
+from consistency.archive.restoring import restore
 from consistency.checkpoints.shapes import Shape
 from consistency.connections import postgres, redis
 from consistency.locks.errors import FencedOut
@@ -131,6 +132,8 @@ class RunAttempt:
         try:
             order = Order.load(claim.work_order)
             stream.modes, self._is_resumable = order.stream_modes, order.is_resumable
+            if claim.is_archived:
+                await restore(claim.thread)
             config = self._config(order)
             async with self.deployment.for_run(config, order.context, claim) as (graph, shape):
                 try:

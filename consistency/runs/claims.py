@@ -100,6 +100,7 @@ class Claim:
     is_at_rest: bool
     shape_id: int | None
     is_quarantined: bool
+    is_archived: bool = False
 
     @property
     def hold(self) -> Hold:

@@ -50,7 +50,7 @@ WITH slot AS (
 START = """
 WITH RECURSIVE {candidates}, free AS MATERIALIZED (
     SELECT candidate.id AS run, candidate.graph_id, thread.* FROM candidate, LATERAL (
-        SELECT id AS thread, thread_id, is_at_rest FROM consistency_thread
+        SELECT id AS thread, thread_id, is_at_rest, archive FROM consistency_thread
         WHERE id = candidate.thread_id AND head_run = candidate.id AND fence IS NULL
         FOR NO KEY UPDATE SKIP LOCKED
     ) AS thread
@@ -73,7 +73,7 @@ SET status = 'running', priority = 2, ready_at = NULL, attempt = attempt + 1,
 FROM fenced WHERE run.id = fenced.run
 RETURNING run.id, run.run_id, run.graph_id, run.attempt, run.failures, run.fence, run.worker_id,
     run.work_order, run.metadata, run.client_id, fenced.thread, fenced.thread_id, fenced.is_at_rest,
-    fenced.shape_id,
+    fenced.shape_id, fenced.archive IS NOT NULL AS is_archived,
     EXISTS (SELECT FROM consistency_quarantine WHERE thread_id = fenced.thread) AS is_quarantined
 """
 

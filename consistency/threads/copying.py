@@ -54,7 +54,7 @@ async def copy_thread(
         carry_on = NewRun(thread.graph_id, order, has_policy=has_policy)
         if not thread.is_at_rest:
             await guards.refuse_fork(carry_on)
-            await _refuse_if_turn_has_acted(source)
+            await refuse_if_turn_has_acted(source)
         metadata = payloads.load(thread.metadata)
         copy = await create_thread(thread.client_id, str(uuid.uuid4()), metadata)
         async with fenced(copy.id) as hold:
@@ -69,7 +69,7 @@ async def copy_thread(
         return await thread_by_key(copy.id)
 
 
-async def _refuse_if_turn_has_acted(thread: int) -> None:
+async def refuse_if_turn_has_acted(thread: int) -> None:
     for head in await steps.newest(thread, "", 1):
         turn, _ = head.record.progress.get(ORIGIN, ("", 0))
         if await postgres.fetch(TURN_HAS_ACTED, thread=thread, turn=turn):

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 from redis.exceptions import RedisError
 
+from consistency.archive.restoring import restore
 from consistency.connections import postgres, redis
 from consistency.locks.fence import Hold
 from consistency.locks.thread_lock import LockLostError, LockTimeoutError, RedisThreadLock
@@ -28,6 +29,8 @@ async def holding(thread: int) -> AsyncIterator[tuple[ThreadRow, Hold]]:
         async with lock, postgres.transaction():
             row = await thread_by_key(thread, lock=True)
             _refuse_if_busy(row)
+            if row.archive:
+                await restore(thread)
             async with fenced(thread) as hold:
                 yield row, hold
     except (LockTimeoutError, LockLostError, RedisError) as error:

@@ -59,6 +59,9 @@ class Thread(models.Model):
     pruned_at = models.DateTimeField(null=True)
     # Made for a stateless run, and erased soon after it.
     is_temporary = models.BooleanField(db_default=False)
+    # The `Archive` that holds its checkpoints, while the tables hold none.
+    archive = models.UUIDField(null=True)
+    restored_at = models.DateTimeField(null=True)
     # When its last run or edit ended.
     state_updated_at = models.DateTimeField(db_default=Now())
     created_at = models.DateTimeField(db_default=Now())

@@ -10,7 +10,8 @@ from consistency.threads.request_keys import RequestKey
 from consistency.threads.searchable import searchable_metadata
 
 COLUMNS = """id, client_id, thread_id, status, metadata, graph_id, fence, head_run, last_run,
-    assistant_id, is_at_rest, ttl, ttl_strategy, created_at, updated_at, state_updated_at"""
+    assistant_id, is_at_rest, ttl, ttl_strategy, created_at, updated_at, state_updated_at,
+    archive"""
 CREATE = f"""
 INSERT INTO consistency_thread (client_id, thread_id, metadata, searchable_metadata, ttl,
     ttl_strategy, is_temporary)

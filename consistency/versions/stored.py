@@ -4,13 +4,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from consistency.archive.restoring import restore
 from consistency.checkpoints import steps
 from consistency.checkpoints.steps import Step
 from consistency.connections import postgres
 
 # `xmin` changes with any update of the row, and every run, answer or edit updates it.
 THREADS = """
-SELECT id, xmin::text AS stamp, client_id, thread_id, graph_id, shape_id, fence, last_run,
+SELECT id, xmin::text AS stamp, client_id, thread_id, graph_id, shape_id, fence, last_run, archive,
     searchable_values::text AS searchable,
     ARRAY(
         SELECT DISTINCT ns FROM consistency_checkpoint WHERE thread_id = thread.id AND ns > ''
@@ -54,6 +55,10 @@ class StoredThread:
 async def load_threads(threads: list[int]) -> list[StoredThread]:
     """The rows come first, so that an unchanged `stamp` vouches for the rest."""
     rows = await postgres.fetch(THREADS, threads=threads)
+    if archived := [row.id for row in rows if row.archive]:
+        for thread in archived:
+            await restore(thread)
+        rows = await postgres.fetch(THREADS, threads=threads)
     heads = {step.thread: step for step in await steps.heads(threads)}
     actions = await postgres.fetch(ACTIONS, threads=threads)
     also = [*(each.asked_by_id for each in actions), *(row.last_run for row in rows)]

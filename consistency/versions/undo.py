@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from consistency import payloads
+from consistency.archive import restoring
 from consistency.audit import log
 from consistency.connections import postgres
 from consistency.versions import rewrite
@@ -32,6 +33,7 @@ WHERE thread_id > %(after)s AND {CHOSEN} ORDER BY thread_id LIMIT %(limit)s
 # would not find it.
 LATEST = f"""
 SELECT kept.id, kept.original, thread.id AS thread, thread.thread_id, thread.xmin::text AS stamp,
+    thread.archive,
     (SELECT checkpoint_id FROM consistency_checkpoint
         WHERE thread_id = thread.id AND ns = '' AND NOT is_hidden
         ORDER BY fence DESC, checkpoint_id DESC LIMIT 1) AS head,
@@ -106,6 +108,10 @@ async def undo(
         restored: set[int] = set()
         # A thread may have been migrated several times with nothing in between.
         while latest := await postgres.fetch(LATEST, threads=list(threads), **chosen):
+            if archived := [row.thread for row in latest if row.archive]:
+                for thread in archived:
+                    await restoring.restore(thread)
+                continue
             threads = await _restore(latest, report, by)
             restored = (restored - {row.thread for row in latest}) | threads
         report.restored += len(restored)

@@ -15,6 +15,7 @@ from consistency.connections.postgres import DatabaseDown
 from consistency.encryption.keys import keyring
 from consistency.encryption.rotation import check_keys
 from consistency.refusals import Refused
+from consistency.threads.models import Client
 
 
 class ServerCommand(BaseCommand):
@@ -53,6 +54,12 @@ def _check_keys() -> None:
 def actor() -> str:
     """How the audit log names whoever runs a command."""
     return f"{psutil.Process().username()} (command line)"
+
+
+def client_named(name: str) -> int:
+    if client := Client.objects.filter(name=name.strip()).first():
+        return int(client.id)
+    raise CommandError(f"There is no client {name!r}. `interlock keys create NAME` makes one.")
 
 
 def add_config_option(parser: ArgumentParser) -> None:

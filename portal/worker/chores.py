@@ -11,6 +11,7 @@ from portal.monitoring.tallying import tally_runs
 from portal.notices.delivery import deliver_due_notices, forget_old_notices
 from portal.schedules.firing import fire_due_crons
 from portal.store.items import sweep_expired_items
+from portal.worker.archives import tend_archives
 from portal.worker.backfills import work_on_backfills
 from portal.worker.retention import expire_old_data
 from portal.worker.temporary_threads import erase_temporary_threads
@@ -28,6 +29,7 @@ CHORES: dict[str, Callable[[], Awaitable[None]]] = {
     "Firing crons": fire_due_crons,
     "Sweeping the store": sweep_expired_items,
     "Backfilling state": work_on_backfills,
+    "Archiving threads": tend_archives,
 }
 
 

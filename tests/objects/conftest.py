@@ -1,4 +1,5 @@
 import pytest
+from django.conf import settings
 
 from tests.objects.s3 import S3
 
@@ -14,3 +15,10 @@ def s3():
 def url(s3):
     yield s3.new_url()
     s3.meddler = None
+
+
+@pytest.fixture
+def archive(database, s3, url, monkeypatch):
+    monkeypatch.setattr(settings, "INTERLOCK_ARCHIVE_URL", url)
+    monkeypatch.setattr(settings, "INTERLOCK_ARCHIVE_OPTIONS", s3.options)
+    return url

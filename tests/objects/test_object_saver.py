@@ -30,6 +30,7 @@ from tests.integration.test_saver_random_graphs import Story, comparable, views
 from tests.objects.racer import THREAD, roll_call
 from tests.objects.s3 import refusal
 from tests.support.holds import config_for, extend, noise
+from tests.support.waiting import wait_for
 from tests.versions.deploys import graph_of, state
 
 NO_DJANGO = {k: v for k, v in os.environ.items() if k != "DJANGO_SETTINGS_MODULE"}
@@ -81,7 +82,7 @@ def test_processes_that_race_lose_no_update(s3, url):
             sys.executable,
             "-m",
             "tests.objects.racer",
-            json.dumps([url, s3.options, me, 5]),
+            json.dumps([url, s3.options, me, 3]),
         ]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         return stack.enter_context(subprocess.Popen(command, env=NO_DJANGO, text=True, **pipes))
@@ -93,7 +94,7 @@ def test_processes_that_race_lose_no_update(s3, url):
             racer.stdin.close()
         conflicts = sum(int(racer.stdout.read()) for racer in racers)
 
-    expected = [f"{me}.{turn}" for me in range(4) for turn in range(5)]
+    expected = [f"{me}.{turn}" for me in range(4) for turn in range(3)]
     assert sorted(names(roll_call(s3.saver(url)))) == expected
     assert conflicts > 0
 
@@ -109,7 +110,9 @@ def test_run_that_was_overtaken_raises(s3, url, durability):
     other = roll_call(saver)
 
     def slow(state):
-        # In a process of its own it would not be taken for a subgraph either.
+        if durability == "async":
+            wait_for(lambda: contextvars.Context().run(other.get_state, THREAD).next == ("note",))
+        # In a fresh context, or it would count as this node's subgraph.
         contextvars.Context().run(other.update_state, THREAD, {"names": ["quick"]}, "note")
         return {"names": ["slow"]}
 

@@ -1,0 +1,1 @@
+"""Moving threads out of Postgres and into it: archives, exports and imports."""

@@ -1,0 +1,1 @@
+"""`interlock import`: where threads come from, and bringing them in."""
