@@ -53,7 +53,7 @@ class S3:
 
     def objects(self, url):
         bucket = Bucket(url, self.client)
-        return {key: bucket.get(key)[0] for key in bucket.keys("")}
+        return {key: found[0] for key in bucket.keys("") if (found := bucket.get(key))}
 
     def overwrite(self, url, key, data):
         bucket = Bucket(url, self.client)

@@ -68,7 +68,8 @@ def elsewhere(graph, *inputs, saver=None):
 
 
 @pytest.mark.parametrize("name", ["parallel", "functional", "gate_after", "inner_before", "refund"])
-async def test_paused_thread_ends_as_one_that_began_here(name):
+async def test_paused_thread_ends_as_one_that_began_here(name, monkeypatch):
+    monkeypatch.setattr(pauses, "interrupt", interrupt)  # As when the portal loads a graph.
     graph = getattr(pauses, name)
     native, adopted = Thread(graph), Adopter(graph)
     await native.run({"given": None})
@@ -115,6 +116,36 @@ async def test_answer_does_not_go_to_a_question_that_has_changed():
     assert [each.value for each in await thread.questions()] == ["Pay 500?"]
 
 
+async def test_thread_that_failed_elsewhere_waits_at_a_gate():
+    divisor = [0]
+    graph, source = graph_of(state(n=int), {"a": lambda _: {"n": 6 // divisor[0]}}), InMemorySaver()
+    with pytest.raises(ZeroDivisionError):
+        elsewhere(graph, {"n": 0}, saver=source)
+    thread, divisor[0] = Adopter(graph), 2
+
+    assert await thread.take(source) == Result.WAITING
+    assert await thread.run() is None
+    assert await thread.values() == {"n": 3}
+
+
+async def test_copy_that_does_not_read_back_the_same_is_refused():
+    class Fickle(dict):
+        def __eq__(self, other):
+            return False
+
+        __ne__ = object.__ne__
+
+    class Source(InMemorySaver):
+        async def alist(self, config):
+            for each in self.list(config):
+                yield each._replace(metadata=Fickle(each.metadata))
+
+    thread = Adopter(asker("ask"))
+    with pytest.raises(Invalid, match="does not read back"):
+        await thread.take(elsewhere(asker("ask"), {"n": 1}, saver=Source()))
+    assert not thread.has_thread
+
+
 def chat():
     schema = state(
         log=Annotated[list, DeltaChannel(extend)], said=Annotated[list, TranscriptChannel]
@@ -124,7 +155,7 @@ def chat():
 
 
 async def test_history_comes_along_and_a_second_import_changes_nothing():
-    turn = {"said": [HumanMessage("hi")]}
+    turn = {"said": [("human", "hi")]}
     source, thread = elsewhere(chat(), turn, turn), Adopter(chat())
     assert await thread.take(source) == Result.IMPORTED
 

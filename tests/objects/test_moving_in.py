@@ -46,7 +46,9 @@ def test_thread_paused_under_plain_langgraph_is_finished_archived_and_exported(
         with httpx.Client(base_url=cluster.url, follow_redirects=True) as admin:
             token = admin.get("/admin/login/").cookies["csrftoken"]
             admin.post("/admin/login/", data={**cluster.login, "csrfmiddlewaretoken": token})
-            assert "order-7" in admin.get("/admin/consistency/pendingaction/").text
+            (action,) = cluster.sql("SELECT id FROM consistency_pendingaction")[0]
+            assert f"/admin/inbox/{action}/" in admin.get("/admin/inbox/").text
+            assert "Ship it?" in admin.get(f"/admin/inbox/{action}/").text
             result = cluster.sdk.runs.wait("order-7", "nested", command={"resume": "by sea"})
             assert result["done"] == ["by sea", "after"]
 
@@ -54,6 +56,7 @@ def test_thread_paused_under_plain_langgraph_is_finished_archived_and_exported(
             (key,) = cluster.sql("SELECT id FROM consistency_thread")[0]
             assert "by sea" in admin.get(f"/admin/consistency/thread/{key}/change/").text
         once_archived()
+        assert threads.search(select=["status"]) == [{"status": "idle"}]
         assert threads.search()[0]["values"] == result
         once_archived()
         cluster.command("export", tmp_path / "out", "--client", client)
