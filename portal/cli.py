@@ -4,8 +4,34 @@ import os
 import signal
 import sys
 
+# Django's own list has some fifty more, most of them for developing a Django project.
+COMMANDS = {
+    "up": "Run everything on this machine",
+    "web": "Serve the API and the admin",
+    "worker": "Run graphs",
+    "migrate": "Create or update the tables",
+    "check": "Check the settings; with --deploy, for production",
+    "health": "Exit with 0 if a worker on this host is alive",
+    "createsuperuser": "Add a login that may do everything",
+    "changepassword": "Set a login's password",
+    "axes_reset_username": "Lift a login lockout",
+    "keys": "Create, list and revoke API keys",
+    "graphs": "List, pause and resume graphs",
+    "retry": "Carry on a failed run",
+    "state": "Check, rehearse, apply and undo state migrations",
+    "audit": "Review the graphs' code",
+    "auditlog": "Verify or export the audit log",
+    "expire": "Delete what is past its retention limit",
+    "reencrypt": "Rewrite stored data under a new key",
+}
+
 
 def main() -> None:
+    if sys.argv[1:] in ([], ["help"], ["--help"], ["-h"]):
+        print("Usage: interlock COMMAND [--help]\n")
+        for name, purpose in COMMANDS.items():
+            print(f"  {name:21}{purpose}")
+        return
     if sys.argv[1:2] == ["up"]:
         # Until `up` sets its own handler it has started nothing, so Ctrl-C can simply end it.
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -23,6 +23,8 @@ class Drift:
         self.route = route = before.route
         self.new_fields: Json = route.new.get("fields", {})
         self.old_fields = {route.field(k): v for k, v in route.old.get("fields", {}).items()}
+        self._suggested: list[str] = []
+        self._heirs: set[str] = set()
         self.written: dict[str, list[Any]] = defaultdict(list)
         for write, value in after.writes:
             if is_field(write.channel) and (write.task_path or write.task_id == NULL_TASK_ID):
@@ -37,6 +39,9 @@ class Drift:
         return list(dict.fromkeys(found))
 
     def _add(self, operation: str) -> str:
+        self._suggested.append(operation)
+        if operation and operation != self._suggested[0]:
+            return f"{operation} to that list"
         version = self.route.versions[1]
         return f"versioned(graph, migrations={{{version}: [{operation}]}})"
 
@@ -69,6 +74,7 @@ class Drift:
     def _rename_or_remove(self, name: str) -> str:
         removal = f'RemoveField("{name}")'
         if heir := likeliest(name, self.new_fields.keys() - self.old_fields.keys()):
+            self._heirs.add(heir)
             return f"""{self._add(f'RenameField("{name}", "{heir}")')}, or {removal} to drop it"""
         return self._add(removal)
 
@@ -109,7 +115,7 @@ class Drift:
             return
         known = {*self.old_fields, *self.after.values, *self.written, *self.supplied}
         for name, new in self.new_fields.items():
-            if name not in known and is_needed(new):
+            if name not in known | self._heirs and is_needed(new):
                 yield (
                     f"Field {name!r} is new and required. "
                     f"""Add {self._add(f'AddField("{name}", default)')}, or declare it """

@@ -1,5 +1,7 @@
 """Django's users and groups, in the look of the other pages."""
 
+from typing import Any
+
 from django.contrib import admin
 from django.contrib.auth import admin as stock
 from django.contrib.auth.models import Group, User
@@ -17,6 +19,12 @@ class UserAdmin(AuditedUserAdmin):
     form = forms.UserChangeForm
     add_form = forms.UserCreationForm
     change_password_form = forms.AdminPasswordChangeForm
+    add_fieldsets = [(None, {"fields": ["username", "password1", "password2", "groups"]})]
+
+    def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
+        # A user is only for logging in here. What they may then do is up to their groups.
+        obj.is_staff = obj.is_staff or not change
+        super().save_model(request, obj, form, change)
 
 
 @admin.register(Group)

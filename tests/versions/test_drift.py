@@ -85,6 +85,11 @@ REWIRED = graph_of(
         (payment(FIELDS | {"amount": str}), 'ConvertField("amount"'),
         (payment(FIELDS | {"currency": str}), "NotRequired[str]"),
         (payment(confirm=review), 'RenameNode("review", "confirm")'),
+        (
+            payment({"cents": int, "paid": int}, confirm=review),
+            "to drop it. It waits at node 'review', which is gone. "
+            'Add RenameNode("review", "confirm") to that list.',
+        ),
         (REWIRED, "migrations={1: []}"),
         (payment(review=review_with_earlier_question), 'AskAgain("review")'),
     ],
