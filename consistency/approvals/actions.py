@@ -41,7 +41,8 @@ INSERT INTO consistency_pendingaction (thread_id, asked_by_id, graph_id, interru
 VALUES (%(thread)s, %(run)s, %(graph_id)s, %(interrupt_id)s, %(kind)s, %(name)s, %(question)s,
     %(search_text)s, %(approvals_needed)s, %(groups)s::text[],
     statement_timestamp() + make_interval(secs => %(expires_in)s),
-    statement_timestamp() + make_interval(secs => least(%(expires_in)s, %(escalates_in)s)))
+    statement_timestamp()
+        + make_interval(secs => least(%(expires_in)s, %(escalates_in)s, %(recheck_in)s)))
 ON CONFLICT DO NOTHING RETURNING id
 """
 SUMMARISE = """
@@ -49,7 +50,8 @@ UPDATE consistency_pendingaction
 SET approvals_needed = %(approvals_needed)s, groups = %(groups)s::text[],
     is_escalated = %(is_escalated)s,
     expires_at = created_at + make_interval(secs => %(expires_in)s),
-    review_at = created_at + make_interval(secs => least(%(expires_in)s, %(escalates_in)s))
+    review_at = created_at
+        + make_interval(secs => least(%(expires_in)s, %(escalates_in)s, %(recheck_in)s))
 WHERE id = %(action)s
 """
 SUPERSEDE = """
@@ -110,8 +112,8 @@ class OpenAction:
         answers = (self.standing_answer, *answers)
         return rules.policies(self.kind, [p for a in answers for p in self.kind.proposals_in(a)])
 
-    async def summarise(self, policies: list[Policy]) -> dict[str, Any]:
-        summary = summary_of(policies, self.age)
+    async def summarise(self, rules: Rules, *answers: Any) -> dict[str, Any]:
+        summary = summary_of(self.policies(rules, *answers), rules, self.age)
         await postgres.fetch(SUMMARISE, action=self.id, **summary)
         return summary
 
@@ -177,7 +179,7 @@ async def _ask(thread: int, run: int, graph_id: str, questions: list[Question]) 
             search_text=to_json([kind.name] if keyring().writing else words)
             .decode()
             .casefold()[:LONGEST_SEARCH_TEXT],
-            **summary_of(rules.policies(kind), age=0),
+            **summary_of(rules.policies(kind), rules, age=0),
         )
     if any(kind.policy for kind in kinds):
         await note_policy(graph_id)

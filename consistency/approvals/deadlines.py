@@ -43,7 +43,7 @@ async def review_due_actions() -> None:
 
 async def _review(action_id: int) -> None:
     async with locked_action(action_id) as action:
-        summary = await action.summarise(action.policies(await Rules.of(action.graph_id)))
+        summary = await action.summarise(await Rules.of(action.graph_id))
         if summary["expires_in"] is not None and action.age >= summary["expires_in"]:
             await action.audit(EXPIRY, "action.expired", saw=action.proposals)
             answer = action.kind.rejection(EXPIRY_COMMENT)

@@ -1,4 +1,4 @@
-"""What operators do with pending actions: approve, edit, reject and claim."""
+"""What operators do with pending actions: approve, edit, reject, respond and claim."""
 
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
@@ -14,7 +14,7 @@ from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
 from consistency.approvals.policy import Policy
 from consistency.connections import postgres
-from consistency.refusals import Conflict, Forbidden, NotFound
+from consistency.refusals import Conflict, Forbidden, Invalid, NotFound
 from consistency.runs import status
 from consistency.runs.accept import refuse_during_edit
 from consistency.runs.models import Priority
@@ -77,7 +77,8 @@ async def approve(
             answer = kind.edited(standing, edits or {}, refused, comment)
         answer = standing if answer is PLAIN_YES else answer
         kind.checked(answer, operator.name, comment)
-        policies = action.policies(await Rules.of(action.graph_id), answer)
+        rules = await Rules.of(action.graph_id)
+        policies = action.policies(rules, answer)
         await _check_may_decide(action, operator, policies, is_approving=True)
 
         seen, approved = action.proposals, kind.proposals_in(answer)
@@ -100,7 +101,7 @@ async def approve(
         )
         if missing:
             await postgres.fetch(CLAIM, action=action.id, by="")
-            await action.summarise(policies)
+            await action.summarise(rules, answer)
             await announce(Change.UPDATED, [action.id])
         else:
             by = ", ".join(approval.operator for approval in approvals)
@@ -116,6 +117,17 @@ async def reject(action_id: int, operator: Operator, *, comment: str = "") -> No
         await action.audit(operator.name, "action.rejected", saw=action.proposals, comment=comment)
         answer = action.kind.rejection(comment)
         await deliver(Reply.checked(action, Verdict.REJECTED, answer, operator.name, comment))
+
+
+async def respond(action_id: int, operator: Operator, text: str) -> None:
+    """Send words back to the agent. That approves nothing, so one operator is enough."""
+    async with locked_action(action_id) as action:
+        policies = action.policies(await Rules.of(action.graph_id))
+        await _check_may_decide(action, operator, policies, is_approving=False)
+        if (answer := action.kind.response(text)) is None:
+            raise Invalid("This action takes no reply. Approve or reject it.")
+        await action.audit(operator.name, "action.answered", saw=action.proposals, answer=answer)
+        await deliver(Reply.checked(action, Verdict.ANSWERED, answer, operator.name, text))
 
 
 async def claim(action_id: int, operator: Operator, *, is_release: bool = False) -> None:

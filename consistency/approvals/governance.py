@@ -9,8 +9,22 @@ from consistency.approvals.kind import Kind, Proposal
 from consistency.approvals.policy import Policy
 from consistency.connections import postgres
 
+# A change of rules waits for the transactions that hold this. They never wait for it in turn,
+# since they may have locked actions that it has to mark.
+ARE_STEADY = "SELECT WHERE pg_try_advisory_xact_lock_shared(hashtext('consistency_rule'))"
+# `names` are the rule's action and, if that is a node, all that it has been renamed to.
 RULES = """
-SELECT * FROM consistency_rule WHERE is_active AND graph_id IN ('', %(graph_id)s) ORDER BY id
+WITH RECURSIVE renames AS (
+    SELECT DISTINCT pair ->> 0 AS was, pair ->> 1 AS became FROM consistency_graphshape,
+        jsonb_path_query(description, 'strict $.**.renamed_nodes[*]', silent => true) AS pair
+    WHERE graph_id = %(graph_id)s AND generation > 1
+), names AS (
+    SELECT id, action::text AS name FROM consistency_rule
+    WHERE is_active AND graph_id IN ('', %(graph_id)s)
+    UNION SELECT id, became FROM names JOIN renames ON was = name
+)
+SELECT * FROM consistency_rule
+JOIN (SELECT id, array_agg(name) AS names FROM names GROUP BY id) AS named USING (id) ORDER BY id
 """
 IS_GOVERNED = """
 SELECT FROM consistency_rule WHERE is_active AND graph_id IN ('', %(graph_id)s)
@@ -28,10 +42,13 @@ class Rules:
     """A graph's rules as they are now. A new rule governs what is already waiting, too."""
 
     rows: list[Any]
+    # One is being saved, which these rows do not show yet.
+    are_changing: bool = False
 
     @classmethod
     async def of(cls, graph_id: str) -> "Rules":
-        return cls(await postgres.fetch(RULES, graph_id=graph_id))
+        are_steady = await postgres.fetch(ARE_STEADY)
+        return cls(await postgres.fetch(RULES, graph_id=graph_id), not are_steady)
 
     def policies(self, kind: Kind, edited: Iterable[Proposal] = ()) -> list[Policy]:
         """Each must be met. An edit can bring an action under a rule, and never out from one."""
@@ -64,7 +81,7 @@ async def note_policy(graph_id: str) -> None:
     await postgres.fetch(NOTE_POLICY, graph_id=graph_id)
 
 
-def summary_of(policies: list[Policy], age: float) -> dict[str, Any]:
+def summary_of(policies: list[Policy], rules: Rules, age: float) -> dict[str, Any]:
     """The columns by which the inbox lists an action, and by which its deadlines are found."""
     expiries = [each for policy in policies if (each := policy.seconds("expires_in"))]
     escalations = [each for policy in policies if (each := policy.seconds("escalate_after"))]
@@ -76,11 +93,12 @@ def summary_of(policies: list[Policy], age: float) -> dict[str, Any]:
         "expires_in": min(expiries, default=None),
         "escalates_in": min((each for each in escalations if each > age), default=None),
         "is_escalated": any(each <= age for each in escalations),
+        "recheck_in": age + 1.0 if rules.are_changing else None,
     }
 
 
 def _names(rule: Any, proposal: Proposal, nodes: list[str]) -> bool:
-    return rule.action in ("", proposal.name, *nodes)
+    return rule.action in ("", proposal.name) or any(node in rule.names for node in nodes)
 
 
 def _matches(rule: Any, proposal: Proposal, nodes: list[str]) -> bool:

@@ -1,5 +1,6 @@
 """The approvals that an effect declared with `approval=` may use."""
 
+import json
 from typing import Any
 
 from consistency import payloads
@@ -10,7 +11,11 @@ from consistency.effects.permission import Grant
 
 # Only an operator's verdict is 'approved'. One whose run was undone or never began is void.
 GRANTS = """
-SELECT action.id, action.question, decision.detail FROM consistency_pendingaction AS action
+SELECT action.id, action.question, decision.detail, (
+    SELECT coalesce(json_agg(json_build_array(proposal, effect)), '[]')::text
+    FROM consistency_approvaluse WHERE action_id = action.id
+) AS uses
+FROM consistency_pendingaction AS action
 JOIN consistency_decision AS decision ON decision.action_id = action.id
 JOIN consistency_run AS run ON run.id = decision.run_id
 WHERE action.thread_id = %(thread)s AND decision.verdict = 'approved'
@@ -39,7 +44,7 @@ class PostgresGrants:
 
     async def grants(self, name: str) -> list[Grant]:
         return [
-            Grant(row.id, number, args)
+            Grant(row.id, number, args, [by for n, by in json.loads(row.uses) if n == number])
             for row in await self._fetch(GRANTS)
             for number, args in kind_of(Question.load(row.question)).granted(
                 name, payloads.load(row.detail)["answer"]

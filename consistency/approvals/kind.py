@@ -55,6 +55,10 @@ class Kind(ABC):
     @abstractmethod
     def rejection(self, comment: str) -> Any: ...
 
+    def response(self, text: str) -> Any:
+        """The answer that sends words in place of a yes or no, or None if it takes none."""
+        return None
+
     @property
     def policy(self) -> Policy | None:
         return None

@@ -2,7 +2,7 @@ from typing import Any
 
 from django.contrib.postgres.fields import ArrayField
 from django.core.exceptions import ValidationError
-from django.db import models, transaction
+from django.db import connection, models, transaction
 from django.db.models import Q
 from django.db.models.functions import Now
 
@@ -192,4 +192,7 @@ class Rule(models.Model):
 
 
 def review_all_pending() -> None:
+    # Actions that are being opened under the old rules commit first. See `ARE_STEADY`.
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_advisory_xact_lock(hashtext('consistency_rule'))")
     PendingAction.objects.filter(status=ActionStatus.PENDING).update(review_at=Now())

@@ -48,6 +48,11 @@ class ToolBatch(Kind):
             return END_TURN
         return {"decisions": [_rejection(comment) for _ in self._calls]}
 
+    def response(self, text: str) -> Any:
+        if any("respond" not in self._allowed(call) for call in self._calls):
+            return None
+        return {"decisions": [{"type": "respond", "message": text} for _ in self._calls]}
+
     def checked(self, answer: Any, by: str, comment: str) -> Any:
         decisions = {
             "type": "array",
@@ -107,6 +112,10 @@ class ToolCall(Kind):
         answer = _rejection(comment)
         return answer if fits(answer, self.question.response_schema) else END_TURN
 
+    def response(self, text: str) -> Any:
+        answer, schema = {"type": "respond", "message": text}, self.question.response_schema
+        return answer if schema and fits(answer, schema) else None
+
     def checked(self, answer: Any, by: str, comment: str) -> Any:
         check_schema(answer, _decision_schema(["approve", "edit", "reject", "respond"]))
         return super().checked(answer, by, comment)
@@ -149,6 +158,11 @@ class AgentInbox(Kind):
         if all("ignore" in self._allowed(request) for request in self._requests):
             return [{"type": "ignore", "args": None} for _ in self._requests]
         return END_TURN
+
+    def response(self, text: str) -> Any:
+        if any("response" not in self._allowed(request) for request in self._requests):
+            return None
+        return [{"type": "response", "args": text} for _ in self._requests]
 
     def checked(self, answer: Any, by: str, comment: str) -> Any:
         responses = [

@@ -74,10 +74,7 @@ class EffectCall:
             # A call that has been made before was approved then, perhaps under other names.
             is_approved = inherited or self.scope.use_of(self.intent.slot)
             if (action := self.declared.approval) and not is_approved:
-                effect = self.declared.identity(self.task.node_path)
-                await self.style.wait(
-                    use_approval(self.ledger.grants, action, effect, self.intent.slot, values)
-                )
+                await self.style.wait(self._use_approval(action, values))
             self.tries = Tries(self.declared, self.style, self.ledger, self.intent, self._invoke)
             return await (
                 self._cached() if self.declared.kind is Kind.MODEL else self._once(inherited)
@@ -95,6 +92,13 @@ class EffectCall:
         if self._reserved:
             self._reserved[0].release(self._reserved[1])
             self._reserved = None
+
+    async def _use_approval(self, action: str, values: dict[str, Any]) -> None:
+        path, heritage, paths = self.task.node_path, self.ledger.heritage, []
+        if heritage and self.declared.kind is Kind.NODE:
+            paths = [path, *await heritage.former_paths(path)]
+        effect = self.declared.identity(path)
+        await use_approval(self.ledger.grants, action, effect, self.intent.slot, values, paths)
 
     async def _open_scope(self) -> Scope:
         outer = inside.get()

@@ -18,5 +18,8 @@ class Heritage(Protocol):
     ) -> int | None:
         """The node's earlier effect whose key fields, once migrated, give this key."""
 
+    async def former_paths(self, node_path: str) -> set[str]:
+        """The other names that this node has had."""
+
     async def migrated(self, effect: int, shape: int | None, node_path: str, result: Any) -> Any:
         """A recorded update of the state, in the present shape."""

@@ -1,7 +1,7 @@
 """`approval=`: an effect that checks for its approval itself, however the graph reached it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from consistency.effects.errors import EffectError
@@ -16,6 +16,7 @@ class Grant(NamedTuple):
     action: int
     proposal: int
     args: Any
+    used_by: Collection[str] = ()
 
 
 class GrantStore(Protocol):
@@ -30,15 +31,28 @@ class GrantStore(Protocol):
 
 
 async def use_approval(
-    store: GrantStore, name: str, effect: str, slot: Slot, values: Mapping[str, Any]
+    store: GrantStore,
+    name: str,
+    effect: str,
+    slot: Slot,
+    values: Mapping[str, Any],
+    node_paths: Sequence[str],
 ) -> None:
-    """Each effect may use an approval once, so booking and charging can share one."""
+    """Each effect may use an approval once, so booking and charging can share one.
+
+    `node_paths` are its node's present and then former names, if the effect is a node. Renaming
+    one can change `effect`, and must not make a used approval fresh.
+    """
     call = hashlib.sha256(encode([effect, *slot])).hexdigest()
     if await store.has_spent(call):
         return
     grants = await store.grants(name)
     matching = [grant for grant in grants if not _differences(grant, values)]
     for grant in matching:
+        if any(f"node {path}" in grant.used_by for path in node_paths[1:]):
+            continue
+        if node_paths:
+            await store.spend(grant, f"node {node_paths[0]}", "")
         if await store.spend(grant, effect, call):
             return
     if matching:

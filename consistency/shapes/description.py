@@ -10,6 +10,7 @@ from consistency.checkpoints.pure import is_pure
 from consistency.shapes.annotations import Json, Member, TypeTable, kind_of, members_of, name_of
 from consistency.shapes.questions import questions_in
 from consistency.versions.chain import Graph, chain_of
+from consistency.versions.operations import RenameNode
 
 
 def describe(graph: Graph) -> Json:
@@ -32,8 +33,16 @@ def state_classes(graph: Graph) -> list[type]:
 
 def _describe(graph: Graph, table: TypeTable, parents: tuple[Graph, ...]) -> Json:
     chain = chain_of(graph)
+    renames = [
+        [each.old, each.new]
+        for step in (chain.steps.values() if chain else ())
+        for each in step
+        if isinstance(each, RenameNode)
+    ]
     return {
         **({"version": chain.version} if chain else {}),
+        # Rules follow these, also once the migrations have been trimmed.
+        **({"renamed_nodes": sorted(renames)} if renames else {}),
         "fields": _fields(graph, table),
         "nodes": {name: _node(graph, name) for name in sorted(graph.nodes)},
         "subgraphs": {

@@ -71,11 +71,7 @@ class PostgresHeritage:
         for row in await self._used_at(slot.position):
             if row.label == slot.label and await self._key(row, node_path, key_of) == key:
                 return int(row.id)
-        nodes = {}
-        for each in await self._older_shapes():
-            # Whoever trimmed the chain has been told by `state check` what still needed it.
-            with contextlib.suppress(StateTooOld):
-                nodes[each] = self._way_to(await load_shape(each), node_path)[1]
+        nodes = await self._paths_by_shape(node_path)
         wanted = {"older": self._older, "nodes": json.dumps(nodes), "paths": [*nodes.values()]}
         unkeyed = UNKEYED.format(owner="true" if is_global else "thread_id = %(thread)s")
         while rows := await self._fetch(unkeyed, limit=BATCH, **wanted):
@@ -90,6 +86,9 @@ class PostgresHeritage:
         found = await self._fetch(BY_MIGRATED_KEY, key=key)
         return int(found[0].id) if found else None
 
+    async def former_paths(self, node_path: str) -> set[str]:
+        return set((await self._paths_by_shape(node_path)).values()) - {node_path}
+
     async def migrated(self, effect: int, shape: int | None, node_path: str, result: Any) -> Any:
         written_by = await load_shape(shape) if shape else self.shape
         # Another graph's versions say nothing about this one's.
@@ -103,6 +102,14 @@ class PostgresHeritage:
     async def _key(self, row: Any, node_path: str, key_of: KeyOf) -> str | None:
         route = self._way_to(await load_shape(row.shape_id), node_path)[0]
         return key_of(route.view(_state_in(row.arguments), {}))
+
+    async def _paths_by_shape(self, node_path: str) -> dict[int, str]:
+        paths = {}
+        for each in await self._older_shapes():
+            # Whoever trimmed the chain has been told by `state check` what still needed it.
+            with contextlib.suppress(StateTooOld):
+                paths[each] = self._way_to(await load_shape(each), node_path)[1]
+        return paths
 
     def _way_to(self, written_by: Shape, node_path: str) -> tuple[Route, str]:
         """The route of the graph that the node is in, and the node's path as it was."""

@@ -8,7 +8,7 @@ from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 from django.utils.html import format_html
 
-from consistency.approvals.decide import approve, claim, reject
+from consistency.approvals.decide import approve, claim, reject, respond
 from consistency.approvals.models import ActionStatus, PendingAction
 from consistency.connections.loops import run_sync
 from consistency.models import Effect, EffectUse, Run
@@ -102,6 +102,9 @@ def _decide(
         revision = fields["revision"] or 0
         missing = run_sync(approve(action.id, view.operator, revision=revision, **given))
         done = approval_in_words(missing)
+    elif fields["verdict"] == "respond":
+        run_sync(respond(action.id, view.operator, fields["comment"].replace("\r\n", "\n")))
+        done = "Replied"
     else:
         run_sync(reject(action.id, view.operator, comment=fields["comment"]))
         done = "Rejected"

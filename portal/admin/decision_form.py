@@ -29,9 +29,9 @@ class Change:
 
 
 class DecisionForm(forms.Form):
-    """Cleans to the arguments of `approve` and `reject`."""
+    """Cleans to the arguments of `approve`, `reject` and `respond`."""
 
-    verdict = forms.ChoiceField(choices=[("approve", "Approve"), ("reject", "Reject")])
+    verdict = forms.ChoiceField(choices=[(each, each) for each in ("approve", "reject", "respond")])
     # The edit of the action that the operator saw.
     revision = forms.IntegerField(required=False)
     # A digest of the changes that the operator has been shown, as the server read them.
@@ -101,10 +101,12 @@ class DecisionForm(forms.Form):
 
     def clean(self) -> dict[str, Any]:
         fields = self.cleaned_data
-        if fields.get("verdict") == "reject":
+        if fields.get("verdict") in ("reject", "respond"):
             # What was typed for an approval must not stand in the way of a rejection.
             for name in self.errors.keys() - {"comment"}:
                 del self.errors[name]
+        if fields.get("verdict") == "respond" and not (fields.get("comment") or self.errors):
+            raise forms.ValidationError("Type the reply first.")
         if fields.get("verdict") != "approve" or self.errors:
             return fields
         proposals = self.wording.proposals

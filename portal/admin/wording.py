@@ -25,6 +25,7 @@ class Wording:
     approving: str = ""
     rejecting: str = ""
     takes_answer: bool = False
+    takes_response: bool = False
     schema: dict[str, Any] | None = None
     raw: Any = None
     # Why the question cannot be shown, if it cannot.
@@ -74,6 +75,7 @@ def wording_of(action: PendingAction, mask: Mask) -> Wording:
         approving=_approving(kind, is_edited=bool(action.edited_answer)),
         rejecting=_rejecting(kind),
         takes_answer=is_plain,
+        takes_response=kind.response("words") is not None,
         schema=question.response_schema,
         raw=mask.hide({"nodes": question.nodes, **question.as_interrupt()}),
     )

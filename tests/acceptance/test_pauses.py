@@ -195,6 +195,18 @@ def test_agent_inbox_request_gets_its_own_response(start, operator, verdict, may
     assert [response["type"] for response in values["done"]] == responses
 
 
+def test_agent_inbox_request_takes_a_reply_in_words(start, operator):
+    thread = start("inbox")
+    path = operator.waiting(thread)[0].path
+    assert "Send reply" in operator.read(path)
+    assert "Type the reply first" in text_of(operator.post(path, verdict="respond", comment=" "))
+
+    values = operator.decide(thread, "respond", comment="Shorter,\r\nplease.")
+
+    assert values["done"] == [{"type": "response", "args": "Shorter,\nplease."}]
+    assert "Answered by admin" in operator.read(path)
+
+
 @pytest.mark.parametrize("graph", ["gate_before", "gate_after", "inner_before", "inner_after"])
 def test_gated_node_runs_once_if_approved_and_never_if_rejected(pauses, start, operator, graph):
     approved, rejected = start(graph), start(graph)

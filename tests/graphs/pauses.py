@@ -82,7 +82,11 @@ def ask_twice(state):
 def ask_inbox(state):
     request = {
         "action_request": {"action": "send_email", "args": {"to": "a@example.com"}},
-        "config": {"allow_accept": True, "allow_ignore": state.get("given", True)},
+        "config": {
+            "allow_accept": True,
+            "allow_respond": True,
+            "allow_ignore": state.get("given", True),
+        },
     }
     return {"done": interrupt([request])}
 
