@@ -1,7 +1,9 @@
 import pytest
 from django.conf import settings
 
+from consistency.archive.restoring import restore
 from tests.objects.s3 import S3
+from tests.support.holds import sql
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +20,11 @@ def url(s3):
 
 
 @pytest.fixture
-def archive(database, s3, url, monkeypatch):
+async def archive(database, s3, url, monkeypatch):
     monkeypatch.setattr(settings, "INTERLOCK_ARCHIVE_URL", url)
     monkeypatch.setattr(settings, "INTERLOCK_ARCHIVE_OPTIONS", s3.options)
-    return url
+    yield url
+    # Other tests share the database, and have no object store.
+    s3.meddler = None
+    for row in sql("SELECT id FROM consistency_thread WHERE archive IS NOT NULL"):
+        await restore(row.id)

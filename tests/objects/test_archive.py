@@ -192,7 +192,6 @@ async def test_archives_follow_a_change_of_key(s3, archive, archived, monkeypatc
         with contextlib.closing(connections["default"]):
             return reseal_archives()
 
-    sql("DELETE FROM consistency_archive WHERE thread <> %s", archived.key)
     assert TEXT.encode() in b"".join(s3.objects(archive).values())
     try:
         monkeypatch.setenv(SETTING, uuid.uuid4().hex)
@@ -201,6 +200,7 @@ async def test_archives_follow_a_change_of_key(s3, archive, archived, monkeypatc
         assert TEXT.encode() not in b"".join(s3.objects(archive).values())
         assert await archived.values() == DONE
         assert TEXT.encode() not in archived.stored.stored_bytes()
-        await erase_thread(archived.key, "test")
     finally:
+        # With no audit entry: nothing under this key may stay in the shared database.
+        await erase_thread(archived.key, None)
         keyring.cache_clear()
