@@ -14,10 +14,11 @@ from langgraph.pregel import Pregel
 from consistency.approvals import addressing
 from consistency.checkpoints.shapes import Shape, record_shape
 from consistency.checkpoints.steps import NO_LIMIT
+from consistency.connections.postgres import DatabaseDown
 from consistency.locks.fence import Hold
-from consistency.refusals import NotFound
+from consistency.refusals import NotFound, Refused
 from consistency.runs.claims import Claim
-from consistency.runs.order import Order
+from consistency.runs.order import Order, origin_of
 from consistency.runs.rows import run_by_key
 from consistency.shapes.description import describe
 from consistency.threads.rows import ThreadRow
@@ -92,7 +93,15 @@ class Deployment:
             for_run=False,
             store=self.store_of(order.client) if order.client else None,
         )
-        async with opened as graph:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                graph = await stack.enter_async_context(opened)
+            except Exception as error:
+                if isinstance(error, Refused | DatabaseDown) or not (order.config or order.context):
+                    raise
+                # Callers log it, and its message may quote a secret from those settings.
+                cause = f"The factory of {self.name} raised {origin_of(error)}."
+                raise RuntimeError(cause) from None
             yield graph
 
     @asynccontextmanager

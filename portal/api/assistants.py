@@ -10,7 +10,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from portal import searching
-from portal.api.bodies import Body, Name, RunConfig, request_key
+from portal.api.bodies import Body, Items, Name, RunConfig, request_key
 from portal.api.handler import ApiRequest
 from portal.api.listing import Page, SortedPage, new_id, page_response
 from portal.api.responses import respond
@@ -52,7 +52,7 @@ class AssistantFilter(Body):
 
 class AssistantSearch(AssistantFilter, SortedPage):
     sort_by: SortField = "created_at"
-    select: list[Literal[SortField, OtherField]] = []
+    select: Items[Literal[SortField, OtherField]] = []
 
 
 class VersionSearch(Page):

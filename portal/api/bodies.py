@@ -3,7 +3,7 @@
 import hashlib
 import json
 import uuid
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from langgraph.types import Send
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -36,9 +36,12 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+T = TypeVar("T")
+# Describing every one of a million wrong items would take gigabytes.
+Items = Annotated[list[T], Field(fail_fast=True)]
 Name = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=10_000)]
 StreamMode = Annotated[str, AfterValidator(_known_mode)]
-Gates = list[str] | Literal["*"] | None
+Gates = Items[str] | Literal["*"] | None
 
 
 class Body(BaseModel):
@@ -67,7 +70,7 @@ class CheckpointRef(Body):
 class StateQuery(Body):
     checkpoint: CheckpointRef
     subgraphs: bool = False
-    select: list[str] = []
+    select: Items[str] = []
 
 
 class CheckpointConfig(Body):
@@ -79,7 +82,7 @@ class HistoryQuery(Body):
     before: Name | CheckpointRef | CheckpointConfig | None = None
     metadata: dict[str, Any] | None = None
     checkpoint: CheckpointRef = CheckpointRef()
-    select: list[str] = []
+    select: Items[str] = []
 
     @property
     def before_id(self) -> str | None:
@@ -104,7 +107,7 @@ class SendTo(Body):
 class RunCommand(Body):
     resume: Any = None
     update: Any = None
-    goto: Annotated[list[str | SendTo], BeforeValidator(_listed)] = []
+    goto: Annotated[Items[str | SendTo], BeforeValidator(_listed)] = []
 
     @property
     def targets(self) -> list[str | Send]:
@@ -122,7 +125,7 @@ class RunCommand(Body):
 class RunConfig(Body):
     configurable: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
-    tags: list[str] = []
+    tags: Items[str] = []
     run_name: str | None = None
     recursion_limit: int | None = Field(default=None, ge=1, le=10**9)
     max_concurrency: int | None = Field(default=None, ge=1, le=10**6)
@@ -150,7 +153,7 @@ class RunCreate(Body):
     if_not_exists: Literal["reject", "create"] = "reject"
     after_seconds: float = Field(default=0, ge=0, le=366 * 86400)
     on_disconnect: Literal["continue", "cancel"] = "continue"
-    stream_mode: Annotated[list[StreamMode], BeforeValidator(_listed)] = ["values"]
+    stream_mode: Annotated[Items[StreamMode], BeforeValidator(_listed)] = ["values"]
     stream_subgraphs: bool = False
     stream_resumable: bool = False
     webhook: str | None = Field(default=None, description="Gets a POST when the run has finished.")
@@ -184,7 +187,7 @@ class StatelessRun(RunCreate):
 
 class BulkCancel(Body):
     thread_id: Name | None = None
-    run_ids: list[Annotated[uuid.UUID, Field(strict=False)]] = Field(
+    run_ids: Items[Annotated[uuid.UUID, Field(strict=False)]] = Field(
         default=[], max_length=LARGEST_PAGE
     )
     status: Literal["pending", "running", "all"] | None = None

@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from consistency import payloads
 from consistency.values.jsonform import from_json
 from portal import searching
-from portal.api.bodies import Body, Gates, Name, RunConfig, StreamMode, request_key
+from portal.api.bodies import Body, Gates, Items, Name, RunConfig, StreamMode, request_key
 from portal.api.handler import ApiRequest
 from portal.api.listing import SortedPage, new_id, page_response
 from portal.api.responses import respond
@@ -56,7 +56,7 @@ class CronChange(Body):
     interrupt_before: Gates = None
     interrupt_after: Gates = None
     multitask_strategy: Literal["enqueue", "reject", "interrupt", "rollback"] = "enqueue"
-    stream_mode: StreamMode | list[StreamMode] = "values"
+    stream_mode: StreamMode | Items[StreamMode] = "values"
     stream_subgraphs: bool = False
     stream_resumable: bool = False
     durability: Literal["sync", "async", "exit"] = "sync"
@@ -95,7 +95,7 @@ class CronFilter(Body):
 
 class CronSearch(CronFilter, SortedPage):
     sort_by: SortField = "created_at"
-    select: list[Literal[SortField, OtherField, "last_run_id", "last_error"]] = []
+    select: Items[Literal[SortField, OtherField, "last_run_id", "last_error"]] = []
 
 
 class Cron(TypedDict):

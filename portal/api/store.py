@@ -7,7 +7,7 @@ from langgraph.store.base import NOT_PROVIDED, BaseStore
 from ninja import Router
 from pydantic import Field
 
-from portal.api.bodies import Body
+from portal.api.bodies import Body, Items
 from portal.api.handler import ApiRequest
 from portal.api.listing import Limit, Page
 from portal.api.responses import respond
@@ -17,26 +17,26 @@ router = Router(tags=["Store"])
 
 
 class ItemAddress(Body):
-    namespace: list[str]
+    namespace: Items[str]
     key: str
 
 
 class ItemPut(ItemAddress):
     value: dict[str, Any]
-    index: Literal[False] | list[str] = Field(default=False, description="Only `false`.")
+    index: Literal[False] | Items[str] = Field(default=False, description="Only `false`.")
     ttl: float | None = Field(default=None, description="Minutes.")
 
 
 class ItemSearch(Page):
-    namespace_prefix: list[str] = []
+    namespace_prefix: Items[str] = []
     filter: dict[str, Any] = {}
     query: str | None = Field(default=None, description="Not supported.")
     refresh_ttl: bool | None = None
 
 
 class NamespaceSearch(Page):
-    prefix: list[str] = []
-    suffix: list[str] = []
+    prefix: Items[str] = []
+    suffix: Items[str] = []
     max_depth: Annotated[int, Field(ge=1, le=1000)] | None = None
     limit: Limit = 100
 

@@ -7,7 +7,7 @@ from langgraph.types import Command
 from pydantic import AfterValidator, Field, model_validator
 
 from consistency.threads.rows import Ttl
-from portal.api.bodies import LARGEST_PAGE, Body, Name, RunCommand
+from portal.api.bodies import LARGEST_PAGE, Body, Items, Name, RunCommand
 from portal.api.listing import SortedPage
 from portal.api.selecting import check_path
 
@@ -42,7 +42,7 @@ class StepUpdate(Body):
 
 
 class Superstep(Body):
-    updates: list[StepUpdate] = Field(min_length=1, max_length=LARGEST_PAGE)
+    updates: Items[StepUpdate] = Field(min_length=1, max_length=LARGEST_PAGE)
 
 
 class ThreadCreate(Body):
@@ -50,7 +50,7 @@ class ThreadCreate(Body):
     metadata: dict[str, Any] = {}
     if_exists: Literal["raise", "do_nothing"] = "raise"
     ttl: ThreadTtl | None = None
-    supersteps: list[Superstep] = Field(default=[], max_length=LARGEST_PAGE)
+    supersteps: Items[Superstep] = Field(default=[], max_length=LARGEST_PAGE)
 
 
 class ThreadPatch(Body):
@@ -65,14 +65,14 @@ class ThreadFilter(Body):
 
 
 class ThreadSearch(ThreadFilter, SortedPage):
-    ids: list[Name] | None = Field(default=None, max_length=LARGEST_PAGE)
+    ids: Items[Name] | None = Field(default=None, max_length=LARGEST_PAGE)
     sort_by: SortBy = "created_at"
-    select: list[str] = []
+    select: Items[str] = []
     extract: dict[str, Annotated[str, AfterValidator(check_path)]] = Field(
-        default={}, max_length=10
+        default={}, max_length=10, fail_fast=True
     )
 
 
 class Prune(Body):
-    thread_ids: list[Name] = Field(max_length=LARGEST_PAGE)
+    thread_ids: Items[Name] = Field(max_length=LARGEST_PAGE)
     strategy: Strategy = "delete"

@@ -27,7 +27,7 @@ def cluster(servers, tmp_path_factory, langsmith):
     }
     folder = tmp_path_factory.mktemp("security")
     program = [sys.executable, "-P", Path(__file__).with_name("slow_web.py")]
-    cluster = Cluster(servers, folder, GRAPHS / "console.json", env=env, program=program)
+    cluster = Cluster(servers, folder, GRAPHS / "security.json", env=env, program=program)
     with cluster:
         yield cluster
 

@@ -60,3 +60,13 @@ def test_client_cannot_switch_tracing_on(cluster, cases, langsmith):
 
     assert cluster.http.post("/runs", json=body).status_code == 422
     assert not langsmith.connections
+
+
+def test_factory_that_quotes_a_secret_is_logged_without_it(cluster):
+    body = {"assistant_id": "careless", "config": {"configurable": {"api_key": SECRET}}}
+
+    reply = cluster.http.post("/runs", json=body | {"interrupt_before": ["refund"]})
+
+    assert reply.json() == {"detail": "The server failed. Its log has the cause."}
+    assert "The factory of careless raised ValueError at" in cluster.log.read_text()
+    assert SECRET not in cluster.log.read_text()

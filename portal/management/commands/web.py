@@ -8,6 +8,7 @@ import uvicorn
 from django.conf import settings
 from django.core.management import CommandError
 
+from portal.api.protocol import BoundedProtocol
 from portal.deployment import deployments
 from portal.management.base import ServerCommand, add_config_option
 
@@ -35,6 +36,7 @@ class Command(ServerCommand):
             application,
             host=host,
             port=port,
+            http=BoundedProtocol,
             lifespan="off",
             log_config=None,
             access_log=False,

@@ -1,6 +1,7 @@
-"""The admin shares its process with the API, and anyone can send it requests."""
+"""No request, to the admin or the API, may use up the process that they share."""
 
 import contextlib
+import re
 import socket
 
 import psutil
@@ -48,3 +49,23 @@ def test_large_body_is_refused_before_it_has_all_come(cluster, path):
 
     with request(cluster, head, b"x" * (2**20 + 1)) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_endless_header_is_cut_off(cluster):
+    with pytest.raises(ConnectionError):
+        request(cluster, "GET /ok HTTP/1.1\r\nX: " + "x" * 2**25).close()
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/runs", {"assistant_id": "support", "stream_mode": ["x", "y"]}),
+        ("/runs", {"assistant_id": "support", "config": {"tags": [1, 2]}}),
+        ("/threads/search", {"extract": {"a": 1, "b": 2}}),
+        ("/store/namespaces", {"prefix": [1, 2]}),
+    ],
+)
+def test_checking_stops_at_the_first_wrong_item(cluster, path, body):
+    detail = cluster.http.post(path, json=body).json()["detail"]
+
+    assert len(re.findall(r"\w\.[01ab]: ", detail)) == 1, detail
