@@ -39,10 +39,10 @@ def thread_query(
 
     `default_assistants` has each graph's name by the id of its default assistant.
     """
-    _check("metadata", metadata, searchable.searchable_metadata(metadata), searchable.METADATA_RULE)
-    _check("values", values, searchable.searchable(values), searchable.VALUES_RULE)
     if values and keyring().writing:
         raise Invalid("values: state is encrypted here, so it cannot be searched. Use metadata.")
+    _check("metadata", metadata, searchable.searchable_metadata(metadata), searchable.METADATA_RULE)
+    _check("values", values, searchable.searchable(values), searchable.VALUES_RULE)
     stamps = {
         name: metadata[name]
         for name in STAMPED

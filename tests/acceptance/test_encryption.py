@@ -7,6 +7,7 @@ import pytest
 from consistency import payloads
 from consistency.encryption.keys import SETTING, keyring
 from consistency.values.errors import UnreadableValue
+from tests.stored.dumps import restart
 from tests.support.cluster import Cluster
 
 CONFIG = Path(__file__).parents[1] / "graphs" / "encrypted.json"
@@ -44,15 +45,6 @@ def is_in_dump(cluster):
     command = ["pg_dump", cluster.database_url]
     dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return SECRET in dump or SECRET.encode().hex() in dump
-
-
-def restart(cluster, **env):
-    for process in cluster.processes:
-        cluster.kill(process)
-    cluster.env |= env
-    web = cluster.start_web(port=cluster.webs[0].port, wait=False)
-    cluster.start_worker()
-    cluster.wait_for_web(web)
 
 
 def test_data_is_encrypted_later_rotated_and_still_resumes(servers, tmp_path):
