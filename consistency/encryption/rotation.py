@@ -14,12 +14,14 @@ from consistency.refusals import Conflict
 
 # Binary columns that hold a hash, and no payload.
 HASHES = {"digest", "detail_digest", "salt", "hash", "fingerprint"}
+# What a migration replaced is a payload made of payloads, which may be under other keys than it.
+NESTED = "original"
 PAGES = 32
 
 STALE = """
 SELECT ctid::text, {column} FROM {table}
 WHERE ctid >= %(first)s::tid AND ctid < %(end)s::tid
-    AND substring({column} FOR length(%(prefix)s::bytea)) <> %(prefix)s
+    AND (%(is_nested)s OR substring({column} FOR length(%(prefix)s::bytea)) <> %(prefix)s)
 """
 # A row that has changed since it was read is found again by the next pass.
 REPLACE = "UPDATE {table} SET {column} = %s WHERE ctid = %s::tid AND {column} = %s"
@@ -66,28 +68,30 @@ def _payload_columns() -> list[tuple[str, str]]:
 
 def _rewrite(table: str, column: str) -> Iterator[int]:
     names = {"table": table, "column": f'"{column}"'}
+    wanted: dict[str, Any] = {"prefix": payloads.prefix(), "is_nested": column == NESTED}
     with connection.cursor() as cursor:
         cursor.execute("SELECT pg_relation_size(%s) / current_setting('block_size')::int", [table])
         for page in range(0, cursor.fetchone()[0], PAGES):
             pages = {"first": f"({page},0)", "end": f"({page + PAGES},0)"}
-            cursor.execute(STALE.format(**names), pages | {"prefix": payloads.prefix()})
-            rows = cursor.fetchall()
+            cursor.execute(STALE.format(**names), pages | wanted)
+            rows = [
+                (sealed, place, stored)
+                for place, stored in cursor.fetchall()
+                if (sealed := _sealed(column, stored)) != stored
+            ]
             # One row to a transaction, so that it cannot deadlock with a run.
-            for place, stored in rows:
+            for row in rows:
                 with transaction.atomic():
                     cursor.execute("SET LOCAL interlock.reencrypting = on")
                     cursor.execute("SET LOCAL synchronous_commit = off")
-                    cursor.execute(
-                        REPLACE.format(**names), [_sealed(column, stored), place, stored]
-                    )
+                    cursor.execute(REPLACE.format(**names), row)
             if rows:
                 yield len(rows)
 
 
 def _sealed(column: str, stored: bytes) -> bytes:
-    if column != "original":
+    if column != NESTED:
         return payloads.seal(payloads.unseal(stored))
-    # What a migration replaced is a payload made of payloads.
     original: dict[str, Any] = payloads.load(stored)
     for rows in original.values():
         for row in rows if isinstance(rows, list) else ():

@@ -10,7 +10,7 @@ from typing import Any
 
 from consistency.audit import log
 from consistency.connections import postgres
-from consistency.refusals import Conflict, NotFound, Unavailable
+from consistency.refusals import Conflict, NotFound
 from consistency.threads.holding import holding
 from portal.graphs.options import Options
 from portal.retention.removing import ACTOR, erase_threads
@@ -60,7 +60,7 @@ async def expire(options: Options, *, dry_run: bool = False) -> Report:
         async for rows in _due_batches(rule, limits):
             try:
                 count = len(rows) if dry_run else await _remove(rule, limits, rows)
-            except (Conflict, NotFound, Unavailable):
+            except (Conflict, NotFound):
                 continue  # A run or a deletion came first.
             except postgres.DatabaseDown:
                 raise

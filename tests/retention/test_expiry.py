@@ -8,6 +8,7 @@ from typing import Annotated
 
 import pytest
 from asgiref.sync import sync_to_async
+from django.core.management import call_command
 from django.db import connections
 from langgraph.channels.delta import DeltaChannel
 from pydantic import ValidationError
@@ -18,7 +19,10 @@ from consistency.approvals.decide import Operator, approve
 from consistency.refusals import Conflict
 from consistency.threads.request_keys import RequestKey
 from portal.access.models import ApiKey
+from portal.graphs.catalog import Catalog
 from portal.graphs.options import Options
+from portal.management import output
+from portal.management.commands import expire as expire_command
 from portal.retention import sweep
 from portal.schedules.models import Cron
 from tests.graphs import pauses
@@ -108,6 +112,21 @@ async def test_nothing_goes_unless_configured_due_and_for_real():
 
     assert await expire(thread, **EVERYTHING) == {"threads": 1, "effect records": 2}
     assert (exists(thread), exists(other)) == (False, True)
+
+
+async def test_command_counts_and_then_deletes(tmp_path, monkeypatch, settings, capsys):
+    thread = await finished()
+    options = Options.model_validate({"graphs": {thread.name: {"retention": {"thread_days": 1}}}})
+    for module in (expire_command, output):
+        monkeypatch.setattr(
+            module, "catalog", lambda: Catalog(path=tmp_path, graphs={}, options=options)
+        )
+    settings.DATABASE_URL = "set by the fixture"
+
+    await asyncio.to_thread(call_command, "expire", "--dry-run")
+    assert exists(thread) and " 1  threads\n" in capsys.readouterr().out
+    await asyncio.to_thread(call_command, "expire")
+    assert not exists(thread) and " 1  threads\n" in capsys.readouterr().out
 
 
 async def test_graph_replaces_only_the_limits_that_it_names():

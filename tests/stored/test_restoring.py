@@ -13,6 +13,9 @@ from tests.support.waiting import wait_for
 APPROVE = {"resume": {"approved": True}}
 # Each was stored with a ttl of one minute.
 AGE = "UPDATE consistency_thread SET updated_at = updated_at - interval '1 minute'"
+ARCHIVE_OUT_OF_REACH = """
+INSERT INTO consistency_archive (id, thread, sealed_with) VALUES (gen_random_uuid(), 0, '01')
+"""
 
 
 @pytest.mark.parametrize("name", ["first"])
@@ -117,6 +120,11 @@ def test_live_dump_shows_only_what_the_manual_says_and_resumes(servers, tmp_path
         assert (tmp_path / "charges").read_text() == charges
         second.command("state", "migrate")
         assert tables_in(dump(second), secret) == set()
+
+    second.sql(ARCHIVE_OUT_OF_REACH)
+    assert "keep all the keys" in second.command("reencrypt", check=False).stderr
+    assert len(second.sql("DELETE FROM consistency_archive RETURNING id")) == 1
+    assert len(second.sql("SELECT id FROM consistency_keyinuse")) == 2
 
     # The migrations kept copies under the new key, of questions that were still under the old one.
     assert "No other key is needed" in second.command("reencrypt").stdout

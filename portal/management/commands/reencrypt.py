@@ -1,7 +1,11 @@
 from typing import Any
 
+from django.core.management import CommandError
+
 from consistency.audit import log
 from consistency.encryption.rotation import rewrite_all
+from consistency.refusals import Unavailable
+from consistency.values.errors import UnreadableValue
 from portal.management.base import ServerCommand, actor
 
 
@@ -10,9 +14,12 @@ class Command(ServerCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         total = 0
-        for count in rewrite_all():
-            total += count
-            if self.stderr.isatty():
-                self.stderr.write(f"\r{total:,}", str, ending="")
+        try:
+            for count in rewrite_all():
+                total += count
+                if self.stderr.isatty():
+                    self.stderr.write(f"\r{total:,}", str, ending="")
+        except (UnreadableValue, Unavailable) as error:
+            raise CommandError(f"Stopped, so keep all the keys. {error}") from error
         log.record_with_orm(actor(), "data.reencrypted", "all data", values=total)
         self.stdout.write(f"Rewrote {total:,} values. No other key is needed any more.")
