@@ -6,6 +6,8 @@ import sys
 from typing import Any, NoReturn
 
 MAX_DEPTH = 100
+# Each costs about thirty times its two bytes once parsed.
+MOST_CONTAINERS = 1_000_000
 
 
 class _Refused(ValueError):
@@ -14,6 +16,8 @@ class _Refused(ValueError):
 
 def from_json(data: bytes) -> Any:
     """Raises ValueError with a cause that is fit to show to the sender."""
+    if data.count(b"[") + data.count(b"{") > MOST_CONTAINERS:
+        raise ValueError(f"The JSON has more than {MOST_CONTAINERS:,} opening brackets.")
     try:
         value = _decoder.decode(data.decode("utf-8-sig"))
         _check([value], MAX_DEPTH)

@@ -12,6 +12,7 @@ from ninja.errors import HttpError, ValidationError
 
 from consistency import refusals
 from consistency.connections.postgres import DatabaseDown
+from consistency.objects.errors import StoreUnavailable
 from consistency.values.errors import UnreadableValue, UnstorableValue
 from consistency.values.jsonform import to_json
 from portal.api.limits import TooMany
@@ -66,10 +67,14 @@ def refusal(status: int, message: str, headers: dict[str, str] | None = None) ->
 
 
 def error_response(error: Exception) -> HttpResponse:
-    if status := STATUS_OF.get(type(error)):
-        return refusal(status, str(error))
+    if isinstance(error, StoreUnavailable):
+        logger.warning("%s", error)  # It names the bucket, which is not the client's business.
+        return refusal(503, "The thread is archived, and the archive cannot be reached. Try again.")
     if isinstance(error, TooMany):
         return refusal(429, str(error), {"Retry-After": "1"})
+    for kind, status in STATUS_OF.items():
+        if isinstance(error, kind):
+            return refusal(status, str(error))
     if isinstance(error, DatabaseDown):
         message = (
             "The database is unavailable. Try again; "

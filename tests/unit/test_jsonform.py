@@ -164,3 +164,8 @@ def test_bad_json_is_refused_with_its_cause(data, cause):
 def test_json_may_nest_100_levels():
     data = b'{"a":[' * 50 + b"1" + b"]}" * 50
     assert to_json(from_json(data)) == data
+
+
+def test_flood_of_tiny_containers_is_refused_before_it_is_parsed():
+    with pytest.raises(ValueError, match="more than 1,000,000 opening brackets"):
+        from_json(b"[" + b"[]," * 1_000_000 + b"[]]")
