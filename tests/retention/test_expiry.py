@@ -351,9 +351,11 @@ async def test_old_content_leaves_no_trace_and_the_chain_verifies():
     assert tables_with(secret) >= {"blob", "run", "effect"}
     assert sql(details, f"run {first.run_id}")
 
-    removed = await expire(age(thread), **ALL_BUT_THREADS)
+    removed = await expire(age(thread), history_days=1, effect_days=1, run_days=1)
+    assert removed == {"histories": 1, "effect records": 2, "runs": 2}
+    assert tables_with(secret) == {"blob"}  # The copy needs it.
+    assert await expire(thread, migration_days=1) == {"pre-migration copies": 1}
 
-    assert removed == {"pre-migration copies": 1, "histories": 1, "effect records": 2, "runs": 2}
     assert tables_with(secret) == set() == thread.stored.stray_blobs()
     assert not sql(details, f"run {first.run_id}")
     assert await thread.values() == {"text": "short", "tip": 1}
