@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from consistency.checkpoints.shapes import Json, Shape
 from consistency.versions.chain import Graph
-from consistency.versions.drift import likeliest
+from consistency.versions.drift import are_shifted, likeliest
 from consistency.versions.errors import StateMismatch
 from consistency.versions.route import Route, root_route, subgraph_route
 from consistency.versions.tasks import JOIN, join_of
@@ -114,8 +114,10 @@ def _nodes(route: Route) -> Iterator[Difference]:
             text = f"Node {now!r} asks other questions"
             if route.asks_again(now):
                 yield Difference(text, COVERED)
-            else:
+            elif are_shifted(was.get("questions", []), new[now].get("questions", [])):
                 yield Difference(text, RISKY, f'AskAgain("{now}")')
+            else:
+                yield Difference(f"Node {now!r} words its questions differently", HARMLESS)
     yield from (Difference(f"Node {name!r} is new", HARMLESS) for name in added)
 
 

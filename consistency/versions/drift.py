@@ -163,14 +163,14 @@ class Drift:
                     f"To carry it over, add {self._add('')}."
                 )
             has_asked = task.id in asking - self.before.finished and not route.asks_again(name)
-            if has_asked and _are_shifted(old.get("questions", []), new.get("questions", [])):
+            if has_asked and are_shifted(old.get("questions", []), new.get("questions", [])):
                 yield (
                     f"Node {name!r} has asked a question, and now asks others before it, so the "
                     f"""answer would go to the wrong one. Add {self._add(f'AskAgain("{name}")')}."""
                 )
 
 
-def _are_shifted(old: list[str], new: list[str]) -> bool:
+def are_shifted(old: list[str], new: list[str]) -> bool:
     """Rewording questions is harmless, and so is adding or removing some at the end."""
     if len(old) == len(new):
         return old != new and sorted(old) == sorted(new)

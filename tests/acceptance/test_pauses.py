@@ -198,7 +198,7 @@ def test_agent_inbox_request_gets_its_own_response(start, operator, verdict, may
 def test_agent_inbox_request_takes_a_reply_in_words(start, operator):
     thread = start("inbox")
     path = operator.waiting(thread)[0].path
-    assert "Send reply" in operator.read(path)
+    assert "Reply Gives the agent your words" in operator.read(path)
     assert "Type the reply first" in text_of(operator.post(path, verdict="respond", comment=" "))
 
     values = operator.decide(thread, "respond", comment="Shorter,\r\nplease.")

@@ -23,8 +23,11 @@ from consistency import (
 from consistency.approvals.actions import open_actions
 from consistency.approvals.deadlines import review_due_actions
 from consistency.approvals.decide import Operator, approve, respond
+from consistency.checkpoints.shapes import Shape
 from consistency.models import Rule
 from consistency.refusals import Forbidden, Invalid
+from consistency.shapes.description import describe
+from consistency.versions.diff import differences
 from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state
 from tests.versions.test_migrating import LIST, one_node, paused
@@ -165,3 +168,18 @@ async def test_operator_replies_in_words_only_where_the_question_allows_it(asks,
     assert await replied(True) == [answer]
     with pytest.raises(Invalid, match="no reply"):
         await replied(False)
+
+
+def test_check_does_not_call_a_reworded_question_risky():
+    graphs = [graph_of(state(amount=int), {"review": ask}) for ask in (asks_to_pay, asks_to_send)]
+    old, new = (Shape.of("graph", describe(graph)) for graph in graphs)
+
+    assert [each.verdict for each in differences(graphs[1], old, new)] == ["harmless"]
+
+
+def asks_to_pay(_):
+    interrupt("Pay?")
+
+
+def asks_to_send(_):
+    interrupt("Send the money?")
