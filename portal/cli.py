@@ -21,6 +21,8 @@ COMMANDS = {
     "state": "Check, rehearse, apply and undo state migrations",
     "audit": "Review the graphs' code",
     "auditlog": "Verify or export the audit log",
+    "import": "Bring threads in from a LangGraph checkpointer or an export",
+    "export": "Write threads to files",
     "expire": "Delete what is past its retention limit",
     "reencrypt": "Rewrite stored data under a new key",
 }

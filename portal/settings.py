@@ -89,12 +89,12 @@ INTERLOCK_ARCHIVE_DAYS = float(env.str("INTERLOCK_ARCHIVE_DAYS", "").strip() or 
 INTERLOCK_ARCHIVE_OPTIONS = {
     option: value
     for option, name in {
-        "endpoint_url": "ENDPOINT",
-        "region_name": "REGION",
-        "aws_access_key_id": "ACCESS_KEY",
-        "aws_secret_access_key": "SECRET_KEY",
+        "endpoint_url": "INTERLOCK_ARCHIVE_ENDPOINT",
+        "region_name": "INTERLOCK_ARCHIVE_REGION",
+        "aws_access_key_id": "INTERLOCK_ARCHIVE_ACCESS_KEY",
+        "aws_secret_access_key": "INTERLOCK_ARCHIVE_SECRET_KEY",
     }.items()
-    if (value := env.str(f"INTERLOCK_ARCHIVE_{name}", "").strip())
+    if (value := env.str(name, "").strip())
 }
 if (INTERLOCK_ARCHIVE_URL or INTERLOCK_ARCHIVE_DAYS) and not re.match(
     "s3://[^/@]+(/|$)", INTERLOCK_ARCHIVE_URL

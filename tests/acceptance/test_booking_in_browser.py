@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import pytest
@@ -13,8 +12,7 @@ from playwright.sync_api import expect
 from portal import bundled
 from tests.support.browser import Operator, admin_page, settled
 from tests.support.cluster import Cluster
-
-README = Path(__file__).parents[2] / "README.md"
+from tests.support.manual import code_in
 
 
 @pytest.fixture(scope="module")
@@ -127,21 +125,28 @@ def test_second_tab_is_told_who_decided_and_changes_nothing(page, hotel, provide
     assert record_of(provider, "Contested guest") == (1, [17800])
 
 
-def test_readme_example_runs(page, hotel, provider, tmp_path):
-    (example,) = re.findall(r"(?s)```python\n(.*?)```", README.read_text())
-    up = {"url": hotel.url, "api_key": hotel.api_key, "sandbox_url": str(provider.base_url)}
+@pytest.mark.parametrize(
+    ("name", "asked"),
+    [
+        ("refund", ["refund"]),
+        ("documents", []),
+        ("writing", ["send"]),
+        ("support", ["email_guest"]),
+    ],
+)
+def test_how_to_runs(hotel, name, asked, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / ".interlock").mkdir()
+    up = {"url": hotel.url, "api_key": hotel.api_key}
     (tmp_path / ".interlock/up.json").write_text(json.dumps(up))
+    names = {}
+    exec(*code_in("docs/examples.md"), names)
 
-    command = [sys.executable, "-c", example]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as script:
-        try:
-            assert script.stdout.readline() == f"Decide at {hotel.url}/admin/inbox/\n"
-            open_booking(page)
-            press(page, "Approve")
-            status, charges = script.communicate(timeout=30)[0].splitlines()
-        finally:
-            script.kill()
+    for step in code_in(f"docs/examples/{name}.md"):
+        if "client." in step:
+            exec(step, names)
+            waiting = [action.name for action in hotel.operator.waiting(names["thread"])]
+            if waiting:
+                hotel.operator.decide(names["thread"], "reject" if waiting == asked else "approve")
 
-    assert status == "confirmed"
-    assert charges.count("'amount_cents': 43500") == 1
+    assert (waiting, hotel.sdk.threads.get(names["thread"])["status"]) == (asked, "idle")

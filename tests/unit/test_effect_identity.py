@@ -3,10 +3,8 @@
 import asyncio
 import itertools
 import operator
-import re
 import runpy
 from decimal import Decimal
-from pathlib import Path
 from typing import Annotated, TypedDict
 
 import pytest
@@ -24,6 +22,7 @@ from consistency import (
     llm_node,
 )
 from consistency.testing import LocalThread, check_crashes
+from tests.support.manual import code_in
 
 sent = []
 
@@ -236,10 +235,7 @@ def test_model_result_is_not_paid_for_twice_once_recorded():
 
 
 def test_example_in_the_docs_passes(tmp_path):
-    page = Path(__file__).parents[2] / "docs/testing-graphs.md"
-    (tmp_path / "example.py").write_text(
-        re.findall(r"(?s)```python\n(.*?)```", page.read_text())[0]
-    )
+    (tmp_path / "example.py").write_text(code_in("docs/testing-graphs.md")[0])
 
     example = runpy.run_path(str(tmp_path / "example.py"))
 

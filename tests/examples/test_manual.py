@@ -1,0 +1,138 @@
+"""The manual's links lead somewhere, its code runs, and it leaves nothing out."""
+
+import ast
+import importlib
+import re
+import subprocess
+from decimal import Decimal
+
+import pytest
+from django.core.management import get_commands
+from langgraph.graph import START, StateGraph
+
+import consistency
+from consistency.testing import LocalThread
+from portal.cli import COMMANDS
+from tests.support.manual import ROOT, code_in
+from tests.support.servers import INTERLOCK
+from tests.versions.deploys import Thread, graph_of, state
+from tests.versions.test_approvals import approved_by
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# `up` uses these to run and to recognise its own processes.
+INTERNAL = {"prepare", "showcase", "INTERLOCK_STACK_MARK"}
+
+
+def prose(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text())
+
+
+def links(page):
+    for target in re.findall(r"\]\((?!https?://)([^)]+)\)", prose(page)):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"\]\([^)]*\)", "", prose(page)))
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+def spelt_in(page):
+    """The first word of each piece of inline code."""
+    return {re.match(r"\w*", code)[0] for code in re.findall(r"`([^`]+)`", prose(ROOT / page))}
+
+
+def test_every_link_leads_somewhere():
+    broken = [
+        (page.name, target.name, anchor)
+        for page in PAGES
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_index_leads_to_every_page():
+    indexes = [ROOT / "docs/README.md", ROOT / "docs/examples.md"]
+    listed = {target for index in indexes for target, _ in links(index)}
+    assert set(ROOT.glob("docs/**/*.md")) - listed == {indexes[0]}
+
+
+def test_settings_in_the_code_and_in_the_reference_are_the_same():
+    files = [*ROOT.glob("portal/**/*.py"), *ROOT.glob("consistency/**/*.py")]
+    source = "".join(path.read_text() for path in files)
+    read = set(re.findall(r'"(INTERLOCK_\w+)"', source)) - INTERNAL
+    assert read == {name for name in spelt_in("docs/commands.md") if name.startswith("INTERLOCK_")}
+
+
+def test_every_command_is_in_the_help_and_the_reference():
+    own = {name for name, app in get_commands().items() if app == "portal"} - INTERNAL
+    shown = subprocess.run([*INTERLOCK, "--help"], capture_output=True, text=True, check=True)
+
+    assert own - set(re.findall(r"(?m)^  (\w+)", shown.stdout)) == set()
+    assert COMMANDS.keys() - (get_commands().keys() & spelt_in("docs/commands.md")) == set()
+
+
+def test_every_public_name_is_in_the_reference():
+    assert set(consistency.__all__) - spelt_in("docs/python.md") == set()
+
+
+def test_all_code_parses_and_imports_names_that_exist():
+    missing = [
+        (page.name, name.name)
+        for page in PAGES
+        for block in code_in(page)
+        for node in ast.walk(ast.parse(block))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("consistency")
+        for name in node.names
+        if not hasattr(importlib.import_module(node.module), name.name)
+    ]
+    assert missing == []
+
+
+def defined_by(code, **names):
+    exec(code, names)
+    return names
+
+
+@pytest.mark.usefixtures("database")
+async def test_first_agent_waits_for_two_people_and_is_migrated(capsys):
+    (example,), (start, migration) = code_in("README.md"), code_in("docs/first-agent.md")
+    request = ast.literal_eval(re.search(r"input=(\{.*\})", start)[1])
+    paid, waiting = (Thread(defined_by(example)["graph"]) for _ in range(2))
+    for thread in (paid, waiting):
+        await thread.run(request)
+    await approved_by(paid, 1)
+    assert "Paying" not in capsys.readouterr().out
+    await approved_by(paid, 2)
+    assert capsys.readouterr().out.count("Paying 500") == 1
+
+    renamed = example.replace("amount", "cents").replace("review", "confirm")
+    waiting.deploy(defined_by(renamed + migration)["graph"])
+    for _ in range(2):
+        await approved_by(waiting, 1, 2)
+    assert capsys.readouterr().out.count("Paying 500") == 1
+    assert await waiting.values() == {"invoice": "A-1", "cents": 500}
+
+
+def test_refund_in_the_approvals_page_returns_what_was_approved():
+    review = defined_by(code_in("docs/approvals.md")[0])["review_refund"]
+    thread = LocalThread(graph_of(state(amount=Decimal, refund=Decimal), {"review": review}))
+    thread.run({"amount": Decimal("5.10")})
+
+    assert thread.resume(True)["refund"] == Decimal("5.10")
+
+
+@pytest.mark.usefixtures("database")
+async def test_chain_in_the_migrations_page_leads_to_version_4():
+    thread = Thread(
+        graph_of(state(amount=int), {"review": lambda _: None}, interrupt_before=["review"])
+    )
+    await thread.run({"amount": 5})
+    builder = StateGraph(state(cents=int, budget=float, currency=str))
+    builder.add_node("confirm", lambda _: None).add_edge(START, "confirm")
+
+    thread.deploy(defined_by(code_in("docs/migrations.md")[0], builder=builder)["graph"])
+
+    assert await thread.values() == {"cents": 500, "budget": 0.0, "currency": "USD"}
