@@ -47,8 +47,10 @@ def _check_keys() -> None:
     except ValueError as error:
         raise CommandError(str(error)) from error
     # Web and workers may start before the database, or before its tables.
-    with contextlib.suppress(OperationalError, ProgrammingError), contextlib.closing(connection):
+    with contextlib.suppress(OperationalError, ProgrammingError):
         check_keys()
+    if not connection.in_atomic_block:
+        connection.close()  # A worker would hold it for good.
 
 
 def actor() -> str:

@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from benchmarks.graphs import noise
 from tests.support.cluster import Cluster
 
@@ -10,10 +12,13 @@ WHERE relkind = 'r' AND relnamespace = 'public'::regnamespace
 """
 
 
-def test_chat_of_200_turns_takes_at_most_3_mb_in_all_tables(servers, tmp_path):
+@pytest.mark.parametrize(
+    "graphs", [["chat"], pytest.param(["chat_delta", "chat_transcript"], marks=pytest.mark.soak)]
+)
+def test_chat_of_200_turns_takes_at_most_3_mb_in_all_tables(servers, tmp_path, graphs):
     sizes = {}
     with Cluster(servers, tmp_path, CONFIG) as cluster:
-        for graph in ("chat", "chat_delta", "chat_transcript"):
+        for graph in graphs:
             ((before,),) = cluster.sql(SIZE)
             thread = cluster.new_thread()
             for turn in range(200):

@@ -108,8 +108,11 @@ class Up:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def children(self, pattern):
-        direct = psutil.Process(self.process.pid).children()
-        return [child for child in direct if re.search(pattern, " ".join(child.cmdline()))]
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):  # The showcase ends by itself.
+                found += [child] if re.search(pattern, " ".join(child.cmdline())) else []
+        return found
 
     def stop(self, number=signal.SIGTERM):
         family = self.family()
@@ -193,7 +196,8 @@ def test_demo_fills_the_portal_by_running_the_examples(demo):
 
 
 def test_second_up_on_the_same_data_is_refused(demo):
-    family = demo.children("")
+    family = demo.children("redis-server|postgres|portal (web|worker)")
+    assert len(family) == 4
     assert "already running" in Up(demo.folder, port=demo.port).refusal()
     assert demo.up_json.exists()
     assert all(map(processes.is_alive, family))
