@@ -11,9 +11,9 @@ up:
 test:
 	@scripts/setup test
 	@$(MAKE) --no-print-directory lint
-	exec $(BIN)/pytest -n 2 $(ARGS)
+	exec $(BIN)/pytest -n 3 $(ARGS)
 
-# The fault tests that wait out the default lease and drain period. They print what they measure.
+# The tests that are too slow for every run. They print what they measure.
 soak:
 	@scripts/setup test
 	exec $(BIN)/pytest -m soak -rP --show-capture=stdout $(ARGS)

@@ -18,7 +18,7 @@ class Workload:
     # Which of the measured figures is compared.
     figure: str
     play: Callable
-    # Aegra cannot run it.
+    # Not run on Aegra.
     is_own: bool = False
 
 
@@ -143,7 +143,7 @@ WORKLOADS = {
         "200 runs of three 1 s nodes", "seconds", repeated(counting("slow", 3), 200, 200)
     ),
     "blocking": Workload(
-        "The same, blocking", "seconds", repeated(counting("blocking", 3), 200, 200)
+        "The same, blocking", "seconds", repeated(counting("blocking", 3), 200, 200), True
     ),
     "chat": Workload("Turn 200 of a chat", "last_ms", chatting(200, Chat.turn)),
     "tokens": Workload(f"Streaming {TOKENS:,} tokens", "p50_ms", repeated(tokens, 5)),

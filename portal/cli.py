@@ -1,5 +1,6 @@
 """The `interlock` command, which is Django's `manage.py`."""
 
+import gc
 import os
 import signal
 import sys
@@ -37,6 +38,8 @@ def main() -> None:
     if sys.argv[1:2] == ["up"]:
         # Until `up` sets its own handler it has started nothing, so Ctrl-C can simply end it.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # At the default of 700, the collector walks the imported modules again and again.
+    gc.set_threshold(20_000)
     from django.core.management import execute_from_command_line
 
     os.environ["DJANGO_SETTINGS_MODULE"] = "portal.settings"

@@ -31,9 +31,10 @@ PASSING_FAULTS = ("08", "25006", "25P03", "40", "53", "57")
 BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'"
 # Prepared plans outlive the tiny tables that they were made for, so insist on indexes.
 # Plain index scans also clear away the dead entries that a queue leaves behind.
+# A scan that cannot be avoided then looks costly enough to compile, or to start processes for.
 TUNING = """
 SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off;
-SET plan_cache_mode = force_generic_plan
+SET max_parallel_workers_per_gather = 0; SET plan_cache_mode = force_generic_plan
 """
 
 _open_transaction: ContextVar[Connection | None] = ContextVar("transaction", default=None)

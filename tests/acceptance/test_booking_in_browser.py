@@ -92,6 +92,7 @@ def test_lost_replies_still_leave_one_booking_and_one_charge(page, hotel, provid
     press(page, "Approve")
 
     assert settled(hotel, thread)["status"] == "confirmed"
+    provider.post("/faults", json={"lose_replies": 0}).raise_for_status()
     outcomes = [call["outcome"] for call in provider.get("/calls").json()[-4:]]
     assert outcomes == ["acted", "repeat", "acted", "repeat"]
     assert record_of(provider, "Unlucky guest") == (1, [17800])

@@ -244,6 +244,7 @@ def test_start_after_kill_9_recovers_and_ctrl_c_through_make_leaves_nothing(tmp_
         start_again(["make", "-C", str(REPOSITORY), "up"]).stop(signal.SIGINT)
 
 
+@pytest.mark.soak
 def test_own_config_and_servers_are_used(tmp_path_factory):
     folder, servers = tmp_path_factory.mktemp("up"), tmp_path_factory.mktemp("servers")
     write_config(folder)

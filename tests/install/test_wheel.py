@@ -53,6 +53,7 @@ def test_wheel_serves_the_bundled_agents_beside_openai_agents(programs, tmp_path
             assert browser.get("/static/portal/admin.css").is_success
 
 
+@pytest.mark.soak
 def test_wheel_serves_a_project_with_its_own_agents_folder(programs, tmp_path):
     (tmp_path / "agents").mkdir()
     (tmp_path / "agents" / "words.py").write_text("GREETING = 'hello'")

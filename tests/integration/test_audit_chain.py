@@ -156,7 +156,10 @@ def test_jsonl_export_can_be_verified_by_the_documented_recipe_and_is_itself_rec
     log.record_with_orm("zoë", "action.approved", "action 9", note="\0 \u2028 ü")
     head, hashed = current_head(), b""
     for row in map(json.loads, auditlog("export").splitlines()):
-        of_detail = hashlib.sha256(bytes.fromhex(row["salt"]) + row["detail"].encode()).digest()
+        of_detail = bytes.fromhex(row["detail_digest"])
+        if row["detail"] is not None:  # Other tests erase threads.
+            salted = bytes.fromhex(row["salt"]) + row["detail"].encode()
+            assert hashlib.sha256(salted).digest() == of_detail
         fields = [row[name] for name in ("actor", "event", "subject", "client", "thread_id")]
         digest = hashlib.sha256(json.dumps(fields).encode() + of_detail).digest()
         since = datetime.fromisoformat(row["at"]) - datetime.fromtimestamp(0, UTC)

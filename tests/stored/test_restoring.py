@@ -94,6 +94,7 @@ def use_every_feature(cluster, secret, readable):
     return paused
 
 
+@pytest.mark.soak
 def test_live_dump_shows_only_what_the_manual_says_and_resumes(servers, tmp_path):
     secret, readable, old, new = (secrets.token_hex(16) for _ in range(4))
     with cluster_at(servers, tmp_path, 1, old) as first:
