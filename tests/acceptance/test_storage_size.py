@@ -12,13 +12,11 @@ WHERE relkind = 'r' AND relnamespace = 'public'::regnamespace
 """
 
 
-@pytest.mark.parametrize(
-    "graphs", [["chat"], pytest.param(["chat_delta", "chat_transcript"], marks=pytest.mark.soak)]
-)
-def test_chat_of_200_turns_takes_at_most_3_mb_in_all_tables(servers, tmp_path, graphs):
+@pytest.mark.soak
+def test_chat_of_200_turns_takes_at_most_3_mb_in_all_tables(servers, tmp_path):
     sizes = {}
     with Cluster(servers, tmp_path, CONFIG) as cluster:
-        for graph in graphs:
+        for graph in ("chat", "chat_delta", "chat_transcript"):
             ((before,),) = cluster.sql(SIZE)
             thread = cluster.new_thread()
             for turn in range(200):
