@@ -1,6 +1,7 @@
 """What a run is asked to do, and what came of it."""
 
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, Self, TypedDict
 
@@ -63,7 +64,7 @@ class Order:
     @property
     def supplied_fields(self) -> list[str]:
         sent = (self.input, self.update, self.edit and self.edit["values"])
-        return [name for each in sent if isinstance(each, dict) for name in each]
+        return [name for each in sent if isinstance(each, Mapping) for name in each]
 
     def follow_up(self) -> "Order":
         """An order that carries on with the same settings."""

@@ -15,7 +15,7 @@ from consistency.approvals.pauses import PASS
 from consistency.checkpoints import steps
 from consistency.checkpoints.commit import Change, commit
 from consistency.checkpoints.origins import RAN_BEFORE, nodes_before
-from consistency.checkpoints.records import Record, StoredValue, write_field
+from consistency.checkpoints.records import Record, write_field
 from consistency.checkpoints.shapes import Shape
 from consistency.checkpoints.sharing import Cutter, pack
 from consistency.checkpoints.steps import Step
@@ -115,14 +115,7 @@ async def _copy_of(stage: Stage, at: Position, parents: dict[str, str], cutter: 
             "checkpoint: this subgraph has a delta channel and is built inside its node, so it "
             "cannot be forked. Fork from a checkpoint of the graph around it."
         )
-    fields = stage.route.new.get("fields", {})
-    values = {
-        channel: StoredValue(
-            cutter.cut(write_field(channel, value)),
-            is_snapshot=fields.get(channel, {}).get("channel") == "DeltaChannel",
-        )
-        for channel, value in stage.values.items()
-    }
+    values = stage.stored_values(cutter)
     progress = {key: value for key, value in stage.progress.items() if key != ALIASES} | {
         "ts": datetime.now(UTC).isoformat(),
         ORIGIN: [at.checkpoint_id, at.step],

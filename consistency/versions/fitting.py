@@ -1,7 +1,6 @@
 """Before a run starts any node: make its thread and its order fit the graph, or refuse it."""
 
 import uuid
-from collections.abc import Mapping
 from dataclasses import replace
 
 from consistency.checkpoints import steps
@@ -41,12 +40,10 @@ WHERE %(graph_id)s = ANY(graphs) AND worker.id <> %(me)s AND NOT is_spare
 
 
 async def fit_thread(hold: Hold, graph: Graph, shape: Shape, order: Order) -> None:
-    sent = (order.input, order.update, order.edit and order.edit["values"])
-    supplied = [name for each in sent if isinstance(each, Mapping) for name in each]
     # An answer or a new run may be accepted meanwhile, and must be migrated too.
     while await hold.is_current():
         (stored,) = await load_threads([hold.thread])
-        plan = await plan_for(stored, graph, shape, supplied)
+        plan = await plan_for(stored, graph, shape, order.supplied_fields)
         if await rewrite.apply([plan.rewrite], fence=hold.fence):
             return
     raise FencedOut

@@ -57,15 +57,18 @@ class Stage:
     def finished(self) -> set[str]:
         return {write.task_id for write, _ in self.writes if write.idx >= 0}
 
-    def stored(self, cutter: Cutter, shape: int | None) -> tuple[Record, list[Write]]:
+    def stored_values(self, cutter: Cutter) -> dict[str, StoredValue]:
         fields = self.route.new.get("fields", {})
-        values = {
+        return {
             channel: StoredValue(
                 cutter.cut(write_field(channel, value)),
                 is_snapshot=fields.get(channel, {}).get("channel") == "DeltaChannel",
             )
             for channel, value in self.values.items()
         }
+
+    def stored(self, cutter: Cutter, shape: int | None) -> tuple[Record, list[Write]]:
+        values = self.stored_values(cutter)
         writes = [
             write._replace(pieces=cutter.cut(write_field(write.channel, value)), shape=shape)
             for write, value in self.writes
