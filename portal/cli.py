@@ -38,9 +38,14 @@ def main() -> None:
     if sys.argv[1:2] == ["up"]:
         # Until `up` sets its own handler it has started nothing, so Ctrl-C can simply end it.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # At the default of 700, the collector walks the imported modules again and again.
-    gc.set_threshold(20_000)
+    os.environ["DJANGO_SETTINGS_MODULE"] = "portal.settings"
+    # The modules stay for good, so the collector need not visit them, now or at the exit.
+    gc.disable()
+    import django
     from django.core.management import execute_from_command_line
 
-    os.environ["DJANGO_SETTINGS_MODULE"] = "portal.settings"
+    django.setup()
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
     execute_from_command_line(["interlock", *sys.argv[1:]])
