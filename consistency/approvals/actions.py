@@ -1,11 +1,11 @@
 """Opening and closing pending actions. Whoever changes them holds their thread's row lock."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from consistency import payloads
-from consistency.approvals.governance import Rules, note_policy, summary_of
+from consistency.approvals.governance import ARE_STEADY, Rules, note_policy, summary_of
 from consistency.approvals.kind import Kind, Proposal
 from consistency.approvals.kinds import kind_of
 from consistency.approvals.listeners import Change, announce
@@ -18,11 +18,18 @@ from consistency.values.jsonform import to_json
 
 LONGEST_SEARCH_TEXT = 500
 
-OPEN = """
-SELECT id, thread_id, asked_by_id, graph_id, interrupt_id, question, revision, edited_answer,
-    is_escalated, approvals_needed,
-    extract(epoch FROM clock_timestamp() - created_at)::float AS age
-FROM consistency_pendingaction WHERE thread_id = %(thread)s AND status = 'pending'
+OPEN = f"""
+SELECT action.id, action.thread_id, client.name AS client, thread.thread_id AS thread_name,
+    asked_by_id, action.graph_id, question, revision, edited_answer, is_escalated, approvals_needed,
+    extract(epoch FROM clock_timestamp() - action.created_at)::float AS age, {ARE_STEADY}
+FROM consistency_pendingaction AS action
+JOIN consistency_thread AS thread ON thread.id = action.thread_id
+JOIN consistency_client AS client ON client.id = thread.client_id
+WHERE action.thread_id = %(thread)s AND action.status = 'pending'
+"""
+OPEN_IDS = """
+SELECT interrupt_id FROM consistency_pendingaction
+WHERE thread_id = %(thread)s AND status = 'pending'
 """
 # Open, or decided with the answer still on its way to the graph.
 UNDELIVERED = """
@@ -79,9 +86,10 @@ WHERE run.id = %(run)s AND action.status = 'superseded' AND closed_at = run.crea
 class OpenAction:
     id: int
     thread_id: int
+    client: str
+    thread_name: str
     asked_by_id: int
     graph_id: str
-    interrupt_id: str
     payload: bytes
     # Counts the edits that wait for further approvals. A decision names the one that it saw.
     revision: int
@@ -89,6 +97,7 @@ class OpenAction:
     is_escalated: bool
     approvals_needed: int
     age: float
+    rules: Rules = field(kw_only=True)
 
     @functools.cached_property
     def question(self) -> Question:
@@ -108,26 +117,31 @@ class OpenAction:
         """What operators are shown."""
         return self.kind.proposals_in(self.standing_answer)
 
-    def policies(self, rules: Rules, *answers: Any) -> list[Policy]:
+    def policies(self, *answers: Any) -> list[Policy]:
         answers = (self.standing_answer, *answers)
-        return rules.policies(self.kind, [p for a in answers for p in self.kind.proposals_in(a)])
+        proposals = [each for answer in answers for each in self.kind.proposals_in(answer)]
+        return self.rules.policies(self.kind, proposals)
 
-    async def summarise(self, rules: Rules, *answers: Any) -> dict[str, Any]:
-        summary = summary_of(self.policies(rules, *answers), rules, self.age)
+    async def summarise(self, *answers: Any) -> dict[str, Any]:
+        summary = summary_of(self.policies(*answers), self.rules, self.age)
         await postgres.fetch(SUMMARISE, action=self.id, **summary)
         return summary
 
     async def audit(self, actor: str, event: str, **detail: Any) -> None:
-        await log.record(actor, event, f"action {self.id}", thread=self.thread_id, **detail)
+        names = self.client, self.thread_name
+        await log.record_named(actor, event, f"action {self.id}", names, detail)
 
 
 async def open_actions(thread: int, only: int | None = None) -> list[OpenAction]:
-    statement = f"{OPEN} AND id = %(only)s" if only else f"{OPEN} ORDER BY id"
-    return [OpenAction(*row) for row in await postgres.fetch(statement, thread=thread, only=only)]
+    statement = f"{OPEN} AND action.id = %(only)s" if only else f"{OPEN} ORDER BY action.id"
+    rows = await postgres.fetch(statement, thread=thread, only=only)
+    graphs = {row.graph_id: row.are_rules_steady for row in rows}
+    rules = {graph: await Rules.of(graph, are_steady) for graph, are_steady in graphs.items()}
+    return [OpenAction(*row[:-1], rules=rules[row.graph_id]) for row in rows]
 
 
 async def open_interrupt_ids(thread: int) -> set[str]:
-    return {action.interrupt_id for action in await open_actions(thread)}
+    return {row.interrupt_id for row in await postgres.fetch(OPEN_IDS, thread=thread)}
 
 
 async def record_questions(thread: int, run: int, graph_id: str, questions: list[Question]) -> None:
@@ -164,7 +178,9 @@ async def ask_again(run: int, *, also_superseded: bool = False) -> None:
 async def _ask(thread: int, run: int, graph_id: str, questions: list[Question]) -> None:
     if not questions:
         return
-    rules, kinds, opened = await Rules.of(graph_id), list(map(kind_of, questions)), []
+    lock = await postgres.fetch_one(f"SELECT {ARE_STEADY}")
+    rules = await Rules.of(graph_id, lock.are_rules_steady)
+    kinds, opened = list(map(kind_of, questions)), []
     for kind in kinds:
         words = [[each.name, each.description, each.args] for each in kind.proposals()]
         opened += await postgres.fetch(

@@ -4,7 +4,6 @@ import logging
 
 from consistency.approvals.decide import deliver, locked_action
 from consistency.approvals.decisions import Reply
-from consistency.approvals.governance import Rules
 from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
 from consistency.connections import postgres
@@ -43,7 +42,7 @@ async def review_due_actions() -> None:
 
 async def _review(action_id: int) -> None:
     async with locked_action(action_id) as action:
-        summary = await action.summarise(await Rules.of(action.graph_id))
+        summary = await action.summarise()
         if summary["expires_in"] is not None and action.age >= summary["expires_in"]:
             await action.audit(EXPIRY, "action.expired", saw=action.proposals)
             answer = action.kind.rejection(EXPIRY_COMMENT)

@@ -8,7 +8,6 @@ from typing import Any
 from consistency import payloads
 from consistency.approvals.actions import OpenAction, open_actions, supersede
 from consistency.approvals.decisions import Reply
-from consistency.approvals.governance import Rules
 from consistency.approvals.kind import Edits
 from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
@@ -77,9 +76,9 @@ async def approve(
             answer = kind.edited(standing, edits or {}, refused, comment)
         answer = standing if answer is PLAIN_YES else answer
         kind.checked(answer, operator.name, comment)
-        rules = await Rules.of(action.graph_id)
-        policies = action.policies(rules, answer)
-        await _check_may_decide(action, operator, policies, is_approving=True)
+        policies = action.policies(answer)
+        _check_may_decide(action, operator, policies)
+        await _check_may_approve(action, operator, policies)
 
         seen, approved = action.proposals, kind.proposals_in(answer)
         is_edit = encode(answer) != encode(standing) and (approved != seen or not edits)
@@ -101,7 +100,7 @@ async def approve(
         )
         if missing:
             await postgres.fetch(CLAIM, action=action.id, by="")
-            await action.summarise(rules, answer)
+            await action.summarise(answer)
             await announce(Change.UPDATED, [action.id])
         else:
             by = ", ".join(approval.operator for approval in approvals)
@@ -112,8 +111,7 @@ async def approve(
 async def reject(action_id: int, operator: Operator, *, comment: str = "") -> None:
     """One rejection is enough, however many approvals the action has or needs."""
     async with locked_action(action_id) as action:
-        policies = action.policies(await Rules.of(action.graph_id))
-        await _check_may_decide(action, operator, policies, is_approving=False)
+        _check_may_decide(action, operator, action.policies())
         await action.audit(operator.name, "action.rejected", saw=action.proposals, comment=comment)
         answer = action.kind.rejection(comment)
         await deliver(Reply.checked(action, Verdict.REJECTED, answer, operator.name, comment))
@@ -122,8 +120,7 @@ async def reject(action_id: int, operator: Operator, *, comment: str = "") -> No
 async def respond(action_id: int, operator: Operator, text: str) -> None:
     """Send words back to the agent. That approves nothing, so one operator is enough."""
     async with locked_action(action_id) as action:
-        policies = action.policies(await Rules.of(action.graph_id))
-        await _check_may_decide(action, operator, policies, is_approving=False)
+        _check_may_decide(action, operator, action.policies())
         if (answer := action.kind.response(text)) is None:
             raise Invalid("This action takes no reply. Approve or reject it.")
         await action.audit(operator.name, "action.answered", saw=action.proposals, answer=answer)
@@ -162,7 +159,7 @@ async def deliver(reply: Reply) -> None:
     thread = await thread_by_key(reply.action.thread_id)
     asking_run = await run_by_key(reply.action.asked_by_id)
     order = Order.load(asking_run.work_order).follow_up()
-    await reply.add_to(order)
+    reply.add_to(order)
     new_run = NewRun(asking_run.graph_id, order, payloads.load(asking_run.metadata))
     run = await status.add_run(thread, new_run, Priority.AHEAD)
     await reply.record(run.id)
@@ -171,15 +168,16 @@ async def deliver(reply: Reply) -> None:
     await status.advance(thread.id)
 
 
-async def _check_may_decide(
-    action: OpenAction, operator: Operator, policies: list[Policy], *, is_approving: bool
-) -> None:
-    if not policies:
-        return
-    if not any(policy.admits(operator.groups, action.age) for policy in policies):
+def _check_may_decide(action: OpenAction, operator: Operator, policies: list[Policy]) -> None:
+    if policies and not any(policy.admits(operator.groups, action.age) for policy in policies):
         groups = {group for policy in policies for group in policy.groups_at(action.age) or ()}
         raise Forbidden(f"Only members of {' or '.join(sorted(groups))} may decide this action.")
-    if not is_approving:
+
+
+async def _check_may_approve(
+    action: OpenAction, operator: Operator, policies: list[Policy]
+) -> None:
+    if not policies:
         return
     if any(action.age >= (policy.seconds("expires_in") or float("inf")) for policy in policies):
         raise Conflict("This action has expired.")

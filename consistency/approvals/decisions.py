@@ -7,7 +7,6 @@ from typing import Any
 from consistency import payloads
 from consistency.approvals.actions import OpenAction
 from consistency.approvals.addressing import addressed
-from consistency.approvals.governance import Rules
 from consistency.approvals.kind import END_TURN
 from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
@@ -47,7 +46,7 @@ class Reply:
     def ends_turn(self) -> bool:
         return self.answer is END_TURN
 
-    async def add_to(self, order: Order) -> None:
+    def add_to(self, order: Order) -> None:
         question, kind = self.action.question, self.action.kind
         has_pending_action = question.is_gate and question.value is not None
         if self.ends_turn:
@@ -57,7 +56,7 @@ class Reply:
             update = {**(self.answer or {}), "human_approved": True} if has_pending_action else {}
             order.passes.append({**question.gate, "update": update})
         elif question.place:
-            is_guarded = kind.is_exact or (await Rules.of(self.action.graph_id)).concern(kind)
+            is_guarded = kind.is_exact or self.action.rules.concern(kind)
             # A no holds whatever is asked, or a node whose arguments vary could never be refused.
             is_exact = is_guarded and not kind.is_refusal(self.answer)
             value = addressed(self.answer, question.place.get("address"), is_exact=is_exact)

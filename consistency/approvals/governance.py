@@ -6,12 +6,13 @@ from typing import Any
 
 from consistency.approvals import conditions
 from consistency.approvals.kind import Kind, Proposal
-from consistency.approvals.policy import Policy
+from consistency.approvals.policy import Policy, policy_of
 from consistency.connections import postgres
 
 # A change of rules waits for the transactions that hold this. They never wait for it in turn,
-# since they may have locked actions that it has to mark.
-ARE_STEADY = "SELECT WHERE pg_try_advisory_xact_lock_shared(hashtext('consistency_rule'))"
+# since they may have locked actions that it has to mark. Rules are read by a later statement:
+# this one's snapshot is from before the lock.
+ARE_STEADY = "pg_try_advisory_xact_lock_shared(hashtext('consistency_rule')) AS are_rules_steady"
 # `names` are the rule's action and, if that is a node, all that it has been renamed to.
 RULES = """
 WITH RECURSIVE renames AS (
@@ -42,26 +43,20 @@ class Rules:
     """A graph's rules as they are now. A new rule governs what is already waiting, too."""
 
     rows: list[Any]
-    # One is being saved, which these rows do not show yet.
-    are_changing: bool = False
+    # False while one is being saved, which these rows do not show yet.
+    are_steady: bool
 
     @classmethod
-    async def of(cls, graph_id: str) -> "Rules":
-        are_steady = await postgres.fetch(ARE_STEADY)
-        return cls(await postgres.fetch(RULES, graph_id=graph_id), not are_steady)
+    async def of(cls, graph_id: str, are_steady: bool) -> "Rules":
+        """`are_steady` is what `ARE_STEADY` gave, earlier in this transaction."""
+        return cls(await postgres.fetch(RULES, graph_id=graph_id), are_steady)
 
     def policies(self, kind: Kind, edited: Iterable[Proposal] = ()) -> list[Policy]:
         """Each must be met. An edit can bring an action under a rule, and never out from one."""
         proposals = [*kind.proposals(), *edited]
         own = [kind.policy] if kind.policy else []
         return own + [
-            Policy(
-                rule.group or None,
-                rule.approvals,
-                rule.expires_in,
-                rule.escalate_after,
-                rule.escalate_to or None,
-            )
+            policy_of(rule)
             for rule in self.rows
             if any(_matches(rule, proposal, kind.question.nodes) for proposal in proposals)
         ]
@@ -93,7 +88,7 @@ def summary_of(policies: list[Policy], rules: Rules, age: float) -> dict[str, An
         "expires_in": min(expiries, default=None),
         "escalates_in": min((each for each in escalations if each > age), default=None),
         "is_escalated": any(each <= age for each in escalations),
-        "recheck_in": age + 1.0 if rules.are_changing else None,
+        "recheck_in": None if rules.are_steady else age + 1.0,
     }
 
 

@@ -4,8 +4,7 @@ from collections.abc import Collection
 
 from consistency.approvals.actions import OpenAction
 from consistency.approvals.decisions import Reply
-from consistency.approvals.governance import Rules, is_governed
-from consistency.checkpoints import steps
+from consistency.approvals.governance import IS_GOVERNED, is_governed
 from consistency.connections import postgres
 from consistency.refusals import Conflict, Forbidden
 from consistency.runs.order import Order
@@ -18,9 +17,16 @@ QUEUED_GRAPHS = """
 SELECT DISTINCT graph_id FROM consistency_run WHERE thread_id = %(thread)s AND finished_at IS NULL
 """
 # The run that the thread's state came from, and then the last to start, which may have left none.
-TURN_ORDERS = """
-SELECT work_order FROM consistency_run WHERE id = %(last_run)s OR run_id = %(wrote_head)s::uuid
-ORDER BY id
+TURN = f"""
+SELECT EXISTS ({IS_GOVERNED}) AS is_governed, ARRAY(
+    SELECT work_order FROM consistency_run WHERE id = ANY(ARRAY[%(last_run)s::bigint, (
+        SELECT id FROM consistency_run WHERE run_id = (
+            SELECT nullif(run_id, '')::uuid FROM consistency_checkpoint
+            WHERE thread_id = %(thread)s AND ns = '' AND NOT is_hidden
+            ORDER BY fence DESC, checkpoint_id DESC LIMIT 1
+        )
+    )]) ORDER BY id
+) AS orders
 """
 TURN_SETTINGS = ("assistant_id", "config", "context", "interrupt_before", "interrupt_after")
 
@@ -52,12 +58,12 @@ async def join_turn(thread: ThreadRow, new: NewRun, *, is_answer: bool) -> None:
     Under policies it takes over its settings too: nodes read them, so other settings could change
     what an approval leads to, or drop a gate.
     """
-    heads = await steps.newest(thread.id, "", 1)
-    wrote_head = heads[0].run_id or None if heads else None
-    rows = await postgres.fetch(TURN_ORDERS, last_run=thread.last_run, wrote_head=wrote_head)
-    orders, order = [Order.load(row.work_order) for row in rows], new.order
+    turn = await postgres.fetch_one(
+        TURN, thread=thread.id, last_run=thread.last_run, graph_id=new.graph_id
+    )
+    orders, order = list(map(Order.load, turn.orders)), new.order
     order.requesters = sorted({each for one in (order, *orders) for each in one.requesters})
-    if not await _has_policies(new):
+    if not (new.has_policy or turn.is_governed):
         return
     if not is_answer and (new.delay or thread.status == ThreadStatus.BUSY):
         raise Conflict(
@@ -76,7 +82,7 @@ async def join_turn(thread: ThreadRow, new: NewRun, *, is_answer: bool) -> None:
         setattr(order, name, kept)
 
 
-async def refuse_governed(
+def refuse_governed(
     thread: ThreadRow, actions: list[OpenAction], new: NewRun, replies: list[Reply]
 ) -> None:
     """While a governed action waits, a client may only answer the thread's other questions."""
@@ -87,9 +93,8 @@ async def refuse_governed(
         raise Conflict(
             f"The question was asked by the graph {graph_id}, so only it can be resumed."
         )
-    rules = await Rules.of(graph_id)
     for reply in replies:
-        if reply.action.policies(rules, reply.answer):
+        if reply.action.policies(reply.answer):
             raise Forbidden(
                 f"{reply.action.kind.name} is governed by a policy: only an operator can decide it."
             )
@@ -97,16 +102,15 @@ async def refuse_governed(
     only_queues = thread.status == ThreadStatus.BUSY and new.strategy in ("enqueue", "reject")
     if replies or only_queues:
         return
-    await refuse_while_governed(actions)
+    refuse_while_governed(actions)
 
 
-async def refuse_while_governed(actions: list[OpenAction]) -> None:
-    for action in actions:
-        if _is_governed(action, await Rules.of(action.graph_id)):
-            raise Conflict(
-                "The thread waits for an operator to decide an action that a policy governs. "
-                "It takes no other run, and cannot be deleted, until then."
-            )
+def refuse_while_governed(actions: list[OpenAction]) -> None:
+    if any(map(_is_governed, actions)):
+        raise Conflict(
+            "The thread waits for an operator to decide an action that a policy governs. "
+            "It takes no other run, and cannot be deleted, until then."
+        )
 
 
 async def refuse_fork(new: NewRun) -> None:
@@ -118,11 +122,11 @@ async def refuse_fork(new: NewRun) -> None:
         )
 
 
-def _is_governed(action: OpenAction, rules: Rules) -> bool:
+def _is_governed(action: OpenAction) -> bool:
     try:
-        return bool(action.policies(rules))
+        return bool(action.policies())
     except UnreadableValue:
-        return bool(rules.rows) or action.approvals_needed > 0
+        return bool(action.rules.rows) or action.approvals_needed > 0
 
 
 async def _has_policies(new: NewRun) -> bool:

@@ -7,7 +7,7 @@ from django.db.models import Q
 from django.db.models.functions import Now
 
 from consistency.approvals.conditions import COMPARISONS, as_number
-from consistency.approvals.policy import Policy
+from consistency.approvals.policy import policy_of
 
 
 class ActionStatus(models.TextChoices):
@@ -180,13 +180,7 @@ class Rule(models.Model):
         if self.field and self.comparison not in ("=", "!=") and as_number(self.value) is None:
             raise ValidationError({"value": "Enter a number such as 500 or 499.50."})
         try:
-            Policy(
-                self.group or None,
-                self.approvals,
-                self.expires_in,
-                self.escalate_after,
-                self.escalate_to or None,
-            )
+            policy_of(self)
         except ValueError as error:
             raise ValidationError(str(error)) from error
 

@@ -58,3 +58,9 @@ class Policy:
     def admits(self, groups: Collection[str], age: float) -> bool:
         allowed = self.groups_at(age)
         return allowed is None or any(group in groups for group in allowed)
+
+
+def policy_of(rule: Any) -> Policy:
+    """Of a `Rule`, or of its row."""
+    group, escalate_to = rule.group or None, rule.escalate_to or None
+    return Policy(group, rule.approvals, rule.expires_in, rule.escalate_after, escalate_to)

@@ -33,6 +33,13 @@ async def record(
     actor: str, event: str, subject: str, *, thread: int | None = None, **detail: Any
 ) -> None:
     names = await postgres.fetch_one(NAMES, thread=thread) if thread else ("", "")
+    await record_named(actor, event, subject, names, detail)
+
+
+async def record_named(
+    actor: str, event: str, subject: str, names: tuple[str, str], detail: dict[str, Any]
+) -> None:
+    """For a caller that has already read the `names` of the client and the thread."""
     await postgres.fetch(RECORD, **_columns([actor, event, subject, *names], detail))
 
 

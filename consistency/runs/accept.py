@@ -78,11 +78,11 @@ async def accept_run(
 
         actions = await open_actions(thread.id)
         replies = await _replies(caller, thread, actions, new, resume)
-        await guards.refuse_governed(thread, actions, new, replies)
+        guards.refuse_governed(thread, actions, new, replies)
         if new.order.input is None:
             await guards.join_turn(thread, new, is_answer=bool(replies))
         for reply in replies:
-            await reply.add_to(new.order)
+            reply.add_to(new.order)
         is_paused = thread.status == ThreadStatus.INTERRUPTED
         goes_ahead = bool(replies) or (is_paused and new.order.input is None)
         if if_match is not None and not goes_ahead and new.strategy == "enqueue":

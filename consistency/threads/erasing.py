@@ -92,7 +92,7 @@ async def erase_thread(thread: int, by: str | None, *, may_erase_verdicts: bool 
                 f"Thread {row.thread_id} cannot be deleted while {effect.name} has no outcome. "
                 "Wait for it, or have an operator settle it in the effect ledger."
             )
-        await guards.refuse_while_governed(await open_actions(thread))
+        guards.refuse_while_governed(await open_actions(thread))
         if not may_erase_verdicts and await postgres.fetch(HAS_VERDICTS, thread=thread):
             raise Forbidden(
                 f"Deleting thread {row.thread_id} erases what operators saw when they decided, "
