@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from portal.admin.handler import AdminHandler
+from portal.admin.site.handler import AdminHandler
 from portal.api.handler import ApiHandler
 from portal.live.socket import page_socket
 from portal.monitoring.logs import with_request_id

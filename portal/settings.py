@@ -11,7 +11,7 @@ import django_stubs_ext
 import environ
 from django.core.exceptions import ImproperlyConfigured
 
-from portal.admin.look import UNFOLD as UNFOLD
+from portal.admin.site.look import UNFOLD as UNFOLD
 from portal.bundled import TEMPLATES as TEMPLATE_FOLDER
 from portal.stack.data_dir import DataDir
 from portal.stack.errors import StackError
@@ -160,8 +160,8 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
-    "portal.admin.security.ContentPolicyMiddleware",
-    "portal.admin.outage.OutageMiddleware",
+    "portal.admin.site.security.ContentPolicyMiddleware",
+    "portal.admin.site.outage.OutageMiddleware",
     "axes.middleware.AxesMiddleware",
 ]
 ROOT_URLCONF = "portal.urls"
@@ -193,8 +193,8 @@ AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
 AXES_FAILURE_LIMIT, AXES_COOLOFF_TIME = 5, timedelta(minutes=15)
 AXES_RESET_ON_SUCCESS = AXES_DISABLE_ACCESS_LOG = True
 AXES_ENABLE_ADMIN = AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = False
-AXES_LOCKOUT_CALLABLE = "portal.admin.security.locked_out"
-AXES_USERNAME_CALLABLE = "portal.admin.security.login_name"
+AXES_LOCKOUT_CALLABLE = "portal.admin.site.security.locked_out"
+AXES_USERNAME_CALLABLE = "portal.admin.site.security.login_name"
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
     {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},

@@ -1,1 +1,1 @@
-"""The operators' pages."""
+"""The operators' pages, a folder to a subject. `urls.py` lists them."""

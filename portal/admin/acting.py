@@ -1,10 +1,11 @@
-"""An operator as a caller of the functions behind the API."""
+"""The logged-in user, as the functions behind the pages know their callers."""
 
 from typing import cast
 
 from django.contrib.auth.models import User
 from django.http import HttpRequest
 
+from consistency.approvals.decide import Operator
 from portal.access.keys import Access
 from portal.access.models import Scope
 
@@ -15,3 +16,8 @@ def access_of(request: HttpRequest, client: int) -> Access:
     """They answer only in the inbox, and cannot approve what they have set going here."""
     user = cast(User, request.user)
     return Access(client, user.username, [Scope.RUN], user.id, NO_KEY)
+
+
+def operator_of(request: HttpRequest) -> Operator:
+    user = cast(User, request.user)
+    return Operator(user.id, user.username, set(user.groups.values_list("name", flat=True)))

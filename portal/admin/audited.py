@@ -2,13 +2,9 @@
 
 from typing import Any
 
-from django.contrib import admin
-from django.contrib.auth.admin import UserAdmin
-from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
-from django.views.decorators.debug import sensitive_post_parameters
+from django.http import HttpRequest
 from unfold.admin import ModelAdmin
 
 from portal.access.changes import record_change, record_creation, snapshot
@@ -44,22 +40,6 @@ class AuditedAdmin(ModelAdmin):
             self.delete_model(request, row)
 
 
-class AuditedUserAdmin(UserAdmin[User], AuditedAdmin):
-    @transaction.atomic
-    def user_change_password(self, request: HttpRequest, id: str, form_url: str = "") -> Any:
-        before = getattr(self.get_object(request, id), "password", None)
-        response = super().user_change_password(request, id, form_url)
-        user: Any = self.get_object(request, id)
-        if request.method == "POST" and user.password != before:
-            record_change(request.user.get_username(), "password_changed", user)
-        return response
-
-
-@sensitive_post_parameters()
-@transaction.atomic
-def change_own_password(request: Any) -> HttpResponse:
-    before = request.user.password
-    response = admin.site.password_change(request)
-    if request.user.password != before:
-        record_change(request.user.get_username(), "password_changed", request.user)
-    return response
+class UndeletableAdmin(AuditedAdmin):
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False

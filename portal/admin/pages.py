@@ -1,15 +1,30 @@
 """What the admin's own pages have in common."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
 from django.contrib import admin
 from django.contrib.auth.decorators import permission_required
 from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
+from consistency.refusals import Forbidden, Invalid
+
+PAGE_SIZE = 50
+STATUSES: dict[type, int] = {Invalid: 422, Forbidden: 403}
+
 View = Callable[..., HttpResponse]
+
+
+class Page(NamedTuple):
+    """Part of a list, and the addresses for `parts/pager.html`. One that is not needed is empty."""
+
+    rows: list[Any]
+    first: str
+    next: str
 
 
 def staff_page(view: View, *permissions: str) -> View:
@@ -30,3 +45,28 @@ def render_page(
     frame = {"frame": "portal/bare.html"} if is_refetch else admin.site.each_context(request)
     context = {**frame, "title": title, **context}
     return render(request, f"portal/{template}.html", context, status=status)
+
+
+def page_of(
+    request: HttpRequest, rows: QuerySet[Any] | list[Any], **cursor: Callable[[Any], object]
+) -> Page:
+    """Pages are cut at a row, since counting or skipping a million rows is slow.
+
+    `cursor` gives, from the last row shown, each query parameter that leads to the next page.
+    """
+    found = list(rows[: PAGE_SIZE + 1])
+    filters = {name: value for name, value in request.GET.items() if name not in cursor}
+    first = f"?{urlencode(filters)}" if cursor.keys() & request.GET.keys() else ""
+    if len(found) <= PAGE_SIZE:
+        return Page(found, first, "")
+    place = {name: of(found[PAGE_SIZE - 1]) for name, of in cursor.items()}
+    return Page(found[:PAGE_SIZE], first, f"?{urlencode(filters | place)}")
+
+
+def keys_in(given: Iterable[str]) -> list[int]:
+    """Those that could be the key of a row."""
+    return [int(each) for each in given if each.isdecimal() and len(each) < 19]
+
+
+def status_of(refusal: Exception) -> int:
+    return STATUSES.get(type(refusal), 409)

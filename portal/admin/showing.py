@@ -1,8 +1,5 @@
 """Template filters for text and values that a model or a client wrote."""
 
-import re
-import unicodedata
-from collections.abc import Callable
 from datetime import datetime, timedelta
 from json import dumps
 from typing import Any
@@ -14,33 +11,30 @@ from django.utils.html import format_html
 from django.utils.timesince import timesince, timeuntil
 
 from consistency import payloads
+from consistency.effects.records import Status
 from consistency.values.errors import UnreadableValue
 from consistency.values.jsonform import to_plain
 from portal.masking import Mask
+from portal.text import exact_time, shortened, spell_out, visible
 
 register = template.Library()
+register.filter(exact_time)
+register.filter(shortened)
+register.filter(visible)
 
-NOT_PLAIN_ASCII = re.compile(r"[^\n\t -~]")
-# Control and format characters, which hide or reorder text, and the line separators.
-UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
-
-
-@register.filter
-def visible(text: object) -> str:
-    """The text, with each character that would not show spelt out."""
-    return _spell_out(str(text), lambda character: f"⟨U+{ord(character):04X}⟩")
-
-
-@register.filter
-def shortened(text: str, longest: int) -> str:
-    """Django's `truncatechars` looks at each character in Python, which slows a long list."""
-    return text if len(text) <= longest else f"{text[:longest]}\N{HORIZONTAL ELLIPSIS}"
+# Each in words, with the run status whose colour it borrows.
+EFFECT_STATUSES: dict[str, tuple[str, str]] = {
+    Status.STARTED: ("started", "running"),
+    Status.DONE: ("done", "success"),
+    Status.NOT_PERFORMED: ("not performed", "pending"),
+    Status.UNKNOWN: ("unknown", "error"),
+}
 
 
 @register.filter
 def as_json(value: Any) -> str:
     text = pydantic_core.to_json(to_plain(value), indent=2).decode()
-    return _spell_out(text, lambda character: dumps(character)[1:-1])
+    return spell_out(text, lambda character: dumps(character)[1:-1])
 
 
 @register.filter
@@ -60,8 +54,14 @@ def cell(value: Any) -> str:
 
 
 @register.filter
-def badge(status: str) -> str:
-    return format_html('<span class="il-badge il-{0}">{0}</span>', status)
+def badge(label: str, tone: str = "") -> str:
+    """In the colour of the status `tone`, or else of the status that it names."""
+    return format_html('<span class="il-badge il-{}">{}</span>', tone or label, label)
+
+
+@register.filter
+def effect_badge(status: str) -> str:
+    return badge(*EFFECT_STATUSES[status])
 
 
 @register.filter
@@ -102,11 +102,6 @@ def span(seconds: float) -> str:
 
 
 @register.filter
-def exact_time(moment: datetime | None) -> str:
-    return f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S %Z}" if moment else "\N{EN DASH}"
-
-
-@register.filter
 def decoded(payload: bytes | None) -> Any:
     """A stored payload's value. One that cannot be read must not take its page down."""
     try:
@@ -123,10 +118,3 @@ def masked(value: Any, mask: Mask) -> Any:
 @register.filter
 def duration(length: timedelta | None) -> str:
     return "\N{EN DASH}" if length is None else span(max(length.total_seconds(), 0))
-
-
-def _spell_out(text: str, spell: Callable[[str], str]) -> str:
-    def shown(match: re.Match[str]) -> str:
-        return spell(match[0]) if unicodedata.category(match[0]) in UNSEEN else match[0]
-
-    return NOT_PLAIN_ASCII.sub(shown, text)

@@ -4,22 +4,32 @@ from django.contrib import admin
 from django.urls import path
 
 # Importing these registers their models. Only the web process needs them.
-from portal.admin import clients, crons, notices, people, rules, runs, threads  # noqa: F401
-from portal.admin.action import action_page, action_status, next_action
+import portal.admin.access.clients
+import portal.admin.inbox.rules
+import portal.admin.notices.destinations
+import portal.admin.notices.log
+import portal.admin.runs.crons
+import portal.admin.runs.listing
+import portal.admin.threads.listing  # noqa: F401
+from portal.admin.access.people import change_own_password
 from portal.admin.api_reference import api_reference, api_schema
-from portal.admin.audit import audit_entry, audit_log
-from portal.admin.audited import change_own_password
-from portal.admin.effects import effect_page, ledger
-from portal.admin.graph import graph_page
-from portal.admin.graphs import graphs
-from portal.admin.inbox import bulk, inbox
-from portal.admin.locks import locks, take_over_page
-from portal.admin.migrations import migration_history, migrations_page
-from portal.admin.navigation import count_fragment
-from portal.admin.overview import overview
+from portal.admin.audit_log import audit_entry, audit_log
+from portal.admin.effects.ledger import ledger
+from portal.admin.effects.page import effect_page
+from portal.admin.graphs.listing import graphs
+from portal.admin.graphs.page import graph_page
+from portal.admin.inbox.action import action_page, action_status, next_action
+from portal.admin.inbox.bulk import bulk
+from portal.admin.inbox.listing import inbox
+from portal.admin.monitoring.locks import locks, take_over_page
+from portal.admin.monitoring.overview import overview
 from portal.admin.pages import staff_page
-from portal.admin.quarantine import quarantine_list, quarantined_thread
-from portal.admin.steering import continue_thread, edit_page, fork_page
+from portal.admin.runs.failures import failures_page
+from portal.admin.runs.operations import OPERATE
+from portal.admin.site.navigation import count_fragment
+from portal.admin.threads.steering import continue_thread, edit_page, fork_page
+from portal.admin.versions.backfills import migration_history, migrations_page
+from portal.admin.versions.quarantine import quarantine_list, quarantined_thread
 
 VIEW_ACTIONS = "consistency.view_pendingaction"
 VIEW_AUDIT = "consistency.view_auditentry"
@@ -62,12 +72,12 @@ urlpatterns = [
         name="quarantined",
     ),
     path("graphs/<path:name>/", staff_page(graph_page, "consistency.view_graph"), name="graph"),
-    path("failures/", staff_page(runs.failures_page, "consistency.view_run"), name="failures"),
+    path("failures/", staff_page(failures_page, "consistency.view_run"), name="failures"),
     path("threads/<int:key>/edit/", staff_page(edit_page, *STEER), name="edit-thread"),
     path("threads/<int:key>/fork/", staff_page(fork_page, *STEER), name="fork-thread"),
     path(
         "threads/<int:key>/continue/",
-        staff_page(continue_thread, "consistency.view_thread", runs.OPERATE),
+        staff_page(continue_thread, "consistency.view_thread", OPERATE),
         name="continue-thread",
     ),
     path("audit/", staff_page(audit_log, VIEW_AUDIT), name="audit"),

@@ -13,11 +13,11 @@ import httpx
 from consistency import payloads
 from consistency.connections import postgres
 from consistency.connections.loops import spawn
-from portal.admin.showing import visible
 from portal.notices import mail, run_webhooks, webhooks
+from portal.notices.errors import NotDelivered
 from portal.notices.models import Channel, NoticeStatus
-from portal.notices.results import NotDelivered
 from portal.notices.wording import slack_message
+from portal.text import visible
 
 logger = logging.getLogger(__name__)
 

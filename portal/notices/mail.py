@@ -5,7 +5,7 @@ import smtplib
 from django.conf import settings
 from django.core.mail import EmailMessage
 
-from portal.notices.results import NotDelivered
+from portal.notices.errors import NotDelivered
 from portal.notices.wording import in_words
 
 NOT_SET_UP = "Email is not set up: set INTERLOCK_EMAIL_URL and INTERLOCK_EMAIL_FROM."

@@ -13,8 +13,8 @@ from consistency.values.jsonform import to_json
 from portal.api.following import result_of
 from portal.api.shapes import run_shape
 from portal.notices import addresses
+from portal.notices.errors import NotDelivered
 from portal.notices.models import RUN_FINISHED, new_secret
-from portal.notices.results import NotDelivered
 
 FIND = "SELECT is_active, allowed_networks FROM portal_destination WHERE client_id = %(client)s"
 CREATE = """

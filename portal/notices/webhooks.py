@@ -8,7 +8,7 @@ import httpx
 from standardwebhooks import Webhook
 
 from portal.notices import addresses
-from portal.notices.results import NotDelivered
+from portal.notices.errors import NotDelivered
 
 CONNECT_TIMEOUT = 4
 LONGEST_RETRY_AFTER = 3600

@@ -7,8 +7,8 @@ from typing import Any
 from django.utils.dateparse import parse_datetime
 from django.utils.text import Truncator
 
-from portal.admin.showing import exact_time, visible
 from portal.notices.models import TEST, Event
+from portal.text import exact_time, visible
 
 LONGEST_LINE = 300
 MOST_PROPOSAL_LINES = 30

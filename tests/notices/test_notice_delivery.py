@@ -9,11 +9,11 @@ import pytest
 from standardwebhooks import Webhook
 
 from consistency.connections.loops import run_sync
-from portal.admin.destination_form import DestinationForm
+from portal.admin.notices.destination_form import DestinationForm
 from portal.notices import addresses, delivery, webhooks
+from portal.notices.errors import NotDelivered
 from portal.notices.models import Delivery, Destination, Notice, new_secret
 from portal.notices.outbox import add_test_notice, resend
-from portal.notices.results import NotDelivered
 from portal.notices.wording import in_words, slack_message
 from tests.notices.receivers import HANG, certified, receiving
 from tests.support.holds import new_connection, sql

@@ -7,7 +7,7 @@ import socket
 import psutil
 import pytest
 
-from portal.admin.handler import PAGES_AT_ONCE
+from portal.admin.site.handler import PAGES_AT_ONCE
 from tests.support.waiting import wait_for
 
 

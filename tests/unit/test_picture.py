@@ -3,7 +3,7 @@ from itertools import combinations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from portal.admin.picture import draw
+from portal.admin.graphs.picture import draw
 
 NODES = ("a", "bb", "a_rather_long_name", "d", "e", "f")
 EDGES = st.lists(

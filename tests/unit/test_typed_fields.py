@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from consistency.approvals.answers import edited_args
-from portal.admin.amounts import read_amount
-from portal.admin.typed_fields import ABSENT, fields_for, filled_in
+from portal.admin.fields.amounts import read_amount
+from portal.admin.fields.typed import ABSENT, fields_for, filled_in
 
 
 @pytest.mark.parametrize(

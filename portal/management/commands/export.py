@@ -13,11 +13,11 @@ from consistency.models import Thread
 from consistency.refusals import Refused
 from consistency.threads.rows import find_thread
 from consistency.values.errors import UnreadableValue
-from portal.admin.showing import visible
 from portal.adoption.sources import SUFFIX
 from portal.management.base import ServerCommand, actor, add_config_option, client_named
 from portal.management.output import load_graphs_aside
 from portal.management.state.report import counted, progress_bar
+from portal.text import visible
 
 
 class Command(ServerCommand):

@@ -9,13 +9,13 @@ from django.core.management import CommandError
 
 from consistency.connections.loops import run_sync
 from consistency.connections.postgres import DatabaseDown
-from portal.admin.showing import visible
 from portal.adoption.importing import Importer, Result
 from portal.adoption.sources import opened
 from portal.deployment import find_deployment
 from portal.management.base import ServerCommand, actor, add_config_option, client_named
 from portal.management.output import load_graphs_aside
 from portal.management.state.report import counted, progress_bar
+from portal.text import visible
 
 
 class Command(ServerCommand):

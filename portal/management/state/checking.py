@@ -12,9 +12,9 @@ from consistency.versions import rehearsal
 from consistency.versions.operations import MISSING
 from consistency.versions.rehearsal import Rehearsal, Sample
 from consistency.versions.survey import Need, StoredShape, needs, survey
-from portal.admin.showing import shortened
 from portal.deployment import Deployment, deployments
 from portal.management.state.report import Report, chosen, counted, progress_bar
+from portal.text import shortened
 
 NOUNS = {"threads": "thread", "runs": "queued run", "effects": "recorded effect"}
 LONGEST_VALUE = 120

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.markup import escape
 
 from consistency.values.jsonform import to_json
-from portal.admin.showing import visible
 from portal.deployment import Deployment, deployments, find_deployment
+from portal.text import visible
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Who may come in: clients, their keys, users and groups."""

@@ -1,0 +1,1 @@
+"""Pending actions, deciding them, and the rules that govern them."""

@@ -1,0 +1,1 @@
+"""How the server is doing: the overview, locks and workers."""

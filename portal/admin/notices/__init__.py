@@ -1,0 +1,1 @@
+"""Destinations, and the log of what was sent to them."""

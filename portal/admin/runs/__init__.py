@@ -1,0 +1,1 @@
+"""Runs, their failures, and the crons that start them."""

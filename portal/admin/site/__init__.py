@@ -1,0 +1,1 @@
+"""What surrounds every page: the way in, the middleware, the sidebar and the look."""

@@ -1,0 +1,1 @@
+"""Threads: where each one is, why, and steering it."""

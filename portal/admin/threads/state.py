@@ -1,0 +1,163 @@
+"""Reads a thread's state at one checkpoint, with the state before it and who wrote each field."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.http import Http404
+from langgraph.graph import START
+from langgraph.types import StateSnapshot
+
+from consistency.connections import postgres
+from consistency.connections.loops import run_sync
+from consistency.models import Thread
+from consistency.refusals import NotFound
+from consistency.threads.rows import thread_by_key
+from consistency.threads.state import ThreadState, revision_of, visible_values
+from portal.admin.graphs.picture import Picture, picture_of
+from portal.admin.threads.conversation import (
+    Conversation,
+    conversation_in,
+    next_nodes_of,
+    with_inner_messages,
+)
+from portal.admin.threads.state_fields import Field, field_of
+from portal.deployment import find_deployment
+from portal.masking import Mask
+
+MESSAGES = 20
+# Walks up from a checkpoint until it has met a write of each field.
+WRITERS = """
+WITH RECURSIVE walk AS (
+    SELECT parent_id, fence, source, %(fields)s::text[] AS sought, '{}'::text[] AS found,
+        ''::text AS wrote_at, fence AS until, source AS how
+    FROM consistency_checkpoint
+    WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = %(checkpoint)s
+    UNION ALL
+    SELECT parent.parent_id, parent.fence, parent.source,
+        CASE WHEN wrote.found = '{}' THEN sought
+            ELSE ARRAY(SELECT unnest(sought) EXCEPT SELECT unnest(wrote.found)) END,
+        wrote.found, walk.parent_id COLLATE "default", walk.fence, walk.source
+    FROM walk, LATERAL (
+        SELECT parent_id, fence, source FROM consistency_checkpoint
+        WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = walk.parent_id OFFSET 0
+    ) AS parent, LATERAL (
+        SELECT ARRAY(
+            SELECT channel FROM consistency_pendingwrite
+            WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = walk.parent_id
+                AND channel = ANY(sought) AND fence <= walk.fence AND walk.source <> 'fork'
+        ) AS found OFFSET 0
+    ) AS wrote
+    WHERE sought <> '{}'
+)
+SELECT channel, array_agg(DISTINCT CASE WHEN how = 'update' AND write.fence = until
+    THEN 'an edit' ELSE node END) AS nodes
+FROM walk, LATERAL (
+    SELECT channel, node, fence FROM consistency_pendingwrite
+    WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = wrote_at COLLATE "C"
+        AND channel = ANY(found) AND fence <= until OFFSET 0
+) AS write
+WHERE found <> '{}' GROUP BY channel
+"""
+
+
+@dataclass(frozen=True)
+class StateView:
+    conversation: Conversation = field(default_factory=Conversation)
+    fields: list[Field] = field(default_factory=list)
+    picture: Picture | None = None
+    # The next nodes of the outermost graph.
+    marked: list[str] = field(default_factory=list)
+    nodes: list[str] = field(default_factory=list)
+    # The fields of the graph's shape.
+    declared: dict[str, Any] = field(default_factory=dict)
+    checkpoint_id: str = ""
+    parent_id: str = ""
+    step: int | None = None
+    revision: str = ""
+
+
+def state_or_fault(
+    thread: Thread, mask: Mask, checkpoint_id: str = "", ns: str = "", most: int = MESSAGES
+) -> StateView:
+    """At that checkpoint, or as it is now."""
+    if not thread.graph_id:
+        return StateView()
+    try:
+        return run_sync(_read(thread.id, mask, checkpoint_id, ns, most))
+    except postgres.DatabaseDown:
+        raise
+    except Exception as error:  # A graph's own code runs here, and must not take the page down.
+        if isinstance(error, NotFound) and checkpoint_id:
+            raise Http404 from error
+        return StateView(Conversation(fault=mask.text(str(error)) or type(error).__name__))
+
+
+async def _read(key: int, mask: Mask, checkpoint_id: str, ns: str, messages: int) -> StateView:
+    # The revision first: if the state then moves on, an edit is refused, which is the safe way.
+    thread, revision = await thread_by_key(key), await revision_of(key)
+    deployment = find_deployment(thread.graph_id)
+    async with deployment.for_thread(thread) as graph:
+        state = deployment.state_of(graph, key, thread.thread_id)
+        if checkpoint_id:
+            snapshot = await state.at(checkpoint_id, ns)
+        else:
+            snapshot = await state.current(subgraphs=True)
+        shape = deployment.shape_of(graph)
+        picture = await picture_of(graph, shape.id)
+        values = visible_values(graph, snapshot.values)
+        parent_id = (snapshot.parent_config or {}).get("configurable", {}).get("checkpoint_id", "")
+        before = await _values_before(state, parent_id, ns)
+    now = _by_name(values)
+    shown_id = snapshot.config["configurable"].get("checkpoint_id", "")
+    rows = await postgres.fetch(WRITERS, thread=key, ns=ns, checkpoint=shown_id, fields=list(now))
+    writers = {row.channel: row.nodes for row in rows}
+    if not checkpoint_id:
+        writers |= _unsaved_writers(snapshot)
+    mask.learn([now, before])
+    said, next_nodes = with_inner_messages(values, snapshot), next_nodes_of(snapshot)
+    return StateView(
+        conversation=conversation_in(said, mask, next_nodes, messages),
+        fields=[
+            field_of(name, now, now if before is None else before, writers.get(name, []), mask)
+            for name in {**now, **(before or {})}
+        ],
+        picture=picture,
+        marked=[ns.partition(":")[0]] if ns else _outermost(snapshot, next_nodes),
+        nodes=[name for name in graph.nodes if name != START],
+        declared=shape.description["fields"],
+        checkpoint_id=shown_id,
+        parent_id=parent_id,
+        step=(snapshot.metadata or {}).get("step"),
+        revision=revision,
+    )
+
+
+async def _values_before(state: ThreadState, parent_id: str, ns: str) -> dict[str, Any] | None:
+    """None if that checkpoint has been pruned, or cannot be read."""
+    try:
+        snapshot = await state.at(parent_id, ns) if parent_id else None
+    except postgres.DatabaseDown:
+        raise
+    except Exception:
+        return None
+    return _by_name(visible_values(state.graph, snapshot.values)) if snapshot else {}
+
+
+def _by_name(values: Any) -> dict[str, Any]:
+    if isinstance(values, Mapping):
+        return {str(name): value for name, value in values.items()}
+    return {} if values is None else {"value": values}
+
+
+def _outermost(snapshot: StateSnapshot, next_nodes: list[str]) -> list[str]:
+    return list(dict.fromkeys(path.partition(" / ")[0] for path in next_nodes or snapshot.next))
+
+
+def _unsaved_writers(snapshot: StateSnapshot) -> dict[str, list[str]]:
+    """Tasks that have finished show in the current state before their checkpoint is stored."""
+    writers: dict[str, list[str]] = {}
+    for task in snapshot.tasks:
+        for name in task.result if isinstance(task.result, dict) else ():
+            writers[name] = list(dict.fromkeys([*writers.get(name, ()), task.name]))
+    return writers

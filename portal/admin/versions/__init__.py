@@ -1,0 +1,1 @@
+"""Stored state of older versions: backfills and the quarantine."""

@@ -1,0 +1,125 @@
+"""Which versions threads are stored in, their backfills, and the history of migrations."""
+
+from collections import Counter
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.db.models import Count, Min
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+
+from consistency.connections.loops import run_sync
+from consistency.models import Backfill, Quarantine, StateMigration
+from consistency.refusals import Invalid, Refused
+from consistency.versions import backfill
+from consistency.versions.survey import Survey, survey
+from portal.admin.pages import page_of, render_page, require
+from portal.admin.versions.bars import Bar, scaled
+from portal.deployment import Deployment, deployments, find_deployment
+
+ON_OVERVIEW = 5
+MIGRATE = "consistency.change_backfill"
+RECORDS = (
+    StateMigration.objects.select_related("thread", "from_shape", "to_shape")
+    .only(
+        *("backfill_id", "created_at", "undone_at", "thread__thread_id"),
+        *("from_shape__version", "to_shape__version", "to_shape__graph_id"),
+    )
+    .order_by("-id")
+)
+
+
+class HistoryForm(forms.Form):
+    backfill = forms.IntegerField(required=False)
+    before = forms.IntegerField(required=False)
+
+
+def migrations_page(request: HttpRequest) -> HttpResponse:
+    if request.method == "POST":
+        require(request, MIGRATE)
+        try:
+            messages.success(request, _start_or_pause(request))
+        except Refused as refusal:
+            messages.error(request, str(refusal))
+        return redirect("migrations")
+    backfills = Backfill.objects.select_related("shape").defer("shape__description").order_by("-id")
+    unfinished = {each.graph_id: each for each in backfills.filter(finished_at=None)}
+    causes = Quarantine.objects.values("shape__graph_id", "error", "message")
+    return render_page(
+        request,
+        "migrations",
+        "Migrations",
+        graphs=[_card(code, unfinished.get(name)) for name, code in deployments().items()],
+        causes=causes.annotate(threads=Count("*"), first=Min("thread")).order_by("-threads")[:20],
+        backfills=backfills.exclude(finished_at=None)[:ON_OVERVIEW],
+        records=RECORDS[:ON_OVERVIEW],
+        default_rate=backfill.DEFAULT_RATE,
+    )
+
+
+def migration_history(request: HttpRequest) -> HttpResponse:
+    form = HistoryForm(request.GET)
+    records = RECORDS if form.is_valid() else RECORDS.none()
+    for name, lookup in {"backfill": "backfill", "before": "id__lt"}.items():
+        if value := form.cleaned_data.get(name):
+            records = records.filter(**{lookup: value})
+    return render_page(
+        request,
+        "migration_history",
+        "Migrated threads",
+        status=200 if form.is_valid() else 400,
+        form=form,
+        page=page_of(request, records, before=lambda last: last.id),
+    )
+
+
+def _start_or_pause(request: HttpRequest) -> str:
+    by = request.user.get_username()
+    code = find_deployment(request.POST.get("graph", ""))
+    if "pause" in request.POST:
+        was_running = run_sync(backfill.pause_backfill(code.name, by))
+        return f"The backfill of {code.name} is {'paused' if was_running else 'not running'}."
+    typed = request.POST.get("rate", "").strip()
+    try:
+        rate = int(typed.replace(",", "").replace(" ", "")) if typed else None
+    except ValueError:
+        raise Invalid("The rate is a whole number of threads a second.") from None
+    run_sync(backfill.start_backfill(code, by, rate))
+    return f"The backfill of {code.name} is running."
+
+
+def _card(code: Deployment, unfinished: Backfill | None) -> dict[str, Any]:
+    card: dict[str, Any] = {"name": code.name, "backfill": unfinished}
+    if unfinished:
+        bars = [
+            Bar("Migrated", unfinished.migrated, "running"),
+            Bar("Fit as they were", unfinished.unchanged, "success"),
+            Bar("Quarantined", unfinished.quarantined, "error"),
+        ]
+        card["progress"] = scaled(bars, unfinished.expected)
+    try:
+        found = run_sync(survey(code))
+    except Refused as refusal:
+        return card | {"problem": str(refusal)}
+    return card | {
+        "survey": found,
+        "bars": _versions(found),
+        "has_worker": run_sync(backfill.has_worker(code, found.deployed)),
+        "is_for_other_code": unfinished and unfinished.shape_id != found.deployed.id,
+    }
+
+
+def _versions(found: Survey) -> list[Bar]:
+    threads = Counter[int]()
+    for each in found.stored:
+        threads[each.shape.version] += each.threads
+    deployed = found.deployed.version
+    tones = {-1: "pending", 0: "success", 1: "error"}
+    return scaled(
+        (
+            Bar(f"Version {at}", threads[at], tones[(at > deployed) - (at < deployed)])
+            for at in sorted({*threads, deployed}, reverse=True)
+        ),
+        threads.total(),
+    )

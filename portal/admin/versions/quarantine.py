@@ -1,0 +1,97 @@
+"""Threads that did not fit the code: why, what they hold, and trying them again."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+
+from consistency.checkpoints.shapes import load_shape
+from consistency.connections.loops import run_sync
+from consistency.models import Quarantine
+from consistency.refusals import Refused
+from consistency.versions.backfill import retry_thread
+from consistency.versions.diff import differences
+from consistency.versions.errors import StateMismatch
+from consistency.versions.operations import MISSING
+from consistency.versions.rehearsal import sample_of
+from consistency.versions.stored import load_threads
+from consistency.versions.sweep import try_thread
+from portal.admin.pages import page_of, render_page, require
+from portal.admin.versions.backfills import MIGRATE
+from portal.deployment import Deployment, deployments, find_deployment
+from portal.masking import Mask, mask_of
+
+ROWS = Quarantine.objects.select_related("thread", "shape").only(
+    "error", "message", "at", "thread__thread_id", "shape__graph_id", "shape__version"
+)
+
+
+class ListForm(forms.Form):
+    # A thread whose cause the others share.
+    like = forms.IntegerField(required=False)
+    after = forms.IntegerField(required=False)
+
+
+def quarantine_list(request: HttpRequest) -> HttpResponse:
+    form = ListForm(request.GET)
+    chosen = ROWS if form.is_valid() else ROWS.none()
+    if like := form.cleaned_data.get("like"):
+        first = ROWS.filter(thread=like).first()
+        if first:
+            chosen = chosen.filter(message=first.message, shape__graph_id=first.shape.graph_id)
+    chosen = chosen.filter(thread__gt=form.cleaned_data.get("after") or 0)
+    return render_page(
+        request,
+        "quarantine",
+        "Quarantined threads",
+        status=200 if form.is_valid() else 400,
+        form=form,
+        page=page_of(request, chosen.order_by("thread"), after=lambda last: last.thread_id),
+    )
+
+
+def quarantined_thread(request: HttpRequest, thread: int) -> HttpResponse:
+    if request.method == "POST":
+        require(request, MIGRATE)
+    row = Quarantine.objects.select_related("thread", "shape").filter(thread=thread).first()
+    if row is None:
+        messages.info(request, "That thread is not quarantined.")
+        return redirect("migrations")
+    if request.method == "POST":
+        return _retry(request, row)
+    code = deployments().get(row.shape.graph_id)
+    mask = run_sync(mask_of(thread, row.shape.graph_id))
+    found = run_sync(_examine(code, thread, mask)) if code else {}
+    return render_page(request, "quarantined", "Quarantined thread", row=row, mask=mask, **found)
+
+
+def _retry(request: HttpRequest, row: Quarantine) -> HttpResponse:
+    try:
+        code = find_deployment(row.shape.graph_id)
+        if not run_sync(retry_thread(code, row.thread_id, request.user.get_username())):
+            messages.success(request, "The thread fits the code, and is out of quarantine.")
+            return redirect("migrations")
+        messages.error(request, "The thread still does not fit.")
+    except Refused as refusal:
+        messages.error(request, str(refusal))
+    return redirect("quarantined", row.thread_id)
+
+
+async def _examine(code: Deployment, thread: int, mask: Mask) -> dict[str, Any]:
+    """With the code deployed now, which may not be the one that refused it."""
+    found: dict[str, Any] = {}
+    for stored in await load_threads([thread]):
+        trial = await try_thread(code, stored)
+        sample = await sample_of(code, trial)
+        found = {"fits_now": not isinstance(trial.result, StateMismatch), "sample": sample}
+        found["changes"] = [
+            (name, [[] if value is MISSING else [mask.field(name, value)] for value in values])
+            for name, *values in (sample.changes() if sample else ())
+        ]
+        if trial.shape and stored.row.shape_id:
+            old = found["stored_shape"] = await load_shape(stored.row.shape_id)
+            async with code.for_thread(stored.row) as graph:
+                found["differences"] = differences(graph, old, trial.shape)
+    return found
