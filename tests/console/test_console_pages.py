@@ -232,3 +232,16 @@ def test_secret_is_on_no_page_and_survives_an_edited_approval(admin, console, ca
     exported = admin.post(f"/admin/audit/?q={case.thread}", export="jsonl").text
     assert [json.loads(line)["detail"] for line in exported.splitlines()] == [None]
     assert cases.values(case)["payee"] == {"name": "Sam", "card_number": CARD}
+
+
+def test_result_that_outlives_its_thread_stays_masked_until_it_is_erased(admin, console, cases):
+    first, second = cases.start("idle", "keyed"), cases.start("idle", "keyed")
+    ((effect,),) = console.sql("SELECT id FROM consistency_effect WHERE thread_id = %s", first.key)
+
+    console.sdk.threads.delete(first.thread)
+    shared = admin.read(f"/admin/effects/{effect}/")
+    console.sdk.threads.delete(second.thread)
+
+    assert CARD not in shared
+    assert "Refunded to **********." in shared
+    assert "Result Erased with its thread." in admin.read(f"/admin/effects/{effect}/")

@@ -42,6 +42,11 @@ def refund(state):
     return {"messages": [AIMessage(f"I have refunded 84 EUR to {state['card_number']}.")]}
 
 
+@idempotent_node(key_fields=["order"], scope="global")
+def refund_once(state):
+    return {"messages": [AIMessage(f"Refunded to {state['card_number']}.")]}
+
+
 async def send_receipt(state):
     get_stream_writer()(f"Sending the receipt for {state['card_number']}")
     draft = FakeListChatModel(responses=[f"Your card {state['card_number']} is refunded"])
@@ -74,3 +79,4 @@ def review_under_policy(state):
 support = build(review)
 governed = build(review_under_policy)
 nested = StateGraph(Case).add_node("inner", build(review)).add_edge(START, "inner").compile()
+keyed = StateGraph(Case).add_node(refund_once).add_edge(START, "refund_once").compile()

@@ -9,7 +9,7 @@ from django.shortcuts import get_object_or_404, redirect
 
 from consistency.connections.loops import run_sync
 from consistency.effects import settling
-from consistency.effects.records import Happening, Kind, Status
+from consistency.effects.records import ERASED, Happening, Kind, Status
 from consistency.effects.results import is_command
 from consistency.models import Effect, Run
 from consistency.refusals import Refused
@@ -60,9 +60,8 @@ def effect_page(request: HttpRequest, effect_id: int) -> HttpResponse:
     late = [each for each in events if each.is_late and each.what == Happening.RETURNED]
     is_unknown = effect.status == Status.UNKNOWN
     waiting = _waiting_runs(effect)
-    run = effect.run  # None once its thread has been erased, with all that it held.
-    mask = run_sync(mask_of(run.thread_id, run.graph_id, run.id)) if run else Mask()
-    mask.learn([decoded(effect.arguments), decoded(effect.result)])
+    mask, result = _mask_for(effect), decoded(effect.result)
+    mask.learn([decoded(effect.arguments), result])
     return render_page(
         request,
         "effect",
@@ -70,6 +69,8 @@ def effect_page(request: HttpRequest, effect_id: int) -> HttpResponse:
         status=status,
         effect=effect,
         mask=mask,
+        result=result,
+        is_result_erased=isinstance(result, str) and result == ERASED,
         form=form,
         history=history_of(events),
         tries=effect.events.filter(what=Happening.SENT).count(),
@@ -81,6 +82,14 @@ def effect_page(request: HttpRequest, effect_id: int) -> HttpResponse:
         is_command=is_command(effect.result_schema),
         fields=sorted(run_sync(settling.state_fields(effect.id)) or ()) if is_unknown else [],
     )
+
+
+def _mask_for(effect: Effect) -> Mask:
+    if run := effect.run:
+        return run_sync(mask_of(run.thread_id, run.graph_id, run.id))
+    # Its thread was erased, so its graph is unknown. A result that another thread took is kept.
+    use = effect.uses.first()
+    return run_sync(mask_of(use.thread_id if use else 0, ""))
 
 
 def _waiting_runs(effect: Effect) -> list[tuple[Run, bool]]:
