@@ -44,7 +44,7 @@ async def fit_thread(hold: Hold, graph: Graph, shape: Shape, order: Order) -> No
     while await hold.is_current():
         (stored,) = await load_threads([hold.thread])
         plan = await plan_for(stored, graph, shape, order.supplied_fields)
-        if await rewrite.apply([plan.rewrite], fence=hold.fence):
+        if await rewrite.apply([plan], fence=hold.fence):
             return
     raise FencedOut
 

@@ -28,6 +28,11 @@ class Frontier:
     def migrates(self) -> bool:
         return any(stage.route.migrates for stage in self.before)
 
+    @property
+    def moves(self) -> dict[str, str]:
+        """By each namespace, what it is afterwards."""
+        return {old.ns: new.ns for old, new in zip(self.before, self.after, strict=True)}
+
     def migrate(self) -> None:
         if not self.migrates:
             self.after = self.before
@@ -36,27 +41,24 @@ class Frontier:
         for stage in self.before:
             parent = _parent_of(stage.ns, outer)
             carry = Carry(
-                stage, self.moved(stage.ns, stage), outer.get(parent, {}) if stage.ns else {}
+                stage, self._moved(stage.ns, stage), outer.get(parent, {}) if stage.ns else {}
             )
             after = carry.after()
             if parents := after.metadata.get("parents"):
-                moved = {self.moved(ns, stage): each for ns, each in parents.items()}
+                moved = {self._moved(ns, stage): each for ns, each in parents.items()}
                 after = replace(after, metadata=after.metadata | {"parents": moved})
             outer[stage.ns] = carry.base
             self.after.append(after)
             self.tasks |= {old: (task, after) for old, task in carry.tasks.items()}
 
-    def moved(self, ns: str, stage: Stage) -> str:
+    def _moved(self, ns: str, stage: Stage) -> str:
         """The namespace under its new node names and task ids."""
         names, parts = iter(stage.route.path), []
         for part in ns.split("|") if ns else ():
-            name, colon, task_id = (
-                (part if part.isdigit() else next(names)),
-                *part.partition(":")[1:],
-            )
-            parts.append(
-                name + colon + (self.tasks[task_id][0].id if task_id in self.tasks else task_id)
-            )
+            _, colon, task_id = part.partition(":")
+            name = part if part.isdigit() else next(names)
+            new_id = self.tasks[task_id][0].id if task_id in self.tasks else task_id
+            parts.append(name + colon + new_id)
         return "|".join(parts)
 
     def check(self, supplied: Collection[str] = ()) -> None:

@@ -2,30 +2,27 @@
 
 import json
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from consistency.approvals.question import GatePass, Place, Question
 from consistency.langgraph_private import interrupt_id_of
-from consistency.runs.order import Order
+from consistency.runs.order import Edit, Order
+from consistency.threads.state import node_path
 from consistency.versions.errors import SchemaDrift
 from consistency.versions.frontier import Frontier
 from consistency.versions.operations import State
-from consistency.versions.route import Route, subgraph_route
+from consistency.versions.route import Route, route_to_node, subgraph_route
 
 
 def with_data_migrated(order: Order, route: Route, base: State | None) -> Order:
     """What the client sent. An empty `base` is a thread with no state, and None an unknown one."""
     is_whole = base == {} and isinstance(order.input, dict)
-    edit = order.edit and {
-        "values": route.update(order.edit["values"], base),
-        "as_node": order.edit["as_node"] and route.node(order.edit["as_node"]),
-    }
     migrated = replace(
         order,
         input=route.whole(order.input) if is_whole else route.update(order.input, base),
         update=route.update(order.update, base),
         goto=route.goto(order.goto, base),
-        edit=cast(Any, edit),
+        edit=_migrated_edit(order.edit, route, base) if order.edit else None,
     )
     dropped = route.old.get("fields", {}).keys() - route.new["fields"].keys()
     if isinstance(migrated.input, dict) and (lost := dropped & migrated.input.keys()):
@@ -54,6 +51,7 @@ def with_answers_moved(order: Order, frontier: Frontier) -> Order:
         answers=[each | {"place": _place(each["place"], frontier)} for each in order.answers],
         passes=[_gate(each, frontier) for each in order.passes],
         end_turn=order.end_turn and root.route.write(order.end_turn, root.state),
+        edit=_moved_edit(order.edit, frontier) if order.edit else None,
     )
 
 
@@ -67,9 +65,7 @@ def moved_question(question: Question, frontier: Frontier) -> Question:
     return replace(
         question,
         nodes=list(dict.fromkeys(task.node for task, _ in moved)),
-        value=moved[0][1].values.get("pending_action")
-        if gate and question.value
-        else question.value,
+        value=_shown_at(gate, question.value, frontier) if gate else question.value,
         place=place and _place(place, frontier),
         gate=gate and _gate(gate, frontier),
     )
@@ -83,6 +79,34 @@ def moved_position(position: str, route: Route) -> str:
         old, level[0] = level[0], route.node(level[0])
         route = subgraph_route(route, old) if level is not levels[-1] else route
     return json.dumps([turn, *levels], separators=(",", ":")) + inner_effects
+
+
+def _migrated_edit(edit: Edit, route: Route, base: State | None) -> Edit:
+    """Its `ns` has already been moved, along with the thread."""
+    if "ns" in edit:
+        outer, names = route_to_node(route, node_path(edit["ns"]))
+        route, base = subgraph_route(outer, names[-1]), None
+    migrated: Edit = edit | {
+        "values": route.update(edit["values"], base),
+        "as_node": edit["as_node"] and route.node(edit["as_node"]),
+    }
+    if "supersteps" in edit:
+        migrated["supersteps"] = [
+            [(route.update(values, None), route.node(node)) for values, node in step]
+            for step in edit["supersteps"]
+        ]
+    return migrated
+
+
+def _moved_edit(edit: Edit, frontier: Frontier) -> Edit:
+    return edit | {"ns": frontier.moves.get(edit["ns"], edit["ns"])} if "ns" in edit else edit
+
+
+def _shown_at(gate: GatePass, shown: Any, frontier: Frontier) -> Any:
+    for before, after in zip(frontier.before, frontier.after, strict=True):
+        if before.ns == gate["ns"] and "pending_action" in before.values:
+            return after.values.get("pending_action")
+    return shown
 
 
 def _place(place: Place, frontier: Frontier) -> Place:

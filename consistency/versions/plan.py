@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from consistency import payloads
 from consistency.approvals.kinds import kind_of
 from consistency.approvals.question import Question
 from consistency.checkpoints.records import Record, UnstorableField
@@ -18,26 +19,20 @@ from consistency.versions import orders
 from consistency.versions.chain import Graph
 from consistency.versions.errors import MigrationFailed, SchemaDrift
 from consistency.versions.frontier import Frontier, open_frontier
+from consistency.versions.operations import is_same
 from consistency.versions.rewrite import Contents, Rewrite
 from consistency.versions.stage import Stage
 from consistency.versions.stored import StoredThread
 
 
-@dataclass
-class Plan:
-    rewrite: Rewrite
-    # None for a thread with no state.
-    frontier: Frontier | None = None
-
-
 async def plan_for(
     stored: StoredThread, graph: Graph, shape: Shape, supplied: Collection[str] = ()
-) -> Plan:
+) -> Rewrite:
     """Raises `StateMismatch` if the thread cannot be run by this graph."""
     row = stored.row
     rewrite = Rewrite(row.id, row.stamp, Contents(shape.id, row.searchable))
     if stored.head is None:
-        return Plan(rewrite)
+        return rewrite
     try:
         frontier = await open_frontier(stored.head, row.namespaces, graph, shape)
         frontier.migrate()
@@ -52,7 +47,7 @@ async def plan_for(
         raise SchemaDrift(str(error)) from error
     except UnstorableField as error:
         raise MigrationFailed(f"The migrated state cannot be stored. In {error}") from error
-    return Plan(rewrite, frontier)
+    return rewrite
 
 
 def _add_stage(before: Stage, after: Stage, original: Contents, contents: Contents) -> None:
@@ -90,23 +85,24 @@ def _add_the_rest(
     root = frontier.before[0]
     for action in stored.actions:
         asked = Question.load(action.question)
-        if (question := orders.moved_question(asked, frontier)) != asked:
+        question = orders.moved_question(asked, frontier)
+        was, now = action.question, question.dump()
+        if not payloads.are_same(was, now):
             # An operator who has the old value on screen must look again.
-            revised = {"is_revised": question.value != asked.value}
-            was, now, name = action.question, question.dump(), kind_of(question).name
+            revised = {"is_revised": not is_same(question.value, asked.value)}
+            name = kind_of(question).name
             contents.actions.append(revised | {"was": was, "question": now, "name": name})
             original.actions.append(revised | {"was": now, "question": was, "name": action.name})
     for run in stored.runs:
-        given = Order.load(run.work_order)
-        order = orders.with_answers_moved(given, frontier)
+        order = orders.with_answers_moved(Order.load(run.work_order), frontier)
         if not run.attempt and order.shape == original.shape:
             # Only now is the state at hand that its input was meant for. If that does not help,
             # the run will be refused by itself when its turn comes.
             with contextlib.suppress(MigrationFailed, SchemaDrift):
                 order = orders.with_data_migrated(order, root.route, root.state)
                 order = replace(order, shape=contents.shape)
-        if order != given:
-            contents.orders.append({"id": run.id, "work_order": order.dump()})
+        if not payloads.are_same(moved := order.dump(), run.work_order):
+            contents.orders.append({"id": run.id, "work_order": moved})
             original.orders.append({"id": run.id, "work_order": run.work_order})
     for use in stored.effect_uses:
         if (position := orders.moved_position(use.position, root.route)) != use.position:

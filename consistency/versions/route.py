@@ -161,6 +161,16 @@ def route_at(graph: Graph, old: Shape, new: Shape, ns: str) -> Route:
     return functools.reduce(subgraph_route, _nodes_in(ns), root_route(graph, old, new))
 
 
+def route_to_node(root: Route, path: str) -> tuple[Route, list[str]]:
+    """For a node's present path: the route of the graph that it is in, and the path as it was."""
+    route, names = root, list[str]()
+    for node in path.split("|"):
+        route = subgraph_route(route, names[-1]) if names else route
+        olds = (old for old in route.old.get("nodes", ()) if route.node(old) == node)
+        names.append(next(olds, node))
+    return route, names
+
+
 def unmigrated_route(graph: Graph, old: Shape, new: Shape, ns: str) -> Route:
     return functools.reduce(_descend, _nodes_in(ns), _unmigrated_root(graph, old, new))
 

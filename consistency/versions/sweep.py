@@ -110,7 +110,7 @@ async def try_thread(code: Code, stored: StoredThread) -> Trial:
     try:
         async with code.for_thread(stored.row) as graph:
             shape = code.shape_of(graph)
-            return Trial(stored, shape, (await plan_for(stored, graph, shape)).rewrite)
+            return Trial(stored, shape, await plan_for(stored, graph, shape))
     except StateMismatch as mismatch:
         return Trial(stored, shape, mismatch)
     except postgres.DatabaseDown:

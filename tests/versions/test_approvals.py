@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import timedelta
 from decimal import Decimal
 
@@ -74,6 +75,26 @@ async def test_action_opened_while_a_rule_is_being_saved_gets_its_deadline(admin
         while not sql(deadline, thread.key)[0].expires_at:
             await review_due_actions()
     assert (await open_actions(thread.key))[0].approvals_needed == 1
+
+
+async def test_action_whose_review_fails_holds_up_no_other_in_its_batch(admin, caplog):
+    broken = await paused(one_node("amount"))
+    sound = Thread(broken.graph, broken.name)
+    await sound.run({"amount": 5})
+    admin(Rule(name="rule", graph_id=broken.name, expires_in=timedelta(hours=1)).save)
+    change = "UPDATE consistency_pendingaction SET {} WHERE thread_id = %s"
+    (question,) = await broken.questions()
+    # It has no node to be named after, and is first in the batch.
+    first = change.format("question = %s, review_at = '2000-01-01'")
+    sql(first, replace(question, nodes=[]).dump(), broken.key)
+    try:
+        await review_due_actions()
+    finally:
+        sql(change.format("question = %s"), question.dump(), broken.key)
+
+    assert "raised IndexError" in caplog.text
+    needed = [(await open_actions(each.key))[0].approvals_needed for each in (broken, sound)]
+    assert needed == [0, 1]
 
 
 def payout(field, review, pay, paid):
