@@ -28,12 +28,16 @@ from langgraph.pregel._checkpoint import _replay as replay_channel
 from langgraph.pregel._write import ChannelWrite, ChannelWriteTupleEntry
 from langgraph.types import _interrupt_id as interrupt_id_of
 
+# In a checkpoint's metadata.
+DELTA_COUNTERS = "counters_since_delta_snapshot"
+
 __all__ = [
     "CONFIG_KEY_CHECKPOINTER",
     "CONFIG_KEY_NODE_FINISHED",
     "CONFIG_KEY_REPLAY_STATE",
     "CONFIG_KEY_SCRATCHPAD",
     "CONFIG_KEY_SEND",
+    "DELTA_COUNTERS",
     "ERROR",
     "ERROR_SOURCE_NODE",
     "INTERRUPT",

@@ -3,9 +3,9 @@
 import logging
 
 from consistency.approvals.decide import deliver, locked_action
-from consistency.approvals.decisions import Reply
 from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
+from consistency.approvals.replies import Reply
 from consistency.connections import postgres
 from consistency.refusals import Refused
 from consistency.runs.order import origin_of

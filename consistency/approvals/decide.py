@@ -7,11 +7,11 @@ from typing import Any
 
 from consistency import payloads
 from consistency.approvals.actions import OpenAction, open_actions, supersede
-from consistency.approvals.decisions import Reply
 from consistency.approvals.kind import Edits
 from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
 from consistency.approvals.policy import Policy
+from consistency.approvals.replies import Reply
 from consistency.connections import postgres
 from consistency.refusals import Conflict, Forbidden, Invalid, NotFound
 from consistency.runs import status
@@ -80,7 +80,7 @@ async def approve(
         _check_may_decide(action, operator, policies)
         await _check_may_approve(action, operator, policies)
 
-        seen, approved = action.proposals, kind.proposals_in(answer)
+        seen, approved = kind.proposals_in(standing), kind.proposals_in(answer)
         is_edit = encode(answer) != encode(standing) and (approved != seen or not edits)
         if is_edit:
             # The earlier approvals were for something else.

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from consistency.approvals.actions import OpenAction
-from consistency.approvals.decisions import Reply
 from consistency.approvals.governance import IS_GOVERNED, is_governed
+from consistency.approvals.replies import Reply
 from consistency.connections import postgres
 from consistency.refusals import Conflict, Forbidden
 from consistency.runs.order import Order

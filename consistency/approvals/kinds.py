@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from consistency.approvals.answers import check_schema, edited_args, edited_value
+from consistency.approvals.answers import check_schema
+from consistency.approvals.edits import edited_args, edited_value
 from consistency.approvals.kind import END_TURN, Edits, Kind, Proposal, description_in, has
 from consistency.approvals.policy import Policy
 from consistency.approvals.question import Question

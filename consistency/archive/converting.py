@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from langgraph.checkpoint.base import (
     WRITES_IDX_MAP,
@@ -20,7 +20,7 @@ from consistency.checkpoints.records import Record, StoredValue, write_field
 from consistency.checkpoints.shapes import Json, Shape
 from consistency.checkpoints.sharing import Cutter
 from consistency.checkpoints.steps import Step, Write
-from consistency.langgraph_private import ERROR, NULL_TASK_ID, RESUME, DeltaSnapshot, TranscriptRef
+from consistency.langgraph_private import NULL_TASK_ID, RESUME, DeltaSnapshot, TranscriptRef
 from consistency.locks.fence import Hold
 from consistency.objects.format import Segment
 from consistency.objects.history import shape_row
@@ -138,8 +138,6 @@ def _encoded(channel: str, value: Any) -> bytes:
         value = value.value
     elif isinstance(value, _Messages):
         value = list(value)
-    elif channel == ERROR and isinstance(value, BaseException):
-        value = repr(value).encode(errors="backslashreplace").decode()
     return write_field(channel, value)
 
 
@@ -179,4 +177,4 @@ def _versions(found: list[CheckpointTuple]) -> Iterator[Any]:
 
 
 def _ranked(versions: Any, ranks: dict[Any, int]) -> dict[str, int]:
-    return {channel: ranks[version] for channel, version in cast(Json, versions).items()}
+    return {channel: ranks[version] for channel, version in versions.items()}

@@ -7,7 +7,13 @@ from typing import Any, Self, cast
 from langgraph.checkpoint.base import ChannelVersions, Checkpoint
 
 from consistency.checkpoints.sharing import Cutter, Packed, Pieces, join, pack, unpack
-from consistency.langgraph_private import DeltaSnapshot, TranscriptRef, TranscriptWrite
+from consistency.langgraph_private import (
+    DELTA_COUNTERS,
+    ERROR,
+    DeltaSnapshot,
+    TranscriptRef,
+    TranscriptWrite,
+)
 from consistency.values.codec import decode, encode
 from consistency.values.errors import UnreadableValue, UnstorableValue
 
@@ -49,6 +55,11 @@ class Record:
     def valueless(self) -> set[str]:
         """Channels that have been written but hold nothing here: emptied, or kept as deltas."""
         return set(self.progress["channel_versions"]) - self.values.keys()
+
+    @property
+    def deltas(self) -> set[str]:
+        """The delta channels that have no snapshot here."""
+        return self.valueless & set(self.metadata.get(DELTA_COUNTERS, ()))
 
     def pack(self) -> Packed:
         channels = [
@@ -144,6 +155,8 @@ def _store(
 
 
 def write_field(channel: str, value: Any) -> bytes:
+    if channel == ERROR and isinstance(value, BaseException):
+        value = repr(value).encode(errors="backslashreplace").decode()
     try:
         return encode(value)
     except UnstorableValue as error:

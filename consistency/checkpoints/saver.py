@@ -107,10 +107,8 @@ class FencedSaver(CheckpointReader):
         cutter = Cutter(self.memory[hold.thread].stored)
         rows: list[Row] = []
         for position, (channel, value) in enumerate(writes):
-            if channel == ERROR and isinstance(value, BaseException):
-                if isinstance(value, asyncio.CancelledError | FencedOut):
-                    return  # The task was stopped; it did not fail.
-                value = repr(value).encode(errors="backslashreplace").decode()
+            if channel == ERROR and isinstance(value, asyncio.CancelledError | FencedOut):
+                return  # The task was stopped; it did not fail.
             try:
                 pieces = cutter.cut(write_field(channel, value))
             except UnstorableField as error:
@@ -181,9 +179,8 @@ class FencedSaver(CheckpointReader):
         await upkeep.copy(self.holds[source_thread_id].thread, self._forgetting(target_thread_id))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        prune = {"keep_latest": upkeep.keep_latest, "delete": upkeep.delete_all}.get(strategy)
-        if prune is None:
-            raise ValueError(f"A prune's strategy is 'keep_latest' or 'delete', not {strategy!r}.")
+        upkeep.check_strategy(strategy)
+        prune = upkeep.delete_all if strategy == "delete" else upkeep.keep_latest
         for thread_id in thread_ids:
             await prune(self._forgetting(thread_id))
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from consistency.checkpoints import steps
 from consistency.checkpoints.origins import RAN_BEFORE, nodes_before
-from consistency.checkpoints.steps import Step
 from consistency.connections import postgres
 from consistency.locks.errors import FencedOut
 from consistency.locks.fence import IS_CURRENT, Hold
@@ -100,6 +99,11 @@ SELECT %(target)s, digest, refs, data FROM consistency_blob WHERE thread_id = %(
 )
 
 
+def check_strategy(strategy: str) -> None:
+    if strategy not in ("keep_latest", "delete"):
+        raise ValueError(f"A prune's strategy is 'keep_latest' or 'delete', not {strategy!r}.")
+
+
 async def delete_all(hold: Hold) -> None:
     async with _fenced(hold):
         for table in TABLES:
@@ -157,14 +161,8 @@ async def _delete(thread: int, doomed: str, **params: object) -> None:
     needed: dict[str, int] = {}
     for row in await postgres.fetch(HEIRS.format(doomed=doomed), **params):
         (heir,) = await steps.lineage(thread, row.ns, row.checkpoint_id)
-        async for step, _ in steps.replay_path(thread, heir, _deltas(heir)):
+        async for step, _ in steps.replay_path(thread, heir, heir.record.deltas):
             checkpoint_id = step.record.checkpoint_id
             needed[checkpoint_id] = max(heir.fence, needed.get(checkpoint_id, heir.fence))
     await postgres.fetch(DELETE_STEPS.format(doomed=doomed), needed=json.dumps(needed), **params)
     await postgres.fetch(DELETE_UNUSED_BLOBS, thread=thread)
-
-
-def _deltas(step: Step) -> set[str]:
-    """The delta channels that have no snapshot in this checkpoint."""
-    counted = step.record.metadata.get("counters_since_delta_snapshot", {})
-    return step.record.valueless & set(counted)

@@ -1,8 +1,6 @@
 """One call of an effect: replay it, wait for it, or perform it with its intent stored first."""
 
 import contextlib
-import hashlib
-import time
 import uuid
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -10,29 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from langgraph.runtime import ExecutionInfo
-from langgraph.types import Command
-from pydantic import ValidationError
 
 from consistency import payloads
 from consistency.effects.declaration import Declaration
-from consistency.effects.errors import EffectError, OutcomeUnknown
-from consistency.effects.keys import digest_of
-from consistency.effects.ledger import MODEL_LABEL, NODE_LABEL, Ledger, Scope
+from consistency.effects.errors import OutcomeUnknown
+from consistency.effects.intents import intent_for, take_slot
+from consistency.effects.ledger import Ledger, Scope
 from consistency.effects.permission import use_approval
 from consistency.effects.places import Task
-from consistency.effects.records import ERASED, Happening, Intent, Kind, Record, Slot, Status
+from consistency.effects.records import Happening, Intent, Kind, Record, Slot, Status
+from consistency.effects.replay import Replay
 from consistency.effects.styles import Style
 from consistency.effects.tools import addressed_to
-from consistency.effects.tries import Overtaken, Tries, refusal_in
+from consistency.effects.tries import Overtaken, Tries
 from consistency.locks.errors import FencedOut
-from consistency.values.codec import encode
-from consistency.values.errors import UnreadableValue, UnstorableValue
-from consistency.versions.errors import StateMismatch
-
-# How long a new call waits for calls made in parallel with it to be recognised.
-WAIT_FOR_SIBLINGS = 2.0
-# The record names a larger argument by its digest.
-LARGEST_SHOWN_FIELD = 2048
+from consistency.values.errors import UnstorableValue
 
 
 @dataclass
@@ -62,7 +52,7 @@ class EffectCall:
         self.store = self.ledger.store
         self.args, self.kwargs = args, kwargs
         self.is_in_flight = False
-        self._reserved: tuple[Scope, Slot] | None = None
+        self._reserved: Slot | None = None
 
     async def run(self) -> Any:
         try:
@@ -70,9 +60,12 @@ class EffectCall:
             values = self.declared.values_of(self.args, self.kwargs)
             self.scope = await self.style.wait(self._open_scope())
             self.intent = self._intent(values)
-            inherited = await self._inherited_record()
+            self.replay = Replay(
+                self.declared, self.style, self.ledger, self.task, self.scope, self.intent
+            )
+            inherited = await self.replay.inherited_record()
             # A call that has been made before was approved then, perhaps under other names.
-            is_approved = inherited or self.scope.use_of(self.intent.slot)
+            is_approved = inherited or self.intent.slot in self.scope.earlier
             if (action := self.declared.approval) and not is_approved:
                 await self.style.wait(self._use_approval(action, values))
             self.tries = Tries(self.declared, self.style, self.ledger, self.intent, self._invoke)
@@ -90,7 +83,7 @@ class EffectCall:
 
     def release(self) -> None:
         if self._reserved:
-            self._reserved[0].release(self._reserved[1])
+            self.scope.release(self._reserved)
             self._reserved = None
 
     async def _use_approval(self, action: str, values: dict[str, Any]) -> None:
@@ -111,54 +104,22 @@ class EffectCall:
         return outer.scope
 
     def _intent(self, values: dict[str, Any]) -> Intent:
-        declared, business_key = self.declared, None
-        label = {Kind.NODE: NODE_LABEL, Kind.MODEL: MODEL_LABEL}.get(declared.kind, declared.label)
-        if declared.key_fields is not None:
-            digest = digest_of(values, declared.label)
-            business_key = self._business_key(digest)
-            # Two functions of one name may be called in one node.
-            slot = Slot(
-                self.scope.position, label, digest if label == NODE_LABEL else business_key, 0
-            )
-            self.scope.reached.add(slot)
+        declared, task = self.declared, self.task
+        slot, key = take_slot(declared, self.ledger.thread, task, self.scope, values)
+        if key is None:
+            self._reserved = slot
         else:
-            if declared.kind is Kind.CALL:
-                digest = digest_of(values, declared.label)
-            else:
-                # An edit may change a node's state without making it another execution.
-                digest = _hash(encode(values)) if declared.kind is Kind.MODEL else ""
-            slot = self.scope.reserve(label, digest)
-            self._reserved = self.scope, slot
-        return Intent(
-            slot=slot,
-            kind=declared.kind,
-            name=declared.label,
-            node=self.task.node_path,
-            arguments=payloads.dump(self._shown(values)),
-            business_key=business_key,
-            ttl=declared.ttl if business_key else 0,
-            result_schema=declared.result_type.schema,
-        )
-
-    def _business_key(self, digest: str) -> str:
-        owner = self.ledger.thread if self.declared.scope == "thread" else None
-        return _hash(encode([owner, self.declared.identity(self.task.node_path), digest]))
-
-    def _shown(self, values: dict[str, Any]) -> dict[str, Any]:
-        """An operator needs all the arguments to look an effect up, not only its key fields."""
-        if self.declared.key_fields is not None:
-            values = values | self.declared.storable_arguments(self.args, self.kwargs)
-        is_state = self.declared.kind is not Kind.CALL
+            # An operator needs all the arguments to look an effect up, not only its key fields.
+            values = values | declared.storable_arguments(self.args, self.kwargs)
         # An untracked field may be a secret that its author keeps out of the database.
-        hidden = self.ledger.places.unstored_fields(self.task) if is_state else ()
-        # Key fields stay whole, since a migration works the key out from them again.
-        keys = self.declared.key_fields or ()
-        return {k: v if k in keys else shortened(v) for k, v in values.items() if k not in hidden}
+        hidden = () if declared.kind is Kind.CALL else self.ledger.places.unstored_fields(task)
+        shown = {name: value for name, value in values.items() if name not in hidden}
+        return intent_for(declared, task, slot, key, shown)
 
     async def _cached(self) -> Any:
         """Repeating a model call only costs money, so it needs no intent."""
         # After a rollback the node's own questions may get other answers.
-        if (use := self.scope.use_of(self.intent.slot)) and not use.is_undone:
+        if (use := self.scope.earlier.get(self.intent.slot)) and not use.is_undone:
             return await self._result_of(await self.style.wait(self.store.get(use.effect)))
         result = await self.style.call(self.declared.function, self.args, self.kwargs)
         # If it cannot be stored, saving the node's writes will fail and say why.
@@ -166,30 +127,9 @@ class EffectCall:
             await self.style.wait(self.store.remember(self.intent, payloads.dump(result)))
         return result
 
-    async def _inherited_record(self) -> Record | None:
-        """This node's effect as an earlier version recorded it, under other names or units."""
-        declared, intent, heritage = self.declared, self.intent, self.ledger.heritage
-        if not (heritage and intent.business_key and declared.kind is Kind.NODE):
-            return None
-
-        def key_of(state: dict[str, Any]) -> str:
-            return self._business_key(digest_of(declared.key_in(state), declared.label))
-
-        path, is_global = self.task.node_path, declared.scope == "global"
-        try:
-            effect = await self.style.wait(
-                heritage.find(intent.slot, intent.business_key, path, key_of, is_global=is_global)
-            )
-        except (StateMismatch, EffectError, UnreadableValue) as error:
-            raise self._fail(
-                f"Node {self.task.node!r}: nothing was sent, because an earlier version recorded "
-                f"{declared.label} and it cannot be told whether that was this effect. {error}"
-            ) from error
-        return await self.style.wait(self.store.get(effect)) if effect else None
-
     async def _once(self, inherited: Record | None) -> Any:
         slot, sender = self.intent.slot, uuid.uuid4()
-        record = inherited or await self._earlier_record()
+        record = inherited or await self.replay.earlier_record()
         is_own = record is not None
         is_replay = record is not None and record.status == Status.DONE and not inherited
         pause = 0.01
@@ -219,48 +159,6 @@ class EffectCall:
                 await self.style.sleep(pause := min(pause * 2, 0.25))
                 record = await self.style.wait(self.store.get(record.id))
 
-    async def _earlier_record(self) -> Record | None:
-        slot = self.intent.slot
-        if slot in self.scope.filled:
-            return await self.style.wait(self.store.get(self.scope.filled[slot]))
-        use = self.scope.use_of(slot)
-        is_other_execution = (
-            use and use.is_undone and not payloads.are_same(use.arguments, self.intent.arguments)
-        )
-        if use is None or (is_other_execution and slot.label == NODE_LABEL and not use.is_keyed):
-            await self._check_is_new()
-            return None
-        record = await self.style.wait(self.store.get(use.effect))
-        if record.status == Status.NOT_PERFORMED and record.result and use.is_followed:
-            # The node acted on this refusal, perhaps by paying another way.
-            raise refusal_in(record.result)
-        return record
-
-    async def _check_is_new(self) -> None:
-        """A node that calls with other arguments than last time may well mean the same effect."""
-        if self.declared.kind is Kind.NODE:
-            return
-        older: list[Slot] = []
-        if self.intent.business_key and self.ledger.heritage and self.scope.earlier:
-            # A migration may have changed the unit of what this call is keyed by.
-            slots = await self.style.wait(self.ledger.heritage.keyed_slots(self.scope.position))
-            older = [slot for slot in slots if slot.label == self.intent.slot.label]
-        give_up_at = time.monotonic() + WAIT_FOR_SIBLINGS
-        while unreached := self._unreached(older):
-            if time.monotonic() > give_up_at:
-                raise self._fail(
-                    f"Node {self.task.node!r} called {unreached[0].label} earlier in this "
-                    f"step, and now calls {self.declared.label} with other arguments. Nothing "
-                    "was sent. If an argument varies between tries, as a time or a random id "
-                    "does, name the others in key_fields. New input starts a fresh turn."
-                )
-            await self.style.sleep(0.01)
-
-    def _unreached(self, older: list[Slot]) -> list[Slot]:
-        if self.intent.business_key:
-            return [slot for slot in older if slot not in self.scope.reached]
-        return [use.slot for use in self.scope.unreached()]
-
     async def _invoke(self, record: Record, function: Any) -> Any:
         token = inside.set(Inside(record, self.execution, self.scope.position))
         try:
@@ -278,40 +176,5 @@ class EffectCall:
             self.is_in_flight = was_in_flight
 
     async def _result_of(self, record: Record) -> Any:
-        assert record.result is not None
-        if payloads.are_same(record.result, payloads.dump(ERASED)):
-            raise self._fail(
-                f"Node {self.task.node!r}: {self.declared.label} has already happened with this "
-                "key, in a thread that has been erased with the result. Nothing was sent."
-            )
-        try:
-            result = payloads.load(record.result)
-            if not record.is_result_typed:
-                result = self.declared.result_type.from_plain(result)
-            is_update = self.declared.kind is Kind.NODE or isinstance(result, Command)
-            if is_update and (heritage := self.ledger.heritage):
-                migrating = heritage.migrated(
-                    record.id, record.shape_id, self.task.node_path, result
-                )
-                result = await self.style.wait(migrating)
-        except (UnreadableValue, ValidationError, StateMismatch) as error:
-            raise self._fail(
-                f"Node {self.task.node!r}: {self.declared.label} has happened, but the code as "
-                f"deployed cannot take its recorded result. {error}"
-            ) from error
+        result = await self.replay.result_of(record)
         return addressed_to(result, self.declared.tool_call_id(self.args, self.kwargs))
-
-    def _fail(self, message: str) -> BaseException:
-        """End the run. A handler that took this for a failed call might make the call afresh."""
-        return self.ledger.fail(EffectError(message))
-
-
-def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def shortened(value: Any) -> Any:
-    data = encode(value)
-    return (
-        value if len(data) <= LARGEST_SHOWN_FIELD else f"({len(data):,} bytes, {_hash(data)[:16]})"
-    )

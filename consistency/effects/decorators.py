@@ -5,8 +5,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
-from datetime import timedelta
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Any, TypeVar, Unpack, cast, overload
 
 from langchain_core.tools import BaseTool
 
@@ -14,33 +13,12 @@ from consistency.effects.call import EffectCall, inside
 from consistency.effects.declaration import Declaration
 from consistency.effects.errors import EffectError
 from consistency.effects.ledger import current_task
+from consistency.effects.options import Options, checked
 from consistency.effects.records import Kind
 from consistency.effects.styles import Blocking, Style, is_async
 from consistency.effects.tools import with_wrapped_functions
 
 F = TypeVar("F", bound=Callable[..., Any] | BaseTool)
-
-
-class Options(TypedDict, total=False):
-    scope: Literal["thread", "global"]
-    ttl: timedelta | float
-    on_unknown: Literal["ask", "retry"] | Callable[..., Any]
-    harmless: Sequence[type[Exception]]
-    provider_memory: timedelta | float
-    name: str
-    approval: str | None
-
-
-DEFAULTS: Options = {
-    "scope": "thread",
-    "ttl": timedelta(hours=24),
-    "on_unknown": "ask",
-    "harmless": (),
-    # An hour short of the 24 for which providers commonly keep a key.
-    "provider_memory": timedelta(hours=23),
-    "name": "",
-    "approval": None,
-}
 
 
 @overload
@@ -102,7 +80,7 @@ def idempotency_key() -> str:
 def _decorator(kind: Kind, key_fields: Any, options: Options) -> Any:
     if callable(key_fields) or isinstance(key_fields, BaseTool):
         return _decorator(kind, None, options)(key_fields)
-    declare = functools.partial(Declaration, kind=kind, **_checked(key_fields, options))
+    declare = functools.partial(Declaration, kind=kind, **checked(key_fields, options))
 
     def decorate(target: Any) -> Any:
         if not isinstance(target, BaseTool):
@@ -116,38 +94,6 @@ def _decorator(kind: Kind, key_fields: Any, options: Options) -> Any:
         )
 
     return decorate
-
-
-def _checked(key_fields: Any, given: Options) -> dict[str, Any]:
-    if unknown := given.keys() - DEFAULTS.keys():
-        raise TypeError(f"Unknown option {min(unknown)!r}. There are: {', '.join(DEFAULTS)}.")
-    options: dict[str, Any] = {**DEFAULTS, **given}
-    if key_fields is not None:
-        key_fields = None if isinstance(key_fields, str) else tuple(key_fields)
-        if not key_fields or not all(isinstance(field, str) for field in key_fields):
-            raise TypeError('key_fields must be a list of one or more names, such as ["order_id"].')
-    if options["scope"] not in ("thread", "global"):
-        raise ValueError('scope must be "thread" or "global".')
-    if key_fields is None and options["scope"] == "global":
-        raise ValueError('scope="global" needs key_fields, by which other threads know the effect.')
-    if options["on_unknown"] not in ("ask", "retry") and not callable(options["on_unknown"]):
-        raise ValueError('on_unknown must be "ask", "retry" or a function.')
-    if options["approval"] is not None and not (
-        isinstance(options["approval"], str) and options["approval"]
-    ):
-        raise TypeError("approval must be the name of an action.")
-    for name in ("ttl", "provider_memory"):
-        span = options[name]
-        options[name] = span.total_seconds() if isinstance(span, timedelta) else float(span)
-        if not 0.001 <= options[name] <= timedelta(days=36_500).total_seconds():
-            raise ValueError(f"{name} must be a timedelta or seconds, up to 100 years and above 0.")
-    harmless = options["harmless"]
-    options["harmless"] = (harmless,) if isinstance(harmless, type) else tuple(harmless)
-    if not all(
-        isinstance(each, type) and issubclass(each, Exception) for each in options["harmless"]
-    ):
-        raise TypeError("harmless must be a list of exception classes.")
-    return {**options, "key_fields": key_fields}
 
 
 def _is_protected(target: Any) -> bool:

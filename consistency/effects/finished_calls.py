@@ -12,8 +12,8 @@ from langgraph.types import Command
 
 from consistency import payloads
 from consistency.connections import postgres
-from consistency.effects.call import shortened
 from consistency.effects.forecast import Fate, forecast
+from consistency.effects.intents import shortened
 from consistency.values.errors import UnreadableValue
 from consistency.values.jsonform import to_json, to_plain
 

@@ -50,9 +50,6 @@ class Scope:
             self.reached.add(slot)
         return slot
 
-    def use_of(self, slot: Slot) -> Use | None:
-        return self.earlier.get(slot)
-
     def release(self, slot: Slot) -> None:
         """The caller got no result, so its next such call is this one again."""
         self._in_use.discard(slot)

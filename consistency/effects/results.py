@@ -1,7 +1,6 @@
 """What an operator may give as an effect's result, and what the graph then gets."""
 
 import contextlib
-import difflib
 import functools
 import json
 from datetime import date, datetime, time, timedelta
@@ -19,6 +18,7 @@ from referencing import Registry
 
 from consistency.effects.records import Kind
 from consistency.refusals import Invalid
+from consistency.spelling import nearest_hint
 from consistency.values.jsonform import to_json
 
 UPDATE = {"type": ["object", "null"]}
@@ -100,8 +100,7 @@ def _parses(adapter: TypeAdapter[Any], text: object) -> bool:
 
 def _check_field(name: str, value: Any, fields: dict[str, Any]) -> None:
     if name not in fields:
-        nearest = difflib.get_close_matches(name, fields, n=1, cutoff=0)
-        raise Invalid(f"The state has no field {name!r}. The nearest is {nearest[0]!r}.")
+        raise Invalid(f"The state has no field {name!r}.{nearest_hint(name, fields)}")
     field = fields[name]
     kind = field["type"]["type"]
     # Any other reducer or channel may take something else than it holds, as add_messages does.

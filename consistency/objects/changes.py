@@ -19,11 +19,15 @@ from consistency.checkpoints.records import ThreadMemory, make_record, write_fie
 from consistency.checkpoints.shapes import Shape
 from consistency.checkpoints.sharing import Cutter, join
 from consistency.checkpoints.steps import Step, Write
-from consistency.langgraph_private import CONFIG_KEY_REPLAY_STATE, ERROR, NULL_TASK_ID
+from consistency.langgraph_private import (
+    CONFIG_KEY_REPLAY_STATE,
+    DELTA_COUNTERS,
+    ERROR,
+    NULL_TASK_ID,
+)
 from consistency.objects.errors import ParentSuperseded
 from consistency.objects.format import Row, Segment
 from consistency.objects.history import History, shape_row
-from consistency.versions.carry import DELTA_COUNTERS
 
 # In the config of a checkpoint that was asked for by its id when the thread had moved past it.
 # LangGraph hands it back with the next write, which is then known to be a deliberate fork.
@@ -80,10 +84,8 @@ def writes_added(
     node = task_path.partition(", ")[2] if task_path.startswith("~__pregel_pull, ") else ""
     cutter, new = Cutter(history.blobs.keys()), []
     for position, (channel, value) in enumerate(writes):
-        if channel == ERROR and isinstance(value, BaseException):
-            if isinstance(value, asyncio.CancelledError):
-                return Segment()  # The task was stopped; it did not fail.
-            value = repr(value).encode(errors="backslashreplace").decode()
+        if channel == ERROR and isinstance(value, asyncio.CancelledError):
+            return Segment()  # The task was stopped; it did not fail.
         idx, data = WRITES_IDX_MAP.get(channel, position), write_field(channel, value)
         # Of a task's results the first stands; of its errors, questions and answers, the last.
         if idx < 0 or idx not in stored:
@@ -104,8 +106,7 @@ def without(history: History, is_doomed: Callable[[Row], bool]) -> Segment:
     needed: set[tuple[str, str, str]] = set()
     for ns, checkpoint_id in kept:
         ancestors = history.ancestry(ns, checkpoint_id)
-        record = next(ancestors).record
-        deltas = record.valueless & set(record.metadata.get(DELTA_COUNTERS, ()))
+        deltas = next(ancestors).record.deltas
         while deltas and (step := next(ancestors, None)):
             wanted = {(ns, step.record.checkpoint_id, name) for name in deltas} - needed
             needed |= wanted

@@ -64,7 +64,7 @@ class Segment:
                 getattr(whole, table).extend(rows)
         return whole
 
-    def add_step(self, step: Step, *, is_hidden: bool = False) -> None:
+    def add_step(self, step: Step) -> None:
         record = step.record
         self.checkpoints.append(
             {
@@ -75,7 +75,7 @@ class Segment:
                 "fence": step.fence,
                 "run_id": step.run_id,
                 "shape_id": step.shape,
-                "is_hidden": is_hidden,
+                "is_hidden": False,
                 "created_at": record.progress["ts"],
                 **_columns(record.pack()),
             }

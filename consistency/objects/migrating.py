@@ -40,7 +40,7 @@ async def migrated(history: History, graph: Graph, shape: Shape) -> History:
     new.add_blobs(cutter)
 
     replaced = {(stage.ns, stage.step.record.checkpoint_id) for stage in frontier.before}
-    moves = {old.ns: now.ns for old, now in zip(frontier.before, frontier.after, strict=True)}
+    moves = frontier.moves
 
     def others(rows: list[Row]) -> list[Row]:
         kept = (row for row in rows if key_of(row) not in replaced)

@@ -19,6 +19,7 @@ from langgraph.checkpoint.base import (
     get_checkpoint_id,
 )
 
+from consistency.checkpoints import upkeep
 from consistency.checkpoints.reader import CheckpointReader, address, locate
 from consistency.checkpoints.shapes import Shape
 from consistency.checkpoints.steps import NO_LIMIT
@@ -56,6 +57,9 @@ class _Thread:
     code: _Code | None = None
     # The last migration, and what it was made from. It is stored only along with a write.
     _fitted: tuple[object, History] | None = None
+
+    def read(self) -> History:
+        return self.fitted(self.log.read())
 
     def fitted(self, history: History) -> History:
         history.unrecorded = self.code.first_shape if self.code else None
@@ -107,7 +111,7 @@ class ObjectStoreSaver(BaseCheckpointSaver[int]):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         with self._using(config) as (thread, config):
-            history = thread.fitted(thread.log.read())
+            history = thread.read()
             ns, wanted = locate(config)[1], get_checkpoint_id(config)
             is_past = wanted and wanted != history.head_id(ns)
             if is_past and thread.code and (step := history.step(ns, wanted or "")):
@@ -119,14 +123,13 @@ class ObjectStoreSaver(BaseCheckpointSaver[int]):
 
     def get_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
         with self._using(config) as (thread, config):
-            reader = thread.reader(thread.fitted(thread.log.read()))
-            return reader.get_transcript(config=config, ref=ref)
+            return thread.reader(thread.read()).get_transcript(config=config, ref=ref)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         with self._using(config) as (thread, config):
-            reader = thread.reader(thread.fitted(thread.log.read()))
+            reader = thread.reader(thread.read())
             return reader.get_delta_channel_history(config=config, channels=channels)
 
     def put(
@@ -168,8 +171,7 @@ class ObjectStoreSaver(BaseCheckpointSaver[int]):
             self._keep(thread_id, lambda h: changes.without(h, lambda row: row["run_id"] in doomed))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        if strategy not in ("keep_latest", "delete"):
-            raise ValueError(f"A prune's strategy is 'keep_latest' or 'delete', not {strategy!r}.")
+        upkeep.check_strategy(strategy)
         for thread_id in thread_ids:
             if strategy == "delete":
                 self.delete_thread(thread_id)
@@ -200,7 +202,7 @@ class ObjectStoreSaver(BaseCheckpointSaver[int]):
     ) -> Iterator[CheckpointTuple]:
         for each in [config] if config else map(_config_of, thread_ids(self.bucket)):
             with self._using(each) as (thread, wanted):
-                reader = thread.reader(thread.fitted(thread.log.read()))
+                reader = thread.reader(thread.read())
                 found = [*reader.list(wanted, filter=filter, before=before, limit=limit)]
             yield from found
             if limit is not None and (limit := limit - len(found)) <= 0:

@@ -6,8 +6,8 @@ from typing import Any
 
 from consistency.approvals import guards
 from consistency.approvals.actions import OpenAction, open_actions, supersede
-from consistency.approvals.decisions import Reply, replies_to
 from consistency.approvals.models import Verdict
+from consistency.approvals.replies import Reply, replies_to
 from consistency.archive.restoring import restore
 from consistency.audit import log
 from consistency.connections import postgres

@@ -19,7 +19,7 @@ from consistency.langgraph_private import ERROR, ERROR_SOURCE_NODE, RESUME
 from consistency.runs.claims import Claim
 from consistency.runs.skipping import SkippingSaver
 from consistency.threads.state import Graph
-from consistency.versions.effects import PostgresHeritage
+from consistency.versions.heritage import PostgresHeritage
 
 
 class RunSaver(SkippingSaver):

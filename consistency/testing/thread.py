@@ -21,7 +21,9 @@ from consistency.effects.records import Status
 from consistency.effects.results import check_result
 from consistency.langgraph_private import CONFIG_KEY_CHECKPOINTER
 from consistency.testing.grants import MemoryGrants
-from consistency.testing.memory import Entry, MemorySaver, MemoryStore, Process
+from consistency.testing.process import Process
+from consistency.testing.saver import MemorySaver
+from consistency.testing.store import Entry, MemoryStore
 from consistency.values.jsonform import to_plain
 from consistency.values.trust import trust
 
@@ -119,7 +121,7 @@ class LocalThread:
                 key=str(entry.provider_key),
                 status=str(entry.status),
                 result=payloads.load(entry.result)
-                if entry.result and entry.status == "done"
+                if entry.result and entry.status == Status.DONE
                 else None,
                 sends=entry.sends,
             )

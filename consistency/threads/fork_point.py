@@ -26,7 +26,6 @@ from consistency.locks.fence import Hold
 from consistency.refusals import Conflict, NotFound
 from consistency.threads.state import Graph
 from consistency.values.errors import UnreadableValue
-from consistency.versions.carry import DELTA_COUNTERS
 from consistency.versions.errors import SchemaDrift
 from consistency.versions.frontier import Frontier
 from consistency.versions.stage import Stage, nodes_seen_in, open_stage
@@ -110,7 +109,7 @@ def _moved(ns: str, task_ids: dict[str, str]) -> str:
 
 async def _copy_of(stage: Stage, at: Position, parents: dict[str, str], cutter: Cutter) -> Record:
     source = stage.step.record
-    if stage.route.graph is None and source.valueless & {*source.metadata.get(DELTA_COUNTERS, ())}:
+    if stage.route.graph is None and source.deltas:
         raise Conflict(
             "checkpoint: this subgraph has a delta channel and is built inside its node, so it "
             "cannot be forked. Fork from a checkpoint of the graph around it."

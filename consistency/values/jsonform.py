@@ -33,10 +33,7 @@ from consistency.values.errors import (
     too_deep,
     unsupported,
 )
-from consistency.values.jsoninput import from_json
 from consistency.values.layout import layout_of
-
-__all__ = ["from_json", "to_json", "to_plain"]
 
 # Above the codec's limit, since a response wraps what was stored.
 MAX_DEPTH = 220

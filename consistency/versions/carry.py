@@ -9,6 +9,7 @@ from langgraph.constants import START
 
 from consistency.checkpoints.shapes import Json
 from consistency.langgraph_private import (
+    DELTA_COUNTERS,
     INTERRUPT,
     NO_WRITES,
     NULL_TASK_ID,
@@ -30,9 +31,8 @@ from consistency.versions.tasks import (
     arrived_at,
     has_fired,
     join_of,
+    renamed_trigger,
 )
-
-DELTA_COUNTERS = "counters_since_delta_snapshot"
 
 
 class Carry:
@@ -122,13 +122,12 @@ class Carry:
     def _channel(self, channel: str) -> str:
         route = self.route
         if channel.startswith(BRANCH):
-            return BRANCH + route.node(channel.removeprefix(BRANCH))
+            return renamed_trigger(channel, route.node)
         if channel.startswith(JOIN):
-            sources, target = join_of(channel)
-            now = f"{JOIN}{'+'.join(map(route.node, sources))}:{route.node(target)}"
+            now = renamed_trigger(channel, route.node)
             is_gone = route.graph is not None and now not in route.graph.channels
             has_served = is_gone and has_fired(channel, self.before.values)
-            return BRANCH + route.node(target) if has_served else now
+            return BRANCH + route.node(join_of(channel)[1]) if has_served else now
         return route.field(channel) or ""
 
     def _progress(self, values: dict[str, Any]) -> Json:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from consistency.checkpoints.shapes import Json, Shape
+from consistency.spelling import likeliest
 from consistency.versions.chain import Graph
-from consistency.versions.drift import are_shifted, likeliest
+from consistency.versions.drift import are_shifted
 from consistency.versions.errors import StateMismatch
 from consistency.versions.route import Route, root_route, subgraph_route
 from consistency.versions.tasks import JOIN, join_of

@@ -1,12 +1,12 @@
 """What the deployed graph would lose or misread in one checkpoint, and the line that fixes it."""
 
-import difflib
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from consistency.checkpoints.shapes import Json
 from consistency.langgraph_private import INTERRUPT, NULL_TASK_ID, PULL, TASKS
+from consistency.spelling import likeliest
 from consistency.values.codec import encode
 from consistency.values.errors import UnstorableValue, label
 from consistency.versions.operations import MISSING, is_same
@@ -181,10 +181,6 @@ def are_shifted(old: list[str], new: list[str]) -> bool:
 def _merge_rule(field: Any) -> str:
     """Without its module, since moving a reducer does not change it."""
     return str(field["reducer"] or "").rpartition(".")[2]
-
-
-def likeliest(name: str, candidates: Collection[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(name, sorted(candidates), n=1, cutoff=0)), None)
 
 
 def _type_of(value: Any) -> str:

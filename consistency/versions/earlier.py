@@ -7,7 +7,7 @@ from langgraph.pregel import Pregel
 from consistency.checkpoints.shapes import Json, Shape
 from consistency.versions.chain import Graph, chain_of
 from consistency.versions.operations import AddField, Operation, RenameField, RenameNode
-from consistency.versions.tasks import BRANCH, JOIN, join_of
+from consistency.versions.tasks import renamed_trigger
 
 
 def shape_at(version: int, graph: Graph, shape: Shape) -> Shape:
@@ -27,13 +27,6 @@ def _undone(now: Json, graph: Graph, version: int, inherited: Sequence[Operation
             name = each.old if isinstance(each, RenameNode) and each.new == name else name
         return name
 
-    def trigger(channel: str) -> str:
-        if channel.startswith(JOIN):
-            sources, target = join_of(channel)
-            return f"{JOIN}{'+'.join(map(node, sources))}:{node(target)}"
-        is_branch = channel.startswith(BRANCH)
-        return BRANCH + node(channel.removeprefix(BRANCH)) if is_branch else node(channel)
-
     fields = dict(now["fields"])
     for each in reversed(operations):
         if isinstance(each, RenameField) and each.new in fields:
@@ -46,7 +39,8 @@ def _undone(now: Json, graph: Graph, version: int, inherited: Sequence[Operation
         if name in now["subgraphs"] and isinstance(subgraph, Pregel)
     }
     nodes = {
-        node(name): described | {"triggers": sorted(map(trigger, described["triggers"]))}
+        node(name): described
+        | {"triggers": sorted(renamed_trigger(each, node) for each in described["triggers"])}
         for name, described in now["nodes"].items()
     }
     parts = {"fields": fields, "nodes": nodes, "subgraphs": subgraphs}

@@ -19,6 +19,3 @@ class StateTooOld(StateMismatch):
 
 class StateTooNew(StateMismatch):
     """A later version of the graph wrote it."""
-
-
-NAMES = [kind.__name__ for kind in StateMismatch.__subclasses__()]

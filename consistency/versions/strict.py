@@ -1,7 +1,6 @@
 """Turns what LangGraph drops silently into errors: unknown keys, and edges to unknown nodes."""
 
 import dataclasses
-import difflib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from langgraph.types import Command, Send
 from pydantic import BaseModel
 
 from consistency.langgraph_private import ChannelWrite, ChannelWriteTupleEntry
+from consistency.spelling import nearest_hint
 from consistency.versions.chain import Graph
 
 # Set for each run, since one compiled graph may be deployed under several names.
@@ -65,13 +65,14 @@ class Guard:
         return checked
 
     def _check_keys(self, keys: list[Any]) -> None:
-        for key in keys if self.fields is not None else ():
-            assert self.fields is not None
+        if self.fields is None:
+            return
+        for key in keys:
             if key not in self.fields and key not in self.exempt and key not in ignored_keys.get():
                 raise UnknownField(
                     f"Node {self.node!r} returned the key {key!r}, which is not in the state."
-                    f"{_nearest(key, self.fields)} To drop it on purpose, list it in the graph's "
-                    "ignore_keys option."
+                    f"{nearest_hint(key, self.fields)} To drop it on purpose, list it in the "
+                    "graph's ignore_keys option."
                 )
 
     def _check_targets(self, targets: Any) -> None:
@@ -80,7 +81,7 @@ class Guard:
             if name != END and name not in self.nodes:
                 raise UnknownNode(
                     f"Node {self.node!r} goes to {name!r}, which is not a node."
-                    f"{_nearest(name, self.nodes)}"
+                    f"{nearest_hint(name, self.nodes)}"
                 )
 
 
@@ -112,8 +113,3 @@ def _keys_of(result: Any) -> Iterator[Any]:
         yield from result.model_fields_set
     elif dataclasses.is_dataclass(result):
         yield from (field.name for field in dataclasses.fields(result))
-
-
-def _nearest(name: Any, valid: Collection[str]) -> str:
-    nearest = difflib.get_close_matches(str(name), sorted(valid), n=1, cutoff=0)
-    return f" The nearest is {nearest[0]!r}." if nearest else ""

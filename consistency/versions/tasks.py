@@ -5,6 +5,7 @@ them makes LangGraph overlook the task's writes, answers and subgraphs.
 """
 
 import uuid
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from consistency.checkpoints.shapes import Json
@@ -62,6 +63,15 @@ def join_of(channel: str) -> tuple[list[str], str]:
     """The nodes that a join waits for, and the one that it starts."""
     sources, _, target = channel.removeprefix(JOIN).rpartition(":")
     return sources.split("+"), target
+
+
+def renamed_trigger(channel: str, rename: Callable[[str], str]) -> str:
+    """The channel that wakes a node, with `rename` applied to the nodes in its name."""
+    if channel.startswith(JOIN):
+        sources, target = join_of(channel)
+        return f"{JOIN}{'+'.join(map(rename, sources))}:{rename(target)}"
+    is_branch = channel.startswith(BRANCH)
+    return BRANCH + rename(channel.removeprefix(BRANCH)) if is_branch else rename(channel)
 
 
 def arrived_at(join: Any) -> set[str]:

@@ -14,7 +14,8 @@ from consistency.audit.chain import LINKS
 from consistency.audit.export import FORMATS, Selection, export, row_of
 from consistency.connections.loops import run_sync
 from consistency.models import Thread
-from consistency.values.jsonform import from_json, to_json
+from consistency.values.jsonform import to_json
+from consistency.values.jsoninput import from_json
 from portal.admin.pages import page_of, render_page
 from portal.masking import graphs_with_secrets, mask_of, secret_names
 

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from consistency.refusals import Invalid
 from consistency.runs.stream_modes import STREAM_MODES
 from consistency.threads.request_keys import RequestKey
-from consistency.values.jsonform import from_json
+from consistency.values.jsoninput import from_json
 from portal.api.handler import ApiRequest
 
 LONGEST_NAME = 255

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
 
 from consistency import payloads
-from consistency.values.jsonform import from_json
+from consistency.values.jsoninput import from_json
 from portal import searching
 from portal.api.bodies import Body, Gates, Items, Name, RunConfig, StreamMode, request_key
 from portal.api.handler import ApiRequest

@@ -9,7 +9,7 @@ from ninja.errors import HttpError, ValidationError
 from ninja.parser import Parser
 from ninja.security import APIKeyHeader
 
-from consistency.values.jsonform import from_json
+from consistency.values.jsoninput import from_json
 from portal import readiness
 from portal.api import (
     assistants,

@@ -169,7 +169,7 @@ def test_retry_policy_replays_what_the_failed_try_did():
 
 
 def test_call_with_other_arguments_on_replay_is_neither_replayed_nor_sent(monkeypatch):
-    monkeypatch.setattr("consistency.effects.call.WAIT_FOR_SIBLINGS", 0.01)
+    monkeypatch.setattr("consistency.effects.replay.WAIT_FOR_SIBLINGS", 0.01)
     amounts = itertools.count(1)
     thread = LocalThread(chain(("node", lambda _: {"log": [pay(next(amounts)), interrupt("?")]})))
     thread.run({})

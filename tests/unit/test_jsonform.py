@@ -19,7 +19,8 @@ from pydantic import BaseModel, Field, RootModel, SecretStr
 
 from consistency.values.codec import decode, encode
 from consistency.values.errors import UnstorableValue
-from consistency.values.jsonform import from_json, to_json, to_plain
+from consistency.values.jsonform import to_json, to_plain
+from consistency.values.jsoninput import from_json
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from consistency.approvals.answers import edited_args
+from consistency.approvals.edits import edited_args
 from portal.admin.fields.amounts import read_amount
 from portal.admin.fields.typed import ABSENT, fields_for, filled_in
 

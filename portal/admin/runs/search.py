@@ -10,7 +10,7 @@ from django.core.paginator import Paginator
 from django.db.models import Q, QuerySet
 
 from consistency.models import Run, Thread
-from consistency.values.jsonform import from_json
+from consistency.values.jsoninput import from_json
 from portal.deployment import deployments
 from portal.masking import secret_names
 

@@ -1,103 +1,12 @@
-"""A checkpointer and a ledger in memory, which can be crashed at any of their writes."""
+"""An effect ledger in memory."""
 
-import asyncio
 import itertools
-import threading
 import time
 import uuid
 from dataclasses import dataclass, field
-from typing import Any
 
-from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import CheckpointTuple
-from langgraph.checkpoint.memory import InMemorySaver
-
-from consistency.effects.ledger import Ledger
 from consistency.effects.records import Happening, Intent, Kind, Record, Slot, Status, Use
-from consistency.langgraph_private import ERROR, DeltaSnapshot, TranscriptRef
-from consistency.locks.errors import FencedOut
-from consistency.values.codec import decode, encode
-
-
-class Process:
-    """Stands for a worker. Once it has crashed, nothing that it does is stored."""
-
-    def __init__(self) -> None:
-        self.boundaries: list[str] = []
-        self.crash_at: str | None = None
-        self.attempt = 0
-        self.has_crashed = False
-        self.lock = threading.RLock()
-
-    def reach(self, boundary: str) -> None:
-        with self.lock:
-            if not self.has_crashed:
-                repeats = sum(each.partition(" #")[0] == boundary for each in self.boundaries)
-                self.boundaries.append(f"{boundary} #{repeats + 1}" if repeats else boundary)
-                self.has_crashed = self.boundaries[-1] == self.crash_at
-            self.check()
-
-    def check(self) -> None:
-        if self.has_crashed:
-            raise FencedOut
-
-    async def settle(self) -> None:
-        await asyncio.sleep(0)  # LangGraph may have scheduled a write that has not begun.
-        self.check()
-
-
-class StrictSerializer:
-    """Refuses what a worker would refuse."""
-
-    def dumps_typed(self, value: Any) -> tuple[str, bytes]:
-        if isinstance(value, DeltaSnapshot | TranscriptRef):
-            return type(value).__name__, encode(list(value))
-        return "value", encode(value)
-
-    def loads_typed(self, stored: tuple[str, bytes]) -> Any:
-        kinds: dict[str, Any] = {kind.__name__: kind for kind in (DeltaSnapshot, TranscriptRef)}
-        value = decode(stored[1])
-        return kinds[stored[0]](*value) if stored[0] in kinds else value
-
-
-class MemorySaver(InMemorySaver):
-    ledger: Ledger
-
-    def __init__(self, process: Process) -> None:
-        super().__init__(serde=StrictSerializer())
-        self.process = process
-
-    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        found = super().get_tuple(config)
-        self.ledger.places.note_read(config, found.checkpoint if found else None)
-        return found
-
-    def put(self, config: RunnableConfig, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
-        graph = "|".join(part.partition(":")[0] for part in _ns(config).split("|"))
-        step = f"checkpoint {metadata['step']}{graph and f' of {graph}'}"
-        with self.process.lock:
-            self.ledger.check_storable()
-            self.process.reach(f"before {step}")
-            self.ledger.places.stamp(config, checkpoint, metadata)
-            stored = super().put(config, checkpoint, metadata, new_versions)
-            self.ledger.places.note_stored(config, checkpoint)
-            self.process.reach(f"after {step}")
-        return stored
-
-    def put_writes(
-        self, config: RunnableConfig, writes: Any, task_id: str, task_path: str = ""
-    ) -> None:
-        if any(channel == ERROR for channel, _ in writes):
-            return
-        task = task_path.removeprefix("~__pregel_pull, ")
-        with self.process.lock:
-            self.ledger.check_storable()
-            self.process.reach(f"before the writes of {'a task' if '__pregel' in task else task}")
-            super().put_writes(config, writes, task_id, task_path)
-
-
-def _ns(config: RunnableConfig) -> str:
-    return str(config["configurable"].get("checkpoint_ns", ""))
+from consistency.testing.process import Process
 
 
 @dataclass

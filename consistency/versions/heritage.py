@@ -5,7 +5,6 @@ Their records are not rewritten, since other threads and older workers may still
 
 import contextlib
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,13 +12,13 @@ from consistency import payloads
 from consistency.checkpoints.shapes import Shape, load_shape
 from consistency.connections import postgres
 from consistency.effects.heritage import KeyOf
+from consistency.effects.intents import is_shortened
 from consistency.effects.records import Slot
 from consistency.versions.chain import Graph
 from consistency.versions.errors import StateTooOld
 from consistency.versions.operations import State
-from consistency.versions.route import Route, root_route, subgraph_route
+from consistency.versions.route import Route, root_route, route_to_node
 
-SHORTENED = re.compile(r"\([0-9,]+ bytes, [0-9a-f]{16}\)")
 BATCH = 500
 
 OLDER_SHAPES = """
@@ -112,12 +111,7 @@ class PostgresHeritage:
         return paths
 
     def _way_to(self, written_by: Shape, node_path: str) -> tuple[Route, str]:
-        """The route of the graph that the node is in, and the node's path as it was."""
-        route, names = root_route(self.graph, written_by, self.shape), list[str]()
-        for node in node_path.split("|"):
-            route = subgraph_route(route, names[-1]) if names else route
-            olds = (old for old in route.old.get("nodes", ()) if route.node(old) == node)
-            names.append(next(olds, node))
+        route, names = route_to_node(root_route(self.graph, written_by, self.shape), node_path)
         return route, "|".join(names)
 
     async def _used_at(self, position: str) -> list[Any]:
@@ -142,4 +136,4 @@ class PostgresHeritage:
 def _state_in(arguments: bytes) -> State:
     """The node's state when it ran, without the large fields, of which only a digest is kept."""
     shown: Mapping[str, Any] = payloads.load(arguments)
-    return {k: v for k, v in shown.items() if not (isinstance(v, str) and SHORTENED.fullmatch(v))}
+    return {k: v for k, v in shown.items() if not is_shortened(v)}

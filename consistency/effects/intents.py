@@ -1,0 +1,75 @@
+"""What identifies one call of an effect, and what is recorded about it beforehand."""
+
+import hashlib
+import re
+from typing import Any
+
+from consistency import payloads
+from consistency.effects.declaration import Declaration
+from consistency.effects.keys import digest_of
+from consistency.effects.ledger import MODEL_LABEL, NODE_LABEL, Scope
+from consistency.effects.places import Task
+from consistency.effects.records import Intent, Kind, Slot
+from consistency.values.codec import encode
+
+# The record names a larger argument by its digest.
+LARGEST_SHOWN_FIELD = 2048
+
+
+def business_key(declared: Declaration, thread: int, task: Task, digest: str) -> str:
+    """`digest` is that of the key fields."""
+    owner = thread if declared.scope == "thread" else None
+    return _hash([owner, declared.identity(task.node_path), digest])
+
+
+def take_slot(
+    declared: Declaration, thread: int, task: Task, scope: Scope, values: dict[str, Any]
+) -> tuple[Slot, str | None]:
+    """The call's slot and its business key. With no key, the slot is reserved."""
+    label = {Kind.NODE: NODE_LABEL, Kind.MODEL: MODEL_LABEL}.get(declared.kind, declared.label)
+    if declared.key_fields is not None:
+        digest = digest_of(values, declared.label)
+        key = business_key(declared, thread, task, digest)
+        # Two functions of one name may be called in one node.
+        slot = Slot(scope.position, label, digest if label == NODE_LABEL else key, 0)
+        scope.reached.add(slot)
+        return slot, key
+    if declared.kind is Kind.CALL:
+        digest = digest_of(values, declared.label)
+    else:
+        # An edit may change a node's state without making it another execution.
+        digest = _hash(values) if declared.kind is Kind.MODEL else ""
+    return scope.reserve(label, digest), None
+
+
+def intent_for(
+    declared: Declaration, task: Task, slot: Slot, key: str | None, arguments: dict[str, Any]
+) -> Intent:
+    # Key fields stay whole, since a migration works the key out from them again.
+    whole = declared.key_fields or ()
+    shown = {k: v if k in whole else shortened(v) for k, v in arguments.items()}
+    return Intent(
+        slot=slot,
+        kind=declared.kind,
+        name=declared.label,
+        node=task.node_path,
+        arguments=payloads.dump(shown),
+        business_key=key,
+        ttl=declared.ttl if key else 0,
+        result_schema=declared.result_type.schema,
+    )
+
+
+def shortened(value: Any) -> Any:
+    data = encode(value)
+    if len(data) <= LARGEST_SHOWN_FIELD:
+        return value
+    return f"({len(data):,} bytes, {hashlib.sha256(data).hexdigest()[:16]})"
+
+
+def is_shortened(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"\([0-9,]+ bytes, [0-9a-f]{16}\)", value))
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(encode(value)).hexdigest()

@@ -1,0 +1,126 @@
+"""Recognising a call that has been made before, and reading its recorded result."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from langgraph.types import Command
+from pydantic import ValidationError
+
+from consistency import payloads
+from consistency.effects.declaration import Declaration
+from consistency.effects.errors import EffectError
+from consistency.effects.intents import business_key
+from consistency.effects.keys import digest_of
+from consistency.effects.ledger import NODE_LABEL, Ledger, Scope
+from consistency.effects.places import Task
+from consistency.effects.records import ERASED, Intent, Kind, Record, Slot, Status
+from consistency.effects.styles import Style
+from consistency.effects.tries import refusal_in
+from consistency.values.errors import UnreadableValue
+from consistency.versions.errors import StateMismatch
+
+# How long a new call waits for calls made in parallel with it to be recognised.
+WAIT_FOR_SIBLINGS = 2.0
+
+
+@dataclass(frozen=True)
+class Replay:
+    declared: Declaration
+    style: Style
+    ledger: Ledger
+    task: Task
+    scope: Scope
+    intent: Intent
+
+    async def inherited_record(self) -> Record | None:
+        """This node's effect as an earlier version recorded it, under other names or units."""
+        declared, intent, heritage = self.declared, self.intent, self.ledger.heritage
+        if not (heritage and intent.business_key and declared.kind is Kind.NODE):
+            return None
+
+        def key_of(state: dict[str, Any]) -> str:
+            digest = digest_of(declared.key_in(state), declared.label)
+            return business_key(declared, self.ledger.thread, self.task, digest)
+
+        path, is_global = self.task.node_path, declared.scope == "global"
+        try:
+            effect = await self.style.wait(
+                heritage.find(intent.slot, intent.business_key, path, key_of, is_global=is_global)
+            )
+        except (StateMismatch, EffectError, UnreadableValue) as error:
+            raise self._fail(
+                f"Node {self.task.node!r}: nothing was sent, because an earlier version recorded "
+                f"{declared.label} and it cannot be told whether that was this effect. {error}"
+            ) from error
+        return await self.style.wait(self.ledger.store.get(effect)) if effect else None
+
+    async def earlier_record(self) -> Record | None:
+        slot = self.intent.slot
+        if slot in self.scope.filled:
+            return await self.style.wait(self.ledger.store.get(self.scope.filled[slot]))
+        use = self.scope.earlier.get(slot)
+        is_other_execution = (
+            use and use.is_undone and not payloads.are_same(use.arguments, self.intent.arguments)
+        )
+        if use is None or (is_other_execution and slot.label == NODE_LABEL and not use.is_keyed):
+            await self._check_is_new()
+            return None
+        record = await self.style.wait(self.ledger.store.get(use.effect))
+        if record.status == Status.NOT_PERFORMED and record.result and use.is_followed:
+            # The node acted on this refusal, perhaps by paying another way.
+            raise refusal_in(record.result)
+        return record
+
+    async def _check_is_new(self) -> None:
+        """A node that calls with other arguments than last time may well mean the same effect."""
+        if self.declared.kind is Kind.NODE:
+            return
+        older: list[Slot] = []
+        if self.intent.business_key and self.ledger.heritage and self.scope.earlier:
+            # A migration may have changed the unit of what this call is keyed by.
+            slots = await self.style.wait(self.ledger.heritage.keyed_slots(self.scope.position))
+            older = [slot for slot in slots if slot.label == self.intent.slot.label]
+        give_up_at = time.monotonic() + WAIT_FOR_SIBLINGS
+        while unreached := self._unreached(older):
+            if time.monotonic() > give_up_at:
+                raise self._fail(
+                    f"Node {self.task.node!r} called {unreached[0].label} earlier in this "
+                    f"step, and now calls {self.declared.label} with other arguments. Nothing "
+                    "was sent. If an argument varies between tries, as a time or a random id "
+                    "does, name the others in key_fields. New input starts a fresh turn."
+                )
+            await self.style.sleep(0.01)
+
+    def _unreached(self, older: list[Slot]) -> list[Slot]:
+        if self.intent.business_key:
+            return [slot for slot in older if slot not in self.scope.reached]
+        return [use.slot for use in self.scope.unreached()]
+
+    async def result_of(self, record: Record) -> Any:
+        assert record.result is not None
+        if payloads.are_same(record.result, payloads.dump(ERASED)):
+            raise self._fail(
+                f"Node {self.task.node!r}: {self.declared.label} has already happened with this "
+                "key, in a thread that has been erased with the result. Nothing was sent."
+            )
+        try:
+            result = payloads.load(record.result)
+            if not record.is_result_typed:
+                result = self.declared.result_type.from_plain(result)
+            is_update = self.declared.kind is Kind.NODE or isinstance(result, Command)
+            if is_update and (heritage := self.ledger.heritage):
+                migrating = heritage.migrated(
+                    record.id, record.shape_id, self.task.node_path, result
+                )
+                result = await self.style.wait(migrating)
+        except (UnreadableValue, ValidationError, StateMismatch) as error:
+            raise self._fail(
+                f"Node {self.task.node!r}: {self.declared.label} has happened, but the code as "
+                f"deployed cannot take its recorded result. {error}"
+            ) from error
+        return result
+
+    def _fail(self, message: str) -> BaseException:
+        """End the run. A handler that took this for a failed call might make the call afresh."""
+        return self.ledger.fail(EffectError(message))
