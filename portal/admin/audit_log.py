@@ -97,8 +97,13 @@ def audit_entry(request: HttpRequest, position: int) -> HttpResponse:
         for key, heading in (("saw", "As shown"), ("after", "As edited"))
         if detail and isinstance(detail.get(key), list)
     }
-    context = {"entry": link.entry, "row": row, "detail": detail, "sections": sections}
-    return render_page(request, "audit_entry", f"Audit entry {position}", **context)
+    # A changed record is shown as its new values, each beside the old one.
+    is_change = detail and all(isinstance(detail.get(key), dict) for key in ("before", "after"))
+    change = {key: detail.pop(key) for key in ("before", "after") if is_change}
+    context = {"row": row, "detail": detail, "sections": sections, "change": change}
+    return render_page(
+        request, "audit_entry", f"Audit entry {position}", entry=link.entry, **context
+    )
 
 
 def _thread_named(client: str, thread_id: str) -> tuple[int, str]:

@@ -1,1 +1,1 @@
-"""Reads a `langgraph.json` and loads the graphs that it names. Nothing here imports Django."""
+"""Reads a `langgraph.json` and loads the graphs that it names."""

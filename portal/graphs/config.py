@@ -150,7 +150,7 @@ def read_config(path: Path) -> Config:
     if not isinstance(given, dict):
         raise ConfigError('expected a JSON object with a "graphs" key.')
 
-    valid = {*Config.model_fields, *BUILD_KEYS, *PROTECTIVE_KEYS, "ui", "ui_config"}
+    valid = {*Config.model_fields, *BUILD_KEYS, *PROTECTIVE_KEYS, *FEATURES}
     for key, value in given.items():
         if key not in valid:
             raise ConfigError(f'unknown key "{key}". {suggest(key, valid)}')

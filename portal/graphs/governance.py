@@ -28,12 +28,15 @@ def uses_policy(graph_or_factory: Any) -> bool:
         seen[id(item)] = item
         if item is Policy or isinstance(item, Policy):
             return True
-        if isinstance(item, FunctionType) and getattr(
-            vars(item).get("declaration"), "approval", None
-        ):
+        if getattr(declaration_of(item), "approval", None):
             return True
         unvisited += _reached_from(item)
     return False
+
+
+def declaration_of(function: Any) -> Any:
+    """What an effect's decorator has declared of it, if it has one."""
+    return vars(function).get("declaration") if isinstance(function, FunctionType) else None
 
 
 def _reached_from(item: Any) -> list[Any]:

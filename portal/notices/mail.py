@@ -16,7 +16,7 @@ def is_set_up() -> bool:
 
 
 def send(recipient: str, body: bytes, message_id: str) -> str:
-    """It blocks."""
+    """It blocks, so call it off the event loop."""
     if not is_set_up():
         raise NotDelivered(NOT_SET_UP)
     domain = settings.DEFAULT_FROM_EMAIL.rpartition("@")[2].rstrip("> ")

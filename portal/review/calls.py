@@ -1,7 +1,6 @@
 """Follows a node through the project's code, noting its outside calls and its questions."""
 
 import ast
-import inspect
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +12,7 @@ from langgraph.pregel import Pregel
 
 from consistency.effects.records import Kind
 from consistency.shapes.source import ASKING, Definition, called_name, is_own
+from portal.graphs.governance import declaration_of
 from portal.review.names import MOST_DEPTH, Meaning, Scope
 from portal.review.outside import RUNS, SUSPECT, reach_of, unknown_library
 from portal.review.report import Place
@@ -196,10 +196,6 @@ class Tracer:
         if not is_own(callee.value) and (library := unknown_library(callee)):
             self.gaps.setdefault(f"It calls the library {library}.", place)
         return Flow()
-
-
-def declaration_of(function: Any) -> Any:
-    return vars(function).get("declaration") if inspect.isfunction(function) else None
 
 
 def code_of(runnable: Any) -> Iterator[Meaning]:

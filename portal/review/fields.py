@@ -21,7 +21,7 @@ Channel = BaseChannel[Any, Any, Any]
 
 def merge_rule(channel: Channel) -> str:
     if reducer := getattr(channel, "operator", None) or getattr(channel, "reducer", None):
-        return name_of(reducer)
+        return name_of(reducer).replace("_operator.", "operator.")
     kind = type(channel).__name__
     return "last value" if kind == "LastValue" else kind
 

@@ -1,1 +1,1 @@
-"""The local stack behind `interlock up`. Nothing here needs Django."""
+"""The local stack behind `interlock up`. Only `showcase` needs Django."""

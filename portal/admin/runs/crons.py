@@ -16,8 +16,6 @@ from portal.models import AssistantVersion, Cron
 from portal.schedules.crons import timing_of
 from portal.text import exact_time, shortened, visible
 
-SHOWN = ["state", "when", "assistant", "client", "key_used", "runs_on", "next_firing", "ends"]
-
 
 @admin.register(Cron)
 class CronAdmin(AuditedAdmin):
@@ -28,7 +26,10 @@ class CronAdmin(AuditedAdmin):
     list_filter = ["client"]
     search_fields = ["cron_id__startswith"]
     search_help_text = "Cron id"
-    readonly_fields = [*SHOWN, "last_firing", "why_skipped"]
+    readonly_fields = [
+        *("state", "when", "assistant", "client", "key_used", "runs_on"),
+        *("next_firing", "ends", "last_firing", "why_skipped"),
+    ]
     fields = ["is_paused", *readonly_fields]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Cron]:
@@ -42,6 +43,10 @@ class CronAdmin(AuditedAdmin):
             .annotate(last_run=Subquery(last_run.values("id")))
             .order_by("next_run_date", "-id")
         )
+
+    def get_form(self, *args: Any, **kwargs: Any) -> Any:
+        hint = "While it is paused, its firings are skipped. Its client cannot undo a pause."
+        return super().get_form(*args, help_texts={"is_paused": hint}, **kwargs)
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         # Django would let a URL filter by any column, and so reveal the payload piece by piece.
@@ -89,7 +94,7 @@ class CronAdmin(AuditedAdmin):
         return exact_time(cron.next_run_date)
 
     def ends(self, cron: Cron) -> str:
-        return exact_time(cron.end_time)
+        return exact_time(cron.end_time) if cron.end_time else "Never"
 
     def why_skipped(self, cron: Cron) -> str:
         return visible(cron.last_error) or "\N{EN DASH}"

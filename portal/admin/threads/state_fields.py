@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from django.template.defaultfilters import pluralize
+from langgraph.graph import START
 
 from portal.admin.showing import as_json
 from portal.masking import Mask
@@ -16,7 +17,7 @@ LONGEST_VALUE = 20_000
 MOST_DIFF_LINES = 200
 MOST_ITEMS = 30
 ABSENT: Any = object()
-WRITER_NAMES = {"__start__": "the input", "": "a command"}
+WRITER_NAMES = {START: "the input", "": "a command"}
 
 
 @dataclass(frozen=True)

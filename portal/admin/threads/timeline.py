@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from django.db.models import Model, QuerySet
+from langgraph.graph import START
 
 from consistency.connections import postgres
 from consistency.connections.loops import run_sync
@@ -96,7 +97,7 @@ def timeline_of(
 
 
 def _step_label(step: Any) -> str:
-    nodes = ["start" if name == "__start__" else name for name in step.nodes or ()]
+    nodes = ["start" if name == START else name for name in step.nodes or ()]
     # Pure nodes store no writes.
     own = SOURCES.get(step.source) or ", ".join(nodes) or "Step"
     return " / ".join([*filter(None, node_path(step.ns).split("|")), own])
