@@ -61,10 +61,11 @@ async def add_action_notices(change: Change, actions: list[int]) -> None:
         return
     for action in await postgres.fetch(WANTED, event=event, actions=actions):
         mask = await mask_of(action.thread, action.graph_id)
+        proposals = _proposals(action, mask)
         site = settings.INTERLOCK_PUBLIC_URL
         data = {
             "action_id": action.id,
-            "name": action.name,
+            "name": mask.text(action.name),
             "graph_id": action.graph_id,
             "client": action.client,
             "thread_id": action.thread_id,
@@ -81,7 +82,7 @@ async def add_action_notices(change: Change, actions: list[int]) -> None:
             event=event,
             subject=f"action {action.id}",
             brief=body_of(event, action.now, data),
-            full=body_of(event, action.now, data | {"proposals": _proposals(action, mask)}),
+            full=body_of(event, action.now, data | {"proposals": proposals}),
         )
 
 

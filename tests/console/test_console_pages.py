@@ -5,6 +5,7 @@ import re
 import signal
 
 from tests.console.cases import CARD, RUNS, field_in
+from tests.notices.receivers import receiving
 from tests.support.browser import Operator, text_of
 from tests.support.waiting import wait_for
 
@@ -245,3 +246,33 @@ def test_result_that_outlives_its_thread_stays_masked_until_it_is_erased(admin, 
     assert CARD not in shared
     assert "Refunded to **********." in shared
     assert "Result Erased with its thread." in admin.read(f"/admin/effects/{effect}/")
+
+
+def test_secret_in_an_actions_name_is_masked_on_pages_and_in_notices(admin, cases):
+    with receiving() as receiver:
+        hook = {"name": "names", "channel": "webhook", "is_active": "on", "graph_id": "by_card"}
+        hook |= {"new_url": receiver.url, "events": "action.opened"}
+        admin.post("/admin/portal/destination/add/", **hook)
+        case = cases.start("interrupted", "by_card", order="B-1")
+        wait_for(lambda: receiver.posts)
+    (action,) = admin.waiting(case.thread)
+    seen = {path: admin.http.get(path).text for path in (action.path, "/admin/inbox/", case.page)}
+    seen["notice"] = str(receiver.posts)
+    chosen = f"{action.path.split('/')[-2]}.0"
+    seen["claimed"] = admin.post("/admin/inbox/bulk/", verdict="claim", chosen=chosen).text
+    seen["decided"] = admin.post(action.path, verdict="approve").text
+
+    assert [place for place, text in seen.items() if CARD in text] == []
+    assert all("refund **********" in text for text in seen.values())
+
+
+def test_conversation_beside_an_unreadable_question_is_masked(admin, console, cases):
+    case = cases.start("interrupted", order="B-1")
+    (action,) = admin.waiting(case.thread)
+    damage = "UPDATE consistency_pendingaction SET question = %s WHERE thread_id = %s"
+    console.sql(damage, b"\xff\xff", case.key)
+
+    shown = admin.read(action.path)
+
+    assert "This question cannot be read" in shown
+    assert (CARD in shown, "My card is **********." in shown) == (False, True)

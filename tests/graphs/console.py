@@ -72,11 +72,16 @@ def build(review):
     return builder.add_edge("send_receipt", END).compile()
 
 
+def review_by_card(state):
+    return request_approval(f"refund {state['card_number']}", {"amount": state["amount"]}).args
+
+
 def review_under_policy(state):
     return request_approval("refund", {"amount": state["amount"]}, policy=Policy()).args
 
 
 support = build(review)
 governed = build(review_under_policy)
+by_card = build(review_by_card)
 nested = StateGraph(Case).add_node("inner", build(review)).add_edge(START, "inner").compile()
 keyed = StateGraph(Case).add_node(refund_once).add_edge(START, "refund_once").compile()

@@ -22,7 +22,6 @@ from portal.admin.inbox.wording import approval_in_words, wording_of
 from portal.admin.pages import render_page, require, status_of
 from portal.admin.threads.conversation import conversation_of
 from portal.masking import mask_of
-from portal.text import visible
 
 MOST_EFFECTS = 20
 
@@ -42,7 +41,7 @@ def action_page(request: HttpRequest, action_id: int) -> HttpResponse:
                 # The fields were typed against other values. The engine says who got there first.
                 form = DecisionForm(row.wording, _without_edits(request))
             if form.is_valid() and not form.needs_review:
-                return _decide(request, view, row.action, form)
+                return _decide(request, view, row, form)
             status = 422 if form.errors else 200
         except (Refused, UnreadableValue) as error:
             status, refusal = status_of(error), str(error)
@@ -53,7 +52,7 @@ def action_page(request: HttpRequest, action_id: int) -> HttpResponse:
     return render_page(
         request,
         "action",
-        visible(row.action.name),
+        row.name,
         status=status,
         view=view,
         form=form,
@@ -93,9 +92,9 @@ def _without_edits(request: HttpRequest) -> dict[str, Any]:
 
 
 def _decide(
-    request: HttpRequest, view: InboxFilter, action: PendingAction, form: DecisionForm
+    request: HttpRequest, view: InboxFilter, row: Row, form: DecisionForm
 ) -> HttpResponse:
-    fields = form.cleaned_data
+    action, fields = row.action, form.cleaned_data
     if fields["verdict"] == "approve":
         given = {name: fields[name] for name in ("comment", "answer", "edits", "refused")}
         revision = fields["revision"] or 0
@@ -108,7 +107,7 @@ def _decide(
         run_sync(reject(action.id, view.operator, comment=fields["comment"]))
         done = "Rejected"
     note = '{}: {}. <a class="il-link" href="{}">See what came of it</a>'
-    messages.success(request, format_html(note, done, visible(action.name), request.path))
+    messages.success(request, format_html(note, done, row.name, request.path))
     if "go_on" in request.POST:
         return _go_on(view, action)
     return redirect(reverse("inbox") + view.query)

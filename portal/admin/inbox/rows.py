@@ -6,6 +6,7 @@ from consistency.approvals.models import PendingAction
 from consistency.connections.loops import run_sync
 from portal.admin.inbox.wording import Wording, wording_of
 from portal.masking import masks_of
+from portal.text import visible
 
 ACTIONS = (
     PendingAction.objects.select_related("thread__client", "decision")
@@ -21,6 +22,10 @@ class Row:
     # What a bulk decision came to.
     result: str = ""
     has_failed: bool = False
+
+    @property
+    def name(self) -> str:
+        return visible(self.wording.mask.text(self.action.name))
 
     @property
     def approvers(self) -> list[str]:

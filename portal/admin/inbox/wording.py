@@ -18,6 +18,7 @@ from portal.masking import Mask
 
 @dataclass(frozen=True)
 class Wording:
+    mask: Mask
     proposals: list[Proposal] = field(default_factory=list)
     # As the graph asked, if an operator has changed them since.
     asked: list[Proposal] = field(default_factory=list)
@@ -32,7 +33,6 @@ class Wording:
     fault: str = ""
     # `proposals` with their secrets, which an edit must keep. Never for showing.
     unmasked: list[Proposal] = field(default_factory=list)
-    mask: Mask = field(default_factory=Mask)
 
     @property
     def summary(self) -> str:
@@ -61,7 +61,7 @@ def wording_of(action: PendingAction, mask: Mask) -> Wording:
         if action.edited_answer:
             proposals = kind.proposals_in(edited_answer := payloads.load(action.edited_answer))
     except UnreadableValue as error:
-        return Wording(fault=str(error))
+        return Wording(fault=str(error), mask=mask)
     is_plain = isinstance(kind, PlainQuestion)
     if is_plain and action.edited_answer:
         proposals = [*asked, Proposal("The proposed answer", {"answer": edited_answer})]
