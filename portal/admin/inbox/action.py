@@ -91,9 +91,7 @@ def _without_edits(request: HttpRequest) -> dict[str, Any]:
     return {name: request.POST[name] for name in kept if name in request.POST}
 
 
-def _decide(
-    request: HttpRequest, view: InboxFilter, row: Row, form: DecisionForm
-) -> HttpResponse:
+def _decide(request: HttpRequest, view: InboxFilter, row: Row, form: DecisionForm) -> HttpResponse:
     action, fields = row.action, form.cleaned_data
     if fields["verdict"] == "approve":
         given = {name: fields[name] for name in ("comment", "answer", "edits", "refused")}
