@@ -49,9 +49,10 @@ class PendingAction(models.Model):
     class Meta:
         permissions = [("decide_pendingaction", "Can approve and reject pending actions")]
         indexes = [
-            models.Index(fields=["id"], condition=Q(status="pending"), name="inbox_in_order"),
+            # Not by status, or a plan made for an empty inbox would look for one thread in them.
+            models.Index(fields=["id"], condition=Q(closed_at=None), name="inbox_in_order"),
             models.Index(
-                fields=["expires_at", "id"], condition=Q(status="pending"), name="inbox_by_deadline"
+                fields=["expires_at", "id"], condition=Q(closed_at=None), name="inbox_by_deadline"
             ),
             models.Index(
                 fields=["review_at"],

@@ -12,8 +12,10 @@ from consistency.runs import status
 from consistency.runs.models import SUSPECT_AFTER
 
 READY = f"ready_at IS NOT NULL AND crashes < {SUSPECT_AFTER}"
-IS_SERVED = """{0}.graph_id IN (SELECT json_object_keys(%(timeouts)s::json)) AND NOT EXISTS (
-    SELECT FROM consistency_graph WHERE graph_id = {0}.graph_id AND is_paused)"""
+# Arrays, since Postgres could put a join off until it has read the runs of every other graph.
+IS_MINE = "graph_id = ANY(ARRAY(SELECT json_object_keys(%(timeouts)s::json)))"
+IS_SERVED = f"""{IS_MINE}
+    AND graph_id <> ALL(ARRAY(SELECT graph_id FROM consistency_graph WHERE is_paused))"""
 IS_FOR_ME = """(only_for IS NULL OR %(worker)s = ANY(only_for) OR NOT EXISTS (
     SELECT FROM consistency_worker
     WHERE id = ANY(only_for) AND heartbeat_at > now() - interval '5 s'))"""
@@ -33,8 +35,7 @@ lane AS (
 # by age, a backlog would win every time that there are fewer places than clients.
 FAIR_SHARE = f"""
 {LANES}, in_progress AS (
-    SELECT client_id, count(*) AS runs FROM consistency_run
-    WHERE status = 'running' AND graph_id IN (SELECT json_object_keys(%(timeouts)s::json))
+    SELECT client_id, count(*) AS runs FROM consistency_run WHERE status = 'running' AND {IS_MINE}
     GROUP BY 1
 ), candidate AS (
     SELECT run.id, run.thread_id, lane.graph_id
@@ -44,14 +45,14 @@ FAIR_SHARE = f"""
             AND ready_at <= now() AND {IS_FOR_ME}
         ORDER BY ready_at LIMIT %(most)s
     ) AS run
-    WHERE {IS_SERVED.format("lane")}
+    WHERE {IS_SERVED}
     ORDER BY coalesce(runs, 0) + row_number() OVER (PARTITION BY client_id ORDER BY ready_at),
         random()
     LIMIT %(most)s
 )"""
 SUSPECTS = f"""
-SELECT id, thread_id, graph_id, crashes, lone_crashes FROM consistency_run AS run
-WHERE ready_at <= now() AND crashes >= {SUSPECT_AFTER} AND {IS_SERVED.format("run")}
+SELECT id, thread_id, graph_id, crashes, lone_crashes FROM consistency_run
+WHERE ready_at <= now() AND crashes >= {SUSPECT_AFTER} AND {IS_SERVED}
 """
 CHOSEN = f"candidate AS ({SUSPECTS} AND id = ANY(%(only)s::bigint[]) LIMIT %(most)s)"
 

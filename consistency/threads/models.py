@@ -2,6 +2,8 @@ from django.contrib.postgres.indexes import GinIndex
 from django.db import models
 from django.db.models.functions import Now
 
+SEARCHED = models.Q(is_temporary=False)
+
 
 class Client(models.Model):
     """An application that calls the API. It sees only its own threads."""
@@ -71,8 +73,20 @@ class Thread(models.Model):
         # None on `status` or `updated_at`: each of a run's updates would then write every index.
         indexes = [
             models.Index(fields=["shape", "id"], name="threads_by_shape"),
-            models.Index(fields=["client", "created_at", "id"], name="threads_by_age"),
-            models.Index(fields=["client", "graph_id", "created_at"], name="threads_by_graph"),
+            # Partial, or a plan made for an empty table would look for a thread's id in them.
+            models.Index(
+                fields=["client", "created_at", "id"], condition=SEARCHED, name="threads_by_age"
+            ),
+            models.Index(
+                fields=["client", "graph_id", "created_at"],
+                condition=SEARCHED,
+                name="threads_by_graph",
+            ),
+            models.Index(
+                fields=["assistant_id", "client"],
+                condition=models.Q(assistant_id__isnull=False),
+                name="threads_by_assistant",
+            ),
             models.Index(
                 fields=["id"], condition=models.Q(is_temporary=True), name="temporary_threads"
             ),

@@ -22,8 +22,8 @@ NEEDS = f"""
 WITH heard AS (
     SELECT * FROM consistency_worker WHERE heartbeat_at > now() - interval '{SILENT_AFTER} s'
 )
-SELECT (SELECT count(*) FROM consistency_pendingaction WHERE status = 'pending') AS approvals,
-    (SELECT created_at FROM consistency_pendingaction WHERE status = 'pending' ORDER BY id LIMIT 1)
+SELECT (SELECT count(*) FROM consistency_pendingaction WHERE closed_at IS NULL) AS approvals,
+    (SELECT created_at FROM consistency_pendingaction WHERE closed_at IS NULL ORDER BY id LIMIT 1)
         AS oldest_approval,
     (SELECT count(*) FROM consistency_effect WHERE status = 'unknown') AS unknown_outcomes,
     (SELECT count(*) FROM consistency_quarantine) AS quarantined,

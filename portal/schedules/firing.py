@@ -36,9 +36,10 @@ UPDATE portal_cron SET claimed_until = now() + interval '{CLAIM_SECONDS} seconds
     ORDER BY next_run_date LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
 ) RETURNING id
 """
-DUE = f"{CRONS} WHERE id = %(id)s AND next_run_date <= now()"
+# `IS TRUE` keeps Postgres from looking for one cron among all that are due at the same time.
+DUE = f"{CRONS} WHERE id = %(id)s AND (next_run_date <= now()) IS TRUE"
 # It commits with the run, and matches only once, so a firing is neither lost nor doubled.
-UNCHANGED = "id = %(id)s AND next_run_date = %(due)s AND updated_at = %(seen)s"
+UNCHANGED = "id = %(id)s AND (next_run_date = %(due)s) IS TRUE AND updated_at = %(seen)s"
 ADVANCE = f"""
 UPDATE portal_cron
 SET next_run_date = %(next)s, claimed_until = NULL, last_fired_at = now(),

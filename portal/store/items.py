@@ -69,9 +69,12 @@ WITH {ALLOWED}, deleted AS (
 SELECT true AS is_allowed FROM allowed
 """
 NAMESPACES = f"""
+WITH used AS MATERIALIZED (
+    SELECT DISTINCT namespace FROM portal_storeitem WHERE {LIVE} AND {UNDER_PREFIX}
+)
 SELECT DISTINCT
     (string_to_array(btrim(namespace, '.'), '.'))[:coalesce(%(depth)s::int, 9999)] AS labels
-FROM portal_storeitem WHERE {LIVE} AND {UNDER_PREFIX} AND namespace ~ ALL(%(patterns)s::text[])
+FROM used WHERE namespace ~ ALL(%(patterns)s::text[])
 ORDER BY labels LIMIT %(limit)s OFFSET %(offset)s
 """
 SWEEP = """

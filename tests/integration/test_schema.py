@@ -5,10 +5,14 @@ import os
 import subprocess
 import sys
 
+import psycopg
 import pytest
 from django.core.management import call_command
 from psycopg import errors
 
+from consistency.approvals.actions import OPEN_IDS
+from consistency.connections.postgres import TUNING
+from consistency.threads.rows import BY_NAME
 from tests.support.holds import new_thread, sql
 
 RUN = """
@@ -77,6 +81,17 @@ def test_database_refuses_what_breaks_a_rule(database, rule, statement):
         # Other tests share this database, and must not find a running run or an open question.
         sql(update("run", "status = 'error', finished_at = now()"), thread)
         sql(update("pendingaction", "status = 'decided', closed_at = now()"), thread)
+
+
+def test_plans_made_for_empty_tables_go_straight_to_one_thread(servers):
+    """A prepared plan stays in use through a burst, until Postgres next gathers statistics."""
+    with psycopg.connect(servers.fresh_urls()[0]) as empty:
+        empty.execute(TUNING)
+        for statement in BY_NAME, OPEN_IDS:
+            plan = empty.execute(
+                f"EXPLAIN {statement}", {"client": 1, "thread": 1, "thread_id": ""}
+            )
+            assert any("Index Cond" in line and "thread_id" in line for (line,) in plan), statement
 
 
 def test_no_migration_is_missing(database):

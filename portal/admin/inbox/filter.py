@@ -11,7 +11,7 @@ from django import forms
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from consistency.approvals.decide import Operator
-from consistency.approvals.models import ActionStatus, Approval, PendingAction
+from consistency.approvals.models import Approval, PendingAction
 from consistency.models import Client, Thread
 from consistency.values.jsonform import to_json
 from portal.admin.fields.choices import choices_of
@@ -68,7 +68,7 @@ class InboxFilter(forms.Form):
 
     def next_for_me(self, action: PendingAction) -> int | None:
         """The next one in this view that the operator can decide, going round to the start."""
-        others = self._matching().filter(self._mine(), status=ActionStatus.PENDING)
+        others = self._matching().filter(self._mine(), closed_at=None)
         others = others.exclude(id=action.id)
         earlier = others.exclude(self._beyond(action))
         return next(iter(self._first(others, 1, action) or self._first(earlier, 1)), None)
@@ -94,7 +94,7 @@ class InboxFilter(forms.Form):
     def _matching(self) -> QuerySet[PendingAction]:
         if self.errors:
             return PendingAction.objects.none()
-        waiting = Q(status=ActionStatus.PENDING)
+        waiting = Q(closed_at=None)
         views = {
             "mine": self._mine(),
             "claimed": Q(claimed_by=self.operator.name),

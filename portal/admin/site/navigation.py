@@ -7,7 +7,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.urls import reverse
 
-from consistency.approvals.models import ActionStatus, PendingAction
+from consistency.approvals.models import PendingAction
 from consistency.effects.models import Effect
 from portal.admin.pages import require
 from portal.live.topics import Topic
@@ -44,7 +44,7 @@ GROUPS = {
 }
 # By URL name: what is counted, the count's colour, and the topic that keeps it up to date.
 COUNTS: dict[str, tuple[QuerySet[Any], str, Topic | None]] = {
-    "inbox": (PendingAction.objects.filter(status=ActionStatus.PENDING), "active", Topic.INBOX),
+    "inbox": (PendingAction.objects.filter(closed_at=None), "active", Topic.INBOX),
     "effects": (Effect.objects.filter(status="unknown"), "error", None),
 }
 
