@@ -1,0 +1,75 @@
+"""Times every route and command, the admin and the queue, on a small and on a large database."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import django
+
+from benchmarks.wide import admin, api, backlog, commands, examples
+from benchmarks.wide.stopwatch import CONFIG, Site
+from tests.support.cluster import Cluster
+from tests.support.sandbox import Sandbox
+from tests.support.servers import Servers
+
+SMALL = 1_000
+PARTS = {
+    "admin": admin.time_actions,
+    "api": api.time_routes,
+    "examples": examples.time_examples,
+    "commands": commands.time_commands,
+    "backlog": backlog.time_backlogs,
+}
+
+
+def measure(servers, folder, threads, parts):
+    from benchmarks.wide.seeding import seed
+
+    folder.mkdir()
+    sandbox = Sandbox(folder / "sandbox.db")
+    sandbox.start()
+    try:
+        with Cluster(servers, folder, CONFIG, env={"SANDBOX_URL": sandbox.url}) as cluster:
+            print(f"Seeding {threads:,} threads.", file=sys.stderr)
+            site = Site(cluster, sandbox, threads)
+            seed(site)
+            if "admin" in parts:
+                admin.time_pages(site)  # Before a worker empties the queue that they show.
+            cluster.start_worker()
+            site.wait_until_quiet()
+            for part in parts:
+                print(f"Timing: {part}.", file=sys.stderr)
+                PARTS[part](site)
+            return site.timings
+    finally:
+        sandbox.kill()
+
+
+def report(small, large, threads):
+    """Return whether all were within their limits."""
+    print(f"{'Median ms, by threads':84}{SMALL:>9,}{threads:>9,}")
+    for name, timing in large.items():
+        is_slow = timing.is_slow or small[name].is_slow
+        print(f"{name:84}{small[name].ms:9,.1f}{timing.ms:9,.1f}{'  SLOW' * is_slow}")
+    return not any(timing.is_slow for timing in (*small.values(), *large.values()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=100_000, help="of the large database")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    options = parser.parse_args()
+    if options.threads < SMALL or options.threads % SMALL:
+        parser.error(f"--threads must be a multiple of {SMALL}")
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "portal.settings")
+    django.setup()
+    with tempfile.TemporaryDirectory() as name, Servers(Path(name)) as servers:
+        small = measure(servers, Path(name, "small"), SMALL, options.only)
+        large = measure(servers, Path(name, "large"), options.threads, options.only)
+    sys.exit(0 if report(small, large, options.threads) else 1)
+
+
+if __name__ == "__main__":
+    main()
