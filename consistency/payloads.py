@@ -3,6 +3,7 @@
 If keys are configured, that is encrypted, and follows another such byte and the key's id.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from cryptography.exceptions import InvalidTag
@@ -19,12 +20,21 @@ def dump(value: Any) -> bytes:
 
 
 def load(payload: bytes | memoryview) -> Any:
+    return decode(_encoded(payload))
+
+
+def load_all(payloads: Sequence[bytes]) -> Any:
+    """As one msgpack array, since starting to decode costs more than a small value does."""
+    return decode(b"".join([b"\xdd", len(payloads).to_bytes(4), *map(_encoded, payloads)]))
+
+
+def _encoded(payload: bytes | memoryview) -> bytes:
     plain = unseal(payload)
     if not plain:
         raise UnreadableValue("Cannot read a stored value: it has no bytes.")
     if plain[:1] != MSGPACK:
         raise UnreadableValue(f"Codec {plain[0]} is unknown: a newer release wrote this value.")
-    return decode(plain[1:])
+    return plain[1:]
 
 
 def are_same(one: bytes, other: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""What the searches for assistants, crons and store items share."""
+"""What the searches for threads, assistants, crons and store items share."""
 
 import json
 from collections.abc import Mapping
@@ -17,16 +17,18 @@ def as_jsonb(value: Any) -> str:
 
 
 async def count(query: str, params: Mapping[str, Any]) -> int:
-    row = await postgres.fetch_one(f"SELECT count(*) AS total FROM ({query}) AS found", **params)
+    (row,) = await postgres.search(f"SELECT count(*) AS total FROM ({query}) AS found", **params)
     return int(row.total)
 
 
 async def page(
     query: str, params: Mapping[str, Any], order: str, limit: int, offset: int
-) -> list[Any]:
-    """`order` is SQL, so it must never be a client's own text."""
+) -> tuple[list[Any], int]:
+    """Its rows, and the total. `order` is SQL, so it must never be a client's own text."""
     statement = f"{query} ORDER BY {order} LIMIT %(limit)s OFFSET %(offset)s"
-    return await postgres.fetch(statement, limit=limit, offset=offset, **params)
+    rows = await postgres.search(statement, limit=limit, offset=offset, **params)
+    is_last = len(rows) < limit and (rows or not offset)
+    return rows, offset + len(rows) if is_last else await count(query, params)
 
 
 def _escaped(value: Any) -> Any:

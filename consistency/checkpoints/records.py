@@ -85,8 +85,14 @@ class Record:
             for channel, value in self.values.items()
         }
         # LangGraph changes the versions in place, and this record is kept to compare with.
-        progress = decode(encode(self.progress))
-        return cast(Checkpoint, {**progress, "id": self.checkpoint_id, "channel_values": values})
+        seen = self.progress["versions_seen"]
+        own = {
+            "channel_versions": dict(self.progress["channel_versions"]),
+            "versions_seen": {node: dict(versions) for node, versions in seen.items()},
+        }
+        return cast(
+            Checkpoint, {**self.progress, **own, "id": self.checkpoint_id, "channel_values": values}
+        )
 
 
 @dataclass

@@ -42,6 +42,23 @@ class FencedSaver(CheckpointReader):
         self._failure: BaseException | None = None
         self._writers: defaultdict[tuple[int, str], set[str]] = defaultdict(set)
         self._commits: set[asyncio.Future[None]] = set()
+        # By thread and namespace, the last checkpoint put, or None if LangGraph's loop had not
+        # just made it.
+        self._made: dict[tuple[str, str], str | None] = {}
+
+    async def find_step(self, config: RunnableConfig) -> steps.Step | None:
+        return None if self._is_first_call(config) else await super().find_step(config)
+
+    def _is_first_call(self, config: RunnableConfig) -> bool:
+        """A subgraph has stored nothing if its namespace is named after a task that is new."""
+        thread_id, ns = locate(config)
+        parents = config["configurable"].get("checkpoint_map")
+        if not parents or (thread_id, ns) in self._made or get_checkpoint_id(config):
+            return False
+        parent = max(parents, key=len)
+        # With checkpointer=True a namespace has no task id, and lasts from call to call.
+        has_task_id = ns.startswith(parent) and ":" in ns.removeprefix(parent)
+        return has_task_id and self._made.get((thread_id, parent)) == parents[parent]
 
     async def aput(
         self,
@@ -50,6 +67,8 @@ class FencedSaver(CheckpointReader):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        is_new = metadata.get("source") in ("input", "loop")
+        self._made[locate(config)] = checkpoint["id"] if is_new else None
         if self._has_large_write:
             # Its blobs are most of this checkpoint too, and need not be cut and sent twice.
             self._has_large_write = False

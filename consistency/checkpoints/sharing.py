@@ -52,11 +52,17 @@ def pack(values: Iterable[Pieces]) -> Packed:
 
 def unpack(data: bytes, refs: bytes) -> list[Pieces]:
     """The reverse of `pack`, given the digests joined together."""
-    digests = (Digest(refs[start : start + 16]) for start in range(0, len(refs), 16))
-    return [
-        [next(digests) if piece is None else piece for piece in pieces]
-        for pieces in payloads.load(data)
-    ]
+    return _filled(payloads.load(data), refs)
+
+
+def unpack_each(data: Sequence[bytes], refs: Iterable[bytes]) -> list[Pieces]:
+    """For rows that hold one value each, as blobs do."""
+    return _filled([pieces for (pieces,) in payloads.load_all(data)], b"".join(refs))
+
+
+def _filled(layout: list[list[bytes | None]], refs: bytes) -> list[Pieces]:
+    digests = iter([Digest(refs[start : start + 16]) for start in range(0, len(refs), 16)])
+    return [[next(digests) if piece is None else piece for piece in pieces] for pieces in layout]
 
 
 def join(pieces: Pieces, blobs: Mapping[bytes, Pieces]) -> bytes:
@@ -98,17 +104,17 @@ class Cutter:
 
     def _items(self, data: bytes, edges: Sequence[int], depth: int) -> Pieces:
         """One item, or one full group of them."""
-        content = data[edges[0] : edges[-1]]
+        content = memoryview(data)[edges[0] : edges[-1]]
         if len(content) < SMALLEST_BLOB:
-            return [content]
+            return [bytes(content)]
         digest = Digest(hashlib.sha256(content).digest()[:16])
         if digest in self._stored or digest in self.new_blobs:
             return [digest]
         count = len(edges) - 1
         if count == 1:
-            pieces = self._parts(content, depth)
+            pieces = self._parts(bytes(content), depth)
         elif len(content) < SMALLEST_CUT * GROUP and len(content) < count * 16:
-            pieces = [content]  # Numbers and the like: not worth a blob per few of them.
+            pieces = [bytes(content)]  # Numbers and the like: not worth a blob per few of them.
         else:
             size = count // GROUP
             groups = (edges[first : first + size + 1] for first in range(0, count, size))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from consistency.checkpoints.records import Record
 from consistency.checkpoints.shapes import Shape, load_shape
-from consistency.checkpoints.sharing import Digest, Pieces, unpack
+from consistency.checkpoints.sharing import Digest, Pieces, unpack, unpack_each
 from consistency.connections import postgres
 from consistency.values.errors import UnreadableValue
 
@@ -255,7 +255,8 @@ async def fetch_blobs(thread: int, values: Iterable[Pieces], blobs: dict[bytes, 
         rows = await postgres.fetch(
             BLOB_TREES, thread=thread, roots=json.dumps([digest.hex() for digest in roots])
         )
-        blobs.update((row.digest, unpack(row.data, row.refs)[0]) for row in rows)
+        found = unpack_each([row.data for row in rows], [row.refs for row in rows])
+        blobs.update(zip([row.digest for row in rows], found, strict=True))
         # One statement sees whole trees, so only a root can have been deleted meanwhile.
         if not roots <= blobs.keys():
             raise MissingRows

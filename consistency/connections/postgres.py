@@ -6,6 +6,7 @@ import select
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 import psycopg
@@ -22,8 +23,10 @@ outage = Outage(logging.getLogger(__name__), "Postgres")
 
 T = TypeVar("T")
 Connection = psycopg.AsyncConnection[Any]
+Pool = AsyncConnectionPool[Connection]
 
 POOL_SIZE = 5
+SEARCH_POOL_SIZE = 3
 WAIT_FOR_CONNECTION = 3.0
 # Lost connection, read-only standby, idle timeout, deadlock, lack of resources, shutdown.
 PASSING_FAULTS = ("08", "25006", "25P03", "40", "53", "57")
@@ -34,8 +37,12 @@ BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'"
 # A scan that cannot be avoided then looks costly enough to compile, or to start processes for.
 TUNING = """
 SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off;
-SET max_parallel_workers_per_gather = 0; SET plan_cache_mode = force_generic_plan
+SET max_parallel_workers_per_gather = 0; SET plan_cache_mode = force_generic_plan;
+-- Where the server has it: the default takes four times as long to compress text.
+SELECT set_config(name, 'lz4', false) FROM pg_settings
+WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)
 """
+SEARCH_TUNING = "SET jit = off; SET plan_cache_mode = force_custom_plan"
 
 _open_transaction: ContextVar[Connection | None] = ContextVar("transaction", default=None)
 _after_commit: ContextVar[list[Callable[[], object]]] = ContextVar("after_commit")
@@ -49,7 +56,16 @@ async def fetch(statement: str, /, **params: Any) -> list[Any]:
     """Run one statement, in the open transaction if there is one, and return named tuples."""
     if connection := _open_transaction.get():
         return await _fetch(connection, statement, params)
-    async with _borrow() as connection:
+    async with _borrow(_pool()) as connection:
+        return await _fetch(connection, statement, params)
+
+
+async def search(statement: str, /, **params: Any) -> list[Any]:
+    """For a read whose best plan depends on its parameters. It never joins a transaction.
+
+    These have connections of their own, so that slow ones keep no run or key check waiting.
+    """
+    async with _borrow(_search_pool()) as connection:
         return await _fetch(connection, statement, params)
 
 
@@ -63,7 +79,7 @@ async def transaction() -> AsyncIterator[None]:
     if _open_transaction.get():
         yield
         return
-    async with _borrow() as connection:
+    async with _borrow(_pool()) as connection:
         token = _open_transaction.set(connection)
         _after_commit.set([])
         try:
@@ -115,8 +131,7 @@ async def _fetch(connection: Connection, statement: str, params: dict[str, Any])
 
 
 @asynccontextmanager
-async def _borrow() -> AsyncIterator[Connection]:
-    connections = pool()
+async def _borrow(connections: Pool) -> AsyncIterator[Connection]:
     try:
         if connections.closed:
             await connections.open()
@@ -146,18 +161,27 @@ def _was_hung_up_on(connection: Connection) -> bool:
     return bool(watch.poll(0))
 
 
-async def _configure(connection: Connection) -> None:
+async def _configure(tuning: str, connection: Connection) -> None:
     with Deadline(connection, settings.INTERLOCK_STATEMENT_SECONDS):
         cursor = await connection.execute("SELECT pg_backend_pid() AS pid", prepare=False)
         row: Any = await cursor.fetchone()
         # A pooler such as PgBouncer announces a made-up process id, and keeps no session state.
         if row.pid == connection.info.backend_pid:
-            await connection.execute(TUNING, prepare=False)
+            await connection.execute(tuning, prepare=False)
             connection.prepare_threshold = 1
 
 
 @per_loop
-def pool() -> AsyncConnectionPool[Connection]:
+def _pool() -> Pool:
+    return _new_pool(POOL_SIZE, TUNING)
+
+
+@per_loop
+def _search_pool() -> Pool:
+    return _new_pool(SEARCH_POOL_SIZE, SEARCH_TUNING)
+
+
+def _new_pool(size: int, tuning: str) -> Pool:
     params = connections["default"].get_connection_params()
     del params["cursor_factory"], params["context"]
     return AsyncConnectionPool(
@@ -167,9 +191,9 @@ def pool() -> AsyncConnectionPool[Connection]:
             "prepare_threshold": None,
             "row_factory": namedtuple_row,
         },
-        configure=_configure,
+        configure=partial(_configure, tuning),
         min_size=1,
-        max_size=POOL_SIZE,
+        max_size=size,
         timeout=WAIT_FOR_CONNECTION,
         # Give up early and start afresh on demand: the pool's own back-off grows to minutes.
         reconnect_timeout=1,

@@ -1,22 +1,14 @@
 """Finding a client's threads by their metadata, values and status."""
 
 import json
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 from typing import Any
 
-from consistency.connections import postgres
 from consistency.encryption.keys import keyring
 from consistency.refusals import Invalid
 from consistency.threads import searchable
 from consistency.threads.rows import COLUMNS
 
-# The pool's settings suit its hot statements. Here the best plan depends on what is asked for.
-PLAN_AFRESH = """
-SELECT set_config('enable_bitmapscan', 'on', true) AS bitmaps,
-    set_config('enable_seqscan', 'on', true) AS scans,
-    set_config('plan_cache_mode', 'force_custom_plan', true) AS plans
-"""
 # A run stamps these on its thread. Until then, the thread's own metadata counts.
 UNSTAMPED = "graph_id = '' AND searchable_metadata @> jsonb_build_object('{0}', %({0})s::text)"
 STAMPED = {
@@ -62,13 +54,6 @@ def thread_query(
     params["default_of"] = default_assistants.get(stamps.get("assistant_id", ""))
     params |= {"metadata": json.dumps(rest), "values": json.dumps(values)}
     return f"SELECT {COLUMNS} FROM consistency_thread WHERE {where}", params
-
-
-@asynccontextmanager
-async def planned_afresh() -> AsyncIterator[None]:
-    async with postgres.transaction():
-        await postgres.fetch(PLAN_AFRESH)
-        yield
 
 
 def _check(parameter: str, wanted: Mapping[str, Any], kept: str, rule: str) -> None:

@@ -37,6 +37,9 @@ class ApiRequest(ASGIRequest):
 
 
 class ApiHandler(ASGIHandler):
+    # The body is in memory already, and each piece costs a copy and a write.
+    chunk_size = 2**22
+
     def __init__(self) -> None:
         self.resolver = get_resolver()
 

@@ -33,8 +33,7 @@ async def page_response(
     shape: Callable[[Any], Mapping[str, Any]],
     select: Sequence[str] = (),
 ) -> HttpResponse:
-    rows = await searching.page(query, params, order, page.limit, page.offset)
-    total = await searching.count(query, params)
+    rows, total = await searching.page(query, params, order, page.limit, page.offset)
     found = [{field: each[field] for field in select or each} for each in map(shape, rows)]
     return respond(found, headers=page_headers(page, total))
 

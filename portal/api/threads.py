@@ -69,10 +69,7 @@ async def search_threads(
     selecting.check_fields(body.select, shapes.Thread.__annotations__)
     query = _query(request.access, body, body.ids)
     order = f"{body.sort_by} {body.sort_order}, id {body.sort_order}"
-    async with search.planned_afresh():
-        threads = await searching.page(*query, order, body.limit, body.offset)
-        is_last_page = len(threads) < body.limit and (threads or not body.offset)
-        total = body.offset + len(threads) if is_last_page else await searching.count(*query)
+    threads, total = await searching.page(*query, order, body.limit, body.offset)
     fields = body.select or list(shapes.Thread.__annotations__)
     wanted = (*fields, *body.extract.values())
     needs_state = any(each.startswith(("values", "interrupts")) for each in wanted)
@@ -85,9 +82,7 @@ async def search_threads(
 async def count_threads(
     request: ApiRequest, body: thread_bodies.ThreadFilter = NO_FILTER
 ) -> HttpResponse:
-    query = _query(request.access, body)
-    async with search.planned_afresh():
-        return respond(await searching.count(*query))
+    return respond(await searching.count(*_query(request.access, body)))
 
 
 @router.post("/threads/prune")

@@ -37,11 +37,9 @@ async def test_searches_among_100_000_threads_use_their_indexes():
     for metadata, values, status, sort_by, expected in SEARCHES:
         query, params = search.thread_query(client, metadata, values, status)
         order = f"{sort_by} DESC, id DESC"
-        async with search.planned_afresh():
-            started = time.perf_counter()
-            await searching.page(query, params, order, 10, 0)
-            total = await searching.count(query, params)
-            took = time.perf_counter() - started
-            explain = f"EXPLAIN (FORMAT JSON) {query} ORDER BY {order} LIMIT 10"
-            assert expected in str(await postgres.fetch(explain, **params))
+        started = time.perf_counter()
+        _, total = await searching.page(query, params, order, 10, 0)
+        took = time.perf_counter() - started
+        explain = f"EXPLAIN (FORMAT JSON) {query} ORDER BY {order} LIMIT 10"
+        assert expected in str(await postgres.search(explain, **params))
         print(metadata, values, status, sort_by, f"{total} found in {took * 1000:.0f} ms")
