@@ -25,6 +25,10 @@ WITH unchanged AS (
 UPDATE consistency_thread AS thread SET shape_id = shape, searchable_values = searchable::jsonb
 FROM unchanged WHERE thread.id = unchanged.id RETURNING thread.id
 """
+OPEN_QUESTIONS = """
+SELECT thread_id, question FROM consistency_pendingaction
+WHERE thread_id = ANY(%(threads)s::bigint[]) AND status = 'pending' ORDER BY id FOR NO KEY UPDATE
+"""
 NEW = "json_to_recordset(%(rows)s::json) AS new(thread bigint, {})"
 STEP = "ns text, checkpoint_id text, shape bigint, data bytea, refs uuid[]"
 SAME_STEP = """(stored.thread_id, stored.ns, stored.checkpoint_id)
@@ -125,6 +129,7 @@ async def apply(
     async with postgres.transaction():
         taken = {row.id for row in await postgres.fetch(TAKE, rows=_json(heads), fence=fence)}
         rewrites = [each for each in rewrites if each.thread in taken]
+        await _find_questions(rewrites)
         for part, statement in STATEMENTS:
             rows = [
                 row | {"thread": each.thread}
@@ -136,6 +141,15 @@ async def apply(
         if kept := [_kept(each, each.original) for each in rewrites if each.original]:
             await postgres.fetch(KEEP, rows=_json(kept), backfill=backfill, fence=fence)
     return taken
+
+
+async def _find_questions(rewrites: list[Rewrite]) -> None:
+    """They are found by their bytes, which a change of key alters without changing the stamp."""
+    wanted = {each.thread: each.contents.actions for each in rewrites if each.contents.actions}
+    for row in await postgres.fetch(OPEN_QUESTIONS, threads=list(wanted)) if wanted else ():
+        for action in wanted[row.thread_id]:
+            if payloads.are_same(action["was"], row.question):
+                action["was"] = row.question
 
 
 def _kept(rewrite: Rewrite, original: Contents) -> dict[str, Any]:

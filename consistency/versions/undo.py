@@ -1,6 +1,5 @@
 """Puts back the state that migrations replaced. It needs none of the graph's code."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,10 +40,6 @@ SELECT kept.id, kept.original, thread.id AS thread, thread.thread_id, thread.xmi
         SELECT run_id FROM consistency_checkpoint WHERE thread_id = thread.id UNION
         SELECT run_id FROM consistency_pendingwrite WHERE thread_id = thread.id
     ) AS writers,
-    ARRAY(
-        SELECT question FROM consistency_pendingaction
-        WHERE thread_id = thread.id AND status = 'pending'
-    ) AS questions,
     thread.fence IS NOT NULL OR EXISTS (
         SELECT FROM consistency_run WHERE thread_id = thread.id AND priority > 0
             AND finished_at IS NULL
@@ -126,10 +121,6 @@ async def _restore(rows: list[Any], report: Undone, by: str) -> set[int]:
         if row.has_moved or _has_gone_back(row, original):
             moved.add(row.thread)
         elif not row.is_busy:
-            # Questions are found by their bytes, which a change of encryption key alters.
-            for action, question in itertools.product(original.actions, row.questions):
-                if payloads.are_same(action["was"], question):
-                    action["was"] = question
             rewrites.append(Rewrite(row.thread, row.stamp, original))
     async with postgres.transaction():
         taken = await rewrite.apply(rewrites)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import secrets
+from types import SimpleNamespace
 from typing import Any
 
 import numpy
@@ -21,6 +22,7 @@ from consistency.versions import rewrite
 from consistency.versions.stored import load_threads
 from consistency.versions.sweep import try_thread
 from consistency.versions.undo import Selection, undo
+from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state
 from tests.versions.test_backfill import RENAME, V2
 from tests.versions.test_migrating import TO_CENTS, nested, one_node, paused, to_cents
@@ -33,12 +35,16 @@ awkward = pytest.mark.parametrize(
 )
 
 
-async def backfilled(thread):
+async def planned(thread):
     (stored,) = await load_threads([thread.key])
     trial = await try_thread(thread.deployment, stored)
     assert isinstance(trial.result, rewrite.Rewrite), trial.result
     await record_shape(trial.shape)
-    assert await rewrite.apply([trial.result])
+    return trial.result
+
+
+async def backfilled(thread):
+    assert await rewrite.apply([await planned(thread)])
 
 
 @awkward
@@ -115,35 +121,55 @@ async def test_edit_of_a_subgraph_that_a_deploy_overtakes_stays_in_that_subgraph
     assert (await thread.values())["paid"] == [("yes", 700)]
 
 
-@pytest.mark.parametrize("is_reencrypted", [False, True])
-async def test_migration_is_undone_after_a_change_of_key(monkeypatch, is_reencrypted):
-    def use(keys):
-        monkeypatch.setenv(SETTING, keys)
+@pytest.fixture
+async def keys(monkeypatch):
+    """Encrypts until it is rotated, which is to no key: the database is shared."""
+    key = secrets.token_hex(32)
+
+    def use(setting):
+        monkeypatch.setenv(SETTING, setting)
         keyring.cache_clear()
+
+    def rotate():
+        use(f"none,{key}")
 
     @sync_to_async
     def reencrypt():
-        use(f"none,{key}")
+        rotate()
         with contextlib.closing(connections["default"]):
             list(rewrite_all())
         use("")
 
-    use(key := secrets.token_hex(32))
-    try:
-        thread = await paused(one_node("amount"))
-        thread.deploy(V2)
-        await backfilled(thread)
-        # To no key, so that nothing encrypted stays in the shared database.
-        use(f"none,{key}")
-        thread.deploy(one_node("amount"))
-        # Its question is asked again, now under the new key.
-        assert "StateTooNew" in await thread.run(resume="yes")
-        if is_reencrypted:
-            await reencrypt()
+    use(key)
+    yield SimpleNamespace(rotate=rotate, reencrypt=reencrypt)
+    await reencrypt()
 
-        assert (await undo(Selection(thread.name, above_version=1), "test")).restored == 1
-        assert [each.nodes for each in await thread.questions()] == [["review"]]
-        assert await thread.run(resume="yes") is None
-        assert (await thread.values())["paid"] == [("yes", 5)]
-    finally:
-        await reencrypt()
+
+@pytest.mark.parametrize("is_reencrypted", [False, True])
+async def test_migration_is_undone_after_a_change_of_key(keys, is_reencrypted):
+    thread = await paused(one_node("amount"))
+    thread.deploy(V2)
+    await backfilled(thread)
+    keys.rotate()
+    thread.deploy(one_node("amount"))
+    # Its question is asked again, now under the new key.
+    assert "StateTooNew" in await thread.run(resume="yes")
+    if is_reencrypted:
+        await keys.reencrypt()
+
+    assert (await undo(Selection(thread.name, above_version=1), "test")).restored == 1
+    assert [each.nodes for each in await thread.questions()] == [["review"]]
+    assert await thread.run(resume="yes") is None
+    assert (await thread.values())["paid"] == [("yes", 5)]
+
+
+async def test_question_that_is_reencrypted_during_its_migration_is_migrated(keys):
+    thread = await paused(one_node("amount"))
+    thread.deploy(V2)
+    keys.rotate()
+    plan = await planned(thread)
+    reseal = "UPDATE consistency_pendingaction SET question = %s WHERE thread_id = %s"
+    sql(reseal, (await thread.questions())[0].dump(), thread.key)
+
+    assert await rewrite.apply([plan])
+    assert [each.nodes for each in await thread.questions()] == [["confirm"]]

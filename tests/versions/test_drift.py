@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, NotRequired
 
 import pytest
+from langgraph.channels import DeltaChannel
 from langgraph.graph import START
 from langgraph.types import interrupt
 
@@ -115,6 +116,35 @@ async def test_harmful_change_refuses_the_run_until_the_code_fits_again(graph, l
     assert await thread.run(resume={question.interrupt_id: True}) is None
     assert await thread.values() == {"amount": 500, "paid": 1}
     assert thread.count("quarantine") == 0
+
+
+def extend(held, writes):
+    return [*held, *(item for write in writes for item in write)]
+
+
+def replace_with(held, write):
+    return write
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "source", "message"),
+    [
+        (operator.add, Annotated[list, replace_with], START, "reducer has changed"),
+        (DeltaChannel(extend), list, "note", "stored as a series of writes"),
+    ],
+)
+async def test_changed_reducer_refuses_writes_that_it_would_misread(before, after, source, message):
+    def build(kind):
+        nodes = {"note": lambda _: {"log": ["noted"]}, "review": review}
+        return graph_of(state(**FIELDS, log=kind), nodes, [(START, "note"), (source, "review")])
+
+    thread = await paused(build(Annotated[list, before]), log=["asked"])
+    thread.deploy(build(after))
+    assert message in await thread.run(resume=True)
+
+    thread.deploy(build(Annotated[list, before]))
+    assert await thread.run(resume=True) is None
+    assert (await thread.values())["log"] == ["asked", "noted"]
 
 
 async def test_refused_answer_is_given_again_rather_than_retried():
