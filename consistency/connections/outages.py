@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 REMIND_EVERY = 60.0
 
@@ -11,6 +13,18 @@ class Outage:
         self._logger, self._subject = logger, subject
         self._is_reported = False
         self._reported_at = float("-inf")
+
+    @contextmanager
+    def surviving(self, *logged_elsewhere: type[Exception]) -> Iterator[None]:
+        """For one round of a loop that must go on whatever happens."""
+        try:
+            yield
+        except logged_elsewhere:
+            pass
+        except Exception as error:
+            self.report(error)
+        else:
+            self.end()
 
     def report(self, error: BaseException) -> None:
         # A fault that comes and goes is logged at most once a second.

@@ -1,7 +1,5 @@
 """What clients send. A parameter is honoured or refused by name, never ignored."""
 
-import hashlib
-import json
 import uuid
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -10,9 +8,6 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from consistency.refusals import Invalid
 from consistency.runs.stream_modes import STREAM_MODES
-from consistency.threads.request_keys import RequestKey
-from consistency.values.jsoninput import from_json
-from portal.api.handler import ApiRequest
 
 LONGEST_NAME = 255
 LARGEST_PAGE = 1000
@@ -138,22 +133,16 @@ class RunConfig(Body):
         return self
 
 
-class RunCreate(Body):
-    assistant_id: str = Field(description="A graph's name, or its assistant id.")
+class RunSettings(Body):
+    """What a run and a cron have in common."""
+
     input: Any = None
-    command: RunCommand = RunCommand()
-    checkpoint: CheckpointRef = Field(default=CheckpointRef(), description="An earlier one forks.")
-    checkpoint_id: Name | None = None
     config: RunConfig = RunConfig()
     context: Any = None
     metadata: dict[str, Any] = {}
     interrupt_before: Gates = None
     interrupt_after: Gates = None
     multitask_strategy: Literal["enqueue", "reject", "interrupt", "rollback"] = "enqueue"
-    if_not_exists: Literal["reject", "create"] = "reject"
-    after_seconds: float = Field(default=0, ge=0, le=366 * 86400)
-    on_disconnect: Literal["continue", "cancel"] = "continue"
-    stream_mode: Annotated[Items[StreamMode], BeforeValidator(_listed)] = ["values"]
     stream_subgraphs: bool = False
     stream_resumable: bool = False
     webhook: str | None = Field(default=None, description="Gets a POST when the run has finished.")
@@ -161,6 +150,17 @@ class RunCreate(Body):
         default="sync", description="Runs are always at least this durable: each step is stored."
     )
     checkpoint_during: bool = True
+
+
+class RunCreate(RunSettings):
+    assistant_id: str = Field(description="A graph's name, or its assistant id.")
+    command: RunCommand = RunCommand()
+    checkpoint: CheckpointRef = Field(default=CheckpointRef(), description="An earlier one forks.")
+    checkpoint_id: Name | None = None
+    if_not_exists: Literal["reject", "create"] = "reject"
+    after_seconds: float = Field(default=0, ge=0, le=366 * 86400)
+    on_disconnect: Literal["continue", "cancel"] = "continue"
+    stream_mode: Annotated[Items[StreamMode], BeforeValidator(_listed)] = ["values"]
     strict_resume: bool = Field(default=True, description="Resuming is always strict.")
     langsmith_tracer: Any = Field(default=None, description="A tracing hint, which is dropped.")
 
@@ -197,22 +197,3 @@ class BulkCancel(Body):
         if bool(self.run_ids) == bool(self.status) or (self.run_ids and not self.thread_id):
             raise ValueError("send either thread_id with run_ids, or status")
         return self
-
-
-def request_key(request: ApiRequest) -> RequestKey | None:
-    key = request.META.get("HTTP_IDEMPOTENCY_KEY")
-    if key is None:
-        return None
-    if not 0 < len(key) <= LONGEST_NAME:
-        raise Invalid(f"An Idempotency-Key is 1 to {LONGEST_NAME} characters.")
-    # Parsed, so that spacing and the order of keys make no difference.
-    content = json.dumps([request.path, from_json(request.body or b"{}")], sort_keys=True)
-    return RequestKey(request.access.client, key, hashlib.sha256(content.encode()).digest())
-
-
-def if_match(request: ApiRequest) -> list[str] | None:
-    header = request.META.get("HTTP_IF_MATCH")
-    if header is None or header.strip() == "*":
-        return None
-    # A proxy that compresses responses marks their tags as weak.
-    return [tag.strip().removeprefix("W/").strip('"') for tag in header.split(",")]

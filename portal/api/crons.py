@@ -12,8 +12,9 @@ from typing_extensions import TypedDict
 from consistency import payloads
 from consistency.values.jsoninput import from_json
 from portal import searching
-from portal.api.bodies import Body, Gates, Items, Name, RunConfig, StreamMode, request_key
+from portal.api.bodies import Body, Items, Name, RunSettings, StreamMode
 from portal.api.handler import ApiRequest
+from portal.api.headers import request_key
 from portal.api.listing import SortedPage, new_id, page_response
 from portal.api.responses import respond
 from portal.assistants.rows import canonical_id
@@ -41,26 +42,13 @@ def _moment(text: Any) -> datetime:
     raise ValueError("expected a date and time with an offset, such as 2030-01-31T09:00:00Z")
 
 
-class CronChange(Body):
+class CronChange(RunSettings):
     schedule: Name = Field(default="", max_length=500)
     timezone: Name = "UTC"
     end_time: Annotated[datetime, BeforeValidator(_moment)] | None = None
     enabled: bool = True
     on_run_completed: Literal["delete", "keep"] = "delete"
-    # These are as for a run.
-    input: Any = None
-    config: RunConfig = RunConfig()
-    context: Any = None
-    metadata: dict[str, Any] = {}
-    webhook: str | None = None
-    interrupt_before: Gates = None
-    interrupt_after: Gates = None
-    multitask_strategy: Literal["enqueue", "reject", "interrupt", "rollback"] = "enqueue"
     stream_mode: StreamMode | Items[StreamMode] = "values"
-    stream_subgraphs: bool = False
-    stream_resumable: bool = False
-    durability: Literal["sync", "async", "exit"] = "sync"
-    checkpoint_during: bool = True
 
     def times(self) -> dict[str, Any]:
         return self.model_dump(include=TIMES, exclude_unset=True)

@@ -19,6 +19,7 @@ from portal.api import (
     stateless,
     states,
     store,
+    thread_search,
     thread_streams,
     threads,
 )
@@ -68,12 +69,13 @@ api = NinjaAPI(
 )
 api.add_decorator(refusing_unknown_parameters, mode="view")
 api.add_router("", assistants.router)
-# Before the runs' routes, which would take "crons" for a run id.
+# The order matters: "crons" would be taken for a run's id, and "search" for a thread's.
 api.add_router("", crons.router)
 api.add_router("", store.router)
 api.add_router("", drawings.router)
 api.add_router("", runs.router)
 api.add_router("", stateless.router)
+api.add_router("", thread_search.router)
 api.add_router("", threads.router)
 api.add_router("", states.router)
 api.add_router("", thread_streams.router)

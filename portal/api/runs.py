@@ -16,7 +16,7 @@ from consistency.runs.retry import retry_run
 from consistency.runs.rows import RunRow, find_run, list_runs
 from consistency.threads.rows import find_thread
 from portal.access.models import Scope
-from portal.api import bodies, selecting, shapes
+from portal.api import bodies, headers, selecting, shapes
 from portal.api.following import modes_in, position_of, run_path, stream_response, wait_response
 from portal.api.handler import ApiRequest
 from portal.api.responses import LiveResponse, respond
@@ -154,7 +154,7 @@ async def cancel_many(
 async def retry(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> HttpResponse:
     """Start a new run that carries on a failed one from its last good step."""
     failed = await _find(request, thread_id, run_id)
-    run = await retry_run(failed.id, request.access.name, bodies.request_key(request))
+    run = await retry_run(failed.id, request.access.name, headers.request_key(request))
     return run_response(run, thread_id)
 
 
@@ -164,5 +164,5 @@ async def _find(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> RunRo
 
 
 def run_response(run: RunRow, thread_id: str) -> HttpResponse:
-    headers = {"Content-Location": run_path(run, thread_id)}
-    return respond(shapes.run_shape(run, thread_id), headers=headers)
+    location = {"Content-Location": run_path(run, thread_id)}
+    return respond(shapes.run_shape(run, thread_id), headers=location)

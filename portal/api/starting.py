@@ -11,7 +11,7 @@ from consistency.runs.rows import NewRun, RunRow, Start
 from consistency.threads.request_keys import RequestKey
 from portal.access.keys import Access
 from portal.access.models import Scope
-from portal.api import bodies, limits
+from portal.api import bodies, headers, limits
 from portal.api.handler import ApiRequest
 from portal.assistants.presets import apply_preset, find_preset
 from portal.deployment import Deployment, deployments
@@ -21,7 +21,7 @@ from portal.notices import run_webhooks
 async def start_run(
     request: ApiRequest, thread_id: str, body: bodies.RunCreate, *, has_events: bool = True
 ) -> RunRow:
-    access, if_match, key = request.access, bodies.if_match(request), bodies.request_key(request)
+    access, if_match, key = request.access, headers.if_match(request), headers.request_key(request)
     if body.after_seconds and if_match:
         raise Invalid("If-Match cannot go with after_seconds: the state may change meanwhile.")
     new = await prepare_run(access, thread_id, body, has_events=has_events)

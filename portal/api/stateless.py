@@ -14,7 +14,7 @@ from consistency.runs.rows import NewRun, RunRow, run_by_key
 from consistency.threads.request_keys import RequestKey
 from consistency.threads.rows import create_thread, thread_by_key
 from portal.access.keys import Access
-from portal.api import bodies, shapes
+from portal.api import bodies, headers, shapes
 from portal.api.following import stream_response, wait_response
 from portal.api.handler import ApiRequest
 from portal.api.responses import LiveResponse, respond
@@ -55,9 +55,9 @@ async def _start(
     request: ApiRequest, batch: list[bodies.StatelessRun], *, has_events: bool = True
 ) -> list[tuple[RunRow, str]]:
     """Each run with its thread's id."""
-    if bodies.if_match(request):
+    if headers.if_match(request):
         raise Invalid("If-Match needs a thread, and a stateless run has none.")
-    access, key = request.access, bodies.request_key(request)
+    access, key = request.access, headers.request_key(request)
     prepared = []
     for number, body in enumerate(batch):
         thread_id = str(uuid.uuid4())

@@ -1,6 +1,5 @@
 """Routes for a thread's state and history."""
 
-import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -16,24 +15,21 @@ from consistency.approvals.actions import open_interrupt_ids
 from consistency.checkpoints import steps
 from consistency.checkpoints.reader import address
 from consistency.connections import postgres
-from consistency.refusals import Conflict, Invalid, NotFound, Unavailable
+from consistency.refusals import Conflict, NotFound
 from consistency.runs.accept import accept_run, settings_of
-from consistency.runs.cancel import withdraw_if_waiting
-from consistency.runs.follow import until_ended
-from consistency.runs.order import Order
-from consistency.runs.rows import NewRun, RunRow, Start
+from consistency.runs.rows import Start
 from consistency.threads.rows import ThreadRow, find_thread
 from consistency.threads.state import NO_STATE, ThreadState
 from portal.access.models import Scope
-from portal.api import bodies, selecting, shapes
+from portal.api import bodies, headers, selecting, shapes
 from portal.api.handler import ApiRequest
 from portal.api.responses import respond
 from portal.deployment import deployments
+from portal.edits import finished_edit, prepare_edit
 
 router = Router(tags=["Threads"])
 
 FIRST_PAGE = bodies.HistoryQuery()
-WAIT_FOR_WORKER = 9.0
 MADE_BY = """
 SELECT ns, checkpoint_id FROM consistency_checkpoint
 WHERE thread_id = %(thread)s AND run_id = %(run_id)s
@@ -99,8 +95,8 @@ async def update_state(
         request.access.caller,
         thread_id,
         replace(new, start=Start(named, may_reuse_answers=True)) if named else new,
-        if_match=bodies.if_match(request),
-        key=bodies.request_key(request),
+        if_match=headers.if_match(request),
+        key=headers.request_key(request),
     )
     await finished_edit(run)
     made = await postgres.fetch_one(MADE_BY, thread=thread.id, run_id=str(run.run_id))
@@ -128,29 +124,6 @@ async def history(
         )
         found = [shapes.state_shape(snapshot, state.graph) for snapshot in snapshots]
     return respond([selecting.of_state(each, body.select) for each in found])
-
-
-async def prepare_edit(graph_id: str, thread_id: str, order: Order) -> NewRun:
-    deployment = deployments()[graph_id]
-    await deployment.stamp(thread_id, order)
-    return NewRun(graph_id, order, strategy="reject", has_policy=deployment.has_policy)
-
-
-async def finished_edit(edit: RunRow) -> None:
-    """One that no worker takes is withdrawn, or it would be made long after its caller gave up."""
-    give_up_at = time.monotonic() + WAIT_FOR_WORKER
-    async for ended in until_ended(edit):
-        if ended:
-            edit = ended
-        elif time.monotonic() > give_up_at:
-            await withdraw_if_waiting(edit)
-    if not (edit.attempt or edit.outcome):
-        raise Unavailable(
-            "The state was not changed, because no worker took the edit. The graph may be "
-            "paused or at its concurrency limit; /ready names any other cause."
-        )
-    if failure := edit.outcome and payloads.load(edit.outcome)["failure"]:
-        raise Invalid(f"The state was not changed. {failure['error']}: {failure['message']}")
 
 
 async def current_state(thread: ThreadRow, head: steps.Step | None = None) -> shapes.State | None:

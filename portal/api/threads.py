@@ -1,6 +1,5 @@
-"""Routes that create, find, change and delete threads."""
+"""Routes that create, read, change and delete threads."""
 
-import contextlib
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -8,13 +7,11 @@ from typing import Any
 from django.http import HttpResponse
 from ninja import Router
 
-from consistency.checkpoints import steps
 from consistency.connections import postgres
 from consistency.refusals import Conflict, Forbidden, Invalid, NotFound, Unavailable
 from consistency.runs.accept import accept_run
 from consistency.runs.order import Order
 from consistency.runs.rows import run_by_key
-from consistency.threads import search
 from consistency.threads.copying import copy_thread
 from consistency.threads.erasing import erase_thread
 from consistency.threads.pruning import prune_thread
@@ -25,21 +22,17 @@ from consistency.threads.rows import (
     patch_thread,
     thread_by_key,
 )
-from consistency.values.errors import UnreadableValue
-from portal import searching
 from portal.access.keys import Access
 from portal.access.models import Scope
-from portal.api import bodies, selecting, shapes, states, thread_bodies
+from portal.api import bodies, headers, shapes, states, thread_bodies
 from portal.api.handler import ApiRequest
-from portal.api.listing import page_headers
 from portal.api.responses import respond
 from portal.deployment import deployments
+from portal.edits import finished_edit, prepare_edit
 
 router = Router(tags=["Threads"])
 
 NO_OPTIONS = thread_bodies.ThreadCreate()
-NO_FILTER = thread_bodies.ThreadFilter()
-FIRST_PAGE = thread_bodies.ThreadSearch()
 
 
 @router.post("/threads", response=shapes.Thread)
@@ -55,34 +48,10 @@ async def create(
         thread_id,
         body.metadata,
         exist_ok=body.if_exists == "do_nothing",
-        key=bodies.request_key(request),
+        key=headers.request_key(request),
         ttl=body.ttl.stored() if body.ttl else None,
     )
     return await _thread_response(thread)
-
-
-@router.post("/threads/search", response=list[shapes.Thread])
-async def search_threads(
-    request: ApiRequest, body: thread_bodies.ThreadSearch = FIRST_PAGE
-) -> HttpResponse:
-    """It reads each thread's state only if `select` or `extract` needs that."""
-    selecting.check_fields(body.select, shapes.Thread.__annotations__)
-    query = _query(request.access, body, body.ids)
-    order = f"{body.sort_by} {body.sort_order}, id {body.sort_order}"
-    threads, total = await searching.page(*query, order, body.limit, body.offset)
-    fields = body.select or list(shapes.Thread.__annotations__)
-    wanted = (*fields, *body.extract.values())
-    needs_state = any(each.startswith(("values", "interrupts")) for each in wanted)
-    read = await _states_of(threads) if needs_state else {}
-    found = [_found(thread, read.get(thread.id), fields, body) for thread in threads]
-    return respond(found, headers=page_headers(body, total))
-
-
-@router.post("/threads/count", response=int)
-async def count_threads(
-    request: ApiRequest, body: thread_bodies.ThreadFilter = NO_FILTER
-) -> HttpResponse:
-    return respond(await searching.count(*_query(request.access, body)))
 
 
 @router.post("/threads/prune")
@@ -145,18 +114,9 @@ async def copy(request: ApiRequest, thread_id: str) -> HttpResponse:
         source.id,
         request.access.name,
         has_policy=bool(deployment and deployment.has_policy),
-        key=bodies.request_key(request),
+        key=headers.request_key(request),
     )
     return await _thread_response(copied)
-
-
-def _query(
-    access: Access, wanted: thread_bodies.ThreadFilter, ids: list[str] | None = None
-) -> tuple[str, dict[str, Any]]:
-    defaults = {each.assistant_id: name for name, each in deployments().items()}
-    return search.thread_query(
-        access.client, wanted.metadata, wanted.values, wanted.status, ids, defaults
-    )
 
 
 async def _erase(access: Access, thread: ThreadRow) -> None:
@@ -167,14 +127,14 @@ async def _create_with_state(
     request: ApiRequest, thread_id: str, body: thread_bodies.ThreadCreate
 ) -> ThreadRow:
     """If the steps cannot be applied, no thread is left."""
-    access, key = request.access, bodies.request_key(request)
+    access, key = request.access, headers.request_key(request)
     access.require(Scope.STEER, "Creating a thread with supersteps")
     graph_id = body.metadata.get("graph_id")
     if not isinstance(graph_id, str) or graph_id not in deployments():
         raise Invalid("supersteps: metadata.graph_id must name a deployed graph.")
     steps = [[(each.update, each.as_node) for each in step.updates] for step in body.supersteps]
     order = Order(edit={"values": None, "as_node": None, "supersteps": steps})
-    new = await states.prepare_edit(graph_id, thread_id, order)
+    new = await prepare_edit(graph_id, thread_id, order)
     async with postgres.transaction():
         if key and (earlier := await key.earlier_use()):
             thread = await thread_by_key(earlier.thread_id)
@@ -194,7 +154,7 @@ async def _create_with_state(
     if not run:
         return thread
     try:
-        await states.finished_edit(run)
+        await finished_edit(run)
     except (Invalid, Unavailable):
         async with postgres.transaction():
             if key:
@@ -202,28 +162,6 @@ async def _create_with_state(
             await erase_thread(thread.id, None)
         raise
     return await find_thread(access.client, thread.thread_id)
-
-
-async def _states_of(threads: list[ThreadRow]) -> dict[int, shapes.State | None]:
-    heads = {head.thread: head for head in await steps.heads([thread.id for thread in threads])}
-    found = {}
-    for thread in threads:
-        # One thread whose graph or classes are gone must not spoil the page.
-        with contextlib.suppress(Conflict, NotFound, UnreadableValue):
-            found[thread.id] = await states.current_state(thread, heads.get(thread.id))
-    return found
-
-
-def _found(
-    thread: ThreadRow,
-    state: shapes.State | None,
-    fields: list[str],
-    body: thread_bodies.ThreadSearch,
-) -> Mapping[str, Any]:
-    whole: Mapping[str, Any] = shapes.thread_shape(thread, state)
-    extracted = {name: selecting.extracted(whole, path) for name, path in body.extract.items()}
-    chosen = {field: whole[field] for field in fields}
-    return chosen | {"extracted": extracted} if extracted else chosen
 
 
 async def _thread_response(thread: ThreadRow, more: Mapping[str, Any] = {}) -> HttpResponse:

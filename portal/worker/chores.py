@@ -7,14 +7,14 @@ from collections.abc import Awaitable, Callable
 from consistency.approvals.deadlines import review_due_actions
 from consistency.connections import postgres
 from consistency.connections.outages import Outage
+from portal.chores.archives import tend_archives
+from portal.chores.backfills import work_on_backfills
+from portal.chores.retention import expire_old_data
+from portal.chores.temporary_threads import erase_temporary_threads
 from portal.monitoring.tallying import tally_runs
 from portal.notices.delivery import deliver_due_notices, forget_old_notices
 from portal.schedules.firing import fire_due_crons
 from portal.store.items import sweep_expired_items
-from portal.worker.archives import tend_archives
-from portal.worker.backfills import work_on_backfills
-from portal.worker.retention import expire_old_data
-from portal.worker.temporary_threads import erase_temporary_threads
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +41,5 @@ async def _repeat(name: str, chore: Callable[[], Awaitable[None]]) -> None:
     outage = Outage(logger, name)
     while True:
         await asyncio.sleep(INTERVAL)
-        try:
+        with outage.surviving(postgres.DatabaseDown):
             await chore()
-        except postgres.DatabaseDown:
-            pass
-        except Exception as error:
-            outage.report(error)
-        else:
-            outage.end()

@@ -126,12 +126,6 @@ class Pulse:
         while not self.runner.only:
             await asyncio.sleep(INTERVAL)
             calm_for = 0 if self._is_late() else time.monotonic() - self._troubled_at
-            try:
+            with outage.surviving(postgres.DatabaseDown):
                 await sweeper.sweep(calm_for)
                 await workers.forget_workers()
-            except postgres.DatabaseDown:
-                pass
-            except Exception as error:
-                outage.report(error)
-            else:
-                outage.end()

@@ -74,15 +74,9 @@ class Runner:
         while True:
             await self._has_news.wait()
             self._has_news.clear()
-            try:
+            with self._outage.surviving(postgres.DatabaseDown):
                 await self._reconcile()
                 await self._claim()
-            except postgres.DatabaseDown:
-                pass  # The next heartbeat brings us back.
-            except Exception as error:
-                self._outage.report(error)
-            else:
-                self._outage.end()
 
     async def drain(self, seconds: float) -> None:
         """Hand every run over: at its next step boundary, or after `seconds` wherever it is."""

@@ -38,13 +38,9 @@ class Spares:
             self._given = {
                 spare: runs for spare, runs in self._given.items() if spare.poll() is None
             }
-            try:
+            with outage.surviving(postgres.DatabaseDown):
                 if self.runner.may_claim:
                     self._start_for(await waiting_suspects(self.runner.deployments))
-            except postgres.DatabaseDown:
-                pass
-            except Exception as error:
-                outage.report(error)
             await asyncio.sleep(0.5)
 
     def terminate(self) -> None:

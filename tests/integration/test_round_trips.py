@@ -5,11 +5,11 @@ import operator
 from typing import Annotated
 
 import pytest
-from langgraph.types import RetryPolicy, interrupt
+from langgraph.types import interrupt
 
 from consistency.checkpoints import steps
 from consistency.connections import postgres
-from tests.support.holds import new_connection
+from tests.support.holds import StoredThread, config_for, new_connection, put
 from tests.versions.deploys import Thread, graph_of, state
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -43,21 +43,15 @@ async def test_a_subgraph_is_looked_for_only_when_it_may_have_run_before(monkeyp
     assert ran == [1]
 
 
-async def test_a_retried_node_finds_what_its_subgraph_has_done():
-    seen = []
+async def test_a_new_subgraph_is_found_once_it_has_stored_something():
+    saver = StoredThread().saver()
+    parents = {"": (await put(saver, n=1))["configurable"]["checkpoint_id"]}
+    inner = config_for(saver, checkpoint_ns="inner:task", checkpoint_map=parents)
+    assert await saver.aget_tuple(inner) is None
 
-    def flaky(values):
-        seen.append(values["log"])
-        if len(seen) == 1:
-            raise ConnectionError
+    await put(saver, inner, n=2)
 
-    inner = graph_of(Log, {"work": noting("work"), "flaky": flaky})
-    outer = graph_of(Log, {"inner": inner})
-    outer.retry_policy = [RetryPolicy(initial_interval=0.001, jitter=False)]
-
-    assert await Thread(outer).run({"log": []}) is None
-
-    assert seen == [["work"], ["work", "work"]]  # As on LangGraph's own checkpointer.
+    assert (await saver.aget_tuple(inner)).checkpoint["channel_values"] == {"n": 2}
 
 
 async def test_a_subgraph_with_its_own_memory_keeps_it_from_run_to_run():

@@ -30,8 +30,8 @@ from portal.admin.fields.typed import read_json
 from portal.admin.pages import render_page, status_of
 from portal.admin.threads.page import place_in
 from portal.admin.threads.state import StateView, state_or_fault
-from portal.api.states import finished_edit, prepare_edit
 from portal.deployment import deployments, find_deployment
+from portal.edits import finished_edit, prepare_edit
 from portal.masking import MASKED, Mask, mask_of
 from portal.text import visible
 

@@ -1,0 +1,30 @@
+"""The headers that make a request safe to repeat, or conditional on the state."""
+
+import hashlib
+import json
+
+from consistency.refusals import Invalid
+from consistency.threads.request_keys import RequestKey
+from consistency.values.jsoninput import from_json
+from portal.api.handler import ApiRequest
+
+LONGEST_KEY = 255
+
+
+def request_key(request: ApiRequest) -> RequestKey | None:
+    key = request.META.get("HTTP_IDEMPOTENCY_KEY")
+    if key is None:
+        return None
+    if not 0 < len(key) <= LONGEST_KEY:
+        raise Invalid(f"An Idempotency-Key is 1 to {LONGEST_KEY} characters.")
+    # Parsed, so that spacing and the order of keys make no difference.
+    content = json.dumps([request.path, from_json(request.body or b"{}")], sort_keys=True)
+    return RequestKey(request.access.client, key, hashlib.sha256(content.encode()).digest())
+
+
+def if_match(request: ApiRequest) -> list[str] | None:
+    header = request.META.get("HTTP_IF_MATCH")
+    if header is None or header.strip() == "*":
+        return None
+    # A proxy that compresses responses marks their tags as weak.
+    return [tag.strip().removeprefix("W/").strip('"') for tag in header.split(",")]

@@ -1,0 +1,83 @@
+"""Routes that find and count threads."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from django.http import HttpResponse
+from ninja import Router
+
+from consistency.checkpoints import steps
+from consistency.refusals import Conflict, NotFound
+from consistency.threads import search
+from consistency.threads.rows import (
+    ThreadRow,
+)
+from consistency.values.errors import UnreadableValue
+from portal import searching
+from portal.access.keys import Access
+from portal.api import selecting, shapes, states, thread_bodies
+from portal.api.handler import ApiRequest
+from portal.api.listing import page_headers
+from portal.api.responses import respond
+from portal.deployment import deployments
+
+router = Router(tags=["Threads"])
+
+NO_FILTER = thread_bodies.ThreadFilter()
+FIRST_PAGE = thread_bodies.ThreadSearch()
+
+
+@router.post("/threads/search", response=list[shapes.Thread])
+async def search_threads(
+    request: ApiRequest, body: thread_bodies.ThreadSearch = FIRST_PAGE
+) -> HttpResponse:
+    """It reads each thread's state only if `select` or `extract` needs that."""
+    selecting.check_fields(body.select, shapes.Thread.__annotations__)
+    query = _query(request.access, body, body.ids)
+    order = f"{body.sort_by} {body.sort_order}, id {body.sort_order}"
+    threads, total = await searching.page(*query, order, body.limit, body.offset)
+    fields = body.select or list(shapes.Thread.__annotations__)
+    wanted = (*fields, *body.extract.values())
+    needs_state = any(each.startswith(("values", "interrupts")) for each in wanted)
+    read = await _states_of(threads) if needs_state else {}
+    found = [_found(thread, read.get(thread.id), fields, body) for thread in threads]
+    return respond(found, headers=page_headers(body, total))
+
+
+@router.post("/threads/count", response=int)
+async def count_threads(
+    request: ApiRequest, body: thread_bodies.ThreadFilter = NO_FILTER
+) -> HttpResponse:
+    return respond(await searching.count(*_query(request.access, body)))
+
+
+def _query(
+    access: Access, wanted: thread_bodies.ThreadFilter, ids: list[str] | None = None
+) -> tuple[str, dict[str, Any]]:
+    defaults = {each.assistant_id: name for name, each in deployments().items()}
+    return search.thread_query(
+        access.client, wanted.metadata, wanted.values, wanted.status, ids, defaults
+    )
+
+
+async def _states_of(threads: list[ThreadRow]) -> dict[int, shapes.State | None]:
+    heads = {head.thread: head for head in await steps.heads([thread.id for thread in threads])}
+    found = {}
+    for thread in threads:
+        # One thread whose graph or classes are gone must not spoil the page.
+        with contextlib.suppress(Conflict, NotFound, UnreadableValue):
+            found[thread.id] = await states.current_state(thread, heads.get(thread.id))
+    return found
+
+
+def _found(
+    thread: ThreadRow,
+    state: shapes.State | None,
+    fields: list[str],
+    body: thread_bodies.ThreadSearch,
+) -> Mapping[str, Any]:
+    whole: Mapping[str, Any] = shapes.thread_shape(thread, state)
+    extracted = {name: selecting.extracted(whole, path) for name, path in body.extract.items()}
+    chosen = {field: whole[field] for field in fields}
+    return chosen | {"extracted": extracted} if extracted else chosen

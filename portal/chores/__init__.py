@@ -1,0 +1,1 @@
+"""Upkeep that any worker may do. `portal.worker.chores` lists it all."""
