@@ -24,6 +24,8 @@ async def unsettled_effect(thread: int) -> str | None:
 
 async def give_up_on_open_effects(thread: int) -> str | None:
     """The thread's run is ending, so an effect that has no result by now will get none."""
+    if not await postgres.fetch(OPEN, thread=thread):
+        return None
     await postgres.fetch(GIVE_UP, thread=thread)
     return await unsettled_effect(thread)
 

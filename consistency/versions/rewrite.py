@@ -25,9 +25,9 @@ WITH unchanged AS (
 UPDATE consistency_thread AS thread SET shape_id = shape, searchable_values = searchable::jsonb
 FROM unchanged WHERE thread.id = unchanged.id RETURNING thread.id
 """
-OPEN_QUESTIONS = """
+QUESTIONS = """
 SELECT thread_id, question FROM consistency_pendingaction
-WHERE thread_id = ANY(%(threads)s::bigint[]) AND status = 'pending' ORDER BY id FOR NO KEY UPDATE
+WHERE thread_id = ANY(%(threads)s::bigint[]) ORDER BY id FOR NO KEY UPDATE
 """
 NEW = "json_to_recordset(%(rows)s::json) AS new(thread bigint, {})"
 STEP = "ns text, checkpoint_id text, shape bigint, data bytea, refs uuid[]"
@@ -146,7 +146,7 @@ async def apply(
 async def _find_questions(rewrites: list[Rewrite]) -> None:
     """They are found by their bytes, which a change of key alters without changing the stamp."""
     wanted = {each.thread: each.contents.actions for each in rewrites if each.contents.actions}
-    for row in await postgres.fetch(OPEN_QUESTIONS, threads=list(wanted)) if wanted else ():
+    for row in await postgres.fetch(QUESTIONS, threads=list(wanted)) if wanted else ():
         for action in wanted[row.thread_id]:
             if payloads.are_same(action["was"], row.question):
                 action["was"] = row.question

@@ -14,6 +14,7 @@ from langgraph.types import interrupt
 
 from consistency import ConvertField, RenameNode, versioned
 from consistency.approvals.actions import open_actions
+from consistency.approvals.question import Question
 from consistency.checkpoints.shapes import record_shape
 from consistency.encryption.keys import SETTING, keyring
 from consistency.encryption.rotation import rewrite_all
@@ -163,13 +164,18 @@ async def test_migration_is_undone_after_a_change_of_key(keys, is_reencrypted):
     assert (await thread.values())["paid"] == [("yes", 5)]
 
 
-async def test_question_that_is_reencrypted_during_its_migration_is_migrated(keys):
+@pytest.mark.parametrize("is_answered", [False, True])
+async def test_question_that_is_reencrypted_during_its_migration_is_migrated(keys, is_answered):
     thread = await paused(one_node("amount"))
+    (question,) = await thread.questions()
+    if is_answered:
+        await thread.send(resume="yes")
     thread.deploy(V2)
     keys.rotate()
     plan = await planned(thread)
     reseal = "UPDATE consistency_pendingaction SET question = %s WHERE thread_id = %s"
-    sql(reseal, (await thread.questions())[0].dump(), thread.key)
+    sql(reseal, question.dump(), thread.key)
 
     assert await rewrite.apply([plan])
-    assert [each.nodes for each in await thread.questions()] == [["confirm"]]
+    (row,) = thread.stored.rows("consistency_pendingaction")
+    assert Question.load(row.question).nodes == ["confirm"]
