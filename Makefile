@@ -18,12 +18,12 @@ soak:
 	@scripts/setup test
 	exec $(BIN)/pytest -m soak -rP --show-capture=stdout $(ARGS)
 
-# Runs under random faults, judged by an independent checker. See docs/chaos.md.
+# Runs under random faults, judged by an independent checker. See docs/development.md.
 chaos:
 	@scripts/setup test
 	exec $(BIN)/python -m tests.chaos $(ARGS)
 
-# 50,000 paused threads, migrated under load with a kill midway. See docs/migrations.md.
+# 50,000 paused threads, migrated under load with a kill midway. See docs/development.md.
 backfill:
 	@scripts/setup test
 	exec $(BIN)/pytest -m soak -rP --show-capture=stdout tests/versions/test_backfill_at_scale.py

@@ -2,17 +2,24 @@
 
 import ast
 import importlib
+import json
 import re
 import subprocess
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 from django.core.management import get_commands
+from langchain.agents import create_agent
+from langchain_core.language_models import GenericFakeChatModel
 from langgraph.graph import START, StateGraph
+from langgraph.store.memory import InMemoryStore
 
 import consistency
+from consistency import EffectError
 from consistency.testing import LocalThread
 from portal.cli import COMMANDS
+from portal.graphs.config import read_config
 from tests.support.manual import ROOT, code_in
 from tests.support.servers import INTERLOCK
 from tests.versions.deploys import Thread, graph_of, state
@@ -53,10 +60,9 @@ def test_every_link_leads_somewhere():
     assert broken == []
 
 
-def test_index_leads_to_every_page():
-    indexes = [ROOT / "docs/README.md", ROOT / "docs/examples.md"]
-    listed = {target for index in indexes for target, _ in links(index)}
-    assert set(ROOT.glob("docs/**/*.md")) - listed == {indexes[0]}
+def test_readme_leads_to_every_page():
+    listed = {target for target, _ in links(ROOT / "README.md")}
+    assert set(ROOT.glob("docs/**/*.md")) - listed == set()
 
 
 def test_settings_in_the_code_and_in_the_reference_are_the_same():
@@ -136,3 +142,50 @@ async def test_chain_in_the_migrations_page_leads_to_version_4():
     thread.deploy(defined_by(code_in("docs/migrations.md")[0], builder=builder)["graph"])
 
     assert await thread.values() == {"cents": 500, "budget": 0.0, "currency": "USD"}
+
+
+def test_every_piece_of_a_config_is_accepted(tmp_path):
+    blocks = [json.loads(block) for page in PAGES for block in code_in(page, "json")]
+    pieces = [block for block in blocks if block.keys() & {"graphs", "interlock", "store"}]
+    assert pieces
+    for piece in pieces:
+        names = piece.get("interlock", {}).get("graphs", ["any"])
+        config = {"graphs": dict.fromkeys(names, "./graph.py:graph")} | piece
+        (tmp_path / "langgraph.json").write_text(json.dumps(config))
+        read_config(tmp_path / "langgraph.json")
+
+
+def test_effects_page_charges_under_a_key_and_refunds_only_if_approved():
+    keys = []
+
+    async def charge(amount, idempotency_key):
+        keys.append(idempotency_key)
+        return SimpleNamespace(id="c-1")
+
+    def tool():
+        """Stands for any tool."""
+
+    order = state(booking_id=str, reference=str, amount=int, charge_id=str)
+    given = {"Booking": order, "Order": order, "payments": SimpleNamespace(charge=charge)}
+    given |= dict.fromkeys(["search", "refund", "send_email"], tool)
+    given["model"] = GenericFakeChatModel(messages=iter([]))
+    names = defined_by("\n".join(code_in("docs/effects.md")), create_agent=create_agent, **given)
+    thread = LocalThread(graph_of(order, {name: names[name] for name in ("charge", "refund")}))
+
+    with pytest.raises(EffectError, match="approv"):
+        thread.run({"booking_id": "b-1", "reference": "r-1", "amount": 5})
+    assert (thread.values["charge_id"], keys) == ("c-1", [thread.effects[0].key])
+
+
+def test_pure_node_in_the_graphs_page_adds_tax():
+    order = state(net=int, total=float)
+    add_tax = defined_by(*code_in("docs/graphs.md"), Order=order)["add_tax"]
+
+    assert LocalThread(graph_of(order, {"add_tax": add_tax})).run({"net": 10})["total"] == 12
+
+
+async def test_node_in_the_store_page_remembers():
+    remember, store = defined_by(code_in("docs/store.md")[0])["remember"], InMemoryStore()
+    await graph_of(state(seat=str), {"remember": remember}, store=store).ainvoke({})
+
+    assert store.get(("users", "ann"), "seat").value == {"side": "window"}

@@ -1,6 +1,7 @@
 """The Compose file's own commands, as plain processes on loopback, with production settings."""
 
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -15,12 +16,22 @@ from langgraph_sdk import get_sync_client
 
 from portal.stack.ports import free_port
 from portal.stack.postgres import PrivatePostgres
-from tests.acceptance.test_up import GRAPH
+from tests.support.manual import code_in
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 PUBLIC = {"Host": "agents.example.com"}
 THROUGH_PROXY = PUBLIC | {"X-Forwarded-Proto": "https", "Origin": "https://agents.example.com"}
+GRAPH = """
+from typing import TypedDict
+from langgraph.graph import StateGraph
+from langgraph.types import interrupt
+
+graph = StateGraph(TypedDict("State", {"said": object}))
+graph.add_node("ask", lambda _: {"said": interrupt("Go on?")}).set_entry_point("ask")
+"""
+# The names that the manual's requests use.
+GRAPHS = dict.fromkeys(["agent", "booking", "report"], "./graph.py:graph")
 
 
 class Compose(contextlib.ExitStack):
@@ -64,7 +75,7 @@ class Compose(contextlib.ExitStack):
 def compose(tmp_path_factory):
     with Compose(tmp_path_factory.mktemp("compose")) as compose:
         (compose.folder / "graph.py").write_text(GRAPH)
-        (compose.folder / "langgraph.json").write_text('{"graphs": {"own": "./graph.py:graph"}}')
+        (compose.folder / "langgraph.json").write_text(json.dumps({"graphs": GRAPHS}))
         password = compose.dotenv["POSTGRES_PASSWORD"]
         postgres = PrivatePostgres(compose.folder / "postgres", password, compose.ports["5432"])
         postgres.start()
@@ -111,10 +122,27 @@ def test_admin_needs_tls_and_locks_out_a_guesser(compose):
     assert log_in("right password") == 302
 
 
-def test_services_serve_a_run_and_stop_on_sigterm(compose):
-    key = compose.run("web", ["interlock", "keys", "create", "shop"]).stdout.strip()
-    client = get_sync_client(url=compose.url, api_key=key)
-    assert client.runs.wait("t", "own", input={}, if_not_exists="create") == {"said": "hello"}
+def test_services_serve_the_requests_in_the_manual(compose):
+    create = ["interlock", "keys", "create", "shop", "--scopes", "read", "run", "answer"]
+    client = get_sync_client(url=compose.url, api_key=compose.run("web", create).stdout.strip())
+
+    def send(code):
+        thread = client.threads.create()["thread_id"]
+        delayed = client.runs.create(thread, "agent", input={}, after_seconds=3600)
+        names = {"thread": thread, "run_id": delayed["run_id"], "request": {}, "order_id": "7"}
+        exec(code, names | {"client": client})
+        return thread
+
+    answered = send(code_in("docs/approvals.md")[1])
+    assert client.threads.get(answered)["values"] == {"said": True}
+    for page in ("crons", "http", "retention", "store", "threads"):
+        send(code_in(f"docs/{page}.md")[-1])
+    for alternative in code_in("docs/guarantees.md")[0].splitlines():
+        # A stream is not asked for until it is read.
+        send(f"[*{alternative}]" if ".stream(" in alternative else alternative)
+
+
+def test_services_stop_on_sigterm(compose):
     for process in (compose.worker, compose.web):
         process.terminate()
         process.wait(40)
