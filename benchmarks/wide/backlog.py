@@ -53,7 +53,7 @@ RECOVERED = SPAN.format(
 )
 FINISHED = SPAN.format(
     """SELECT started_at AS began, finished_at AS ended FROM consistency_run
-    WHERE id > %s AND finished_at > now() - interval '1 minute' AND status = 'success'"""
+    WHERE id > %s AND graph_id = 'chain5' AND status = 'success'"""
 )
 LAST_THREAD = "SELECT thread_id FROM consistency_thread ORDER BY id DESC LIMIT 1"
 
