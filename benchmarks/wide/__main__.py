@@ -1,14 +1,12 @@
 """Times every route and command, the admin and the queue, on a small and on a large database."""
 
 import argparse
-import os
 import sys
 import tempfile
 from pathlib import Path
 
-import django
-
 from benchmarks.wide import admin, api, backlog, commands, examples
+from benchmarks.wide.seeding import seed
 from benchmarks.wide.stopwatch import CONFIG, Site
 from tests.support.cluster import Cluster
 from tests.support.sandbox import Sandbox
@@ -25,8 +23,6 @@ PARTS = {
 
 
 def measure(servers, folder, threads, parts):
-    from benchmarks.wide.seeding import seed
-
     folder.mkdir()
     sandbox = Sandbox(folder / "sandbox.db")
     sandbox.start()
@@ -63,8 +59,6 @@ def main():
     options = parser.parse_args()
     if options.threads < SMALL or options.threads % SMALL:
         parser.error(f"--threads must be a multiple of {SMALL}")
-    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "portal.settings")
-    django.setup()
     with tempfile.TemporaryDirectory() as name, Servers(Path(name)) as servers:
         small = measure(servers, Path(name, "small"), SMALL, options.only)
         large = measure(servers, Path(name, "large"), options.threads, options.only)

@@ -64,7 +64,7 @@ def time_commands(site):
 
 def _with_retention(cluster):
     """A file of its own, or the worker would have done the work."""
-    graphs = {"long": f"{CONFIG.with_name('long_graph.py')}:long"}
+    graphs = {"long": f"{CONFIG.parents[1] / 'long_graph.py'}:long"}
     path = cluster.folder / "retention.json"
     path.write_text(json.dumps({"graphs": graphs, "interlock": {"retention": RETENTION}}))
     return path
