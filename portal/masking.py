@@ -1,17 +1,21 @@
 """Keeping the fields that a graph lists in `secret_fields` from operators' eyes."""
 
 import contextlib
+import dataclasses
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from pydantic import BaseModel
 
 from consistency import payloads
 from consistency.checkpoints import steps
-from consistency.checkpoints.sharing import Digest, Pieces, join
+from consistency.checkpoints.sharing import Pieces, join
 from consistency.checkpoints.steps import Step
 from consistency.connections import postgres
 from consistency.runs.rows import run_by_key
+from consistency.values.classes import SECRETS
 from consistency.values.codec import decode
 from consistency.values.errors import UnreadableValue, UnstorableValue
 from consistency.values.jsonform import to_plain
@@ -20,6 +24,20 @@ from portal.deployment import deployments
 MASKED = "**********"
 # A shorter secret is not looked for in other text, where it would match by chance.
 SHORTEST_SOUGHT = 6
+# Where pydantic, for one, has left out the middle of a value that it quotes.
+CUT = re.compile(r"(\.{3}|\N{HORIZONTAL ELLIPSIS})")
+# Of each subgraph that is under way, and so has stored a step since the outermost graph did.
+INNER_HEADS = f"""
+WITH chosen AS (
+    SELECT inner_head.*, row_number() OVER () AS position
+    FROM unnest(%(threads)s::bigint[], %(fences)s::bigint[], %(ids)s::text[])
+        AS head(id, fence, at),
+    LATERAL (
+        SELECT DISTINCT ON (ns) * FROM consistency_checkpoint
+        WHERE thread_id = head.id AND ns > '' AND (fence, checkpoint_id) > (head.fence, head.at)
+        ORDER BY ns DESC, fence DESC, checkpoint_id DESC
+    ) AS inner_head
+) {steps.OF_MANY}"""
 LAST_ORDERS = """
 SELECT thread.id, work_order FROM consistency_thread AS thread
 JOIN consistency_run AS run ON run.id = last_run WHERE thread.id = ANY(%(threads)s::bigint[])
@@ -42,6 +60,7 @@ class Mask:
         if self.names:
             with contextlib.suppress(UnstorableValue):
                 self._note(to_plain(value), is_secret=False)
+                self._note(to_plain(list(_unwrapped(value))), is_secret=True)
 
     def hide(self, value: Any) -> Any:
         if not self.names:
@@ -60,7 +79,15 @@ class Mask:
         if self._pattern is None:
             longest_first = sorted(self._texts, key=len, reverse=True)
             self._pattern = re.compile("|".join(map(re.escape, longest_first)))
-        return self._pattern.sub(MASKED, text)
+        parts = CUT.split(self._pattern.sub(MASKED, text))
+        for cut in range(1, len(parts), 2):
+            parts[cut - 1] = _without_start(parts[cut - 1], self._texts)
+            parts[cut + 1] = _without_end(parts[cut + 1], self._texts)
+        return "".join(parts)
+
+    def excerpt(self, text: str) -> str:
+        """For a text that may begin or end in the middle of a secret."""
+        return _without_end(_without_start(self.text(text), self._texts), self._texts)
 
     def touches(self, value: Any) -> bool:
         return bool(self.names) and self.hide(value) != to_plain(value)
@@ -92,6 +119,40 @@ class Mask:
         return MASKED if str(plain) in self._texts else plain
 
 
+def _without_start(text: str, secrets: Iterable[str]) -> str:
+    """Masks the start of a secret with which the text ends."""
+    starts = [
+        at
+        for secret in secrets
+        if text[-SHORTEST_SOUGHT:] in secret
+        for at in range(max(len(text) - len(secret), 0), len(text) - SHORTEST_SOUGHT + 1)
+        if secret.startswith(text[at:])
+    ]
+    return text[: min(starts)] + MASKED if starts else text
+
+
+def _without_end(text: str, secrets: Iterable[str]) -> str:
+    """Masks the end of a secret with which the text begins."""
+    return _without_start(text[::-1], (secret[::-1] for secret in secrets))[::-1]
+
+
+def _unwrapped(value: Any) -> Iterator[Any]:
+    """What each `SecretStr` holds. Its plain form is already a mask, but a copy of it is not."""
+    inside: Iterable[Any] = ()
+    if isinstance(value, SECRETS):
+        yield value.get_secret_value()
+    elif isinstance(value, dict):
+        inside = value.values()
+    elif isinstance(value, list | tuple):
+        inside = value
+    elif isinstance(value, BaseModel):
+        inside = vars(value).values()
+    elif dataclasses.is_dataclass(value):
+        inside = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+    for each in inside:
+        yield from _unwrapped(each)
+
+
 def secret_names(graph_id: str) -> list[str]:
     """A graph that is unknown, or no longer deployed, gets the names of all the others."""
     if deployment := deployments().get(graph_id):
@@ -116,15 +177,27 @@ async def masks_of(pairs: Iterable[tuple[int, str]]) -> dict[tuple[int, str], Ma
     wanted = {key: mask for key, mask in masks.items() if mask}
     if not wanted:
         return masks
-    threads = [thread for thread, _ in wanted]
-    heads = {head.thread: head for head in await steps.heads(threads)}
+    threads = list({thread for thread, _ in wanted})
+    latest = await _latest_steps(threads)
     orders = dict(await postgres.fetch(LAST_ORDERS, threads=threads))
     for (thread, _), mask in wanted.items():
-        if thread in heads:
-            await _learn_from(heads[thread], mask, is_alone=len(wanted) == 1)
+        await _learn_from(thread, [step for step in latest if step.thread == thread], mask)
         if thread in orders:
             _learn_order(mask, orders[thread])
     return masks
+
+
+async def _latest_steps(threads: list[int]) -> list[Step]:
+    heads = await steps.heads(threads)
+    rows = await postgres.fetch(
+        INNER_HEADS,
+        threads=[head.thread for head in heads],
+        fences=[head.fence for head in heads],
+        ids=[head.record.checkpoint_id for head in heads],
+        as_of=steps.NO_LIMIT,
+    )
+    # A row without a namespace stands for a thread that has been archived meanwhile.
+    return heads + steps.from_rows([row for row in rows if row.ns is not None])
 
 
 def _learn_order(mask: Mask, order: bytes) -> None:
@@ -134,18 +207,13 @@ def _learn_order(mask: Mask, order: bytes) -> None:
             mask.learn(part)
 
 
-async def _learn_from(step: Step, mask: Mask, *, is_alone: bool) -> None:
-    """A long field costs a statement, so a list of threads reads only those that are secret."""
-    stored = [(name, value.pieces) for name, value in step.record.values.items()]
-    stored += [(write.channel, write.pieces) for write in step.writes]
-    chosen = [
-        (name, pieces)
-        for name, pieces in stored
-        if is_alone or name in mask.names or Digest not in map(type, pieces)
-    ]
+async def _learn_from(thread: int, latest: list[Step], mask: Mask) -> None:
+    """Any field may hold a secret deep inside, so a thread with long ones costs a statement."""
+    stored = [(name, value.pieces) for step in latest for name, value in step.record.values.items()]
+    stored += [(write.channel, write.pieces) for step in latest for write in step.writes]
     blobs: dict[bytes, Pieces] = {}
     with contextlib.suppress(UnreadableValue):
-        await steps.fetch_blobs(step.thread, [pieces for _, pieces in chosen], blobs)
-        for name, pieces in chosen:
+        await steps.fetch_blobs(thread, [pieces for _, pieces in stored], blobs)
+        for name, pieces in stored:
             with contextlib.suppress(UnreadableValue):
                 mask.learn({name: decode(join(pieces, blobs))})

@@ -4,6 +4,8 @@ import json
 import re
 import signal
 
+import pytest
+
 from tests.console.cases import CARD, RUNS, field_in
 from tests.notices.receivers import receiving
 from tests.support.browser import Operator, text_of
@@ -276,3 +278,31 @@ def test_conversation_beside_an_unreadable_question_is_masked(admin, console, ca
 
     assert "This question cannot be read" in shown
     assert (CARD in shown, "My card is **********." in shown) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("graph", "order"),
+    [("stored", "long"), ("stored", "wrapped"), ("stored", "cut"), ("stored_inside", "A-1")],
+)
+def test_error_that_quotes_a_secret_which_a_node_fetched_is_masked(
+    admin, console, cases, graph, order
+):
+    case, other = (cases.start("error", graph, order) for _ in range(2))
+    paths = case.page, f"{RUNS}{case.run_key}/change/", "/admin/failures/"
+    seen = {path: admin.read(path) for path in paths}
+    for each in case, other:
+        console.sdk.threads.delete(each.thread)
+
+    assert all("in charge" in text for text in seen.values())
+    assert [path for path, text in seen.items() if re.search("5500-6|7-1234", text)] == []
+
+
+def test_secret_that_is_half_streamed_is_masked(admin, cases):
+    for name in "slow", "stammer":
+        (cases.world / name).touch()
+    case = cases.start("busy", stream_mode=["messages-tuple"])
+    said = wait_for(lambda: re.search(r"Your card (\S{10,})", admin.read(case.page)))
+    (cases.world / "slow").unlink()
+    cases.wait(case, "idle")
+
+    assert said[1] == "**********"

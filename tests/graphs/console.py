@@ -9,6 +9,7 @@ from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.config import get_stream_writer
 from langgraph.graph import END, START, StateGraph
 from langgraph.graph.message import add_messages
+from pydantic import SecretStr, TypeAdapter
 
 from consistency import Policy, idempotent_node, request_approval
 
@@ -20,6 +21,7 @@ class Case(TypedDict, total=False):
     amount: int
     payee: dict
     # A folder. The mail server is down while it holds `down`, and slow while it holds `slow`.
+    # With `stammer`, the model breaks off in the middle of the card's number.
     world: str
 
 
@@ -49,7 +51,10 @@ def refund_once(state):
 
 async def send_receipt(state):
     get_stream_writer()(f"Sending the receipt for {state['card_number']}")
-    draft = FakeListChatModel(responses=[f"Your card {state['card_number']} is refunded"])
+    words = f"Your card {state['card_number']} is refunded"
+    draft = FakeListChatModel(
+        responses=[words[:26] if Path(state["world"], "stammer").exists() else words]
+    )
     await draft.ainvoke("Write the receipt.")
     while Path(state["world"], "slow").exists():
         await asyncio.sleep(0.05)
@@ -80,6 +85,29 @@ def review_under_policy(state):
     return request_approval("refund", {"amount": state["amount"]}, policy=Policy()).args
 
 
+# No input holds this card, so only the state can tell that it is a secret.
+STORED_CARD = "5500-6666-7777-1234"
+
+
+def fetch_card(state):
+    card = SecretStr(STORED_CARD) if state["order"] == "wrapped" else STORED_CARD
+    notes = "A regular customer. " * (50 if state["order"] == "long" else 1)
+    return {"payee": {"notes": notes, "card_number": card}}
+
+
+def charge(state):
+    if state["order"] == "cut":  # Pydantic leaves out the middle of what it quotes.
+        TypeAdapter(int).validate_python(
+            f"Charge {STORED_CARD}, and no other than {STORED_CARD} at once"
+        )
+    raise PermissionError(f"The bank refused {STORED_CARD}.")
+
+
+charging = StateGraph(Case).add_sequence([fetch_card, charge]).add_edge(START, "fetch_card")
+stored = charging.compile()
+stored_inside = (
+    StateGraph(Case).add_node("inner", charging.compile()).add_edge(START, "inner").compile()
+)
 support = build(review)
 governed = build(review_under_policy)
 by_card = build(review_by_card)

@@ -41,10 +41,11 @@ async def output_of(run_id: uuid.UUID, mask: Mask) -> list[tuple[str, str]] | No
             lines[event.position] = mode, json.loads(event.data)
     # Masked only now, since a secret may be spread over several tokens.
     latest = mask.hide([line for line in lines.values() if line[1]][-MOST_LINES:])
-    return [(source, _in_line(value)) for source, value in latest]
+    return [(source, _in_line(value, mask)) for source, value in latest]
 
 
-def _in_line(value: Any) -> str:
+def _in_line(value: Any, mask: Mask) -> str:
     if isinstance(value, str):
+        value = mask.excerpt(value)  # The latest tokens may hold only a part of a secret.
         return value if len(value) <= LONGEST_LINE else f"…{value[-LONGEST_LINE:]}"
     return shortened(" ".join(as_json(value).split()), LONGEST_LINE)
