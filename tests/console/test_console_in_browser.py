@@ -62,6 +62,28 @@ def test_thread_page_follows_a_run_from_its_output_to_its_retry(page, cases):
     expect(page.get_by_role("listitem").filter(has_text="on its way")).to_be_visible()
 
 
+@pytest.mark.soak
+def test_traceback_keeps_its_place_and_selection_while_the_page_updates(page, cases):
+    case = cases.failed()
+    page.goto(case.page)
+    page.get_by_text("Traceback", exact=True).click()
+    traceback = page.locator(".il-traceback")
+    traceback.select_text()
+    scrolled = traceback.evaluate("pre => (pre.scrollLeft = 40, pre.scrollLeft)")
+    # A region that differs from the server's is replaced, which shows that an update has come.
+    outdate = "region => region.append(document.createElement('hr'))"
+
+    page.locator("#aside").evaluate(outdate)
+    cases.failed()
+    expect(page.locator("#aside hr")).to_have_count(0)
+    assert "in send_receipt" in page.evaluate("getSelection().toString()")
+
+    page.locator("#standing").evaluate(outdate)
+    cases.failed()
+    expect(page.locator("#standing hr")).to_have_count(0)
+    assert traceback.evaluate("pre => pre.scrollLeft") == scrolled > 0
+
+
 def test_pages_are_accessible_and_fit_a_phone(browser, console, admin, cases):
     case = cases.failed()
     checkpoint = cases.checkpoint_before(case, "refund")

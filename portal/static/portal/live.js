@@ -7,6 +7,7 @@ document.addEventListener("DOMContentLoaded", () => {
   const PAUSE = 1000;
   // Covers lost announcements and a Redis that is down, and keeps ages and deadlines true.
   const ANYWAY = 15000;
+  const TOKEN = "[name=csrfmiddlewaretoken]";
   const regions = () => [...document.querySelectorAll("[data-live]")];
   const topicsOf = (region) => region.dataset.live.split(" ");
   const topics = new Set(regions().flatMap(topicsOf));
@@ -49,17 +50,24 @@ document.addEventListener("DOMContentLoaded", () => {
     }
   }
 
-  // Ticks, typed text, open sections and the focus carry over, by id.
+  // Ticks, typed text, open sections with their scrolling, and the focus carry over, by id.
   function replace(region, fresh) {
     const twin = (element) => (element.id ? fresh.querySelector(`#${CSS.escape(element.id)}`) : null);
     for (const old of region.querySelectorAll("details")) twin(old)?.toggleAttribute("open", old.open);
+    // Django salts the token anew for each reply. That alone must not cost a reader their selection.
+    const token = fresh.querySelector(TOKEN)?.value;
+    if (token) for (const old of region.querySelectorAll(TOKEN)) old.value = token;
     if (region.isEqualNode(fresh)) return;
     for (const box of [...region.querySelectorAll(":checked")].map(twin)) if (box) box.checked = true;
     for (const old of region.querySelectorAll("input[type=text]")) {
       if (old.value !== old.defaultValue && twin(old)) twin(old).value = old.value;
     }
     const focused = twin(document.activeElement);
+    const scrolled = [...region.querySelectorAll("details[open] > pre")].map((old) => [
+      twin(old.parentElement)?.querySelector("pre"), old.scrollLeft, old.scrollTop,
+    ]);
     region.replaceWith(fresh);
+    for (const [pre, left, top] of scrolled) pre?.scrollTo(left, top);
     focused?.focus({ preventScroll: true });
   }
 
