@@ -13,12 +13,17 @@ from consistency.effects.store import USES
 from consistency.refusals import NotFound
 
 # The turn's own calls, and those of the runs since. A position is JSON that begins with its turn.
-CONCERNED = USES.format(
-    more="""position, effect.name, effect.node, effect.result IS NOT NULL AS has_result,
+OF_THREAD = USES.replace("%(thread)s", "start.thread").format(
+    more="""use.id, position, effect.name, effect.node, effect.result IS NOT NULL AS has_result,
         business_key IS NOT NULL AND coalesce(expires_at > now(), true) AS holds_key""",
-    chosen="""kind <> 'model' AND (split_part(position, '"', 2) = %(turn)s
-        OR (run.fence >= %(fence)s AND (run.stop <> 'rollback' OR run.finished_at IS NULL)))""",
+    chosen="""kind <> 'model' AND (split_part(position, '"', 2) = start.turn
+        OR (run.fence >= start.fence AND (run.stop <> 'rollback' OR run.finished_at IS NULL)))""",
 )
+CONCERNED = f"""
+SELECT start.thread, use.*
+FROM unnest(%(threads)s::bigint[], %(turns)s::text[], %(fences)s::bigint[])
+    AS start(thread, turn, fence), LATERAL ({OF_THREAD}) AS use ORDER BY use.id
+"""
 LAST_STEP_BEFORE = """
 SELECT checkpoint_id FROM consistency_checkpoint
 WHERE thread_id = %(thread)s AND ns = '' AND NOT is_hidden AND run_id <> %(without)s
@@ -61,16 +66,34 @@ async def forecast(
     start = next(iter(await steps.lineage(thread, "", start_id)), None)
     if forking_from and start is None:
         raise NotFound(f"Checkpoint {forking_from} not found.")
-    turn, next_step = _place_after(start)
     # A fork begins a turn, except that LangGraph simply goes on from an edit that is the head.
     is_same_turn = not forking_from or (
         start is not None
         and start_id == last.checkpoint_id
         and start.record.metadata.get("source") in ("update", "fork")
     )
-    fates: dict[int, Forecast] = {}
-    fence = start.fence if start else 0
-    for use in await postgres.fetch(CONCERNED, thread=thread, turn=turn, fence=fence):
+    return (await _forecasts({thread: start}, is_same_turn=is_same_turn))[thread]
+
+
+async def retry_forecasts(threads: list[int]) -> dict[int, list[Forecast]]:
+    """By thread, in two statements however many there are."""
+    heads = {head.thread: head for head in await steps.heads(threads)}
+    return await _forecasts({thread: heads.get(thread) for thread in threads}, is_same_turn=True)
+
+
+async def _forecasts(
+    starts: dict[int, Step | None], *, is_same_turn: bool
+) -> dict[int, list[Forecast]]:
+    places = {thread: _place_after(start) for thread, start in starts.items()}
+    uses = await postgres.fetch(
+        CONCERNED,
+        threads=list(starts),
+        turns=[turn for turn, _ in places.values()],
+        fences=[start.fence if start else 0 for start in starts.values()],
+    )
+    by_thread: dict[int, dict[int, Forecast]] = {thread: {} for thread in starts}
+    for use in uses:
+        (turn, next_step), fates = places[use.thread], by_thread[use.thread]
         (its_turn, (_, step, *_), *_), end = json.JSONDecoder().raw_decode(use.position)
         if its_turn == turn and step < next_step:
             continue
@@ -80,7 +103,7 @@ async def forecast(
         if outer and outer.fate in (Fate.REPLAYED, Fate.REPLAYED_BY_KEY):
             fate = outer.fate
         fates[use.effect_id] = Forecast(use.effect_id, use.name, use.node, fate)
-    return list(fates.values())
+    return {thread: list(fates.values()) for thread, fates in by_thread.items()}
 
 
 def _place_after(start: Step | None) -> tuple[str, int]:

@@ -11,7 +11,7 @@ from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import pluralize
 
 from consistency.connections.loops import run_sync
-from consistency.effects.forecast import Fate, Forecast, forecast
+from consistency.effects.forecast import Fate, Forecast, forecast, retry_forecasts
 from consistency.models import EffectUse, Run
 from consistency.refusals import Conflict, Refused
 from consistency.runs.cancel import cancel_run
@@ -68,11 +68,7 @@ def confirm(request: HttpRequest, runs: QuerySet[Run], action: str) -> HttpRespo
         if len(chosen) > MOST_CONFIRMED:
             messages.warning(request, f"Nothing was done. Choose at most {MOST_CONFIRMED} runs.")
             return None
-        uses = EffectUse.objects.filter(thread__in=[run.thread_id for run in chosen])
-        with_effects = set(uses.values_list("thread_id", flat=True).distinct())
-        forecasts = [
-            (run, _forecast(run, action) if run.thread_id in with_effects else []) for run in chosen
-        ]
+        forecasts = _forecasts(chosen, action)
         unconcerned = sum(not rows for _, rows in forecasts)
         if action != "retry" or unconcerned < len(forecasts):
             verb = "Retry" if action == "retry" else "Cancel and roll back"
@@ -111,6 +107,19 @@ def _may_retry(run: Run) -> bool:
 
 def _may_cancel(run: Run) -> bool:
     return not (run.finished_at or run.is_edit or run.stop)
+
+
+def _forecasts(runs: list[Run], action: str) -> list[tuple[Run, list[tuple[Forecast, str, str]]]]:
+    uses = EffectUse.objects.filter(thread__in=[run.thread_id for run in runs])
+    with_effects = set(uses.values_list("thread_id", flat=True).distinct())
+    concerned = [run for run in runs if run.thread_id in with_effects]
+    if action == "retry":
+        failed = [run for run in concerned if _may_retry(run)]
+        by_thread = run_sync(retry_forecasts([run.thread_id for run in failed]))
+        rows = {run: forecast_rows(by_thread[run.thread_id]) for run in failed}
+    else:
+        rows = {run: _forecast(run, action) for run in concerned}
+    return [(run, rows.get(run, [])) for run in runs]
 
 
 def _forecast(run: Run, action: str) -> list[tuple[Forecast, str, str]]:
