@@ -1,7 +1,5 @@
 """The OpenAPI docs for staff. The API's own need a key header, which a browser cannot send."""
 
-import json
-
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import render
 from django.urls import reverse
@@ -13,8 +11,7 @@ from portal.api.routes import api
 def api_reference(request: HttpRequest) -> HttpResponse:
     # Without `validatorUrl: null`, Swagger UI may send the schema's address to swagger.io.
     options = {"url": reverse("api-schema"), "layout": "BaseLayout", "validatorUrl": None}
-    context = {"api": api, "swagger_settings": json.dumps(options)}
-    return render(request, "ninja/swagger.html", context)
+    return render(request, "portal/api_reference.html", {"options": options})
 
 
 def api_schema(request: HttpRequest) -> HttpResponse:

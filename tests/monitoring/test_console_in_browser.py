@@ -12,8 +12,19 @@ from tests.faults.rig import frozen
 from tests.monitoring.watching import HeldRun
 from tests.support.browser import admin_page, chromium
 
-# Not ours: Django's stock forms and Swagger UI. Nor are fragments and downloads pages.
-NOT_OURS = re.compile(r"/admin/(auth/|api/|password_change|logout|counts|.*/(history|delete)/)")
+# Fragments are no pages, and history and deletion are Django's. The rest are in `BORROWED`.
+SKIPPED = re.compile(r"/admin/(auth/|api/|password_change|logout|counts|.*/(history|delete)/)")
+# Django's forms and Swagger UI, each with the last thing that its scripts draw.
+BORROWED = {
+    "/admin/auth/user/": "#result_list",
+    "/admin/auth/user/add/": ".selector-chosen",
+    "/admin/auth/user/1/change/": ".selector-chosen",
+    "/admin/auth/user/1/password/": "#id_password1",
+    "/admin/auth/group/": "#result_list",
+    "/admin/auth/group/add/": ".selector-chosen",
+    "/admin/password_change/": "#id_old_password",
+    "/admin/api/": ".opblock",
+}
 AXE = Axe().axe_script
 RUN_AXE = """async (options) =>
     (await axe.run({ resultTypes: ["violations"], ...options })).violations"""
@@ -77,7 +88,7 @@ def one_page_of_each_kind(admin):
         for link in map(html.unescape, re.findall(r'<a [^>]*href="(/admin/[^"#]*)', reply.text)):
             kind = re.sub(r"/[0-9a-f-]+(?=/)|(?<=/graphs/)\w+", "/N", urlsplit(link).path)
             kind = kind.replace("/N/change/", "/add/")  # The same form.
-            if kind not in seen and not NOT_OURS.match(link):
+            if kind not in seen and not SKIPPED.match(link):
                 seen.add(kind)
                 due.append(link)
 
@@ -125,4 +136,18 @@ def test_axe_finds_nothing_serious_in_light_or_dark(cluster, admin, browser, tmp
             findings[path] = serious_findings(page)
 
     assert {"/admin/inbox/", "/admin/migrations/", run.take_over_path} <= findings.keys()
+    assert not {path: found for path, found in findings.items() if found}
+
+
+@pytest.mark.soak
+def test_axe_finds_nothing_serious_on_the_pages_that_libraries_draw(cluster, admin, browser):
+    with admin_page(browser, cluster) as page:
+        page.goto("/admin/login/")
+        findings = {"/admin/login/": serious_findings(page)}
+    with admin_page(browser, cluster, admin) as page:
+        for path, drawn in BORROWED.items():
+            page.goto(path)
+            page.wait_for_selector(drawn)
+            findings[path] = serious_findings(page)
+
     assert not {path: found for path, found in findings.items() if found}
