@@ -12,8 +12,8 @@ from consistency.connections.loops import per_loop
 from consistency.locks.fence import Hold
 from consistency.locks.incidents import stale_write
 
-# Postgres takes at most 1 GB in a statement.
-LARGEST_COMMIT = 256 * 2**20
+# Storing and streaming a step takes many times its size in memory.
+LARGEST_COMMIT = 64 * 2**20
 # After a wait this long the process may have been frozen, and the reply be out of date.
 SUSPICIOUS_WAIT = 1.0
 
@@ -109,6 +109,9 @@ def _params(changes: list[Change], numbers: dict[Hold, int]) -> dict[str, Any]:
         "checkpoints": [(change.hold, row) for change in changes for row in change.checkpoints],
         "writes": _distinct_writes(changes),
     }
+    size = sum(len(packed.data) for rows in tables.values() for _, (_, packed) in rows)
+    if size > LARGEST_COMMIT:
+        raise ValueError(f"One step may store {LARGEST_COMMIT >> 20} MB, not {size >> 20} MB.")
     data = bytearray()
     params = {"holds": json.dumps(list(holds.values())), "data": data}
     for table, rows in tables.items():
@@ -119,8 +122,6 @@ def _params(changes: list[Change], numbers: dict[Hold, int]) -> dict[str, Any]:
             records.append(holds[hold] | columns | place)
             data += packed.data
         params[table] = json.dumps(records)
-    if len(data) > LARGEST_COMMIT:
-        raise ValueError(f"One step may store {LARGEST_COMMIT >> 20} MB, not {len(data) >> 20} MB.")
     return params
 
 

@@ -146,6 +146,9 @@ async def _borrow(connections: Pool) -> AsyncIterator[Connection]:
         finally:
             await connections.putconn(connection)
     except psycopg.Error as error:
+        if error.sqlstate is None and "cannot allocate memory" in str(error):
+            # libpq reports it like a lost connection, but trying again would never end.
+            raise MemoryError(str(error)) from error
         is_lost = error.sqlstate is None and isinstance(error, psycopg.OperationalError)
         if is_lost or (error.sqlstate or "").startswith(PASSING_FAULTS):
             outage.report(error)

@@ -1,5 +1,6 @@
 """What a run is asked to do, and what came of it."""
 
+import sysconfig
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -160,10 +161,14 @@ def failure_of(error: BaseException) -> Failure:
     }
 
 
+def _is_in_library(filename: str) -> bool:
+    return "site-packages" in filename or filename.startswith(sysconfig.get_path("stdlib"))
+
+
 def origin_of(error: BaseException) -> str:
     """The error's class and the line that raised it, preferably one outside the libraries."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames[1:] if "site-packages" not in frame.filename]
+    own = [frame for frame in frames[1:] if not _is_in_library(frame.filename)]
     places = [f" at {frame.filename}:{frame.lineno} in {frame.name}" for frame in own or frames]
     return type(error).__name__ + "".join(places[-1:])
 

@@ -175,3 +175,26 @@ async def test_head_is_the_last_holders_even_if_its_clock_is_behind():
     assert [each.config async for each in thread.reader().alist(HEAD)] == [late, early]
     assert [each.config async for each in thread.reader().alist(HEAD, before=late)] == [early]
     assert [each.config async for each in thread.reader().alist(HEAD, before=early)] == []
+
+
+async def test_step_over_the_limit_is_refused_alone(monkeypatch):
+    monkeypatch.setattr(commit, "LARGEST_COMMIT", 2**20)
+    large, small = StoredThread(), StoredThread()
+
+    refused, _ = await asyncio.gather(
+        put(large.saver(), text="x" * 2**21), put(small.saver(), text="x"), return_exceptions=True
+    )
+
+    assert str(refused) == "One step may store 1 MB, not 2 MB."
+    assert await head_values(small) == {"text": "x"}
+
+
+async def test_lack_of_memory_is_not_waited_out_like_an_outage(monkeypatch):
+    async def exhausted(*args, **kwargs):
+        raise psycopg.OperationalError("sending query failed: cannot allocate memory for output")
+
+    saver = StoredThread().saver()
+    monkeypatch.setattr(postgres, "_fetch", exhausted)
+
+    with pytest.raises(MemoryError):
+        await asyncio.wait_for(put(saver, text="x"), 5)
