@@ -1,4 +1,4 @@
-"""Noticing that the key behind an open stream or wait has stopped working."""
+"""Noticing that the key behind an open stream or wait has stopped working, or lost a scope."""
 
 import asyncio
 import contextlib
@@ -14,18 +14,18 @@ class Revocations:
     """One statement a second for all keys with an open response, and none while there is none."""
 
     def __init__(self) -> None:
-        self._waiting: dict[str, set[asyncio.Future[None]]] = {}
+        self._waiting: dict[str, dict[asyncio.Future[None], set[str]]] = {}
         spawn(self._check())
 
-    def of(self, key: str) -> asyncio.Future[None]:
-        """Done once the key is revoked or deleted. Cancel it to stop watching."""
+    def of(self, key: str, scopes: list[str]) -> asyncio.Future[None]:
+        """Done once the key is gone, or lacks one of `scopes`. Cancel it to stop watching."""
         future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(key, set()).add(future)
+        self._waiting.setdefault(key, {})[future] = set(scopes)
         future.add_done_callback(lambda _: self._forget(key, future))
         return future
 
     def _forget(self, key: str, future: asyncio.Future[None]) -> None:
-        self._waiting[key].discard(future)
+        del self._waiting[key][future]
         if not self._waiting[key]:
             del self._waiting[key]
 
@@ -36,8 +36,8 @@ class Revocations:
             with contextlib.suppress(postgres.DatabaseDown):
                 found = await asyncio.gather(*map(access_of, keys))
                 for key, access in zip(keys, found, strict=True):
-                    for future in self._waiting.get(key, ()) if access is None else ():
-                        if not future.done():
+                    for future, scopes in self._waiting.get(key, {}).items():
+                        if not future.done() and (access is None or scopes - {*access.scopes}):
                             future.set_result(None)
 
 

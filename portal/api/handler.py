@@ -94,5 +94,5 @@ class ApiHandler(ASGIHandler):
         view = match.func if iscoroutinefunction(match.func) else sync_to_async(match.func)
         response: HttpResponseBase = await view(request, **match.kwargs)
         if isinstance(response, LiveResponse):
-            response.key = key
+            response.key, response.scopes = key, request.access.scopes
         return response

@@ -8,7 +8,7 @@ from consistency.values.jsonform import to_json
 from portal.access.revocation import revocations
 from portal.api.responses import EVENT_STREAM, LiveResponse
 
-REVOKED = to_json({"error": "KeyRevoked", "message": "The API key has been revoked."})
+REVOKED = to_json({"error": "KeyRevoked", "message": "The API key was revoked or lost a scope."})
 
 
 async def send_live(
@@ -22,7 +22,7 @@ async def send_live(
     headers = [(name.encode(), value.encode("latin1")) for name, value in response.items()]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     sending, disconnect = asyncio.ensure_future(send_parts()), asyncio.ensure_future(receive())
-    endings = sending, disconnect, revocations().of(response.key)
+    endings = sending, disconnect, revocations().of(response.key, response.scopes)
     try:
         done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -37,8 +37,9 @@ class LiveResponse(HttpResponseBase):
     """A response that goes on for as long as a run does."""
 
     streaming = True
-    # The API key that asked for it, which the handler fills in.
-    key = ""
+    # The API key that asked for it and its scopes then, which the handler fills in.
+    key: str
+    scopes: list[str]
 
     def __init__(
         self,

@@ -309,3 +309,15 @@ def test_losing_access_ends_a_quiet_socket_and_the_live_output(cluster, rows):
             assert not people[name].get(page, follow_redirects=False).is_success
         assert sockets["stays"].ping().wait(20)
         assert people["stays"].get(page, follow_redirects=False).is_success
+
+
+def test_key_that_loses_a_scope_loses_its_streams(cluster):
+    http = User(cluster, f"narrowed-{uuid.uuid4()}", ["read", "run"]).raw
+    thread = http.post("/threads", json={}).json()["thread_id"]
+    with http.stream("GET", f"/threads/{thread}/stream") as stream:
+        narrow = "UPDATE portal_apikey SET scopes = '{run}' WHERE prefix = %s RETURNING id"
+        assert cluster.sql(narrow, http.headers["x-api-key"][:12])
+
+        # An open stream would send a keep-alive next.
+        said = next(line for line in stream.iter_lines() if line.startswith(("data", ":")))
+        assert "KeyRevoked" in said
