@@ -31,7 +31,9 @@ SEARCHES = [
 
 
 async def test_searches_among_100_000_threads_use_their_indexes():
-    client = sql(FILL, StoredThread().key)[0].client_id
+    # For a client that has every thread, the index that retention uses does as well.
+    client, other = (sql(FILL, StoredThread().key)[0].client_id for _ in range(2))
+    assert client != other
     sql("VACUUM ANALYZE consistency_thread")
 
     for metadata, values, status, sort_by, expected in SEARCHES:
