@@ -14,6 +14,12 @@ WHERE finished_at IS NULL AND client_id = %(client)s AND NOT is_edit
     AND status = ANY(%(statuses)s::text[]) AND thread_id = coalesce(%(thread)s, thread_id)
 ORDER BY id DESC
 """
+# One that is locked is left for later, since waiting while holding others could deadlock.
+LOCK_THREADS = """
+SELECT id, thread_id, (SELECT name FROM consistency_client WHERE id = client_id) AS client
+FROM consistency_thread WHERE id = ANY(%(threads)s::bigint[]) FOR NO KEY UPDATE SKIP LOCKED
+"""
+BATCH = 100
 FORGET_KEY = "DELETE FROM consistency_requestkey WHERE run_id = %(run)s"
 
 
@@ -45,5 +51,23 @@ async def withdraw_if_waiting(run: RunRow) -> None:
 async def cancel_all(
     client: int, statuses: list[str], action: Stop, thread: int | None, by: str
 ) -> None:
-    for run in await postgres.fetch(OPEN_RUNS, client=client, statuses=statuses, thread=thread):
-        await cancel_run(run, action, by)
+    runs = await postgres.fetch(OPEN_RUNS, client=client, statuses=statuses, thread=thread)
+    for start in range(0, len(runs), BATCH):
+        batch = runs[start : start + BATCH]
+        ended = await _cancel_unstarted(batch, action, by)
+        for run in batch:
+            if run.id not in ended:
+                await cancel_run(run, action, by)
+
+
+async def _cancel_unstarted(runs: list[RunRow], action: Stop, by: str) -> set[int]:
+    async with postgres.transaction():
+        locked = await postgres.fetch(LOCK_THREADS, threads=[run.thread for run in runs])
+        names = {thread.id: (thread.client, thread.thread_id) for thread in locked}
+        ended = await status.stop_unstarted([run.id for run in runs if run.thread in names], action)
+        for thread in {run.thread for run in ended}:
+            await status.advance(thread)
+        for run in ended:
+            subject, detail = f"run {run.run_id}", {"action": action.value}
+            await log.record_named(by, "run.cancelled", subject, names[run.thread], detail)
+        return {run.id for run in ended}

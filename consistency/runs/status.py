@@ -5,6 +5,7 @@ involved locks the thread's row, makes its changes, and ends with `advance`.
 """
 
 import uuid
+from functools import partial
 from typing import Any
 
 from consistency import payloads
@@ -117,6 +118,15 @@ ASK_TO_STOP = """
 UPDATE consistency_run SET stop = %(stop)s, updated_at = now(),
     deadline = CASE WHEN stop = '' THEN now() + make_interval(secs => %(grace)s) ELSE deadline END
 WHERE id = %(run)s AND (stop = '' OR %(stop)s = 'rollback')
+"""
+# Such a run has written nothing and carries no answer, so there is nothing to put back.
+END_UNSTARTED = """
+UPDATE consistency_run AS run
+SET status = 'interrupted', stop = %(stop)s, ready_at = NULL, finished_at = now(),
+    updated_at = now()
+WHERE id = ANY(%(runs)s::bigint[]) AND status = 'pending' AND attempt = 0
+    AND NOT EXISTS (SELECT FROM consistency_decision WHERE run_id = run.id OFFSET 0)
+RETURNING id, run_id, thread_id AS thread
 """
 ADVANCE = f"""
 WITH open AS (
@@ -246,6 +256,14 @@ async def stop_run(run: int, stop: Stop) -> bool:
         await actions.ask_again(run)
     postgres.after_commit(lambda: events.announce_end(row.run_id))
     return True
+
+
+async def stop_unstarted(runs: list[int], stop: Stop) -> list[Any]:
+    """`stop_run` for many at once, of which it returns those ended. Lock their threads' rows."""
+    ended = await postgres.fetch(END_UNSTARTED, runs=runs, stop=stop.value)
+    for run in ended:
+        postgres.after_commit(partial(events.announce_end, run.run_id))
+    return ended
 
 
 async def advance(thread: int) -> None:

@@ -88,6 +88,8 @@ def test_bulk_cancel_takes_ids_or_a_status(rig, action):
     assert pending.status() == "pending"
     cancel(status="pending")
     assert_stopped(pending, action)
+    logged = "SELECT event, thread_id FROM consistency_auditentry WHERE subject = %s"
+    assert rig.sql(logged, f"run {pending.id}") == [("run.cancelled", pending.thread)]
     assert [run.status() for run in running] == ["running"] * 2
     cancel(status="all")
     for run in running:

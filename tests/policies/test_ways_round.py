@@ -217,7 +217,7 @@ def test_another_graph_cannot_prepare_the_state(cluster, start, thread_of):
     assert delayed.run(assistant_id="free", command={"update": NEW}).status_code == 409
 
 
-@pytest.mark.parametrize("action", ["interrupt", "rollback"])
+@pytest.mark.parametrize("action", ["interrupt", "rollback", "in bulk"])
 def test_cancelling_a_rejection_on_its_way_only_puts_the_question_again(
     cluster, start, rule, action
 ):
@@ -225,8 +225,12 @@ def test_cancelling_a_rejection_on_its_way_only_puts_the_question_again(
     thread = start("ruled_gate")
     with paused(cluster, "ruled_gate"):
         thread.reject()
-        thread.cancel(action)
+        if action == "in bulk":
+            cluster.sdk.runs.cancel_many(thread_id=thread.id, status="pending")
+        else:
+            thread.cancel(action)
 
+    assert cluster.sdk.threads.get(thread.id)["status"] == "interrupted"
     assert thread.run().status_code == 403
     assert thread.done() == []
 
