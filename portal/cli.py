@@ -42,9 +42,13 @@ def main() -> None:
     # The modules stay for good, so the collector need not visit them, now or at the exit.
     gc.disable()
     import django
+    from django.core.exceptions import ImproperlyConfigured
     from django.core.management import execute_from_command_line
 
-    django.setup()
+    try:
+        django.setup()
+    except ImproperlyConfigured as error:
+        sys.exit(str(error))
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()

@@ -1,11 +1,13 @@
 """Django settings, read from `INTERLOCK_*`, `DATABASE_URL` and `REDIS_URL`."""
 
+import contextlib
 import re
 import secrets
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo
 
 import django_stubs_ext
 import environ
@@ -24,6 +26,22 @@ def _words(name: str) -> list[str]:
     return str(env.str(name, "")).replace(",", " ").split()
 
 
+def _number(name: str, default: float, least: float, most: float = 10**9) -> Any:
+    """Of the type of its default, which an empty value also stands for."""
+    kind = type(default)
+    with contextlib.suppress(ValueError):
+        if least <= (number := kind(env.str(name, "").strip() or default)) <= most:
+            return number
+    whole = "whole " if kind is int else ""
+    raise ImproperlyConfigured(f"{name} is a {whole}number from {least} to {most}.")
+
+
+def _choice(name: str, default: str, *others: str) -> str:
+    if (chosen := str(env.str(name, "")).strip().lower() or default) not in (default, *others):
+        raise ImproperlyConfigured(f"{name} is one of: {', '.join((default, *others))}.")
+    return chosen
+
+
 # Commands run beside `interlock up` find its private servers.
 _up: dict[str, Any] = {}
 UP_FILE_PROBLEM = ""
@@ -39,13 +57,13 @@ REDIS_URL = env.str("REDIS_URL", _up.get("redis_url", ""))
 _config = env.str("INTERLOCK_CONFIG", _up.get("config", ""))
 INTERLOCK_CONFIG = Path(_config) if _config else None
 # Runs that one worker process has in flight at once.
-INTERLOCK_CONCURRENCY = env.int("INTERLOCK_CONCURRENCY", 256)
+INTERLOCK_CONCURRENCY = _number("INTERLOCK_CONCURRENCY", 256, least=1)
 # How long a worker that is shutting down waits for its runs to reach a step boundary.
-INTERLOCK_DRAIN_SECONDS = env.float("INTERLOCK_DRAIN_SECONDS", 15)
+INTERLOCK_DRAIN_SECONDS = _number("INTERLOCK_DRAIN_SECONDS", 15.0, least=0)
 # How long a worker that is connected but silent keeps its runs. The same for every worker.
-INTERLOCK_LEASE_SECONDS = env.float("INTERLOCK_LEASE_SECONDS", 20)
+INTERLOCK_LEASE_SECONDS = _number("INTERLOCK_LEASE_SECONDS", 20.0, least=1)
 # How long the API and workers wait for a statement or transaction before they drop its connection.
-INTERLOCK_STATEMENT_SECONDS = env.float("INTERLOCK_STATEMENT_SECONDS", 30)
+INTERLOCK_STATEMENT_SECONDS = _number("INTERLOCK_STATEMENT_SECONDS", 30.0, least=1)
 
 # Only the web process signs anything, and it refuses to start with a key made up here.
 HAS_SECRET_KEY = bool(env.str("INTERLOCK_SECRET_KEY", ""))
@@ -66,15 +84,11 @@ _needs_tls = _public.scheme == "https" if _public.scheme else bool({*ALLOWED_HOS
 SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _needs_tls
 SECURE_HSTS_SECONDS = 365 * 86400 if _needs_tls else 0
 SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = _needs_tls
-DATA_UPLOAD_MAX_MEMORY_SIZE = env.int("INTERLOCK_BODY_MB", 25) * 2**20
+DATA_UPLOAD_MAX_MEMORY_SIZE = _number("INTERLOCK_BODY_MB", 25, least=1) * 2**20
 # For one key, in each web process.
-INTERLOCK_REQUESTS_PER_SECOND = env.int("INTERLOCK_REQUESTS_PER_SECOND", 5000)
+INTERLOCK_REQUESTS_PER_SECOND = _number("INTERLOCK_REQUESTS_PER_SECOND", 5000, least=1)
 # Of one client.
-INTERLOCK_QUEUED_RUNS = env.int("INTERLOCK_QUEUED_RUNS", 100_000)
-if min(DATA_UPLOAD_MAX_MEMORY_SIZE, INTERLOCK_REQUESTS_PER_SECOND, INTERLOCK_QUEUED_RUNS) < 1:
-    raise ImproperlyConfigured(
-        "INTERLOCK_BODY_MB, INTERLOCK_REQUESTS_PER_SECOND and INTERLOCK_QUEUED_RUNS start at 1."
-    )
+INTERLOCK_QUEUED_RUNS = _number("INTERLOCK_QUEUED_RUNS", 100_000, least=1)
 # As browsers send them: in lower case, with no path and no default port.
 INTERLOCK_CORS_ORIGINS = [
     re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each.lower().rstrip("/"))
@@ -85,7 +99,7 @@ if not all(re.fullmatch(r"[a-z][a-z+.-]*://[^/*]+", each) for each in INTERLOCK_
 
 # Where idle threads go, and after how many days. With no days, archives are only restored.
 INTERLOCK_ARCHIVE_URL = env.str("INTERLOCK_ARCHIVE_URL", "").strip()
-INTERLOCK_ARCHIVE_DAYS = float(env.str("INTERLOCK_ARCHIVE_DAYS", "").strip() or 0)
+INTERLOCK_ARCHIVE_DAYS = _number("INTERLOCK_ARCHIVE_DAYS", 0.0, least=0, most=36_500)
 INTERLOCK_ARCHIVE_OPTIONS = {
     option: value
     for option, name in {
@@ -100,8 +114,6 @@ if (INTERLOCK_ARCHIVE_URL or INTERLOCK_ARCHIVE_DAYS) and not re.match(
     "s3://[^/@]+(/|$)", INTERLOCK_ARCHIVE_URL
 ):
     raise ImproperlyConfigured("Give INTERLOCK_ARCHIVE_URL as s3://bucket or s3://bucket/prefix")
-if not 0 <= INTERLOCK_ARCHIVE_DAYS <= 36_500:
-    raise ImproperlyConfigured("INTERLOCK_ARCHIVE_DAYS is from 0 to 36500.")
 
 _mail_url = env.str("INTERLOCK_EMAIL_URL", "") or "smtp://"
 # A misspelt scheme would otherwise send the password without TLS.
@@ -199,12 +211,15 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
     {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
 ]
-TIME_ZONE = env.str("INTERLOCK_TIME_ZONE", "UTC")
+TIME_ZONE = env.str("INTERLOCK_TIME_ZONE", "").strip() or "UTC"
+try:
+    ZoneInfo(TIME_ZONE)
+except (KeyError, ValueError, OSError):
+    raise ImproperlyConfigured("INTERLOCK_TIME_ZONE is a name such as Europe/Paris.") from None
 USE_I18N = False
 
-_log_format = env.str("INTERLOCK_LOG_FORMAT", "").strip().lower() or "text"
-if _log_format not in ("text", "json"):
-    raise ImproperlyConfigured("INTERLOCK_LOG_FORMAT is either text or json.")
+_log_format = _choice("INTERLOCK_LOG_FORMAT", "text", "json")
+_log_level = _choice("INTERLOCK_LOG_LEVEL", "warning", "debug", "info", "error", "critical")
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
@@ -213,7 +228,7 @@ LOGGING = {
         "json": {"()": "portal.monitoring.logs.JsonFormatter"},
     },
     "handlers": {"console": {"class": "logging.StreamHandler", "formatter": _log_format}},
-    "root": {"handlers": ["console"], "level": env.str("INTERLOCK_LOG_LEVEL", "WARNING")},
+    "root": {"handlers": ["console"], "level": _log_level.upper()},
     "loggers": {
         "django": {"handlers": [], "level": "ERROR"},
         # It warns of every connection that an outage breaks; we report the outage itself.

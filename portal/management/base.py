@@ -10,6 +10,7 @@ import psutil
 from django.conf import settings
 from django.core.management import BaseCommand, CommandError
 from django.db import OperationalError, ProgrammingError, connection
+from psycopg.errors import UndefinedTable
 
 from consistency.connections.postgres import DatabaseDown
 from consistency.encryption.keys import keyring
@@ -39,6 +40,10 @@ class ServerCommand(BaseCommand):
             raise CommandError(str(refusal)) from refusal
         except (OperationalError, DatabaseDown) as error:
             raise CommandError(f"Cannot use the database: {error}") from error
+        except (ProgrammingError, UndefinedTable) as error:
+            if not isinstance(error.__cause__ or error, UndefinedTable):
+                raise
+            raise CommandError("The database lacks a table. Run `interlock migrate`.") from error
 
 
 def _check_keys() -> None:

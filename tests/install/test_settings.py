@@ -1,0 +1,54 @@
+"""A setting as people type it is understood, or refused by name."""
+
+import os
+import runpy
+import subprocess
+import sys
+
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+
+from portal import settings
+
+
+def interlock(*arguments, **env):
+    command = [sys.executable, "-m", "portal", *arguments]
+    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+
+
+def test_blanks_and_case_do_not_matter(monkeypatch):
+    typed = {"CONCURRENCY": "", "DRAIN_SECONDS": " 2.5 ", "LOG_LEVEL": "Info", "TIME_ZONE": ""}
+    for name, value in typed.items():
+        monkeypatch.setenv(f"INTERLOCK_{name}", value)
+
+    read = runpy.run_path(settings.__file__)
+
+    assert (read["INTERLOCK_CONCURRENCY"], read["INTERLOCK_DRAIN_SECONDS"]) == (256, 2.5)
+    assert (read["LOGGING"]["root"]["level"], read["TIME_ZONE"]) == ("INFO", "UTC")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["CONCURRENCY=abc", "BODY_MB=1.5", "LEASE_SECONDS=nan", "LOG_LEVEL=loud", "TIME_ZONE=Europe"],
+)
+def test_bad_value_is_refused_by_name(monkeypatch, setting):
+    name, value = f"INTERLOCK_{setting}".split("=")
+    monkeypatch.setenv(name, value)
+
+    with pytest.raises(ImproperlyConfigured, match=name):
+        runpy.run_path(settings.__file__)
+
+
+def test_command_says_so_in_one_line():
+    result = interlock("check", INTERLOCK_CONCURRENCY="0")
+
+    assert result.returncode == 1
+    assert result.stderr == "INTERLOCK_CONCURRENCY is a whole number from 1 to 1000000000.\n"
+
+
+def test_command_before_the_tables_exist_names_the_missing_step(servers):
+    urls = {"DATABASE_URL": servers.postgres.url, "REDIS_URL": servers.redis.url}
+
+    result = interlock("keys", "create", "shop", **urls)
+
+    assert result.stderr == "CommandError: The database lacks a table. Run `interlock migrate`.\n"
