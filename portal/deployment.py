@@ -15,14 +15,16 @@ from consistency.approvals import addressing
 from consistency.checkpoints.shapes import Shape, record_shape
 from consistency.checkpoints.steps import NO_LIMIT
 from consistency.connections.postgres import DatabaseDown
+from consistency.graph import Graph
 from consistency.locks.fence import Hold
 from consistency.refusals import NotFound, Refused
 from consistency.runs.claims import Claim
-from consistency.runs.order import Order, origin_of
+from consistency.runs.order import Order
+from consistency.runs.outcome import origin_of
 from consistency.runs.rows import run_by_key
 from consistency.shapes.description import describe
 from consistency.threads.rows import ThreadRow
-from consistency.threads.state import Graph, ThreadState
+from consistency.threads.state import ThreadState
 from consistency.versions.reading import ShapedState
 from consistency.versions.strict import ignored_keys
 from portal.graphs.catalog import Catalog, DeployedGraph, load_catalog

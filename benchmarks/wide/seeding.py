@@ -2,7 +2,7 @@
 
 import psycopg
 
-from consistency.runs.order import Outcome
+from consistency.runs.outcome import Outcome
 from portal.monitoring import tallying
 
 RUNS_PER_THREAD = 10

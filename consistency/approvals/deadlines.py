@@ -8,7 +8,7 @@ from consistency.approvals.models import Verdict
 from consistency.approvals.replies import Reply
 from consistency.connections import postgres
 from consistency.refusals import Refused
-from consistency.runs.order import origin_of
+from consistency.runs.outcome import origin_of
 from consistency.values.errors import UnreadableValue
 
 logger = logging.getLogger(__name__)

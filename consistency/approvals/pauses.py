@@ -23,9 +23,9 @@ from consistency.checkpoints.origins import nodes_before
 from consistency.checkpoints.reader import address, locate
 from consistency.checkpoints.saver import FencedSaver
 from consistency.checkpoints.steps import Step
+from consistency.graph import node_path
 from consistency.langgraph_private import INTERRUPT, NULL_TASK_ID, RESUME
 from consistency.locks.fence import Hold
-from consistency.threads.state import node_path
 from consistency.versions.tasks import ALIASES, RENAMED
 
 # A pass is a pending write by this made-up task, which LangGraph ignores.

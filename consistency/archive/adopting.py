@@ -12,16 +12,18 @@ from consistency.audit import log
 from consistency.checkpoints import steps
 from consistency.checkpoints.shapes import Shape, record_shape
 from consistency.connections import postgres
+from consistency.graph import Graph
 from consistency.locks.fence import Hold
 from consistency.objects.format import Segment
 from consistency.objects.history import History, shape_row
 from consistency.refusals import Conflict, Invalid, NotFound
 from consistency.runs import status
 from consistency.runs.models import Priority, RunStatus
-from consistency.runs.order import Order, Outcome
+from consistency.runs.order import Order
+from consistency.runs.outcome import Outcome
 from consistency.runs.rows import NewRun
 from consistency.threads.rows import create_thread, find_thread
-from consistency.threads.state import Graph, ThreadState
+from consistency.threads.state import ThreadState
 from consistency.versions.fitting import fit_thread
 
 TAKE = """

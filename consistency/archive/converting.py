@@ -20,12 +20,12 @@ from consistency.checkpoints.records import Record, StoredValue, write_field
 from consistency.checkpoints.shapes import Json, Shape
 from consistency.checkpoints.sharing import Cutter
 from consistency.checkpoints.steps import Step, Write
+from consistency.graph import node_path
 from consistency.langgraph_private import NULL_TASK_ID, RESUME, DeltaSnapshot, TranscriptRef
 from consistency.locks.fence import Hold
 from consistency.objects.format import Segment
 from consistency.objects.history import shape_row
 from consistency.refusals import Invalid
-from consistency.threads.state import node_path
 from consistency.versions.stage import nodes_seen_in
 from consistency.versions.tasks import Position, waiting_tasks
 

@@ -12,6 +12,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, get_checkpoint_id
 
 from consistency.effects.errors import EffectError
+from consistency.graph import node_path
 
 # Stored in each checkpoint: the id of the one that began its turn, and the step to count from.
 ORIGIN = "turn"
@@ -46,8 +47,7 @@ class Task(NamedTuple):
 
     @property
     def node_path(self) -> str:
-        parts = (part.partition(":")[0] for part in self.ns.split("|"))
-        return "|".join(part for part in parts if not part.isdigit())
+        return node_path(self.ns)
 
     @property
     def indexes(self) -> list[int]:

@@ -6,10 +6,10 @@ from typing import Any
 from consistency.checkpoints.shapes import Shape
 from consistency.checkpoints.sharing import Cutter
 from consistency.checkpoints.steps import Step
+from consistency.graph import Graph
 from consistency.langgraph_private import INTERRUPT
 from consistency.objects.format import Row, Segment
 from consistency.objects.history import History, key_of, shape_row
-from consistency.versions.chain import Graph
 from consistency.versions.errors import MigrationFailed
 from consistency.versions.frontier import Frontier, open_frontier
 from consistency.versions.stage import open_stage

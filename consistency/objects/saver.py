@@ -24,6 +24,7 @@ from consistency.checkpoints.reader import CheckpointReader, address, locate
 from consistency.checkpoints.shapes import Shape
 from consistency.checkpoints.steps import NO_LIMIT
 from consistency.connections.loops import run_sync
+from consistency.graph import Graph
 from consistency.langgraph_private import Transcript, TranscriptRef
 from consistency.locks.fence import Hold
 from consistency.objects import changes
@@ -35,7 +36,7 @@ from consistency.objects.migrating import migrated, refuse_unfit
 from consistency.refusals import Conflict
 from consistency.shapes.description import describe, state_classes
 from consistency.values.trust import trust
-from consistency.versions.chain import OWNER, Graph
+from consistency.versions.chain import OWNER
 from consistency.versions.earlier import shape_at
 from consistency.versions.errors import StateTooNew
 from consistency.versions.reading import ShapedReader

@@ -16,6 +16,7 @@ from consistency import payloads
 from consistency.archive.restoring import restore
 from consistency.checkpoints.shapes import Shape
 from consistency.connections import postgres, redis
+from consistency.graph import Graph
 from consistency.locks.errors import FencedOut
 from consistency.locks.thread_lock import (
     HeldLock,
@@ -29,10 +30,10 @@ from consistency.runs.editing import EditExecution
 from consistency.runs.events import EventWriter
 from consistency.runs.execution import Execution
 from consistency.runs.models import Attempt, RunStatus
-from consistency.runs.order import Order, Outcome, failure_of, origin_of
+from consistency.runs.order import Order
+from consistency.runs.outcome import Outcome, failure_of, origin_of
 from consistency.runs.rows import run_by_key
 from consistency.runs.stream_modes import RunStream
-from consistency.threads.state import Graph
 from consistency.versions.errors import StateMismatch
 from consistency.versions.fitting import fit_thread
 

@@ -7,11 +7,12 @@ from langgraph.types import StateUpdate
 
 from consistency.approvals.actions import open_actions
 from consistency.checkpoints import upkeep
+from consistency.graph import node_path
 from consistency.runs.execution import Execution
 from consistency.runs.models import RunStatus
-from consistency.runs.order import Edit, Outcome
+from consistency.runs.order import Edit
+from consistency.runs.outcome import Outcome
 from consistency.threads.fork_point import path_to
-from consistency.threads.state import node_path
 
 
 class EditExecution(Execution):

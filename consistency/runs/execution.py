@@ -20,6 +20,7 @@ from consistency.checkpoints.durable_first import DurableFirst
 from consistency.checkpoints.saver import finished_node
 from consistency.checkpoints.shapes import Shape
 from consistency.connections import postgres
+from consistency.graph import Graph
 from consistency.langgraph_private import (
     CONFIG_KEY_CHECKPOINTER,
     CONFIG_KEY_NODE_FINISHED,
@@ -29,11 +30,12 @@ from consistency.runs.claims import Claim
 from consistency.runs.conflicts import with_writers_named
 from consistency.runs.loose_ends import with_open_calls_answered
 from consistency.runs.models import RunStatus
-from consistency.runs.order import Order, Outcome, failure_of
+from consistency.runs.order import Order
+from consistency.runs.outcome import Outcome, failure_of
 from consistency.runs.run_saver import RunSaver
 from consistency.runs.stream_modes import RunStream
 from consistency.threads.fork_point import store_fork_point
-from consistency.threads.state import Graph, ThreadState
+from consistency.threads.state import ThreadState
 from consistency.versions.fitting import fit_order
 
 PROGRESS = f"""

@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langgraph.channels import LastValue
 
 from consistency.effects.finished_calls import recorded_answers
-from consistency.threads.state import Graph
+from consistency.graph import Graph
 
 NO_RESULT = "This call has no result: its turn ended before the call was known to have finished."
 

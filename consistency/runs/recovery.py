@@ -15,7 +15,7 @@ from consistency.locks.thread_lock import RedisThreadLock
 from consistency.runs import events, status
 from consistency.runs.attempt import lock_token
 from consistency.runs.models import Attempt, Stop
-from consistency.runs.order import Outcome
+from consistency.runs.outcome import Outcome
 from consistency.threads.rows import thread_by_key
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,8 @@ from consistency.checkpoints.shapes import Shape, load_shape
 from consistency.connections import postgres
 from consistency.runs.claims import Claim
 from consistency.runs.models import RunStatus
-from consistency.runs.order import Order, Outcome, failure_of
+from consistency.runs.order import Order
+from consistency.runs.outcome import Outcome, failure_of
 from consistency.versions import fitting
 from consistency.versions.errors import StateMismatch
 

@@ -15,10 +15,10 @@ from consistency.approvals.grants import PostgresGrants
 from consistency.checkpoints.shapes import Shape
 from consistency.effects.ledger import Ledger
 from consistency.effects.store import PostgresStore
+from consistency.graph import Graph
 from consistency.langgraph_private import ERROR, ERROR_SOURCE_NODE, RESUME
 from consistency.runs.claims import Claim
 from consistency.runs.skipping import SkippingSaver
-from consistency.threads.state import Graph
 from consistency.versions.heritage import PostgresHeritage
 
 

@@ -15,9 +15,9 @@ from consistency.checkpoints.commit import Change, Row
 from consistency.checkpoints.reader import locate
 from consistency.checkpoints.shapes import Json, Shape
 from consistency.checkpoints.sharing import Cutter, Digest, Pieces
+from consistency.graph import node_path
 from consistency.langgraph_private import TASKS, DeltaSnapshot, TranscriptWrite
 from consistency.locks.fence import Hold
-from consistency.threads.state import node_path
 from consistency.versions.tasks import BRANCH, JOIN, arrived_at, join_of
 
 # These are rebuilt from every write to them, so none may be left out.

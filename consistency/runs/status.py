@@ -18,7 +18,7 @@ from consistency.locks.fence import Hold
 from consistency.locks.models import Incident
 from consistency.runs import events, rows
 from consistency.runs.models import Attempt, Priority, RunStatus, Stop
-from consistency.runs.order import Outcome
+from consistency.runs.outcome import Outcome
 from consistency.runs.rows import NewRun, RunRow
 from consistency.runs.signals import run_ready
 from consistency.threads.rows import ThreadRow, thread_by_key

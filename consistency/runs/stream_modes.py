@@ -8,11 +8,12 @@ from langchain_core.messages import BaseMessageChunk
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphInterrupt
 
+from consistency.graph import Graph
 from consistency.langgraph_private import INTERRUPT
 from consistency.runs import stream_shapes as shapes
 from consistency.runs.events import EventWriter
 from consistency.runs.stream_shapes import Namespace
-from consistency.threads.state import Graph, output_of, visible_values
+from consistency.threads.state import output_of, visible_values
 from consistency.values.errors import UnstorableValue
 from consistency.values.jsonform import to_json
 

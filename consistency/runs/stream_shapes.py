@@ -7,7 +7,8 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from consistency.threads.state import Graph, visible_values
+from consistency.graph import Graph
+from consistency.threads.state import visible_values
 from consistency.values.errors import UnstorableValue
 from consistency.values.jsonform import to_plain
 

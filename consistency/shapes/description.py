@@ -7,9 +7,10 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
 from consistency.checkpoints.pure import is_pure
+from consistency.graph import Graph
 from consistency.shapes.annotations import Json, Member, TypeTable, kind_of, members_of, name_of
 from consistency.shapes.questions import questions_in
-from consistency.versions.chain import Graph, chain_of
+from consistency.versions.chain import chain_of
 from consistency.versions.operations import RenameNode
 
 

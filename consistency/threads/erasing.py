@@ -30,11 +30,13 @@ SELECT name FROM consistency_effectuse AS use
 JOIN consistency_effect AS effect ON effect.id = effect_id
 WHERE use.thread_id = %(thread)s AND is_open LIMIT 1
 """
-HAS_VERDICTS = """
-SELECT FROM consistency_pendingaction AS action
-JOIN consistency_decision ON action_id = action.id
-WHERE thread_id = %(thread)s AND verdict IN ('approved', 'rejected') LIMIT 1
-"""
+# A condition on `thread`.
+HAS_VERDICTS = """EXISTS (
+    SELECT FROM consistency_pendingaction AS action
+    JOIN consistency_decision ON action_id = action.id
+    WHERE action.thread_id = thread.id AND verdict IN ('approved', 'rejected')
+)"""
+IS_JUDGED = f"SELECT FROM consistency_thread AS thread WHERE id = %(thread)s AND {HAS_VERDICTS}"
 SUBJECTS = """
 SELECT 'action ' || id AS subject FROM consistency_pendingaction WHERE thread_id = %(thread)s
 UNION ALL SELECT 'run ' || run_id FROM consistency_run WHERE thread_id = %(thread)s
@@ -93,7 +95,7 @@ async def erase_thread(thread: int, by: str | None, *, may_erase_verdicts: bool 
                 "Wait for it, or have an operator settle it in the effect ledger."
             )
         guards.refuse_while_governed(await open_actions(thread))
-        if not may_erase_verdicts and await postgres.fetch(HAS_VERDICTS, thread=thread):
+        if not may_erase_verdicts and await postgres.fetch(IS_JUDGED, thread=thread):
             raise Forbidden(
                 f"Deleting thread {row.thread_id} erases what operators saw when they decided, "
                 "which needs a key with the `steer` scope."

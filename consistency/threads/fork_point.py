@@ -21,10 +21,10 @@ from consistency.checkpoints.sharing import Cutter, pack
 from consistency.checkpoints.steps import Step
 from consistency.connections import postgres
 from consistency.effects.places import ORIGIN
+from consistency.graph import Graph
 from consistency.langgraph_private import PUSH
 from consistency.locks.fence import Hold
 from consistency.refusals import Conflict, NotFound
-from consistency.threads.state import Graph
 from consistency.values.errors import UnreadableValue
 from consistency.versions.errors import SchemaDrift
 from consistency.versions.frontier import Frontier

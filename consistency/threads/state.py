@@ -11,13 +11,12 @@ from langgraph.types import StateSnapshot
 from consistency.checkpoints.reader import CheckpointReader
 from consistency.checkpoints.steps import NO_LIMIT, Step, newest
 from consistency.connections import postgres
+from consistency.graph import Graph, node_path
 from consistency.langgraph_private import CONFIG_KEY_CHECKPOINTER
 from consistency.locks.fence import Hold
 from consistency.refusals import NotFound
 from consistency.values.codec import encode, sharing_instances
 from consistency.values.errors import UnreadableValue
-
-Graph = Pregel[Any, Any, Any, Any]
 
 NO_STATE = "empty"
 
@@ -105,11 +104,6 @@ class ThreadState:
             if isinstance(subgraph, Pregel):
                 return subgraph
         raise NotFound(f"The graph has no subgraph at {ns}.")
-
-
-def node_path(ns: str) -> str:
-    """A namespace without its task ids and call counters."""
-    return "|".join(part.partition(":")[0] for part in ns.split("|") if not part.isdigit())
 
 
 def visible_values(graph: Graph, values: Any, only: Any = None) -> Any:

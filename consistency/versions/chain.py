@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from langgraph.graph import StateGraph
-from langgraph.pregel import Pregel
 
+from consistency.graph import Graph
 from consistency.values.names import note_move
 from consistency.versions.errors import StateTooNew, StateTooOld
 from consistency.versions.operations import MoveClass, Operation, State, WholeState
 
-Graph = Pregel[Any, Any, Any, Any]
 Change = Operation | Callable[[State], State]
 
 # In the graph's config, which survives `with_config` and `copy`.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from consistency.checkpoints.shapes import Json, Shape
+from consistency.graph import Graph
 from consistency.spelling import likeliest
-from consistency.versions.chain import Graph
 from consistency.versions.drift import are_shifted
 from consistency.versions.errors import StateMismatch
 from consistency.versions.route import Route, root_route, subgraph_route

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from langgraph.pregel import Pregel
 
 from consistency.checkpoints.shapes import Json, Shape
-from consistency.versions.chain import Graph, chain_of
+from consistency.graph import Graph
+from consistency.versions.chain import chain_of
 from consistency.versions.operations import AddField, Operation, RenameField, RenameNode
 from consistency.versions.tasks import renamed_trigger
 

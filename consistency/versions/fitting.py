@@ -6,11 +6,13 @@ from dataclasses import replace
 from consistency.checkpoints import steps
 from consistency.checkpoints.shapes import Shape, load_shape
 from consistency.connections import postgres
+from consistency.graph import Graph
 from consistency.locks.errors import FencedOut
 from consistency.locks.fence import Hold
-from consistency.runs.order import Order, failure_of
+from consistency.runs.order import Order
+from consistency.runs.outcome import failure_of
 from consistency.versions import orders, rewrite
-from consistency.versions.chain import VERSION_FIELD, Graph, chain_of
+from consistency.versions.chain import VERSION_FIELD, chain_of
 from consistency.versions.errors import StateMismatch
 from consistency.versions.operations import State
 from consistency.versions.plan import plan_for

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from consistency.checkpoints.shapes import Shape
 from consistency.checkpoints.steps import Step
-from consistency.threads.state import node_path
+from consistency.graph import Graph, node_path
 from consistency.versions.carry import Carry
-from consistency.versions.chain import Graph
 from consistency.versions.drift import Drift
 from consistency.versions.errors import MigrationFailed, SchemaDrift
 from consistency.versions.operations import State

@@ -14,7 +14,7 @@ from consistency.connections import postgres
 from consistency.effects.heritage import KeyOf
 from consistency.effects.intents import is_shortened
 from consistency.effects.records import Slot
-from consistency.versions.chain import Graph
+from consistency.graph import Graph
 from consistency.versions.errors import StateTooOld
 from consistency.versions.operations import State
 from consistency.versions.route import Route, root_route, route_to_node

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from consistency.approvals.question import GatePass, Place, Question
+from consistency.graph import node_path
 from consistency.langgraph_private import interrupt_id_of
 from consistency.runs.order import Edit, Order
-from consistency.threads.state import node_path
 from consistency.versions.errors import SchemaDrift
 from consistency.versions.frontier import Frontier
 from consistency.versions.operations import State

@@ -12,11 +12,11 @@ from consistency.checkpoints.records import Record, UnstorableField
 from consistency.checkpoints.shapes import Shape
 from consistency.checkpoints.sharing import Cutter, Packed, pack
 from consistency.checkpoints.steps import Write
+from consistency.graph import Graph
 from consistency.runs.order import Order
 from consistency.threads.searchable import searchable_state
 from consistency.values.errors import UnreadableValue
 from consistency.versions import orders
-from consistency.versions.chain import Graph
 from consistency.versions.errors import MigrationFailed, SchemaDrift
 from consistency.versions.frontier import Frontier, open_frontier
 from consistency.versions.operations import is_same

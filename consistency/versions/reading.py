@@ -12,11 +12,11 @@ from consistency.checkpoints.reader import CheckpointReader, address, locate
 from consistency.checkpoints.records import Blobs
 from consistency.checkpoints.shapes import Shape
 from consistency.checkpoints.steps import NO_LIMIT, Step
+from consistency.graph import Graph
 from consistency.langgraph_private import INTERRUPT
 from consistency.locks.fence import Hold
 from consistency.threads.state import ThreadState
 from consistency.versions.carry import Carry
-from consistency.versions.chain import Graph
 from consistency.versions.drift import Drift
 from consistency.versions.errors import StateMismatch
 from consistency.versions.operations import State

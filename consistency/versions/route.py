@@ -13,8 +13,8 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command, Send
 
 from consistency.checkpoints.shapes import Json, Shape
-from consistency.threads.state import node_path
-from consistency.versions.chain import UNVERSIONED, VERSION_FIELD, Graph, chain_of
+from consistency.graph import Graph, node_path
+from consistency.versions.chain import UNVERSIONED, VERSION_FIELD, chain_of
 from consistency.versions.errors import MigrationFailed
 from consistency.versions.operations import (
     AddField,

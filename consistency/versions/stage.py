@@ -11,11 +11,11 @@ from consistency.checkpoints.records import Record, StoredValue, read_field, wri
 from consistency.checkpoints.shapes import Json, Shape
 from consistency.checkpoints.sharing import Cutter, Pieces, join
 from consistency.checkpoints.steps import NO_LIMIT, Step, Write
+from consistency.graph import Graph
 from consistency.langgraph_private import TASKS, replay_channel
 from consistency.locks.fence import Hold
 from consistency.values.codec import decode
 from consistency.values.errors import UnreadableValue
-from consistency.versions.chain import Graph
 from consistency.versions.operations import State
 from consistency.versions.route import Route, route_at
 from consistency.versions.tasks import BRANCH, JOIN, Position, Task, waiting_tasks

@@ -12,9 +12,9 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command, Send
 from pydantic import BaseModel
 
+from consistency.graph import Graph
 from consistency.langgraph_private import ChannelWrite, ChannelWriteTupleEntry
 from consistency.spelling import nearest_hint
-from consistency.versions.chain import Graph
 
 # Set for each run, since one compiled graph may be deployed under several names.
 ignored_keys: ContextVar[Collection[str]] = ContextVar("ignored_keys", default=())

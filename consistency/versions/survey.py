@@ -9,9 +9,10 @@ from langgraph.pregel import Pregel
 
 from consistency.checkpoints.shapes import Shape, load_shape
 from consistency.connections import postgres
+from consistency.graph import Graph
 from consistency.runs.order import Order
 from consistency.values.errors import UnreadableValue
-from consistency.versions.chain import Graph, chain_of
+from consistency.versions.chain import chain_of
 from consistency.versions.diff import RISKY, Difference, differences
 from consistency.versions.errors import StateMismatch, StateTooOld
 from consistency.versions.route import Route, root_route, subgraph_route

@@ -9,9 +9,9 @@ from typing import Protocol
 
 from consistency.checkpoints.shapes import Shape
 from consistency.connections import postgres
+from consistency.graph import Graph
 from consistency.refusals import Unavailable
 from consistency.threads.rows import ThreadRow
-from consistency.versions.chain import Graph
 from consistency.versions.errors import MigrationFailed, StateMismatch
 from consistency.versions.plan import plan_for
 from consistency.versions.rewrite import Rewrite

@@ -11,11 +11,11 @@ from consistency.archive import converting
 from consistency.archive.adopting import adopt, is_adopted
 from consistency.archive.exporting import Export
 from consistency.checkpoints.shapes import Shape
+from consistency.graph import Graph
 from consistency.objects.history import History
 from consistency.refusals import Invalid, NotFound
 from consistency.runs.order import Order
 from consistency.threads.rows import create_thread
-from consistency.threads.state import Graph
 from consistency.versions.earlier import shape_at
 from portal.api.bodies import check_thread_id
 from portal.deployment import Deployment, find_deployment

@@ -9,8 +9,8 @@ from langgraph.pregel import Pregel
 from ninja import Router
 from pydantic import Field, PydanticUserError, TypeAdapter
 
+from consistency.graph import Graph
 from consistency.refusals import Conflict, Invalid, NotFound
-from consistency.threads.state import Graph
 from portal.api.handler import ApiRequest
 from portal.api.responses import respond
 from portal.assistants.presets import find_preset

@@ -13,6 +13,7 @@ from langgraph.types import StateSnapshot
 from consistency import payloads
 from consistency.checkpoints.steps import NO_LIMIT
 from consistency.connections import postgres
+from consistency.graph import Graph
 from consistency.refusals import Invalid, NotFound, Refused
 from consistency.runs.cancel import cancel_run
 from consistency.runs.follow import GAP, START, Event, Position, follow, until_ended
@@ -20,7 +21,7 @@ from consistency.runs.models import Stop
 from consistency.runs.order import Order
 from consistency.runs.rows import RunRow, run_by_key
 from consistency.runs.stream_modes import mode_of
-from consistency.threads.state import Graph, output_of
+from consistency.threads.state import output_of
 from consistency.values.errors import UnreadableValue
 from consistency.values.jsonform import to_json
 from portal.api.responses import EVENT_STREAM, LiveResponse

@@ -10,10 +10,11 @@ from langgraph.types import PregelTask, StateSnapshot
 from typing_extensions import TypedDict
 
 from consistency import payloads
+from consistency.graph import Graph
 from consistency.runs.order import Order
 from consistency.runs.rows import RunRow
 from consistency.threads.rows import ThreadRow
-from consistency.threads.state import Graph, visible_values
+from consistency.threads.state import visible_values
 from portal.graphs.catalog import assistant_id_of
 
 

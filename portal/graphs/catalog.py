@@ -18,13 +18,14 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore, TTLConfig
 
+from consistency.graph import Graph
 from consistency.shapes.description import state_classes
 from consistency.values.trust import trust
 from portal import bundled
 from portal.graphs.config import Config, ConfigError, GraphEntry, read_config
 from portal.graphs.dependencies import check_dependencies, locate
 from portal.graphs.environment import apply_env
-from portal.graphs.factories import Factory, Graph, compile_graph
+from portal.graphs.factories import Factory, compile_graph
 from portal.graphs.importer import Importer
 from portal.graphs.layout import Layout
 from portal.graphs.options import GraphOptions, Options, find_class, suggest

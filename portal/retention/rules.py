@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from consistency.threads.erasing import HAS_VERDICTS
 from portal.retention import removing
 
 # Conditions on `thread`.
@@ -30,11 +31,6 @@ MAY_ERASE = f"""{IS_QUIET}
     )"""
 MAY_PRUNE = f"coalesce(thread.pruned_at < thread.state_updated_at, true) AND {IS_AT_REST}"
 # Erasing these takes the `steer` scope, which setting a `ttl` does not.
-HAS_VERDICTS = """EXISTS (
-    SELECT FROM consistency_pendingaction AS action
-    JOIN consistency_decision ON action_id = action.id
-    WHERE action.thread_id = thread.id AND verdict IN ('approved', 'rejected')
-)"""
 HAS_OUTLIVED_TTL = "thread.updated_at + thread.ttl < now()"
 
 

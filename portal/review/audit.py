@@ -15,8 +15,8 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
 from consistency.checkpoints.pure import is_pure
+from consistency.graph import Graph
 from portal.graphs.catalog import DeployedGraph
-from portal.graphs.factories import Graph
 from portal.review.calls import Call, Flow, Tracer, code_of
 from portal.review.fields import accumulates, declared_at, merge_rule, takes_one_write
 from portal.review.names import Scope

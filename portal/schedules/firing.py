@@ -9,7 +9,7 @@ from datetime import timedelta
 from consistency import payloads
 from consistency.connections import postgres
 from consistency.refusals import Conflict, Refused
-from consistency.runs.order import origin_of
+from consistency.runs.outcome import origin_of
 from consistency.threads.rows import create_thread
 from portal.access.keys import Access, access_of_key
 from portal.access.models import Scope

@@ -14,7 +14,8 @@ from consistency.runs import status
 from consistency.runs.accept import Caller, accept_run
 from consistency.runs.claims import claim_runs
 from consistency.runs.models import RunStatus
-from consistency.runs.order import Order, Outcome
+from consistency.runs.order import Order
+from consistency.runs.outcome import Outcome
 from consistency.runs.rows import NewRun
 from consistency.runs.run_saver import RunSaver
 from consistency.shapes.description import describe

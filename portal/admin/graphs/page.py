@@ -13,13 +13,13 @@ from consistency.audit import log
 from consistency.checkpoints.shapes import Shape
 from consistency.connections import postgres
 from consistency.connections.loops import run_sync
+from consistency.graph import Graph
 from consistency.models import Client, Thread
 from consistency.refusals import Refused
 from consistency.runs.order import Order
 from consistency.runs.rows import RunRow
 from consistency.shapes.annotations import members_of
 from consistency.threads.rows import create_thread
-from consistency.threads.state import Graph
 from consistency.values.errors import UnstorableValue
 from consistency.versions.types import spelt
 from portal.admin.acting import access_of

@@ -24,6 +24,7 @@ class CronAdmin(AuditedAdmin):
     list_display = ["name", "state", "when", "assistant", "client", "next_firing", "last_firing"]
     list_select_related = ["client", "key"]
     list_filter = ["client"]
+    list_per_page = 50
     search_fields = ["cron_id__startswith"]
     search_help_text = "Cron id"
     readonly_fields = [

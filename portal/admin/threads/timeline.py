@@ -10,8 +10,8 @@ from langgraph.graph import START
 
 from consistency.connections import postgres
 from consistency.connections.loops import run_sync
+from consistency.graph import node_path
 from consistency.models import Attempt, Effect, PendingAction, Run, StateMigration
-from consistency.threads.state import node_path
 
 PAGE_SIZE = 25
 # Entries of one moment stay on one page, so more are read than are shown.
