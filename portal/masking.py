@@ -1,13 +1,10 @@
 """Keeping the fields that a graph lists in `secret_fields` from operators' eyes."""
 
 import contextlib
-import dataclasses
 import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
-
-from pydantic import BaseModel
 
 from consistency import payloads
 from consistency.checkpoints import steps
@@ -19,6 +16,7 @@ from consistency.values.classes import SECRETS
 from consistency.values.codec import decode
 from consistency.values.errors import UnreadableValue, UnstorableValue
 from consistency.values.jsonform import to_plain
+from consistency.values.layout import layout_of
 from portal.deployment import deployments
 
 MASKED = "**********"
@@ -145,10 +143,8 @@ def _unwrapped(value: Any) -> Iterator[Any]:
         inside = value.values()
     elif isinstance(value, list | tuple):
         inside = value
-    elif isinstance(value, BaseModel):
-        inside = vars(value).values()
-    elif dataclasses.is_dataclass(value):
-        inside = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+    elif layout := layout_of(value.__class__):
+        inside = layout.fields(value).values()
     for each in inside:
         yield from _unwrapped(each)
 
@@ -216,4 +212,7 @@ async def _learn_from(thread: int, latest: list[Step], mask: Mask) -> None:
         await steps.fetch_blobs(thread, [pieces for _, pieces in stored], blobs)
         for name, pieces in stored:
             with contextlib.suppress(UnreadableValue):
-                mask.learn({name: decode(join(pieces, blobs))})
+                data = join(pieces, blobs)
+                # Names are stored as they are, so most long fields need no decoding.
+                if name in mask.names or any(each.encode() in data for each in mask.names):
+                    mask.learn({name: decode(data)})
