@@ -28,7 +28,7 @@ class ReadOnlyAdmin(ModelAdmin):
         return self.detail_page(request, row)
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
-        return lookup in self.lookups
+        return lookup in self.lookups and "\0" not in value  # Postgres refuses a NUL.
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False

@@ -176,6 +176,7 @@ def test_runs_are_found_by_id_thread_and_metadata(admin, cases):
         assert found(text) == {case.run_key}, text
     assert found(other.thread) == {other.run_key}
     assert found("ticket=1") == found(f"card_number={CARD}") == found("x=NaN") == set()
+    assert admin.http.get(RUNS, params={"graph": "\0"}).status_code == 400
 
 
 def test_graph_page_has_figures_and_starts_one_run(admin, console, cases):
