@@ -62,6 +62,22 @@ def test_thread_page_follows_a_run_from_its_output_to_its_retry(page, cases):
     expect(page.get_by_role("listitem").filter(has_text="on its way")).to_be_visible()
 
 
+def test_claiming_an_action_keeps_what_was_typed(page, admin, cases):
+    (action,) = admin.waiting(cases.start("interrupted", order="B-1").thread)
+    page.goto(action.path)
+    page.get_by_text("Edit the arguments").click()
+    page.get_by_label("payee.name").fill("Sam")
+    page.get_by_label("payee.name").press("Enter")  # It must press no button.
+    page.get_by_label("Comment").fill("Checked by phone")
+
+    page.get_by_role("button", name="Claim").click()
+
+    expect(page.get_by_role("button", name="Release")).to_be_visible()
+    assert page.get_by_label("Comment").input_value() == "Checked by phone"
+    assert page.get_by_label("payee.name").input_value() == "Sam"
+    expect(page.get_by_label("payee.name")).to_be_visible()
+
+
 @pytest.mark.soak
 def test_traceback_keeps_its_place_and_selection_while_the_page_updates(page, cases):
     case = cases.failed()

@@ -33,16 +33,19 @@ def action_page(request: HttpRequest, action_id: int) -> HttpResponse:
         require(request, "consistency.decide_pendingaction")
         try:
             if "claim" in request.POST:
+                is_current = request.POST.get("revision") == str(row.action.revision)
+                form.keep(request.POST.dict() if is_current else _without_edits(request))
                 is_release = request.POST["claim"] == "release"
                 run_sync(claim(action_id, view.operator, is_release=is_release))
-                return redirect(request.path + view.query)
-            form = DecisionForm(row.wording, request.POST)
-            if _is_moot(form, row.action):
-                # The fields were typed against other values. The engine says who got there first.
-                form = DecisionForm(row.wording, _without_edits(request))
-            if form.is_valid() and not form.needs_review:
-                return _decide(request, view, row, form)
-            status = 422 if form.errors else 200
+                row = _row(action_id)
+            else:
+                form = DecisionForm(row.wording, request.POST)
+                if _is_moot(form, row.action):
+                    # They were typed against other values. The engine says who got there first.
+                    form = DecisionForm(row.wording, _without_edits(request))
+                if form.is_valid() and not form.needs_review:
+                    return _decide(request, view, row, form)
+                status = 422 if form.errors else 200
         except (Refused, UnreadableValue) as error:
             status, refusal = status_of(error), str(error)
             row = _row(action_id)

@@ -53,6 +53,7 @@ class DecisionForm(forms.Form):
         super().__init__(data, initial={"answer_format": usual_format})
         self.changes: list[Change] = []
         self.digest = ""
+        self.has_kept_edits = False
         has_schema = wording.takes_answer and wording.schema
         self._answer = self._add("answer", fields_for(ABSENT, wording.schema) if has_schema else [])
         self._arguments: dict[int, dict[str, TypedField]] = {}
@@ -63,6 +64,15 @@ class DecisionForm(forms.Form):
                 self._arguments[number] = self._add(f"edit-{number}", shown)
             if proposal.is_refusable and not proposal.is_refused:
                 self.fields[f"refuse-{number}"] = forms.BooleanField(required=False)
+
+    def keep(self, typed: dict[str, str]) -> None:
+        """Show what had been typed again, without judging it yet."""
+        self.initial.update({name: typed[name] for name in self.fields if name in typed})
+        self.has_kept_edits = any(
+            field.has_changed(field.initial, typed[name].replace("\r\n", "\n"))
+            for name, field in self.fields.items()
+            if name in typed and name.startswith(("edit-", "refuse-"))
+        )
 
     def _is_secret(self, field: TypedField) -> bool:
         """A field would show it, so it cannot be edited, and keeps its value."""
