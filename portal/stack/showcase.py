@@ -55,7 +55,7 @@ async def run_on_old_code(old: Deployment, client: int, given: dict[str, str]) -
     """Be the worker of an earlier deploy, for one run."""
     thread_id, order = str(uuid.uuid4()), Order(input=given)
     await old.stamp(thread_id, order)
-    new = NewRun(old.name, order, delay=-60)  # Due by the transaction's clock, and first in line.
+    new = NewRun(old.name, order, delay=-1)  # Due by the transaction's clock, and first in line.
     # In one transaction, so that no worker with today's code can take the run first.
     async with postgres.transaction():
         await create_thread(client, thread_id, {}, exist_ok=False)

@@ -9,6 +9,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 
 from portal import settings
+from tests.support.servers import with_path
 
 
 def interlock(*arguments, **env):
@@ -47,7 +48,8 @@ def test_command_says_so_in_one_line():
 
 
 def test_command_before_the_tables_exist_names_the_missing_step(servers):
-    urls = {"DATABASE_URL": servers.postgres.url, "REDIS_URL": servers.redis.url}
+    empty = with_path(servers.postgres.url, "postgres")
+    urls = {"DATABASE_URL": empty, "REDIS_URL": servers.redis.url}
 
     result = interlock("keys", "create", "shop", **urls)
 
