@@ -1,9 +1,10 @@
 """Writes checkpoints: one fenced statement for whatever all runs in the process have ready."""
 
-import json
 import time
 from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic_core import to_json
 
 from consistency.checkpoints.sharing import Packed
 from consistency.connections import postgres
@@ -113,7 +114,7 @@ def _params(changes: list[Change], numbers: dict[Hold, int]) -> dict[str, Any]:
     if size > LARGEST_COMMIT:
         raise ValueError(f"One step may store {LARGEST_COMMIT >> 20} MB, not {size >> 20} MB.")
     data = bytearray()
-    params = {"holds": json.dumps(list(holds.values())), "data": data}
+    params = {"holds": to_json(list(holds.values())).decode(), "data": data}
     for table, rows in tables.items():
         records = []
         for hold, (columns, packed) in rows:
@@ -121,7 +122,7 @@ def _params(changes: list[Change], numbers: dict[Hold, int]) -> dict[str, Any]:
             place = {"refs": refs, "start": len(data) + 1, "size": len(packed.data)}
             records.append(holds[hold] | columns | place)
             data += packed.data
-        params[table] = json.dumps(records)
+        params[table] = to_json(records).decode()
     return params
 
 
