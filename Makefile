@@ -1,7 +1,7 @@
 # `make up ARGS="--port 9000"` and `make test ARGS="-k locks"` pass options on.
 BIN := .venv/bin
 
-.PHONY: bench up test soak chaos backfill lint
+.PHONY: bench wide up test soak chaos backfill lint
 
 # With `exec`, the signals that make passes on reach `interlock` and not a shell in between.
 up:
@@ -39,3 +39,8 @@ lint:
 bench:
 	@scripts/setup bench
 	exec $(BIN)/python -m benchmarks --aegra .bench $(ARGS)
+
+# Every route, page and command, on a small and on a large database. See docs/performance.md.
+wide:
+	@scripts/setup test
+	exec $(BIN)/python -m benchmarks.wide $(ARGS)

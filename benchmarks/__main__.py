@@ -34,6 +34,10 @@ async def compare(workload, systems, rounds):
     }
 
 
+def verdict(is_met, target):
+    return f" (target {target}{'' if is_met else ', MISSED'})"
+
+
 def report(workload, results):
     print(workload.title)
     key, peer = workload.figure, results.get("Aegra")
@@ -43,7 +47,12 @@ def report(workload, results):
         line += f"{figures['mb']:6.0f} MB"
         if peer and figures is not peer:
             gain = figures[key] / peer[key]
-            line += f"  {gain if key == 'per_s' else 1 / gain:.1f}x"
+            gain = gain if key == "per_s" else 1 / gain
+            line += f"  {gain:.2f}x" + (
+                verdict(gain >= workload.gain, f"{workload.gain}x") if workload.gain else ""
+            )
+        for limited, most in workload.limits.items() if figures is not peer else ():
+            line += f"  {limited} {figures[limited]:.1f}" + verdict(figures[limited] <= most, most)
         print(line + (f"  {figures['wrong']} wrong" if figures["wrong"] else ""), flush=True)
 
 

@@ -42,9 +42,12 @@ async def measure(system, operation, count, clients=1):
                 wrong.append(error)  # It counts as done, which is in the peer's favour.
             seconds.append(time.perf_counter() - began)
 
+    def note_memory():
+        peaks.append((megabytes(system.pids), megabytes(system.worker_pids)))
+
     async def watch_memory():
         while True:
-            peaks.append((megabytes(system.pids), megabytes(system.worker_pids)))
+            note_memory()
             await asyncio.sleep(1)
 
     pids = [*system.pids, *system.server_pids]
@@ -53,6 +56,7 @@ async def measure(system, operation, count, clients=1):
     await asyncio.gather(*(client() for _ in range(clients)))
     wall = time.perf_counter() - began
     watcher.cancel()
+    note_memory()
     return {
         "seconds": wall,
         "per_s": count / wall,

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from benchmarks.api import check
 from benchmarks.graphs import FAN_OUT, LARGE, TOKENS, noise
@@ -20,6 +20,10 @@ class Workload:
     play: Callable
     # Not run on Aegra.
     is_own: bool = False
+    # How many times as fast as Aegra it should be.
+    gain: float | None = 2
+    # The most that some of its figures may be.
+    limits: dict[str, float] = field(default_factory=dict)
 
 
 def repeated(operation, count, clients=1):
@@ -64,8 +68,8 @@ async def large(api, number):
 
 
 class Chat:
-    def __init__(self, thread):
-        self.thread, self.said = thread, []
+    def __init__(self, thread, graph="chat"):
+        self.thread, self.graph, self.said = thread, graph, []
 
     def next_input(self):
         text = noise(f"{self.thread}:{len(self.said)}")
@@ -77,10 +81,10 @@ class Chat:
         check(contents == self.said, f"{len(contents)} messages")
 
     async def turn(self, api, _):
-        self.check(await api.run(self.thread, "chat", input=self.next_input()))
+        self.check(await api.run(self.thread, self.graph, input=self.next_input()))
 
     async def quiet_turn(self, api, _):
-        async for update in api.events(self.thread, "chat", "updates", input=self.next_input()):
+        async for update in api.events(self.thread, self.graph, "updates", input=self.next_input()):
             check(update["reply"]["messages"][0]["content"] == self.said[-1], update)
 
     async def state(self, api, _):
@@ -92,9 +96,9 @@ class Chat:
         self.check(states[0]["values"])
 
 
-def chatting(turns, turn):
+def chatting(turns, turn, graph="chat"):
     async def play(system):
-        chat, before = Chat(await system.api.thread()), system.stored_bytes()
+        chat, before = Chat(await system.api.thread(), graph), system.stored_bytes()
         figures = await measure(system, lambda api, n: turn(chat, api, n), turns)
         await chat.state(system.api, 0)
         return figures | {"stored_mb": (system.stored_bytes() - before) / 1e6}
@@ -131,19 +135,30 @@ def searching(**options):
 
 async def endurance(system):
     stages = [await measure(system, counting("chain5", 5), 5000, 16) for _ in range(10)]
-    return stages[-1] | {"mb_after_5000": stages[0]["mb"]}
+    return stages[-1] | {"mb_gained_after_5000": stages[-1]["mb"] - stages[0]["mb"]}
 
 
+IN_FLIGHT = {"seconds": 5, "worker_mb": 400}
 chain5 = counting("chain5", 5)
 WORKLOADS = {
-    "chain": Workload("Five-node run, 16 clients", "per_s", repeated(chain5, 200, 16)),
-    "approve": Workload("Pause and resume, 16 clients", "per_s", repeated(approve, 120, 16)),
+    "chain": Workload("Five-node run, 16 clients", "per_s", repeated(chain5, 200, 16), gain=3),
+    "approve": Workload(
+        "Pause and resume, 16 clients", "per_s", repeated(approve, 120, 16), gain=3
+    ),
     "latency": Workload("Five-node run, 1 client", "p50_ms", repeated(chain5, 50)),
     "waiting": Workload(
-        "200 runs of three 1 s nodes", "seconds", repeated(counting("slow", 3), 200, 200)
+        "200 runs of three 1 s nodes",
+        "seconds",
+        repeated(counting("slow", 3), 200, 200),
+        gain=None,
+        limits=IN_FLIGHT,
     ),
     "blocking": Workload(
-        "The same, blocking", "seconds", repeated(counting("blocking", 3), 200, 200), True
+        "The same, blocking",
+        "seconds",
+        repeated(counting("blocking", 3), 200, 200),
+        True,
+        limits=IN_FLIGHT,
     ),
     "chat": Workload("Turn 200 of a chat", "last_ms", chatting(200, Chat.turn)),
     "tokens": Workload(f"Streaming {TOKENS:,} tokens", "p50_ms", repeated(tokens, 5)),
@@ -156,6 +171,18 @@ WORKLOADS = {
     "history": Workload("Reading its last ten checkpoints", "p50_ms", reading(Chat.history, 30)),
     "search": Workload("Searching threads, 20 found", "p50_ms", searching(select=WITHOUT_STATE)),
     "search_state": Workload("The same, with each thread's state", "p50_ms", searching(), True),
+    "tasks": Workload(
+        "Ten tasks of the functional API", "p50_ms", repeated(counting("tasks", 10), 20), gain=None
+    ),
+    "delta": Workload(
+        "Turn 50 on a DeltaChannel", "last_ms", chatting(50, Chat.turn, "chat_delta"), gain=None
+    ),
+    "transcript": Workload(
+        "Turn 50 on a TranscriptChannel",
+        "last_ms",
+        chatting(50, Chat.turn, "chat_transcript"),
+        gain=None,
+    ),
     "plain": Workload("Ten nodes, 1 client", "p50_ms", repeated(counting("plain", 10), 50), True),
     "pure": Workload(
         "The same, eight of them pure", "p50_ms", repeated(counting("pure", 10), 50), True
@@ -164,5 +191,7 @@ WORKLOADS = {
 # Only when named.
 LONG = {
     "growth": Workload("2,000 turns of a chat", "stored_mb", chatting(2000, Chat.quiet_turn), True),
-    "endurance": Workload("50,000 runs", "mb", endurance, True),
+    "endurance": Workload(
+        "50,000 runs", "mb", endurance, True, limits={"mb_gained_after_5000": 20}
+    ),
 }
