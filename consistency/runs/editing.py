@@ -8,7 +8,7 @@ from langgraph.types import StateUpdate
 from consistency.approvals.actions import open_actions
 from consistency.checkpoints import upkeep
 from consistency.graph import node_path
-from consistency.runs.execution import Execution
+from consistency.runs.execution import Execution, Progress
 from consistency.runs.models import RunStatus
 from consistency.runs.order import Edit
 from consistency.runs.outcome import Outcome
@@ -19,12 +19,12 @@ class EditExecution(Execution):
     async def has_spoilt_thread(self) -> bool:
         return True
 
-    async def _apply(self, done: Any) -> Outcome:
+    async def _apply(self, done: Progress) -> Outcome:
         edit = self.order.edit
         assert edit is not None
         if "supersteps" in edit:
-            return await self._supersteps(edit["supersteps"], is_repeat=done is not None)
-        return await self._edit(edit, is_applied=bool(done and done.has_updated))
+            return await self._supersteps(edit["supersteps"])
+        return await self._edit(edit, is_applied=done.has_updated)
 
     async def _edit(self, edit: Edit, *, is_applied: bool) -> Outcome:
         fork = self.order.fork
@@ -48,8 +48,8 @@ class EditExecution(Execution):
             return await self._stream(None)
         return await self._standing()
 
-    async def _supersteps(self, steps: list[list[tuple[Any, str]]], *, is_repeat: bool) -> Outcome:
-        if is_repeat:
+    async def _supersteps(self, steps: list[list[tuple[Any, str]]]) -> Outcome:
+        if self.is_repeat:
             await upkeep.delete_runs(self.claim.hold, self.own_runs)
         updates = [[StateUpdate(values, node) for values, node in step] for step in steps]
         await self.graph.abulk_update_state(self._edit_config(""), updates)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import (
@@ -52,6 +52,16 @@ WHERE thread_id = %(thread)s AND run_id = ANY(%(runs)s::text[])
 """
 
 
+class Progress(NamedTuple):
+    """What the run has stored so far, also in earlier attempts and the runs that it retries."""
+
+    has_stepped: bool = False
+    has_updated: bool = False
+    forked_ns: str | None = None
+    has_stored: bool = False
+    has_commanded: bool = False
+
+
 class Execution:
     def __init__(
         self,
@@ -66,6 +76,7 @@ class Execution:
         self.claim, self.order, self.graph, self.shape = claim, order, graph, shape
         self.stream, self.control = stream, control
         self.own_runs = [*order.earlier_runs, str(claim.run_id)]
+        self.is_repeat = claim.attempt > 1 or bool(order.earlier_runs)
         self.saver = RunSaver(claim, graph, shape, self.own_runs)
         # Those two modes hand out the id of every checkpoint.
         if order.interrupt_after or {"checkpoints", "debug"} & {*order.stream_modes}:
@@ -90,39 +101,37 @@ class Execution:
             ledger.check_storable()
 
     async def _carry_out(self) -> Outcome:
-        is_repeat = self.claim.attempt > 1 or bool(self.order.earlier_runs)
-        done = await self._progress() if is_repeat else None
-        if not (done and done.has_stepped):
+        done = await self._progress() if self.is_repeat else Progress()
+        if not done.has_stepped:
             self.order = await fit_order(self.order, self.claim.thread, self.graph, self.shape)
         order = self.order
-        if order.fork and not (done and done.has_stored):
+        if order.fork and not done.has_stored:
             await store_fork_point(
                 self.claim.hold, order.fork, self.graph, self.shape, order.supplied_fields
             )
         return await self._apply(done)
 
-    async def _apply(self, done: Any) -> Outcome:
-        """`done` is what earlier attempts have stored, or None on the first."""
+    async def _apply(self, done: Progress) -> Outcome:
         order = self.order
         if order.end_turn is not None:
-            if not (done and done.has_updated):
+            if not done.has_updated:
                 await self.saver.write_fields(self.config, order.end_turn)
                 await self._update(None, END)
             return await self._standing()
 
         for gate in order.passes:
             await self.saver.pass_gate(gate)
-        if order.input is not None and not (done and done.has_stepped):
+        if order.input is not None and not done.has_stepped:
             return await self._stream(await self._new_turn(order.input), is_new_turn=True)
         answers = {
             answer["place"].get("resume_id", answer["interrupt_id"]): answer["value"]
             for answer in order.answers
             if not answer["place"].get("is_withdrawn")
-            and (not done or await self.saver.is_unused(answer))
+            and (not self.is_repeat or await self.saver.is_unused(answer))
         }
         # Always by id: a bare answer goes to whichever question comes next.
         command: Command[Any] = Command(resume=answers or None)
-        if order.steers and not (done and (done.has_commanded or done.has_stepped)):
+        if order.steers and not (done.has_commanded or done.has_stepped):
             command = Command(resume=answers or None, update=order.update, goto=order.goto)
         try:
             return await self._stream(command if command != Command() else None)
@@ -151,8 +160,9 @@ class Execution:
             return True
         return False
 
-    async def _progress(self) -> Any:
-        return await postgres.fetch_one(PROGRESS, thread=self.claim.thread, runs=self.own_runs)
+    async def _progress(self) -> Progress:
+        row = await postgres.fetch_one(PROGRESS, thread=self.claim.thread, runs=self.own_runs)
+        return Progress(**row._asdict())
 
     async def _new_turn(self, new_input: Any) -> Any:
         if self.claim.is_at_rest and not self.order.fork:
