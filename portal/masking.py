@@ -208,11 +208,12 @@ async def _learn_from(thread: int, latest: list[Step], mask: Mask) -> None:
     stored = [(name, value.pieces) for step in latest for name, value in step.record.values.items()]
     stored += [(write.channel, write.pieces) for step in latest for write in step.writes]
     blobs: dict[bytes, Pieces] = {}
+    # Names of fields and of classes are stored as they are, so most long fields need no decoding.
+    signs = [b"Secret", *(name.encode() for name in mask.names)]
     with contextlib.suppress(UnreadableValue):
         await steps.fetch_blobs(thread, [pieces for _, pieces in stored], blobs)
         for name, pieces in stored:
             with contextlib.suppress(UnreadableValue):
                 data = join(pieces, blobs)
-                # Names are stored as they are, so most long fields need no decoding.
-                if name in mask.names or any(each.encode() in data for each in mask.names):
+                if name in mask.names or any(sign in data for sign in signs):
                     mask.learn({name: decode(data)})

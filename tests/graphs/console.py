@@ -90,9 +90,10 @@ STORED_CARD = "5500-6666-7777-1234"
 
 
 def fetch_card(state):
-    card = SecretStr(STORED_CARD) if state["order"] == "wrapped" else STORED_CARD
+    if state["order"] == "wrapped":
+        return {"payee": {"token": SecretStr(STORED_CARD)}}
     notes = "A regular customer. " * (50 if state["order"] == "long" else 1)
-    return {"payee": {"notes": notes, "card_number": card}}
+    return {"payee": {"notes": notes, "card_number": STORED_CARD}}
 
 
 def charge(state):
