@@ -1,5 +1,6 @@
 """Writes checkpoints: one fenced statement for whatever all runs in the process have ready."""
 
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -112,7 +113,8 @@ def _params(changes: list[Change], numbers: dict[Hold, int]) -> dict[str, Any]:
     }
     size = sum(len(packed.data) for rows in tables.values() for _, (_, packed) in rows)
     if size > LARGEST_COMMIT:
-        raise ValueError(f"One step may store {LARGEST_COMMIT >> 20} MB, not {size >> 20} MB.")
+        most, wanted = LARGEST_COMMIT >> 20, math.ceil(size / 2**20)
+        raise ValueError(f"One step may store {most} MB, not {wanted} MB.")
     data = bytearray()
     params = {"holds": to_json(list(holds.values())).decode(), "data": data}
     for table, rows in tables.items():

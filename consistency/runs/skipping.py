@@ -22,6 +22,8 @@ from consistency.versions.tasks import BRANCH, JOIN, arrived_at, join_of
 
 # These are rebuilt from every write to them, so none may be left out.
 REPLAYED = ("DeltaChannel", "TranscriptChannel")
+# What is held back ends up in one commit, which has a limit.
+MOST_HELD_BYTES = 8 * 2**20
 
 
 @dataclass
@@ -78,7 +80,10 @@ class SkippingSaver(PausingSaver):
         stretch = self._stretches.get(columns["ns"])
         if stretch and stretch.checkpoint_id == columns["checkpoint_id"]:
             rows = [row for row, _ in change.writes]
-            if all(r["idx"] >= 0 and r["channel"] not in stretch.replayed_fields for r in rows):
+            may_wait = all(
+                row["idx"] >= 0 and row["channel"] not in stretch.replayed_fields for row in rows
+            )
+            if may_wait and _size(stretch.blobs) + _size(cutter.new_blobs) <= MOST_HELD_BYTES:
                 stretch.writes += change.writes
                 stretch.blobs |= cutter.new_blobs
                 return None
@@ -139,6 +144,10 @@ def _nodes_due(values: Json) -> list[str]:
         elif channel.startswith(JOIN) and arrived_at(value):
             nodes.append(join_of(channel)[1])
     return nodes
+
+
+def _size(blobs: dict[bytes, Pieces]) -> int:
+    return sum(len(piece) for pieces in blobs.values() for piece in pieces)
 
 
 def _reached(rows: list[Row], blobs: dict[bytes, Pieces]) -> dict[bytes, Pieces]:

@@ -185,7 +185,7 @@ async def test_step_over_the_limit_is_refused_alone(monkeypatch):
         put(large.saver(), text="x" * 2**21), put(small.saver(), text="x"), return_exceptions=True
     )
 
-    assert str(refused) == "One step may store 1 MB, not 2 MB."
+    assert str(refused) == "One step may store 1 MB, not 3 MB."
     assert await head_values(small) == {"text": "x"}
 
 

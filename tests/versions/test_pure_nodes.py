@@ -10,8 +10,8 @@ from langgraph.graph import START
 from langgraph.types import Send
 
 from consistency import idempotency_key, idempotent_node, llm_node, pure_node
-from consistency.checkpoints import saver
-from consistency.runs import status
+from consistency.checkpoints import commit, saver
+from consistency.runs import skipping, status
 from consistency.runs.models import Attempt
 from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state
@@ -154,3 +154,13 @@ async def test_gate_between_pure_nodes_stays_shut(gate, is_clients, monkeypatch)
 def test_effect_or_model_call_cannot_be_declared_pure():
     with pytest.raises(TypeError, match="neither an effect"):
         pure_node(llm_node(lambda _: None))
+
+
+async def test_large_writes_do_not_add_up_to_a_commit_over_the_limit(monkeypatch):
+    monkeypatch.setattr(commit, "LARGEST_COMMIT", 100_000)
+    monkeypatch.setattr(skipping, "MOST_HELD_BYTES", 12_000)
+    nodes = {name: pure_node(lambda _, name=name: {"log": [name * 60_000]}) for name in "abc"}
+    thread = Thread(graph_of(State, nodes))
+
+    assert await thread.run({"log": []}) is None
+    assert [each[0] for each in (await thread.values())["log"]] == ["a", "b", "c"]
