@@ -22,7 +22,7 @@ from consistency.checkpoints.reader import CheckpointReader, address, locate
 from consistency.checkpoints.records import UnstorableField, make_record, write_field
 from consistency.checkpoints.sharing import Cutter, pack
 from consistency.connections.loops import run_sync
-from consistency.langgraph_private import ERROR, INTERRUPT, NULL_TASK_ID
+from consistency.langgraph_private import CONFIG_KEY_TASK_ID, ERROR, INTERRUPT, NULL_TASK_ID
 from consistency.locks.errors import FencedOut
 from consistency.locks.fence import Hold
 
@@ -52,13 +52,14 @@ class FencedSaver(CheckpointReader):
     def _is_first_call(self, config: RunnableConfig) -> bool:
         """A subgraph has stored nothing if its namespace is named after a task that is new."""
         thread_id, ns = locate(config)
-        parents = config["configurable"].get("checkpoint_map")
-        if not parents or (thread_id, ns) in self._made or get_checkpoint_id(config):
+        if (thread_id, ns) in self._made or get_checkpoint_id(config):
             return False
-        parent = max(parents, key=len)
-        # With checkpointer=True a namespace has no task id, and lasts from call to call.
-        has_task_id = ns.startswith(parent) and ":" in ns.removeprefix(parent)
-        return has_task_id and self._made.get((thread_id, parent)) == parents[parent]
+        task_id = config["configurable"].get(CONFIG_KEY_TASK_ID)
+        parents = config["configurable"].get("checkpoint_map")
+        # With checkpointer=True, or a name that the node chose, it lasts from call to call.
+        if not (parents and task_id and task_id in ns):
+            return False
+        return all(self._made.get((thread_id, at)) == parent for at, parent in parents.items())
 
     async def aput(
         self,

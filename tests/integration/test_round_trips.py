@@ -46,7 +46,8 @@ async def test_a_subgraph_is_looked_for_only_when_it_may_have_run_before(monkeyp
 async def test_a_new_subgraph_is_found_once_it_has_stored_something():
     saver = StoredThread().saver()
     parents = {"": (await put(saver, n=1))["configurable"]["checkpoint_id"]}
-    inner = config_for(saver, checkpoint_ns="inner:task", checkpoint_map=parents)
+    caller = {"checkpoint_map": parents, "__pregel_task_id": "task"}
+    inner = config_for(saver, checkpoint_ns="inner:task", **caller)
     assert await saver.aget_tuple(inner) is None
 
     await put(saver, inner, n=2)
@@ -54,11 +55,14 @@ async def test_a_new_subgraph_is_found_once_it_has_stored_something():
     assert (await saver.aget_tuple(inner)).checkpoint["channel_values"] == {"n": 2}
 
 
-async def test_a_subgraph_with_its_own_memory_keeps_it_from_run_to_run():
-    inner = graph_of(Log, {"a": noting("a")}, checkpointer=True)
+@pytest.mark.parametrize("ns", [None, "user:alice"])
+async def test_a_subgraph_with_its_own_memory_keeps_it_from_run_to_run(ns):
+    inner = graph_of(Log, {"a": noting("a")}, checkpointer=None if ns else True)
 
-    async def call(_):
-        return {"log": [len((await inner.ainvoke({"log": []}))["log"])]}
+    async def call(_, config):
+        if ns:
+            config = config | {"configurable": config["configurable"] | {"checkpoint_ns": ns}}
+        return {"log": [len((await inner.ainvoke({"log": []}, config))["log"])]}
 
     thread = Thread(graph_of(Log, {"call": call}))
     for _ in range(2):
