@@ -176,15 +176,16 @@ async def _configure(tuning: str, connection: Connection) -> None:
 
 @per_loop
 def _pool() -> Pool:
-    return _new_pool(POOL_SIZE, TUNING)
+    return _new_pool(POOL_SIZE, WAIT_FOR_CONNECTION, TUNING)
 
 
 @per_loop
 def _search_pool() -> Pool:
-    return _new_pool(SEARCH_POOL_SIZE, SEARCH_TUNING)
+    # Waiting behind slow searches is no sign of an outage.
+    return _new_pool(SEARCH_POOL_SIZE, settings.INTERLOCK_STATEMENT_SECONDS, SEARCH_TUNING)
 
 
-def _new_pool(size: int, tuning: str) -> Pool:
+def _new_pool(size: int, wait: float, tuning: str) -> Pool:
     params = connections["default"].get_connection_params()
     del params["cursor_factory"], params["context"]
     return AsyncConnectionPool(
@@ -197,7 +198,7 @@ def _new_pool(size: int, tuning: str) -> Pool:
         configure=partial(_configure, tuning),
         min_size=1,
         max_size=size,
-        timeout=WAIT_FOR_CONNECTION,
+        timeout=wait,
         # Give up early and start afresh on demand: the pool's own back-off grows to minutes.
         reconnect_timeout=1,
         open=False,

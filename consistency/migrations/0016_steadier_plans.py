@@ -9,15 +9,8 @@ class Migration(migrations.Migration):
         ('consistency', '0015_archives'),
     ]
 
+    # Threads first, the order in which runs and decisions lock these tables.
     operations = [
-        migrations.RemoveIndex(
-            model_name='pendingaction',
-            name='inbox_in_order',
-        ),
-        migrations.RemoveIndex(
-            model_name='pendingaction',
-            name='inbox_by_deadline',
-        ),
         migrations.RemoveIndex(
             model_name='thread',
             name='threads_by_age',
@@ -25,14 +18,6 @@ class Migration(migrations.Migration):
         migrations.RemoveIndex(
             model_name='thread',
             name='threads_by_graph',
-        ),
-        migrations.AddIndex(
-            model_name='pendingaction',
-            index=models.Index(condition=models.Q(('closed_at', None)), fields=['id'], name='inbox_in_order'),
-        ),
-        migrations.AddIndex(
-            model_name='pendingaction',
-            index=models.Index(condition=models.Q(('closed_at', None)), fields=['expires_at', 'id'], name='inbox_by_deadline'),
         ),
         migrations.AddIndex(
             model_name='thread',
@@ -45,5 +30,21 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name='thread',
             index=models.Index(condition=models.Q(('assistant_id__isnull', False)), fields=['assistant_id', 'client'], name='threads_by_assistant'),
+        ),
+        migrations.RemoveIndex(
+            model_name='pendingaction',
+            name='inbox_in_order',
+        ),
+        migrations.RemoveIndex(
+            model_name='pendingaction',
+            name='inbox_by_deadline',
+        ),
+        migrations.AddIndex(
+            model_name='pendingaction',
+            index=models.Index(condition=models.Q(('closed_at', None)), fields=['id'], name='inbox_in_order'),
+        ),
+        migrations.AddIndex(
+            model_name='pendingaction',
+            index=models.Index(condition=models.Q(('closed_at', None)), fields=['expires_at', 'id'], name='inbox_by_deadline'),
         ),
     ]
