@@ -46,10 +46,12 @@ def measure(servers, folder, threads, parts):
 def report(small, large, threads):
     """Return whether all were within their limits."""
     print(f"{'Median ms, by threads':84}{SMALL:>9,}{threads:>9,}")
+    are_all_fast = True
     for name, timing in large.items():
-        is_slow = timing.is_slow or small[name].is_slow
+        is_slow = timing.is_slow or small[name].is_slow or timing.has_outgrown(small[name])
+        are_all_fast &= not is_slow
         print(f"{name:84}{small[name].ms:9,.1f}{timing.ms:9,.1f}{'  SLOW' * is_slow}")
-    return not any(timing.is_slow for timing in (*small.values(), *large.values()))
+    return are_all_fast
 
 
 def main():

@@ -4,7 +4,8 @@ import uuid
 from functools import partial
 
 from benchmarks.wide.examples import booking, failed_delivery
-from benchmarks.wide.stopwatch import having, length
+from benchmarks.wide.seeding import SEEDED_CHAT
+from benchmarks.wide.stopwatch import assert_all_timed, having, length
 
 FIVE_NODES = {"assistant_id": "chain5", "input": {"n": 0}}
 YEARLY = FIVE_NODES | {"schedule": "0 0 1 1 *"}
@@ -33,7 +34,7 @@ def time_routes(site):
     paths = site.cluster.http.get("/openapi.json").raise_for_status().json()["paths"]
     routes = {f"{method.upper()} {path}" for path in paths for method in paths[path]}
     timed = {name.partition("  ")[0].partition("?")[0] for name in site.timings}
-    assert not routes - timed, f"Not timed: {sorted(routes - timed)}"
+    assert_all_timed(routes, timed)
 
 
 def _health(site, call):
@@ -77,7 +78,11 @@ def _searches(site, call):
     search(length(10), {"metadata": {"graph_id": "chat"}}, note="by graph")
     search([], {"metadata": {"assistant_id": str(uuid.uuid4())}}, note="by assistant")
     search(length(5), {"status": "error", "limit": 5}, note="by status")
-    search(length(5), {"ids": list(site.real.values())}, note="by ids")
+    search(length(len(site.real)), {"ids": list(site.real.values())}, note="by ids")
+    chats = {"metadata": {"graph_id": "chat"}, "limit": 100, "offset": 10}
+    search(
+        lambda found: sum(bool(each["values"]) for each in found) == 100, chats, note="100 states"
+    )
     search(length(10), {"sort_by": "updated_at"}, note="sorted by last change")
     search(length(10), {"offset": total - 10}, note="last page")
     search(length(400), {"limit": 400, "select": ["thread_id"]}, note="400 ids")
@@ -97,8 +102,8 @@ def _threads(site, call):
     call(f"POST {one}/state", having("checkpoint"), {"values": {"n": 9}}, given=ran)
     call("POST /threads/prune", {"pruned_count": 1}, pruning("delete"), given=ran)
     checkpoint = {"checkpoint": having("checkpoint_id"), "values": bool}
-    threads = site.real | {"booking": site.run("booking", booking())}
-    for graph in ("booking", "chat", "long"):
+    threads = site.real | {"booking": site.run("booking", booking()), "seeded": SEEDED_CHAT}
+    for graph in ("booking", "seeded", "chat", "long"):
         thread = threads[graph]
         ids = site.ids_of(thread)
         on = partial(call, note=graph, ids=ids)

@@ -9,6 +9,8 @@ from tests.support.waiting import wait_for
 
 # How many of a backlog's runs are timed.
 SAMPLE = 100
+# Few, or one claim would take the whole sample, and the rest of a backlog would run beside it.
+AT_ONCE = 10
 PAUSE = """
 INSERT INTO consistency_graph (graph_id, is_paused) VALUES ('chain5', %s)
 ON CONFLICT (graph_id) DO UPDATE SET is_paused = excluded.is_paused
@@ -36,7 +38,10 @@ WITH runs AS (
     UPDATE consistency_run
     SET status = 'running', ready_at = NULL, attempt = 1, priority = 2, worker_id = %s,
         fence = nextval('consistency_fence'), updated_at = now() - interval '1 minute'
-    WHERE id IN (SELECT id FROM consistency_run WHERE status = 'pending' AND id > %s LIMIT {SAMPLE})
+    WHERE id IN (
+        SELECT id FROM consistency_run WHERE status = 'pending' AND id > %s
+        ORDER BY ready_at, id LIMIT {SAMPLE}
+    )
     RETURNING id, thread_id, fence
 )
 UPDATE consistency_thread SET fence = runs.fence, last_run = runs.id
@@ -59,8 +64,13 @@ LAST_THREAD = "SELECT thread_id FROM consistency_thread ORDER BY id DESC LIMIT 1
 
 
 def time_backlogs(site):
-    """With 100,000 threads, each backlog has 10,000 runs. It has at least 1,000."""
-    size = max(site.threads // 10, 1000)
+    """With 100,000 threads, each backlog has 10,000 runs. With 1,000, it has only the sample."""
+    size = site.threads // 10
+    site.wait_until_quiet()
+    for worker in site.cluster.workers:
+        worker.terminate()
+        worker.wait()
+    site.cluster.start_worker(env={"INTERLOCK_CONCURRENCY": str(AT_ONCE)})
     _time_backlog(site, "backlog on many threads", size, 1)
     _time_backlog(site, "backlog on one thread", 1, size)
 
@@ -70,7 +80,7 @@ def _time_backlog(site, note, threads, each):
 
     def time_span(name, statement):
         (span,) = wait_for(lambda: sql(statement, before), 120, name)
-        site.timings[f"{name}  {note}"] = Timing(span.ms)
+        site.timings[f"{name}  {note}"] = Timing(span.ms, must_stay_flat=True)
 
     site.wait_until_quiet()
     model = site.ids_of(site.run("chain5", {"n": 0}))["run_key"]

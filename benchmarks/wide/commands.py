@@ -3,9 +3,12 @@
 import json
 import secrets
 import subprocess
+from datetime import date, timedelta
+
+from django.core.management import get_commands, load_command_class
 
 from benchmarks.wide.examples import failed_delivery
-from benchmarks.wide.stopwatch import CONFIG, having
+from benchmarks.wide.stopwatch import CONFIG, assert_all_timed, having
 from portal.cli import COMMANDS
 from portal.stack.ports import free_port
 from tests.support.servers import INTERLOCK
@@ -32,7 +35,9 @@ def time_commands(site):
             assert done.returncode == 0, f"{line}: {done.stdout[-2000:]} {done.stderr}"
             return done.stdout
 
-        site.time(f"interlock {line}", act, having(printed), given=given, repeats=1, limit=None)
+        return site.time(
+            f"interlock {line}", act, having(printed), given=given, repeats=1, limit=None
+        )
 
     time("check", "no issues")
     time("migrate", "No migrations to apply")
@@ -40,14 +45,20 @@ def time_commands(site):
     time("createsuperuser --noinput --username root --email root@example.com", "created")
     time("changepassword root", "changed successfully", typed=f"{password}\n" * 2)
     time("axes_reset_username root", "No attempts")
-    time("keys create other", "ilk_")
+    prefix = time("keys create other", "ilk_")[:12]
+    time("keys list", prefix)
+    time("keys revoke {prefix}", "", prefix=prefix)
     time("graphs list", "booking\tactive")
+    time("graphs pause chain5", "chain5\tpaused")
+    time("graphs resume chain5", "chain5\tactive")
     time("retry {run_id}", "-", lambda: failed_delivery(site))
     time("state check", "0 threads would be refused")
+    _time_migration(site, time)
     time(
         "audit --config {agents}", "Problems: 0", agents=CONFIG.parents[2] / "agents" / CONFIG.name
     )
     time("auditlog verify", "is intact")
+    time("auditlog export --until {day_2}", "action.approved", day_2=date.today() - timedelta(28))
     files = {"folder": cluster.folder / "export", "long": site.real["long"]}
     time("export {folder} --client default --thread {long}", "1 thread exported", **files)
     time("import {folder} --client other", "1 thread imported", **files)
@@ -58,8 +69,31 @@ def time_commands(site):
             site.time(f"interlock {name}  until ready", start, bool, repeats=1, limit=None)
         )
     _time_up(site)
-    timed = {name.split()[1] for name in site.timings if name.startswith("interlock ")}
-    assert not COMMANDS.keys() - timed, f"Not timed: {sorted(COMMANDS.keys() - timed)}"
+    lines = [name.split()[1:] for name in site.timings if name.startswith("interlock ")]
+    assert_all_timed(_commands(), (" ".join(words[:n]) for words in lines for n in (1, 2)))
+
+
+def _commands():
+    """Each command, and each of its subcommands."""
+    for name in COMMANDS:
+        yield name
+        parser = load_command_class(get_commands()[name], name).create_parser("interlock", name)
+        for argument in parser._get_positional_actions():
+            yield from (f"{name} {verb}" for verb in argument.choices or ())
+
+
+def _time_migration(site, time):
+    """Of `nested`, which has a hundredth of the threads."""
+    config = site.cluster.folder / "next_version.json"
+    graphs = {"nested": f"{CONFIG.with_name('next_version.py')}:graph"}
+    config.write_text(json.dumps({"graphs": graphs}))
+    threads = site.value("SELECT count(*) FROM consistency_thread WHERE graph_id = 'nested'")
+    time("state rehearse --config {v2}", f"nested: {threads:,} fine, 0 fail", v2=config)
+    worker = site.cluster.start_worker("--config", config)
+    time("state migrate --config {v2}", f"finished. {threads:,} migrated", v2=config)
+    worker.terminate()
+    worker.wait()
+    time("state undo --config {v2}", f"nested: {threads:,} restored", v2=config)
 
 
 def _with_retention(cluster):

@@ -1,5 +1,8 @@
 """Fills a database as a month of heavy use would, by copying a few real rows."""
 
+import hashlib
+import uuid
+
 import psycopg
 
 from consistency.runs.outcome import Outcome
@@ -7,10 +10,15 @@ from portal.monitoring import tallying
 
 RUNS_PER_THREAD = 10
 ERRORS = ["TimeoutError", "KeyError", "RateLimitError"]
+SEEDED_CHAT = str(uuid.UUID(hashlib.md5(b"7").hexdigest()))
 
+# The real thread that the nth is a copy of. One in 100 has subgraphs.
+MODEL = """model.thread_id = CASE WHEN n %% 100 IN (0, 2, 3) THEN %(waiting)s
+    WHEN n %% 100 = 5 THEN %(nested)s
+    ELSE (ARRAY[%(plain)s, %(greeted)s, %(paid)s])[1 + n %% 3] END"""
 # Of each 100 threads, 2 have failed, 2 wait for a decision and 1 has a run in the queue.
 # One in 1,000 has an unknown outcome, one is quarantined, and one has a run in progress.
-THREADS = """
+THREADS = f"""
 INSERT INTO consistency_thread (id, client_id, thread_id, status, has_failed, metadata,
     searchable_metadata, searchable_values, graph_id, shape_id, created_at, updated_at)
 SELECT 1000 + n, (SELECT min(id) FROM consistency_client) + n %% 7 %% 3, md5(n::text)::uuid,
@@ -19,8 +27,7 @@ SELECT 1000 + n, (SELECT min(id) FROM consistency_client) + n %% 7 %% 3, md5(n::
     n %% 100 < 2, metadata, jsonb_build_object('customer', 'c' || n), jsonb_build_object('n', n),
     graph_id, shape_id, at, at
 FROM generate_series(1, %(threads)s) AS n
-JOIN consistency_thread AS model ON model.thread_id = CASE WHEN n %% 100 IN (0, 2, 3)
-    THEN %(waiting)s ELSE (ARRAY[%(plain)s, %(chat)s, %(paid)s])[1 + n %% 3] END,
+JOIN consistency_thread AS model ON {MODEL},
 LATERAL (SELECT now() - interval '30 days' * (1 - n::float / %(threads)s) AS at) AS made
 ORDER BY n
 """
@@ -56,6 +63,28 @@ SET last_run = id * %(each)s + %(each)s - (status = 'busy' AND id %% 1000 <> 4):
     is_crowded = status = 'interrupted'
 WHERE id > 1000
 """
+# The rows of a thread's model, as if its first run had written them.
+COPIES = f"""
+INSERT INTO {{table}} (thread_id, data, refs, {{columns}})
+SELECT run.thread_id, data, refs, {{values}}
+FROM generate_series(1, %(threads)s) AS n
+JOIN consistency_thread AS model ON model.id <= 1000 AND {MODEL}
+JOIN consistency_run AS run ON run.id = (1000 + n) * %(each)s + 1
+JOIN {{table}} AS original ON original.thread_id = model.id ORDER BY n
+"""
+CHECKPOINTS = COPIES.format(
+    table="consistency_checkpoint",
+    columns="ns, checkpoint_id, fence, run_id, shape_id, parent_id, source, created_at",
+    values="""ns, checkpoint_id, original.fence, run.run_id, original.shape_id, parent_id, source,
+        run.created_at""",
+)
+WRITES = COPIES.format(
+    table="consistency_pendingwrite",
+    columns="ns, checkpoint_id, fence, run_id, shape_id, task_id, task_path, idx, node, channel",
+    values="""ns, checkpoint_id, original.fence, run.run_id, original.shape_id, task_id, task_path,
+        idx, node, channel""",
+)
+BLOBS = COPIES.format(table="consistency_blob", columns="digest", values="digest")
 ACTIONS = """
 INSERT INTO consistency_pendingaction (thread_id, asked_by_id, interrupt_id, kind, name, question,
     graph_id, search_text, created_at)
@@ -165,9 +194,14 @@ WITH model AS MATERIALIZED (
 INSERT INTO consistency_auditdetail (entry_id, salt, data)
 SELECT added.id, salt, data FROM added, model
 """
+RULE = """
+INSERT INTO consistency_rule (name, is_active, graph_id, action, field, comparison, value, "group",
+    approvals, escalate_to)
+VALUES ('Large refunds', false, 'retired', '', '', '>', '', '', 2, '')
+"""
 WITHOUT_TRIGGERS = [
     *(THREADS, RUNS, HEADS, EFFECTS, USES, DECISIONS, ACTIONS, QUARANTINES, ATTEMPTS, SEQUENCES),
-    *(STORE_ITEMS, ASSISTANTS, CRONS, REQUEST_KEYS, NOTICES),
+    *(CHECKPOINTS, WRITES, BLOBS, STORE_ITEMS, ASSISTANTS, CRONS, REQUEST_KEYS, NOTICES, RULE),
 ]
 
 
@@ -201,6 +235,8 @@ def _make_real_rows(site):
     site.real = {
         "plain": site.run("chain5", {"n": 0}),
         "chat": site.run("chat", {"messages": hello * (site.threads // 100 - 3)}, chat),
+        "greeted": site.run("chat", {"messages": hello}),
+        "nested": site.run("nested", {"n": 0}),
         "paid": site.run("refunds", refund),
         "waiting": site.run("refunds", refund),
         "long": site.run("long", {"left": site.threads // 20, "label": "long"}),

@@ -11,6 +11,7 @@ from tests.support.waiting import wait_for
 CONFIG = Path(__file__).with_name("langgraph.json")
 # For a request that an operator or a client waits on. Work in bulk has none.
 LIMIT_MS = 300
+MOST_GROWTH = 2
 DUE_RUNS = "SELECT 1 FROM consistency_run WHERE finished_at IS NULL AND due_at < now() LIMIT 1"
 
 
@@ -18,6 +19,11 @@ DUE_RUNS = "SELECT 1 FROM consistency_run WHERE finished_at IS NULL AND due_at <
 class Timing:
     ms: float
     is_slow: bool = False
+    # It may take at most MOST_GROWTH times as long on the large database as on the small one.
+    must_stay_flat: bool = False
+
+    def has_outgrown(self, small):
+        return self.must_stay_flat and self.ms > MOST_GROWTH * small.ms
 
 
 def fits(answer, expected):
@@ -27,6 +33,10 @@ def fits(answer, expected):
     if isinstance(expected, dict) and isinstance(answer, dict):
         return all(key in answer and fits(answer[key], each) for key, each in expected.items())
     return answer == expected
+
+
+def assert_all_timed(wanted, timed):
+    assert not (missing := set(wanted) - set(timed)), f"Not timed: {sorted(missing)}"
 
 
 def length(number):
@@ -41,7 +51,7 @@ class Site:
     def __init__(self, cluster, sandbox, threads):
         self.cluster, self.sandbox, self.threads = cluster, sandbox, threads
         self.sdk, self.operator = cluster.sdk, Operator(cluster)
-        # The ids of the threads that really ran, which alone have checkpoints.
+        # The ids of the threads that really ran.
         self.real = {}
         self.timings = {}
 
