@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+import uuid
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphDrained
@@ -58,6 +58,13 @@ class Deployment(Protocol):
 
     def retry_delay(self, error: BaseException, failures: int) -> float | None:
         """Seconds until the next try, or None if the run should fail."""
+
+
+class Handover(NamedTuple):
+    """The run goes back in line, for any worker unless this one's code does not fit it."""
+
+    only_for: list[uuid.UUID] | None = None
+    outcome: Outcome | None = None
 
 
 def lock_token(worker: object, fence: int) -> str:
@@ -124,12 +131,17 @@ class RunAttempt:
             if not work.done():
                 work.cancel()
                 await asyncio.wait([work], timeout=UNWIND_SECONDS)
-        conclude = work.result() if work.done() and not work.cancelled() else None
-        await (conclude or partial(self._hand_over, stream))()
+        # Recorded here, outside the task that a halt cancels.
+        match work.result() if work.done() and not work.cancelled() else Handover():
+            case Outcome() as outcome:
+                await self._finish(stream, outcome)
+            case Handover() as handover:
+                await self._hand_over(stream, handover)
+            case error:
+                await self._fail(stream, error)
 
-    async def _execute(self, stream: RunStream) -> Callable[[], Awaitable[None]] | None:
-        """Return what remains to be done, which no halt may interrupt. None is a handover."""
-        execution, claim = None, self.claim
+    async def _execute(self, stream: RunStream) -> Outcome | Handover | BaseException:
+        claim = self.claim
         try:
             order = Order.load(claim.work_order)
             stream.modes, self._is_resumable = order.stream_modes, order.is_resumable
@@ -142,33 +154,28 @@ class RunAttempt:
                         await fit_thread(self.hold, graph, shape, order)
                         order = Order.load((await run_by_key(claim.id)).work_order)
                     kind = EditExecution if order.edit else Execution
-                    execution = self._execution = kind(
+                    self._execution = kind(
                         claim, order, graph, shape, config, stream, self._control
                     )
-                    return partial(self._finish, stream, await execution.run())
+                    return await self._execution.run()
                 except StateMismatch as error:
                     if others := await refusing.better_workers(claim, order, shape):
                         why = Outcome(status=RunStatus.ERROR, failure=failure_of(error))
-                        return partial(self._hand_over, stream, only_for=others, outcome=why)
-                    return partial(
-                        self._finish, stream, await refusing.refusal(claim, shape, error)
-                    )
+                        return Handover(others, why)
+                    return await refusing.refusal(claim, shape, error)
         except (GraphDrained, postgres.DatabaseDown, FencedOut):
-            return None
+            return Handover()
         except BaseException as error:
-            if cast(asyncio.Task[Any], asyncio.current_task()).cancelling():
-                return None
-            return partial(self._fail, stream, error, execution)
+            is_halted = cast(asyncio.Task[Any], asyncio.current_task()).cancelling()
+            return Handover() if is_halted else error
 
-    async def _fail(
-        self, stream: RunStream, error: BaseException, execution: Execution | None
-    ) -> None:
+    async def _fail(self, stream: RunStream, error: BaseException) -> None:
         outcome = Outcome(status=RunStatus.ERROR, failure=failure_of(error))
         # Not its message, which may hold a secret. That is stored with the run.
         logger.warning(
             "Run %s of %s raised %s.", self.claim.run_id, self.claim.graph_id, origin_of(error)
         )
-        if execution:
+        if execution := self._execution:
             outcome.is_discarded = await postgres.until_it_answers(execution.has_spoilt_thread)
         delay = self.deployment.retry_delay(error, self.claim.failures + 1)
         if delay is None or outcome.is_discarded:
@@ -177,9 +184,9 @@ class RunAttempt:
             await stream.writer.flush()
             await self._requeue(Attempt.Cause.ERROR, outcome=outcome, delay=delay)
 
-    async def _hand_over(self, stream: RunStream, **details: Any) -> None:
+    async def _hand_over(self, stream: RunStream, handover: Handover) -> None:
         await stream.writer.flush()
-        if ended := await self._requeue(Attempt.Cause.HANDOVER, **details):
+        if ended := await self._requeue(Attempt.Cause.HANDOVER, **handover._asdict()):
             await self._publish_end(stream, ended)
 
     async def _requeue(self, cause: Attempt.Cause, **details: Any) -> Outcome | None:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from consistency.connections.postgres import POOL_SIZE, SEARCH_POOL_SIZE
 from tests.streams.test_thread_streams import events_in
 from tests.support.waiting import wait_for
 
@@ -103,7 +104,7 @@ def test_reader_that_asked_for_it_cancels_the_run_by_leaving(cluster, tmp_path, 
     wait_for(lambda: cluster.http.get(path).json()["status"] == "interrupted")
 
 
-async def test_a_thousand_idle_streams_leave_the_pool_of_five_to_other_calls(cluster, tmp_path):
+async def test_a_thousand_idle_streams_leave_the_pools_to_other_calls(cluster, tmp_path):
     gate, web = tmp_path / "gate", cluster.webs[0]
     _, run = start_counting(cluster, count=2, gate=str(gate))
     threads = [cluster.new_thread() for _ in range(50)]
@@ -121,7 +122,8 @@ async def test_a_thousand_idle_streams_leave_the_pool_of_five_to_other_calls(clu
         assert cluster.sdk.runs.wait(thread, "doubler", input={"n": 1}) == {"n": 2}
     database = cluster.servers.postgres.port
     sockets = psutil.Process(web.pid).net_connections()
-    assert 1 <= sum(each.raddr[1:] == (database,) for each in sockets) <= 5
+    connections = sum(each.raddr[1:] == (database,) for each in sockets)
+    assert 1 <= connections <= POOL_SIZE + SEARCH_POOL_SIZE
     gate.touch()
     for path, (reader, writer) in zip(paths, streams, strict=True):
         await reader.readuntil(b"event: end" if path == run else b"run_done")
