@@ -181,7 +181,7 @@ WORKLOADS = {
         "Turn 50 on a TranscriptChannel",
         "last_ms",
         chatting(50, Chat.turn, "chat_transcript"),
-        gain=None,
+        is_own=True,  # Aegra returns only part of such a thread's state.
     ),
     "plain": Workload("Ten nodes, 1 client", "p50_ms", repeated(counting("plain", 10), 50), True),
     "pure": Workload(

@@ -22,6 +22,9 @@ CSV_COLUMNS = "position at actor event subject client thread_id detail hash".spl
 # it may split one, as it does at a semicolon in much of Europe. The signs include the wide forms.
 FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[ "]*[-=+@\uff0d\uff1d\uff0b\uff20])|^(?=[\t\r\n])')
 
+# The name of its client, and its id.
+ThreadName = tuple[str, str]
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -57,21 +60,23 @@ def export(
     selection: Selection,
     format: str,
     by: str,
-    withholds: Callable[[str, str], bool] = lambda client, thread_id: False,
+    withheld_among: Callable[[set[ThreadName]], set[ThreadName]] = lambda threads: set(),
 ) -> Iterator[str]:
     """Record the export at once, and return its text in pieces.
 
     The details of a thread that is withheld are left out, like those that have been erased.
     """
 
-    def shown(link: AuditLink) -> dict[str, Any]:
-        is_withheld = withholds(link.entry.client, link.entry.thread_id)
-        return row_of(link) | ({"detail": None, "salt": None} if is_withheld else {})
+    def shown(links: list[AuditLink]) -> Iterator[dict[str, Any]]:
+        threads = [(link.entry.client, link.entry.thread_id) for link in links]
+        withheld = withheld_among(set(threads))
+        for link, thread in zip(links, threads, strict=True):
+            yield row_of(link) | ({"detail": None, "salt": None} if thread in withheld else {})
 
     head = chain.current_head()
     chosen = {name: value for name, value in vars(selection).items() if value}
     log.record_with_orm(by, "audit.exported", "audit log", format=format, head=str(head), of=chosen)
-    batches = (map(shown, batch) for batch in chain.in_batches(selection.links(), head.position))
+    batches = map(shown, chain.in_batches(selection.links(), head.position))
     if format == "csv":
         return _as_csv(batches)
     return ("".join(f"{json.dumps(row)}\n" for row in rows) for rows in batches)

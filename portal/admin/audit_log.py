@@ -1,7 +1,6 @@
 """The audit log: its list, one entry, and the export."""
 
-import functools
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -11,7 +10,7 @@ from django.shortcuts import get_object_or_404
 from django.utils import timezone
 
 from consistency.audit.chain import LINKS
-from consistency.audit.export import FORMATS, Selection, export, row_of
+from consistency.audit.export import FORMATS, Selection, ThreadName, export, row_of
 from consistency.connections.loops import run_sync
 from consistency.models import Thread
 from consistency.values.jsonform import to_json
@@ -63,7 +62,7 @@ def audit_log(request: HttpRequest) -> Any:
         # A POST, since it writes to the log.
         if (format := request.POST.get("export", "")) in FORMATS:
             by = request.user.get_username()
-            return _download(export(form.selection, format, by, _has_secrets()), format)
+            return _download(export(form.selection, format, by, _with_secrets), format)
         links = form.selection.links().select_related(None).select_related("entry")
         if before := form.cleaned_data["before"]:
             links = links.filter(position__lt=before)
@@ -112,15 +111,16 @@ def _thread_named(client: str, thread_id: str) -> tuple[int, str]:
     return named.values_list("id", "graph_id").first() or (0, "")
 
 
-def _has_secrets() -> Callable[[str, str], bool]:
+def _with_secrets(threads: set[ThreadName]) -> set[ThreadName]:
     """A masked detail would not match its digest, so an export leaves such details out."""
-
-    @functools.lru_cache(maxsize=10_000)
-    def has_secrets(client: str, thread_id: str) -> bool:
-        may_have = bool(thread_id and graphs_with_secrets())
-        return may_have and bool(secret_names(_thread_named(client, thread_id)[1]))
-
-    return has_secrets
+    if not graphs_with_secrets():
+        return set()
+    found = Thread.objects.filter(
+        client__name__in={client for client, _ in threads},
+        thread_id__in=[thread_id for _, thread_id in threads],
+    ).values_list("client__name", "thread_id", "graph_id")
+    graphs = {(client, thread_id): graph_id for client, thread_id, graph_id in found}
+    return {each for each in threads if each[1] and secret_names(graphs.get(each, ""))}
 
 
 def _download(pieces: Iterator[str], format: str) -> StreamingHttpResponse:
