@@ -76,6 +76,16 @@ class WorkerProcess:
         signals.setup_logging.connect(lambda **_: None, weak=False)  # Keep Django's.
         signals.worker_shutting_down.connect(lambda **_: self.is_told_to_stop.set(), weak=False)
         outage = Outage(logger, "Celery")
+
+        def is_shown(record: logging.LogRecord) -> bool:
+            """Celery logs a traceback each time that it gives up. One line a minute is enough."""
+            error = record.exc_info[1] if record.exc_info else None
+            if error is None or record.levelno < logging.CRITICAL:
+                return True
+            outage.report(error)
+            return False
+
+        logging.getLogger("celery.worker").addFilter(is_shown)
         while not self.is_told_to_stop.is_set():
             # Celery gives up on some replies, such as a read-only Redis's. The runs must go on.
             try:

@@ -29,6 +29,9 @@ def stopped(server):
 def read_only(rig):
     """It answers pings and refuses writes, like a full Redis or one that has been demoted."""
     rig.redis().config_set("min-replicas-to-write", 1)
+    # So that Celery asks for its next message now, and is refused.
+    for client in rig.redis().client_list():
+        rig.redis().client_unblock(client["id"])
     try:
         yield
     finally:
