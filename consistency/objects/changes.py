@@ -53,6 +53,10 @@ def checkpoint_added(
         held = (value.pieces for value in parent.record.values.values() if value.transcript)
         memory.transcript_blobs = history.blobs_for(held)
         memory.note_transcripts(parent.record)
+    if metadata.get("source") == "fork":
+        # A copy shares its parent with the original, and points to the original's transcripts.
+        for sibling in history.children(ns, parent_id):
+            memory.note_transcripts(sibling.record)
     # A parent of an earlier version was migrated as it was read, so its values cannot be reused.
     was = history.shapes.get(parent.shape or 0) if parent else None
     is_alike = not shape or shape.generation == (was.generation if was else 1)

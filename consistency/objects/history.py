@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from consistency.checkpoints import steps
 from consistency.checkpoints.shapes import Shape
-from consistency.checkpoints.sharing import Digest, Pieces, unpack
+from consistency.checkpoints.sharing import Digest, Pieces, unpack_each
 from consistency.checkpoints.steps import END, NO_LIMIT, Place, Step
 from consistency.objects.errors import CorruptObject
 from consistency.objects.format import Row, Segment, digests_in
@@ -70,6 +70,11 @@ class History:
             yield step
             checkpoint_id = step.parent_id
 
+    def children(self, ns: str, checkpoint_id: str) -> Iterator[Step]:
+        for row in self.checkpoints.values():
+            if (row["ns"], row["parent_id"]) == (ns, checkpoint_id):
+                yield self._step(row)
+
     def head_shape(self) -> Shape | None:
         return self.shapes.get(self._heads[""]["shape_id"]) if "" in self._heads else None
 
@@ -120,7 +125,9 @@ class History:
 
     def blobs_for(self, values: Iterable[Pieces]) -> dict[bytes, Pieces]:
         roots = (piece for pieces in values for piece in pieces if type(piece) is Digest)
-        return {row["digest"]: unpack(row["data"], row["refs"])[0] for row in self._trees(roots)}
+        rows = list(self._trees(roots))
+        found = unpack_each([row["data"] for row in rows], [row["refs"] for row in rows])
+        return dict(zip([row["digest"] for row in rows], found, strict=True))
 
     def _trees(self, roots: Iterable[bytes]) -> Iterator[Row]:
         unvisited, seen = list(roots), set()

@@ -79,9 +79,11 @@ class _Thread:
         return CheckpointReader({self.name: Hold(0)}, source=history)
 
 
-def _in_thread(name: str) -> Any:
+def _in_thread(method: Callable[..., Any]) -> Any:
+    # LangGraph passes `task_path`, which orders parallel writes, only if the signature names it.
+    @functools.wraps(method)
     async def awaited(self: "ObjectStoreSaver", *args: Any, **kwargs: Any) -> Any:
-        return await asyncio.to_thread(getattr(self, name), *args, **kwargs)
+        return await asyncio.to_thread(getattr(self, method.__name__), *args, **kwargs)
 
     return awaited
 
@@ -216,15 +218,15 @@ class ObjectStoreSaver(BaseCheckpointSaver[int]):
         while each := await asyncio.to_thread(next, found, None):
             yield each
 
-    aget_tuple = _in_thread("get_tuple")
-    aget_transcript = _in_thread("get_transcript")
-    aget_delta_channel_history = _in_thread("get_delta_channel_history")
-    aput = _in_thread("put")
-    aput_writes = _in_thread("put_writes")
-    adelete_thread = _in_thread("delete_thread")
-    adelete_for_runs = _in_thread("delete_for_runs")
-    aprune = _in_thread("prune")
-    acopy_thread = _in_thread("copy_thread")
+    aget_tuple = _in_thread(get_tuple)
+    aget_transcript = _in_thread(get_transcript)
+    aget_delta_channel_history = _in_thread(get_delta_channel_history)
+    aput = _in_thread(put)
+    aput_writes = _in_thread(put_writes)
+    adelete_thread = _in_thread(delete_thread)
+    adelete_for_runs = _in_thread(delete_for_runs)
+    aprune = _in_thread(prune)
+    acopy_thread = _in_thread(copy_thread)
 
     @contextlib.contextmanager
     def _using(self, config: RunnableConfig) -> Iterator[tuple[_Thread, RunnableConfig]]:

@@ -8,10 +8,12 @@ import sys
 from typing import Annotated
 
 import pytest
+from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.channels.delta import DeltaChannel
+from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START
+from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
 from consistency import (
@@ -26,7 +28,7 @@ from consistency import (
 from consistency.objects.errors import StoreUnavailable, UnsafeStore
 from consistency.objects.format import unframe
 from consistency.versions.errors import MigrationFailed, StateTooNew
-from tests.integration.test_saver_random_graphs import Story, comparable, views
+from tests.integration.test_saver_random_graphs import Story, views
 from tests.objects.racer import THREAD, roll_call
 from tests.objects.s3 import refusal
 from tests.support.holds import config_for, extend, noise
@@ -73,7 +75,7 @@ async def test_random_graph_behaves_as_in_memory(s3, url, seed):
     assert await views(ours) == (current, history[:1])
     assert len(s3.objects(url)) == 2
     results = [await s.call("invoke", {"turn": 200}, s.writing()) for s in (ours, theirs)]
-    assert comparable(results[0]) == comparable(results[1])
+    assert results[0] == results[1]
 
 
 def test_processes_that_race_lose_no_update(s3, url):
@@ -130,6 +132,28 @@ def test_deliberate_forks_work(s3, url):
     assert graph.invoke({"name": "c"}, after_a)["names"] == ["a", "c"]
     graph.update_state(after_a, {"names": ["d"]})
     assert names(graph) == ["a", "d"]
+
+
+async def test_parallel_writes_to_a_delta_channel_are_read_in_the_order_of_the_run(s3, url):
+    builder = StateGraph(state(seen=Annotated[list, DeltaChannel(extend)]))
+    for name in "abcdefgh":
+        builder.add_node(name, lambda _, name=name: {"seen": [name]}).add_edge(START, name)
+    graph = builder.compile(checkpointer=s3.saver(url))
+
+    result = await graph.ainvoke({}, THREAD)
+
+    assert (await graph.aget_state(THREAD)).values == result == {"seen": list("abcdefgh")}
+
+
+def test_copy_of_a_checkpoint_keeps_its_transcript(s3, url):
+    builder = StateGraph(state(said=Annotated[list, TranscriptChannel]))
+    builder.add_node("reply", lambda _: {"said": [AIMessage("Hello")]}).add_edge(START, "reply")
+    graph = builder.compile(checkpointer=s3.saver(url))
+    result = graph.invoke({"said": [HumanMessage("Hi")]}, THREAD)
+
+    copy = graph.update_state(THREAD, None, "__copy__")
+
+    assert builder.compile(checkpointer=s3.saver(url)).get_state(copy).values == result
 
 
 def test_second_result_for_a_delta_channel_is_refused(s3, url):
