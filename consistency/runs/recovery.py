@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from django.conf import settings
@@ -48,8 +49,8 @@ class Sweeper:
     def __init__(self) -> None:
         self._disconnected: set[Any] = set()
 
-    async def sweep(self, calm_for: float) -> None:
-        """`calm_for` is how long the caller has reached both servers without trouble.
+    async def sweep(self, calm: Callable[[], float]) -> None:
+        """`calm` says for how long the caller has reached both servers without trouble.
 
         After an outage the others need time to be heard again. That is less than a whole lease,
         or hiccups now and then would protect a frozen worker for ever.
@@ -59,6 +60,7 @@ class Sweeper:
         # Seen twice, since a live worker is without a connection while it reconnects.
         gone, self._disconnected = disconnected & self._disconnected, disconnected
         lease = settings.INTERLOCK_LEASE_SECONDS
+        calm_for = calm()  # Only now, since the statement above may have waited out an outage.
 
         def is_abandoned(run: Any) -> bool:
             if run.worker_id in gone:

@@ -102,6 +102,9 @@ class Pulse:
         """Whatever held this worker up may have held the others up as well."""
         return bool(self._beat_at and time.monotonic() - self._beat_at > QUIET_IF_DISCONNECTED)
 
+    def _calm_for(self) -> float:
+        return 0 if self._is_late() else time.monotonic() - self._troubled_at
+
     async def _ping(self) -> None:
         while True:
             await asyncio.sleep(INTERVAL)
@@ -125,7 +128,6 @@ class Pulse:
         sweeper, outage = Sweeper(), Outage(logger, "Looking for abandoned runs")
         while not self.runner.only:
             await asyncio.sleep(INTERVAL)
-            calm_for = 0 if self._is_late() else time.monotonic() - self._troubled_at
             with outage.surviving(postgres.DatabaseDown):
-                await sweeper.sweep(calm_for)
+                await sweeper.sweep(self._calm_for)
                 await workers.forget_workers()

@@ -31,13 +31,16 @@ def measured(what, seconds):
 
 @contextlib.contextmanager
 def frozen(*pids):
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
+    def send(number):
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):  # Postgres's sessions come and go.
+                os.kill(pid, number)
+
+    send(signal.SIGSTOP)
     try:
         yield
     finally:
-        for pid in pids:
-            os.kill(pid, signal.SIGCONT)
+        send(signal.SIGCONT)
 
 
 class Rig(Cluster):

@@ -6,7 +6,7 @@ import httpx
 import psycopg
 import pytest
 
-from tests.faults.rig import ALL_STEPS, Rig, beats, frozen, in_parallel, measured
+from tests.faults.rig import ALL_STEPS, BRISK, Rig, beats, frozen, in_parallel, measured
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
 
@@ -170,6 +170,19 @@ def test_a_postgres_frozen_for_longer_than_the_lease_gives_503_and_unseats_no_ru
     beats(rig, 6)
 
     run.release().assert_ran_once()
+
+
+def test_a_sweep_that_waited_out_a_frozen_postgres_unseats_no_run(own_servers, tmp_path):
+    with Rig(own_servers, tmp_path, env=BRISK, workers=2) as rig:
+        run = rig.start("steps", "hold")
+        run.entered()
+        beats(rig, 4)
+
+        with frozen(*rig.postgres_pids()):
+            time.sleep(rig.lease + 1)
+        beats(rig, 3)
+
+        run.release().assert_ran_once()
 
 
 def test_runs_and_the_api_recover_after_traffic_to_postgres_was_silently_dropped(servers, tmp_path):
