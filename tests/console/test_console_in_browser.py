@@ -81,6 +81,7 @@ def test_claiming_an_action_keeps_what_was_typed(page, admin, cases):
 @pytest.mark.soak
 def test_traceback_keeps_its_place_and_selection_while_the_page_updates(page, cases):
     case = cases.failed()
+    page.set_viewport_size({"width": 375, "height": 700})  # So that even short paths overflow.
     page.goto(case.page)
     page.get_by_text("Traceback", exact=True).click()
     traceback = page.locator(".il-traceback")

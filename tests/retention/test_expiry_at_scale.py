@@ -12,14 +12,14 @@ from tests.support.holds import StoredThread, sql
 pytestmark = [pytest.mark.usefixtures("database"), pytest.mark.soak, pytest.mark.timeout(1800)]
 
 THREADS = int(os.environ.get("THREADS", 100_000))
-# Their ages are spread evenly over 100 days, and each has ten runs.
+# Each has ten runs. Their ages are 0.5, 1.5 and so on to 99.5 days, half a day from any limit.
 FILL = """
 WITH threads AS (
     INSERT INTO consistency_thread
         (client_id, thread_id, metadata, graph_id, last_run, created_at, updated_at)
     SELECT client_id, 't' || n, '', 'scale', -10 * n, at, at
     FROM consistency_thread, generate_series(1, %s) AS n,
-        LATERAL (SELECT now() - interval '100 days' * (1 - (n - 0.5) / %s) AS at) AS made
+        LATERAL (SELECT now() - interval '1 day' * (99.5 - (n - 1) * 100 / %s) AS at) AS made
     WHERE id = %s RETURNING *
 )
 INSERT INTO consistency_run (id, run_id, thread_id, client_id, graph_id, status, multitask_strategy,
