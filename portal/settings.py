@@ -84,7 +84,8 @@ _needs_tls = _public.scheme == "https" if _public.scheme else bool({*ALLOWED_HOS
 SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _needs_tls
 SECURE_HSTS_SECONDS = 365 * 86400 if _needs_tls else 0
 SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = _needs_tls
-DATA_UPLOAD_MAX_MEMORY_SIZE = _number("INTERLOCK_BODY_MB", 25, least=1) * 2**20
+# No step could store a larger input: see `LARGEST_COMMIT`.
+DATA_UPLOAD_MAX_MEMORY_SIZE = _number("INTERLOCK_BODY_MB", 25, least=1, most=64) * 2**20
 # For one key, in each web process.
 INTERLOCK_REQUESTS_PER_SECOND = _number("INTERLOCK_REQUESTS_PER_SECOND", 5000, least=1)
 # Of one client.

@@ -8,6 +8,7 @@ import sys
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
+from consistency.checkpoints.commit import LARGEST_COMMIT
 from portal import settings
 from tests.support.servers import with_path
 
@@ -37,6 +38,16 @@ def test_bad_value_is_refused_by_name(monkeypatch, setting):
     monkeypatch.setenv(name, value)
 
     with pytest.raises(ImproperlyConfigured, match=name):
+        runpy.run_path(settings.__file__)
+
+
+def test_body_limit_goes_up_to_what_a_step_can_store(monkeypatch):
+    most = LARGEST_COMMIT >> 20
+    monkeypatch.setenv("INTERLOCK_BODY_MB", str(most))
+    assert runpy.run_path(settings.__file__)["DATA_UPLOAD_MAX_MEMORY_SIZE"] == LARGEST_COMMIT
+
+    monkeypatch.setenv("INTERLOCK_BODY_MB", str(most + 1))
+    with pytest.raises(ImproperlyConfigured, match=f"INTERLOCK_BODY_MB .* to {most}"):
         runpy.run_path(settings.__file__)
 
 
