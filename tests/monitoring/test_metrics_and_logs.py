@@ -42,6 +42,15 @@ def test_log_lines_carry_request_thread_and_run_ids(cluster):
     assert "thread_id" not in line
 
 
+def test_log_says_where_a_run_failed_but_not_its_message(cluster):
+    _, run, reply = run_checked(cluster, True)
+
+    (line,) = log_lines(cluster, logger="consistency.runs.attempt", run_id=run)
+    assert re.search(r"raised LookupError at \S+/monitoring\.py:\d+ in check\.$", line["message"])
+    assert "Out of stock" in reply.text
+    assert "Out of stock" not in cluster.log.read_text()
+
+
 def test_two_workers_count_each_run_once_for_metrics_and_overview(cluster, operator):
     for fails in (False, False, True):
         run_checked(cluster, fails)
