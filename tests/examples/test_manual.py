@@ -11,12 +11,14 @@ from types import SimpleNamespace
 import pytest
 from django.core.management import get_commands
 from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
 from langgraph.graph import START, StateGraph
 from langgraph.store.memory import InMemoryStore
 
 import consistency
-from consistency import EffectError
+from consistency import EffectError, idempotent_tools
 from consistency.testing import LocalThread
 from portal.cli import COMMANDS
 from portal.graphs.config import read_config
@@ -175,6 +177,32 @@ def test_effects_page_charges_under_a_key_and_refunds_only_if_approved():
     with pytest.raises(EffectError, match="approv"):
         thread.run({"booking_id": "b-1", "reference": "r-1", "amount": 5})
     assert (thread.values["charge_id"], keys) == ("c-1", [thread.effects[0].key])
+
+
+def test_agent_in_the_examples_page_asks_before_it_emails():
+    sent = []
+
+    def find_hotels():
+        """Only reads."""
+
+    def email_guest(to: str):
+        """Acts."""
+        sent.append(to)
+
+    class Model(GenericFakeChatModel):
+        def bind_tools(self, tools, **options):
+            return self
+
+    call = {"name": "email_guest", "args": {"to": "ann"}, "id": "1"}
+    model = Model(messages=iter([AIMessage("", tool_calls=[call]), "Sent."]))
+    given = [create_agent, idempotent_tools, HumanInTheLoopMiddleware, find_hotels, email_guest]
+    names = {each.__name__: each for each in given} | {"model": model}
+    thread = LocalThread(eval(code_in("docs/examples.md", under="`support`")[0], names))
+
+    thread.run({"messages": ["Write to Ann."]})
+    assert sent == []
+    thread.resume({"decisions": [{"type": "approve"}]})
+    assert sent == ["ann"]
 
 
 def test_pure_node_in_the_graphs_page_adds_tax():

@@ -10,6 +10,7 @@ from standardwebhooks import Webhook
 from tests.notices.receivers import HANG, Mailbox
 from tests.support.browser import Operator, admin_page, chromium, text_of
 from tests.support.cluster import GRAPHS, Cluster
+from tests.support.manual import code_in
 from tests.support.waiting import wait_for
 
 DESTINATIONS, NOTICES = "/admin/portal/destination/", "/admin/portal/notice/"
@@ -217,3 +218,16 @@ def test_notice_outlives_a_worker_killed_while_sending_it(cluster, receiver):
     assert first["webhook-timestamp"] < second["webhook-timestamp"]
     assert Webhook(secret_of(cluster, path)).verify(receiver.posts[1].body, second)
     assert "its worker stopped" in cluster.operator.read(f"{NOTICES}{notice.id}/change/")
+
+
+def test_run_webhook_in_the_manual_is_sent_and_verified(cluster, receiver):
+    verify, create = code_in("docs/notices.md")
+    ((client,),) = cluster.sql("SELECT min(id) FROM consistency_client")
+    path = add(cluster, "runs", client=client, allowed_networks="127.0.0.1")
+    create = re.sub('https://[^"]+', receiver.url, create).replace('"support"', '"plain"')
+    exec(create.replace("{...}", "{}"), {"client": cluster.sdk, "thread": cluster.new_thread()})
+
+    names = {"request": wait_for(lambda: receiver.posts)[0], "secret": secret_of(cluster, path)}
+    exec(verify, names)
+
+    assert "__interrupt__" in names["notice"]["values"]

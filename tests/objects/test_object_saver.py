@@ -3,6 +3,7 @@ import contextvars
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 from typing import Annotated
@@ -32,6 +33,7 @@ from tests.integration.test_saver_random_graphs import Story, views
 from tests.objects.racer import THREAD, roll_call
 from tests.objects.s3 import refusal
 from tests.support.holds import config_for, extend, noise
+from tests.support.manual import code_in
 from tests.support.waiting import wait_for
 from tests.versions.deploys import graph_of, state
 
@@ -309,3 +311,16 @@ def test_fork_from_a_checkpoint_of_an_earlier_version_is_migrated(s3, url):
 
     assert new.invoke({"m": 0}, first) == {"n": 100, "m": 0}
     assert new.get_state(THREAD).values == {"n": 100, "m": 0}
+
+
+def test_example_in_the_manual_stores_its_thread(s3):
+    (example,) = code_in("docs/object-store.md")
+    example, count = re.subn('endpoint_url="[^"]+"', "**options", example)
+    assert count == 1
+    s3.client.create_bucket(Bucket="agents")
+    builder = graph_of(state(order=int), {"take": lambda _: None}).builder
+
+    exec(example, {"builder": builder, "options": s3.options})
+
+    graph = builder.compile(checkpointer=s3.saver("s3://agents/threads"))
+    assert graph.get_state({"configurable": {"thread_id": "order-7"}}).values == {"order": 7}

@@ -29,6 +29,7 @@ from langgraph.types import Command, Overwrite, Send, interrupt
 from consistency import idempotent_call, idempotent_node, idempotent_tools, llm_node, pure_node
 from consistency.values.trust import trust
 from portal.review.audit import audit_graph
+from tests.support.manual import code_in
 
 trust(folders=[Path(__file__).parent])
 
@@ -296,6 +297,20 @@ def test_finding_names_the_line_and_a_silencer_covers_only_its_rule():
 
     [finding] = audit_graph(alone(node)).problems
     assert linecache.getline(finding.place.file, finding.place.line).strip() == "client.post(URL)"
+
+
+def test_comment_in_the_manual_silences_its_line(tmp_path):
+    (line,) = code_in("docs/graph-audit.md")
+    trust(folders=[tmp_path])
+
+    def rules_of(name, body):
+        (path := tmp_path / f"{name}.py").write_text(f"def node(query):\n    {body}")
+        names = {"httpx": httpx, "SEARCH_URL": URL}
+        exec(compile(path.read_text(), path, "exec"), names)
+        return rules(alone(names["node"]))
+
+    assert rules_of("bare", line.partition("#")[0]) == ["unprotected-effect"]
+    assert rules_of("silenced", line) == []
 
 
 def test_what_cannot_be_followed_is_said():
