@@ -3,6 +3,7 @@
 import hashlib
 import json
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 from django.db import connection
@@ -24,16 +25,22 @@ WITH entry AS (
 INSERT INTO consistency_auditdetail (entry_id, salt, data) SELECT id, %(salt)s, %(data)s FROM entry
 """
 NAMES = """
-SELECT client.name AS client, thread_id FROM consistency_thread AS thread
-JOIN consistency_client AS client ON client.id = client_id WHERE thread.id = %(thread)s
+SELECT id, (SELECT name FROM consistency_client WHERE id = client_id) AS client, thread_id
+FROM consistency_thread WHERE id = ANY(%(threads)s::bigint[])
 """
 
 
 async def record(
     actor: str, event: str, subject: str, *, thread: int | None = None, **detail: Any
 ) -> None:
-    names = await postgres.fetch_one(NAMES, thread=thread) if thread else ("", "")
+    names = (await names_of([thread]))[thread] if thread else ("", "")
     await record_named(actor, event, subject, names, detail)
+
+
+async def names_of(threads: Iterable[int]) -> dict[int, tuple[str, str]]:
+    """By thread, its client's name and its own."""
+    rows = await postgres.fetch(NAMES, threads=list(threads))
+    return {row.id: (row.client, row.thread_id) for row in rows}
 
 
 async def record_named(

@@ -16,8 +16,8 @@ ORDER BY id DESC
 """
 # One that is locked is left for later, since waiting while holding others could deadlock.
 LOCK_THREADS = """
-SELECT id, thread_id, (SELECT name FROM consistency_client WHERE id = client_id) AS client
-FROM consistency_thread WHERE id = ANY(%(threads)s::bigint[]) FOR NO KEY UPDATE SKIP LOCKED
+SELECT id FROM consistency_thread WHERE id = ANY(%(threads)s::bigint[])
+FOR NO KEY UPDATE SKIP LOCKED
 """
 BATCH = 100
 FORGET_KEY = "DELETE FROM consistency_requestkey WHERE run_id = %(run)s"
@@ -32,10 +32,7 @@ async def cancel_run(run: RunRow, action: Stop, by: str | None = None) -> bool:
         await thread_by_key(run.thread, lock=True)
         was_open = await status.stop_run(run.id, action)
         if was_open:
-            await status.advance(run.thread)
-        if was_open and by:
-            subject = f"run {run.run_id}"
-            await log.record(by, "run.cancelled", subject, thread=run.thread, action=action.value)
+            await _advance_and_audit([run], action, by)
         return was_open
 
 
@@ -54,20 +51,25 @@ async def cancel_all(
     runs = await postgres.fetch(OPEN_RUNS, client=client, statuses=statuses, thread=thread)
     for start in range(0, len(runs), BATCH):
         batch = runs[start : start + BATCH]
-        ended = await _cancel_unstarted(batch, action, by)
+        async with postgres.transaction():
+            threads = await postgres.fetch(LOCK_THREADS, threads=[run.thread for run in batch])
+            locked = {thread.id for thread in threads}
+            free = [run.id for run in batch if run.thread in locked]
+            ended = await status.stop_unstarted(free, action)
+            await _advance_and_audit(ended, action, by)
+        # A started run may have much to roll back, so each gets a transaction of its own.
+        done = {run.id for run in ended}
         for run in batch:
-            if run.id not in ended:
+            if run.id not in done:
                 await cancel_run(run, action, by)
 
 
-async def _cancel_unstarted(runs: list[RunRow], action: Stop, by: str) -> set[int]:
-    async with postgres.transaction():
-        locked = await postgres.fetch(LOCK_THREADS, threads=[run.thread for run in runs])
-        names = {thread.id: (thread.client, thread.thread_id) for thread in locked}
-        ended = await status.stop_unstarted([run.id for run in runs if run.thread in names], action)
-        for thread in {run.thread for run in ended}:
-            await status.advance(thread)
-        for run in ended:
-            subject, detail = f"run {run.run_id}", {"action": action.value}
+async def _advance_and_audit(stopped: list[RunRow], action: Stop, by: str | None) -> None:
+    threads = {run.thread for run in stopped}
+    for thread in threads:
+        await status.advance(thread)
+    if by:
+        names, detail = await log.names_of(threads), {"action": action.value}
+        for run in stopped:
+            subject = f"run {run.run_id}"
             await log.record_named(by, "run.cancelled", subject, names[run.thread], detail)
-        return {run.id for run in ended}

@@ -78,11 +78,6 @@ RETURNING run.id, run.run_id, run.graph_id, run.attempt, run.failures, run.fence
     EXISTS (SELECT FROM consistency_quarantine WHERE thread_id = fenced.thread) AS is_quarantined
 """
 
-END = """
-UPDATE consistency_run SET status = %(status)s, outcome = %(outcome)s, error_class = %(error)s,
-    ready_at = NULL, finished_at = now(), updated_at = now()
-WHERE id = %(run)s
-"""
 FINISH = f"""
 WITH thread AS (
     UPDATE consistency_thread
@@ -92,7 +87,10 @@ WITH thread AS (
     WHERE id = %(thread)s AND fence = %(fence)s
         AND (%(is_locked)s OR NOT (is_crowded OR EXISTS ({unsettled.OPEN})))
     RETURNING id
-) {END} AND EXISTS (SELECT FROM thread) RETURNING id
+)
+UPDATE consistency_run SET status = %(status)s, outcome = %(outcome)s, error_class = %(error)s,
+    ready_at = NULL, finished_at = now(), updated_at = now()
+WHERE id = %(run)s AND EXISTS (SELECT FROM thread) RETURNING id
 """
 TAKE_FENCE = """
 UPDATE consistency_thread SET fence = nextval('consistency_fence') WHERE id = %(thread)s
@@ -119,14 +117,14 @@ UPDATE consistency_run SET stop = %(stop)s, updated_at = now(),
     deadline = CASE WHEN stop = '' THEN now() + make_interval(secs => %(grace)s) ELSE deadline END
 WHERE id = %(run)s AND (stop = '' OR %(stop)s = 'rollback')
 """
-# Such a run has written nothing and carries no answer, so there is nothing to put back.
+# Such a run has written nothing, so only its answers have to be put back.
 END_UNSTARTED = """
 UPDATE consistency_run AS run
 SET status = 'interrupted', stop = %(stop)s, ready_at = NULL, finished_at = now(),
     updated_at = now()
 WHERE id = ANY(%(runs)s::bigint[]) AND status = 'pending' AND attempt = 0
-    AND NOT EXISTS (SELECT FROM consistency_decision WHERE run_id = run.id OFFSET 0)
-RETURNING id, run_id, thread_id AS thread
+RETURNING id, run_id, thread_id AS thread,
+    EXISTS (SELECT FROM consistency_decision WHERE run_id = run.id OFFSET 0) AS has_answers
 """
 ADVANCE = f"""
 WITH open AS (
@@ -239,6 +237,8 @@ async def requeue(
 
 async def stop_run(run: int, stop: Stop) -> bool:
     """End a pending run, or tell a running one to stop. The thread's row must be locked."""
+    if await stop_unstarted([run], stop):
+        return True
     row = await rows.run_by_key(run)
     if row.finished_at:
         return False
@@ -246,22 +246,20 @@ async def stop_run(run: int, stop: Stop) -> bool:
     if row.status == RunStatus.RUNNING:
         postgres.after_commit(lambda: events.nudge_worker(row.worker_id))
         return True
+    # It has written to the thread and is first in line, so no one else holds the fence.
+    taken = await postgres.fetch_one(TAKE_FENCE, thread=row.thread)
     stopped = Outcome(status=RunStatus.INTERRUPTED)
-    if row.attempt:
-        # It has written to the thread and is first in line, so no one else holds the fence.
-        taken = await postgres.fetch_one(TAKE_FENCE, thread=row.thread)
-        await _finish_locked(Hold(row.thread, taken.fence), await rows.run_by_key(run), stopped)
-    else:
-        await postgres.fetch(END, run=run, status=stopped.status.value, outcome=None, error="")
-        await actions.ask_again(run)
+    await _finish_locked(Hold(row.thread, taken.fence), await rows.run_by_key(run), stopped)
     postgres.after_commit(lambda: events.announce_end(row.run_id))
     return True
 
 
 async def stop_unstarted(runs: list[int], stop: Stop) -> list[Any]:
-    """`stop_run` for many at once, of which it returns those ended. Lock their threads' rows."""
+    """End and return those that have never been started. Their threads' rows must be locked."""
     ended = await postgres.fetch(END_UNSTARTED, runs=runs, stop=stop.value)
     for run in ended:
+        if run.has_answers:
+            await actions.ask_again(run.id)
         postgres.after_commit(partial(events.announce_end, run.run_id))
     return ended
 
