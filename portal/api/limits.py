@@ -30,6 +30,7 @@ class Queue:
     counted: int = 0
     added_since: int = 0
     is_full_until: float = 0.0
+    is_being_counted: bool = False
 
 
 # By key, when its requests so far would have ended had they come evenly at the limit.
@@ -49,9 +50,15 @@ async def admit_run(client: int) -> None:
     limit, queue = settings.INTERLOCK_QUEUED_RUNS, _queues[client]
     is_due = queue.added_since >= math.floor(limit * UNCOUNTED_SHARE)
     may_be_full = queue.counted + queue.added_since >= limit
-    if (is_due or may_be_full) and time.monotonic() >= queue.is_full_until:
-        queue.added_since = 0
-        queue.counted = (await postgres.fetch_one(PENDING, client=client)).total
+    # Meanwhile others go by the last count. If each made its own, they would use up the pool.
+    may_count = not queue.is_being_counted and time.monotonic() >= queue.is_full_until
+    if (is_due or may_be_full) and may_count:
+        queue.is_being_counted, added_before = True, queue.added_since
+        try:
+            queue.counted = (await postgres.fetch_one(PENDING, client=client)).total
+        finally:
+            queue.is_being_counted = False
+        queue.added_since -= added_before
         if queue.counted >= limit:
             queue.is_full_until = time.monotonic() + FULL_SECONDS
     if queue.counted + queue.added_since >= limit:

@@ -1,10 +1,14 @@
+import asyncio
 import uuid
 
 import pytest
 from langgraph_sdk.errors import PermissionDeniedError, RateLimitError, UnprocessableEntityError
 
+from consistency.connections import postgres
+from portal.api import limits
 from tests.resources.users import User
 from tests.support.waiting import wait_for
+from tests.versions.deploys import Thread, graph_of, state
 
 APP = "https://app.example.com"
 
@@ -47,6 +51,27 @@ def test_full_queue_takes_answers_but_no_new_runs(limited):
     limited.runs.cancel("other", waiting[0]["run_id"])
     body = {"assistant_id": "echo", **later}
     wait_for(lambda: limited.raw.post("/threads/other/runs", json=body).is_success, 10, "room")
+
+
+async def test_requests_that_meet_a_full_queue_together_count_it_once(
+    database, settings, monkeypatch
+):
+    thread = Thread(graph_of(state(n=int), {"idle": lambda _: None}))
+    client, settings.INTERLOCK_QUEUED_RUNS = thread.row.client_id, 1
+    await limits.admit_run(client)
+    await thread.send({"n": 1})
+    counts, fetch_one = [], postgres.fetch_one
+
+    async def counting(statement, **params):
+        counts.append(statement)
+        return await fetch_one(statement, **params)
+
+    monkeypatch.setattr(postgres, "fetch_one", counting)
+    requests = [limits.admit_run(client) for _ in range(20)]
+    refusals = await asyncio.gather(*requests, return_exceptions=True)
+
+    assert {type(each) for each in refusals} == {limits.TooMany}
+    assert counts == [limits.PENDING]
 
 
 def test_large_or_deep_body_is_refused(limited):
