@@ -115,6 +115,21 @@ def reading(read, count):
     return play
 
 
+async def first_readings(system):
+    chats = []
+
+    async def fill(api, _):
+        chat = Chat(await api.thread())
+        chat.said = [noise(f"{chat.thread}:{n}") for n in range(38)]
+        earlier = [{"role": "user", "content": text} for text in chat.said]
+        messages = earlier + chat.next_input()["messages"]
+        chat.check(await api.run(chat.thread, "chat", input={"messages": messages}))
+        chats.append(chat)
+
+    await measure(system, fill, 40)
+    return await measure(system, lambda api, n: chats[n].state(api, n), len(chats))
+
+
 def searching(**options):
     async def play(system):
         batch = str(uuid.uuid4())
@@ -168,6 +183,7 @@ WORKLOADS = {
         "Three subgraphs of three nodes", "p50_ms", repeated(counting("nested", 9), 20)
     ),
     "state": Workload("Reading a state of 40 messages", "p50_ms", reading(Chat.state, 100)),
+    "first_state": Workload("The same, on a thread not read before", "p50_ms", first_readings),
     "history": Workload("Reading its last ten checkpoints", "p50_ms", reading(Chat.history, 30)),
     "search": Workload("Searching threads, 20 found", "p50_ms", searching(select=WITHOUT_STATE)),
     "search_state": Workload("The same, with each thread's state", "p50_ms", searching(), True),

@@ -52,4 +52,7 @@ def main() -> None:
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
+    # Once it has freed a block this large, glibc reuses smaller ones. Otherwise it gives each copy
+    # of a large state back to the system, and faults the next one in page by page.
+    bytes(31 * 2**20)
     execute_from_command_line(["interlock", *sys.argv[1:]])

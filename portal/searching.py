@@ -9,6 +9,8 @@ from consistency.values.jsonform import to_plain
 
 # jsonb cannot hold NUL. This escape keeps texts distinct and in the same order.
 WITHOUT_NUL = str.maketrans({"\0": "\1\1", "\1": "\1\2"})
+# A search whose matches end within this many rows of its page needs no statement to count them.
+LOOK_AHEAD = 100
 
 
 def as_jsonb(value: Any) -> str:
@@ -25,10 +27,14 @@ async def page(
     query: str, params: Mapping[str, Any], order: str, limit: int, offset: int
 ) -> tuple[list[Any], int]:
     """Its rows, and the total. `order` is SQL, so it must never be a client's own text."""
-    statement = f"{query} ORDER BY {order} LIMIT %(limit)s OFFSET %(offset)s"
+    statement = f"""
+    SELECT *, count(*) OVER () AS rows_seen
+    FROM ({query} ORDER BY {order} LIMIT %(limit)s + {LOOK_AHEAD} OFFSET %(offset)s) AS seen
+    ORDER BY {order} LIMIT %(limit)s"""
     rows = await postgres.search(statement, limit=limit, offset=offset, **params)
-    is_last = len(rows) < limit and (rows or not offset)
-    return rows, offset + len(rows) if is_last else await count(query, params)
+    seen = rows[0].rows_seen if rows else 0
+    has_seen_all = seen < limit + LOOK_AHEAD and (rows or not offset)
+    return rows, offset + seen if has_seen_all else await count(query, params)
 
 
 def _escaped(value: Any) -> Any:

@@ -2,7 +2,15 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from functools import partial
 from typing import Any, Self, TypeVar, cast
 
@@ -16,7 +24,7 @@ from langgraph.checkpoint.base import (
     get_checkpoint_id,
 )
 
-from consistency.checkpoints import steps
+from consistency.checkpoints import recent, steps
 from consistency.checkpoints.records import Blobs, StoredValue, ThreadMemory, read_field
 from consistency.checkpoints.sharing import Pieces, join
 from consistency.checkpoints.steps import Place, Step, Write
@@ -181,7 +189,7 @@ class CheckpointReader(BaseCheckpointSaver[int]):
             seeds |= {name: step.record.values[name] for name in names & {*step.record.values}}
         blobs: dict[bytes, Pieces] = {}
         needed = [*(seed.pieces for seed in seeds.values()), *(write.pieces for write in writes)]
-        await self.source.fetch_blobs(hold.thread, needed, blobs)
+        await self._fetch_blobs(hold, needed, blobs)
         # A rollback also takes writes from ancestors that stay, which leaves no other trace.
         # Whoever holds the fence is the only one who could roll back.
         checkpoint_id = target.record.checkpoint_id
@@ -201,11 +209,17 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         needed += [write.pieces for step in found for write in step.writes]
         memory = self.memory[hold.thread]
         blobs = memory.transcript_blobs if any(s.record.has_transcript for s in found) else {}
-        await self.source.fetch_blobs(hold.thread, needed, blobs)
+        await self._fetch_blobs(hold, needed, blobs)
         memory.stored.update(blobs)
         for step in found:
             memory.note_transcripts(step.record)
         return blobs
+
+    async def _fetch_blobs(
+        self, hold: Hold, values: Iterable[Pieces], blobs: dict[bytes, Pieces]
+    ) -> None:
+        may_recall = hold.fence is None and self.source is steps.POSTGRES
+        await (recent if may_recall else self.source).fetch_blobs(hold.thread, values, blobs)
 
     def with_allowlist(self, extra_allowlist: object) -> Self:
         """The codec has its own list, and a clone would keep its failures from the original."""

@@ -23,7 +23,6 @@ outage = Outage(logging.getLogger(__name__), "Postgres")
 
 T = TypeVar("T")
 Connection = psycopg.AsyncConnection[Any]
-Pool = AsyncConnectionPool[Connection]
 
 POOL_SIZE = 5
 SEARCH_POOL_SIZE = 3
@@ -50,6 +49,14 @@ _after_commit: ContextVar[list[Callable[[], object]]] = ContextVar("after_commit
 
 class DatabaseDown(Exception):
     """Postgres did not answer. A write that was under way may or may not have landed."""
+
+
+class Pool(AsyncConnectionPool[Connection]):
+    """Hands out the connection that came back last, whose server process has warm CPU caches."""
+
+    async def getconn(self, timeout: float | None = None) -> Connection:
+        self._pool.rotate(1)
+        return await super().getconn(timeout)
 
 
 async def fetch(statement: str, /, **params: Any) -> list[Any]:
@@ -188,7 +195,7 @@ def _search_pool() -> Pool:
 def _new_pool(size: int, wait: float, tuning: str) -> Pool:
     params = connections["default"].get_connection_params()
     del params["cursor_factory"], params["context"]
-    return AsyncConnectionPool(
+    return Pool(
         kwargs={
             **params,
             "autocommit": True,

@@ -1,15 +1,17 @@
 """Statements that are left out or set apart for speed, and what must still hold."""
 
 import asyncio
+import itertools
 import operator
 from typing import Annotated
 
 import pytest
 from langgraph.types import interrupt
 
-from consistency.checkpoints import steps
+from consistency.checkpoints import recent, steps
 from consistency.connections import postgres
-from tests.support.holds import StoredThread, config_for, new_connection, put
+from portal import searching
+from tests.support.holds import StoredThread, config_for, new_connection, noise, put, sql
 from tests.versions.deploys import Thread, graph_of, state
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -69,6 +71,72 @@ async def test_a_subgraph_with_its_own_memory_keeps_it_from_run_to_run(ns):
         assert await thread.run({"log": []}) is None
 
     assert (await thread.values())["log"] == [1, 2]
+
+
+async def read(thread):
+    reader = thread.reader()
+    return (await reader.aget_tuple(config_for(reader))).checkpoint["channel_values"]
+
+
+async def test_reading_again_fetches_only_the_new_parts_of_a_state(monkeypatch):
+    thread, pages = StoredThread(), [noise(n) for n in range(17)]
+    saver, fetch, fetched = thread.saver(), postgres.fetch, []
+
+    async def counting(statement, **params):
+        rows = await fetch(statement, **params)
+        fetched.extend(rows if statement is steps.BLOB_TREES else ())
+        return rows
+
+    monkeypatch.setattr(postgres, "fetch", counting)
+    for count, new_blobs in [(16, 18), (16, 0), (17, 1), (8, 0)]:
+        await put(saver, pages=pages[:count])
+        fetched.clear()
+        assert await read(thread) == {"pages": pages[:count]}
+        assert len(fetched) == new_blobs
+
+
+async def test_what_was_read_lately_stands_in_for_no_other_threads_rows_and_no_writers():
+    one, other = StoredThread(), StoredThread()
+    for thread in (one, other):
+        await put(thread.saver(), page=noise(1))
+    assert await read(one) == {"page": noise(1)}
+    sql("DELETE FROM consistency_blob WHERE thread_id IN (%s, %s)", one.key, other.key)
+
+    for config in (other.reading(), one.writing()):
+        with pytest.raises(steps.MissingRows):
+            await config["configurable"]["__pregel_checkpointer"].aget_tuple(config)
+
+
+async def test_one_large_state_does_not_push_out_the_others():
+    thread = StoredThread()
+    await put(thread.saver(), page="x" * (recent.LARGEST + 1))
+    before = recent._kept().currsize
+
+    assert len((await read(thread))["page"]) == recent.LARGEST + 1
+    assert recent._kept().currsize == before
+
+
+@pytest.mark.parametrize("total", [0, 4, 5, 6, *range(103, 109), 300])
+@pytest.mark.parametrize("offset", [0, 2, 500])
+async def test_a_page_knows_the_total_however_far_off_the_end_is(total, offset):
+    query = "SELECT n FROM generate_series(1, %(total)s::int) AS n"
+
+    rows, counted = await searching.page(query, {"total": total}, "n DESC", 5, offset)
+
+    assert [row.n for row in rows] == list(range(total, 0, -1))[offset : offset + 5]
+    assert counted == total
+
+
+async def test_statements_that_follow_each_other_use_the_same_connection():
+    async def backend():
+        return (await postgres.fetch_one("SELECT pg_backend_pid() AS pid, pg_sleep(0.002)")).pid
+
+    while len(set(await asyncio.gather(backend(), backend()))) < 2:
+        pass
+
+    # The pool may still be growing, and a new connection counts as the last to come back.
+    used = [await backend() for _ in range(10)]
+    assert any(one == other for one, other in itertools.pairwise(used))
 
 
 async def test_slow_searches_keep_no_other_statement_waiting():
