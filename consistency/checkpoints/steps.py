@@ -301,3 +301,27 @@ def from_rows(rows: list[Any], source: Source = POSTGRES) -> list[Step]:
     for step, writes in found:
         step.writes = sorted(writes.values())
     return [step for step, _ in found]
+
+
+INNER_HEADS = f"""
+WITH chosen AS (
+    SELECT inner_head.*, row_number() OVER () AS position
+    FROM unnest(%(threads)s::bigint[], %(fences)s::bigint[], %(ids)s::text[])
+        AS head(id, fence, at),
+    LATERAL (
+        SELECT DISTINCT ON (ns) * FROM consistency_checkpoint
+        WHERE thread_id = head.id AND ns > '' AND (fence, checkpoint_id) > (head.fence, head.at)
+        ORDER BY ns DESC, fence DESC, checkpoint_id DESC
+    ) AS inner_head
+) {OF_MANY}"""
+
+
+async def inner_heads(outer: list[Step]) -> list[Step]:
+    """Of each subgraph that is under way, and so has stored a step since its thread's head."""
+    return await _read(
+        INNER_HEADS,
+        threads=[head.thread for head in outer],
+        fences=[head.fence for head in outer],
+        ids=[head.record.checkpoint_id for head in outer],
+        as_of=NO_LIMIT,
+    )
