@@ -3,12 +3,12 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
 from consistency import payloads
 from consistency.checkpoints import steps
-from consistency.checkpoints.sharing import Pieces, join
+from consistency.checkpoints.sharing import Digest, Pieces, join, unpack_each
 from consistency.checkpoints.steps import Step
 from consistency.connections import postgres
 from consistency.runs.rows import run_by_key
@@ -24,22 +24,46 @@ MASKED = "**********"
 SHORTEST_SOUGHT = 6
 # Where pydantic, for one, has left out the middle of a value that it quotes.
 CUT = re.compile(r"(\.{3}|\N{HORIZONTAL ELLIPSIS})")
-# Of each subgraph that is under way, and so has stored a step since the outermost graph did.
-INNER_HEADS = f"""
-WITH chosen AS (
-    SELECT inner_head.*, row_number() OVER () AS position
-    FROM unnest(%(threads)s::bigint[], %(fences)s::bigint[], %(ids)s::text[])
-        AS head(id, fence, at),
+# Up to `limit` checkpoints of each lineage. Lineages are in different threads or namespaces.
+LINEAGES = f"""
+WITH RECURSIVE walk AS (
+    SELECT first.*, 1 AS depth
+    FROM unnest(%(threads)s::bigint[], %(namespaces)s::text[], %(ids)s::text[])
+        AS start(id, ns, at),
     LATERAL (
-        SELECT DISTINCT ON (ns) * FROM consistency_checkpoint
-        WHERE thread_id = head.id AND ns > '' AND (fence, checkpoint_id) > (head.fence, head.at)
-        ORDER BY ns DESC, fence DESC, checkpoint_id DESC
-    ) AS inner_head
-) {steps.OF_MANY}"""
+        SELECT * FROM consistency_checkpoint
+        WHERE thread_id = start.id AND ns = start.ns AND checkpoint_id = start.at OFFSET 0
+    ) AS first
+    UNION ALL
+    SELECT parent.*, depth + 1 FROM walk, LATERAL (
+        SELECT * FROM consistency_checkpoint
+        WHERE thread_id = walk.thread_id AND ns = walk.ns AND checkpoint_id = walk.parent_id
+        OFFSET 0
+    ) AS parent
+    WHERE depth < %(limit)s
+), chosen AS (SELECT *, row_number() OVER () AS position FROM walk) {steps.OF_MANY}"""
+BLOB_TREES = f"""
+WITH RECURSIVE tree(thread, digest) AS (
+    SELECT * FROM unnest(%(threads)s::bigint[], %(roots)s::text[]::uuid[])
+    UNION
+    SELECT thread, child FROM tree, LATERAL (
+        SELECT unnest(refs) AS child FROM consistency_blob
+        WHERE thread_id = tree.thread AND digest = tree.digest
+    ) AS children
+)
+SELECT thread, uuid_send(tree.digest) AS digest, blob.data, {steps.REFS.format("blob")} AS refs
+FROM tree, LATERAL (
+    SELECT data, refs FROM consistency_blob
+    WHERE thread_id = tree.thread AND digest = tree.digest OFFSET 0
+) AS blob
+"""
 LAST_ORDERS = """
 SELECT thread.id, work_order FROM consistency_thread AS thread
 JOIN consistency_run AS run ON run.id = last_run WHERE thread.id = ANY(%(threads)s::bigint[])
 """
+
+# A field's name, with its value or something that was written to it.
+Stored = tuple[str, Pieces]
 
 
 class Mask:
@@ -174,26 +198,79 @@ async def masks_of(pairs: Iterable[tuple[int, str]]) -> dict[tuple[int, str], Ma
     if not wanted:
         return masks
     threads = list({thread for thread, _ in wanted})
-    latest = await _latest_steps(threads)
+    stored = await _stored_in(threads)
+    blob_rows = await _blob_rows(stored)
     orders = dict(await postgres.fetch(LAST_ORDERS, threads=threads))
     for (thread, _), mask in wanted.items():
-        await _learn_from(thread, [step for step in latest if step.thread == thread], mask)
+        _learn_state(mask, stored[thread], blob_rows[thread])
         if thread in orders:
             _learn_order(mask, orders[thread])
     return masks
 
 
-async def _latest_steps(threads: list[int]) -> list[Step]:
+async def _stored_in(threads: list[int]) -> dict[int, list[Stored]]:
+    """By thread, all that its latest state is made of. Any field may hold a secret deep inside."""
     heads = await steps.heads(threads)
+    latest = heads + await steps.inner_heads(heads)
+    stored: dict[int, list[Stored]] = {thread: [] for thread in threads}
+    for step in latest:
+        stored[step.thread] += _fields_of(step)
+    async for step, channels in _replay_paths(latest):
+        stored[step.thread] += [each for each in _fields_of(step) if each[0] in channels]
+    return stored
+
+
+def _fields_of(step: Step) -> list[Stored]:
+    values = [(name, value.pieces) for name, value in step.record.values.items()]
+    return values + [(write.channel, write.pieces) for write in step.writes]
+
+
+async def _replay_paths(latest: list[Step]) -> AsyncIterator[tuple[Step, set[str]]]:
+    """As `steps.replay_path`, but for many threads in each statement."""
+    paths = [(step, step.record.deltas) for step in latest]
+    size = 16
+    while paths := [(step, channels) for step, channels in paths if channels and step.parent_id]:
+        ancestors = await _ancestors([step for step, _ in paths], size)
+        unfinished = []
+        for start, channels in paths:
+            step = start
+            while channels and (parent := ancestors.get((step.thread, step.ns, step.parent_id))):
+                yield parent, channels
+                step, channels = parent, channels & parent.record.valueless
+            if step is not start:  # Or else its parent has been deleted meanwhile.
+                unfinished.append((step, channels))
+        paths, size = unfinished, min(size * 4, 256)
+
+
+async def _ancestors(children: list[Step], limit: int) -> dict[tuple[int, str, str], Step]:
     rows = await postgres.fetch(
-        INNER_HEADS,
-        threads=[head.thread for head in heads],
-        fences=[head.fence for head in heads],
-        ids=[head.record.checkpoint_id for head in heads],
+        LINEAGES,
+        threads=[step.thread for step in children],
+        namespaces=[step.ns for step in children],
+        ids=[step.parent_id for step in children],
+        limit=limit,
         as_of=steps.NO_LIMIT,
     )
     # A row without a namespace stands for a thread that has been archived meanwhile.
-    return heads + steps.from_rows([row for row in rows if row.ns is not None])
+    found = steps.from_rows([row for row in rows if row.ns is not None])
+    return {(step.thread, step.ns, step.record.checkpoint_id): step for step in found}
+
+
+async def _blob_rows(stored: dict[int, list[Stored]]) -> dict[int, list[Any]]:
+    """By thread, and still packed, so that a damaged one spoils no other thread's mask."""
+    roots = [
+        (thread, piece.hex())
+        for thread, fields in stored.items()
+        for _, pieces in fields
+        for piece in pieces
+        if type(piece) is Digest
+    ]
+    by_thread: dict[int, list[Any]] = {thread: [] for thread in stored}
+    if roots:
+        threads, digests = map(list, zip(*roots, strict=True))
+        for row in await postgres.fetch(BLOB_TREES, threads=threads, roots=digests):
+            by_thread[row.thread].append(row)
+    return by_thread
 
 
 def _learn_order(mask: Mask, order: bytes) -> None:
@@ -203,17 +280,15 @@ def _learn_order(mask: Mask, order: bytes) -> None:
             mask.learn(part)
 
 
-async def _learn_from(thread: int, latest: list[Step], mask: Mask) -> None:
-    """Any field may hold a secret deep inside, so a thread with long ones costs a statement."""
-    stored = [(name, value.pieces) for step in latest for name, value in step.record.values.items()]
-    stored += [(write.channel, write.pieces) for step in latest for write in step.writes]
+def _learn_state(mask: Mask, stored: list[Stored], blob_rows: list[Any]) -> None:
     blobs: dict[bytes, Pieces] = {}
+    with contextlib.suppress(UnreadableValue):
+        found = unpack_each([row.data for row in blob_rows], [row.refs for row in blob_rows])
+        blobs.update(zip([row.digest for row in blob_rows], found, strict=True))
     # Names of fields and of classes are stored as they are, so most long fields need no decoding.
     signs = [b"Secret", *(name.encode() for name in mask.names)]
-    with contextlib.suppress(UnreadableValue):
-        await steps.fetch_blobs(thread, [pieces for _, pieces in stored], blobs)
-        for name, pieces in stored:
-            with contextlib.suppress(UnreadableValue):
-                data = join(pieces, blobs)
-                if name in mask.names or any(sign in data for sign in signs):
-                    mask.learn({name: decode(data)})
+    for name, pieces in stored:
+        with contextlib.suppress(UnreadableValue, KeyError):  # A blob is damaged, or has gone.
+            data = join(pieces, blobs)
+            if name in mask.names or any(sign in data for sign in signs):
+                mask.learn({name: decode(data)})

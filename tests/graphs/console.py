@@ -1,14 +1,17 @@
 """A support agent that looks an order up, refunds it and sends a receipt."""
 
 import asyncio
+import uuid
 from pathlib import Path
 from typing import Annotated, TypedDict
 
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.channels import DeltaChannel
 from langgraph.config import get_stream_writer
 from langgraph.graph import END, START, StateGraph
 from langgraph.graph.message import add_messages
+from langgraph.types import interrupt
 from pydantic import SecretStr, TypeAdapter
 
 from consistency import Policy, idempotent_node, request_approval
@@ -87,6 +90,7 @@ def review_under_policy(state):
 
 # No input holds this card, so only the state can tell that it is a secret.
 STORED_CARD = "5500-6666-7777-1234"
+CARD_IN_SCHEMA = "3400-8888-9999-0005"
 
 
 def fetch_card(state):
@@ -101,8 +105,52 @@ def charge(state):
         TypeAdapter(int).validate_python(
             f"Charge {STORED_CARD}, and no other than {STORED_CARD} at once"
         )
+    if state["order"] == "long message":  # Its first 10,000 characters are stored.
+        raise PermissionError("x" * 9990 + STORED_CARD)
+    if state["order"] == "long traceback":  # Its last 50,000 are, with LangGraph's note.
+        note = f"\nDuring task with name 'charge' and id '{uuid.uuid4()}'\n"
+        raise PermissionError("x" * 10_000 + STORED_CARD + "x" * (49_990 - len(note)))
     raise PermissionError(f"The bank refused {STORED_CARD}.")
 
+
+def choose_card(state):
+    if state["order"] == "long name":  # Its first 120 characters are stored.
+        return request_approval("x" * 110 + STORED_CARD, {}).args
+    choice = {"enum": [CARD_IN_SCHEMA, STORED_CARD, "cash"], "description": f"Was {STORED_CARD}."}
+    new_card = {"type": "string", "default": CARD_IN_SCHEMA}
+    schema = {"type": "object", "properties": {"pay_to": choice, "card_number": new_card}}
+    return {"payee": interrupt("Where to?", response_schema=schema)}
+
+
+def extend(old, writes):
+    return [*old, *(item for write in writes for item in write)]
+
+
+class Logged(TypedDict, total=False):
+    order: str
+    amount: int
+    log: Annotated[list, DeltaChannel(extend)]
+    snapshotted: Annotated[list, DeltaChannel(extend, snapshot_frequency=15)]
+
+
+def note_down(state):
+    """Writes the card once, in the field that the order names, and then 19 other entries."""
+    count = state.get("amount", 0)
+    entry = count or {"notes": "A regular customer. " * 50, "card_number": STORED_CARD}
+    return {state["order"]: [entry], "amount": count + 1}
+
+
+logged = (
+    StateGraph(Logged)
+    .add_node(note_down)
+    .add_node("charge", charge)
+    .add_edge(START, "note_down")
+    .add_conditional_edges("note_down", lambda s: "note_down" if s["amount"] < 20 else "charge")
+    .compile()
+)
+choosing = (
+    StateGraph(Case).add_sequence([fetch_card, choose_card]).add_edge(START, "fetch_card").compile()
+)
 
 charging = StateGraph(Case).add_sequence([fetch_card, charge]).add_edge(START, "fetch_card")
 stored = charging.compile()

@@ -1,0 +1,73 @@
+"""Secrets that are hard to find, and what finding them costs a list."""
+
+import re
+
+import psycopg
+import pytest
+
+from tests.console.cases import RUNS
+from tests.support.waiting import wait_for
+
+# The starts and ends of the cards in `graphs/console.py` that no input holds.
+PART_OF_A_CARD = re.compile("5500-6|7-1234|3400-8|9-0005")
+
+
+def leaks(admin, *paths):
+    pages = {path: admin.http.get(path).raise_for_status().text for path in paths}
+    return [path for path, text in pages.items() if PART_OF_A_CARD.search(text)]
+
+
+@pytest.fixture
+def start(console, cases):
+    """Its threads are deleted afterwards, since the lists are shared with other tests."""
+    started = []
+
+    def start(*arguments):
+        started.append(cases.start(*arguments))
+        return started[-1]
+
+    yield start
+    for case in started:
+        console.sdk.threads.delete(case.thread)
+
+
+@pytest.fixture
+def reads_of_state(console):
+    """Counts, in Postgres's own log, the statements about checkpoints that a request makes."""
+    log = console.servers.postgres.log
+
+    def log_statements(which):
+        with psycopg.connect(console.database_url, autocommit=True) as connection:
+            connection.execute(f"ALTER SYSTEM SET log_statement = '{which}'")
+            connection.execute("SELECT pg_reload_conf()")
+        wait_for(lambda: console.sql("SHOW log_statement") == [(which,)])
+
+    def count(request):
+        before = log.stat().st_size
+        request()
+        statements = log.read_bytes()[before:].split(b" LOG: ")
+        return sum(bool(re.search(rb"consistency_(checkpoint|blob)", each)) for each in statements)
+
+    log_statements("all")
+    yield count
+    log_statements("none")
+
+
+@pytest.mark.parametrize("field", ["log", "snapshotted"])
+def test_secret_that_only_a_delta_channel_holds_is_masked(admin, start, field):
+    case = start("error", "logged", field)
+    run_page = f"{RUNS}{case.run_key}/change/"
+
+    assert leaks(admin, case.page, run_page, "/admin/failures/") == []
+    assert "The bank refused **********." in admin.read(run_page)
+
+
+@pytest.mark.parametrize(("graph", "order"), [("stored", "long"), ("logged", "log")])
+def test_longer_list_takes_no_more_statements(admin, start, reads_of_state, graph, order):
+    counts = []
+    for _ in range(2):
+        start("error", graph, order)
+        counts.append(reads_of_state(lambda: admin.read("/admin/failures/")))
+
+    assert counts[0] == counts[1] > 0
+    assert leaks(admin, "/admin/failures/") == []
