@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
 from consistency import payloads
+from consistency.approvals.kind import LONGEST_NAME
 from consistency.checkpoints import steps
 from consistency.checkpoints.sharing import Digest, Pieces, join, unpack_each
 from consistency.checkpoints.steps import Step
@@ -96,6 +97,17 @@ class Mask:
         return hidden
 
     def text(self, text: str) -> str:
+        # Names, error messages and tracebacks are cut with no mark when stored, names the shortest.
+        return self.excerpt(text) if len(text) >= LONGEST_NAME else self._without_copies(text)
+
+    def excerpt(self, text: str) -> str:
+        """For a text that may begin or end in the middle of a secret."""
+        return _without_end(_without_start(self._without_copies(text), self._texts), self._texts)
+
+    def touches(self, value: Any) -> bool:
+        return bool(self.names) and self.hide(value) != to_plain(value)
+
+    def _without_copies(self, text: str) -> str:
         if not self._texts:
             return text
         if self._pattern is None:
@@ -106,13 +118,6 @@ class Mask:
             parts[cut - 1] = _without_start(parts[cut - 1], self._texts)
             parts[cut + 1] = _without_end(parts[cut + 1], self._texts)
         return "".join(parts)
-
-    def excerpt(self, text: str) -> str:
-        """For a text that may begin or end in the middle of a secret."""
-        return _without_end(_without_start(self.text(text), self._texts), self._texts)
-
-    def touches(self, value: Any) -> bool:
-        return bool(self.names) and self.hide(value) != to_plain(value)
 
     def _note(self, plain: Any, *, is_secret: bool) -> None:
         if isinstance(plain, dict):

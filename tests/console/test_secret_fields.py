@@ -53,6 +53,23 @@ def reads_of_state(console):
     log_statements("none")
 
 
+def test_secret_at_the_cut_of_a_long_name_is_masked(admin, start):
+    case = start("interrupted", "choosing", "long name")
+    (action,) = admin.waiting(case.thread)
+
+    assert action.name.endswith("x5500-6666-")
+    assert leaks(admin, action.path, "/admin/inbox/", case.page) == []
+
+
+@pytest.mark.parametrize("order", ["long message", "long traceback"])
+def test_secret_at_the_cut_of_a_long_error_is_masked(admin, start, order):
+    case = start("error", "stored", order)
+    run_page = f"{RUNS}{case.run_key}/change/"
+
+    assert leaks(admin, case.page, run_page, "/admin/failures/") == []
+    assert re.search(r"x\*{10} Traceback|Traceback \*{10}x", admin.read(run_page))
+
+
 @pytest.mark.parametrize("field", ["log", "snapshotted"])
 def test_secret_that_only_a_delta_channel_holds_is_masked(admin, start, field):
     case = start("error", "logged", field)

@@ -44,7 +44,7 @@ def thread_page(request: HttpRequest, thread: Thread) -> HttpResponse:
     most = place["messages"] or MESSAGES
     state = state_or_fault(thread, mask, place["checkpoint"], place["ns"], most)
     at = [] if place["checkpoint"] else state.conversation.next_nodes
-    waiting = waiting_of(thread, head, last, at)
+    waiting = waiting_of(thread, head, last, at, mask)
     timeline, older = timeline_of(
         thread.id,
         place["before"],

@@ -12,6 +12,7 @@ from consistency.models import Effect, Graph, PendingAction, Quarantine, Run, Th
 from consistency.runs.workers import served_graphs
 from portal.admin.showing import duration
 from portal.deployment import deployments
+from portal.masking import Mask
 from portal.monitoring.present import SILENT_AFTER
 from portal.text import exact_time
 
@@ -32,7 +33,7 @@ class Waiting:
     remedy: Remedy | None = None
 
 
-def waiting_of(thread: Thread, head: Any, last: Run | None, at: list[str]) -> Waiting:
+def waiting_of(thread: Thread, head: Any, last: Run | None, at: list[str], mask: Mask) -> Waiting:
     """`head` is the run that goes next, with the database's time as `now`. `at` names nodes."""
     place = f" at {', '.join(at)}" if at else ""
     if head and head.status == "running":
@@ -60,7 +61,7 @@ def waiting_of(thread: Thread, head: Any, last: Run | None, at: list[str]) -> Wa
         )
     questions = PendingAction.objects.filter(thread=thread, status="pending").order_by("id")
     if action := questions.defer("question").first():
-        return _asking(action, questions.count())
+        return _asking(action, questions.count(), mask)
     if thread.status == "error" and last:
         return Waiting(f"Its last run failed{place}, and it waits for a retry.", "error")
     if at:
@@ -114,11 +115,11 @@ def _queued(run: Any) -> Waiting:
     return Waiting(f"It waits for a worker {which}.", "pending")
 
 
-def _asking(action: PendingAction, count: int) -> Waiting:
+def _asking(action: PendingAction, count: int, mask: Mask) -> Waiting:
     who = " or ".join(action.groups) or ("an operator" if action.approvals_needed else "someone")
     others = f", and {count - 1} other question{pluralize(count - 1)}" if count > 1 else ""
     return Waiting(
-        f"It waits for {who} to decide {action.name}{others}.",
+        f"It waits for {who} to decide {mask.text(action.name)}{others}.",
         "pending",
         f"It expires at {exact_time(action.expires_at)}." if action.expires_at else "",
         Remedy("Decide", reverse("action", args=[action.id]), "consistency.view_pendingaction"),
