@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Container, Iterable, Iterator
 from typing import Any
 
 from consistency import payloads
@@ -25,6 +25,8 @@ MASKED = "**********"
 SHORTEST_SOUGHT = 6
 # Where pydantic, for one, has left out the middle of a value that it quotes.
 CUT = re.compile(r"(\.{3}|\N{HORIZONTAL ELLIPSIS})")
+# The keywords under which a JSON Schema gives values.
+VALUE_KEYWORDS = ("const", "default", "enum", "examples")
 # Up to `limit` checkpoints of each lineage. Lineages are in different threads or namespaces.
 LINEAGES = f"""
 WITH RECURSIVE walk AS (
@@ -90,11 +92,17 @@ class Mask:
             return value
         plain = to_plain(value)
         self._note(plain, is_secret=False)
-        return self._hidden(plain)
+        return self._hidden(plain, self.names)
 
     def field(self, name: str, value: Any) -> Any:
         (hidden,) = self.hide({name: value}).values()
         return hidden
+
+    def schema(self, schema: Any) -> Any:
+        """Under a secret name a JSON Schema describes the field. Only values there are secret."""
+        if not self.names:
+            return schema
+        return self._hidden(self._without_values(to_plain(schema), is_secret=False), names=())
 
     def text(self, text: str) -> str:
         # Names, error messages and tracebacks are cut with no mark when stored, names the shortest.
@@ -122,7 +130,10 @@ class Mask:
     def _note(self, plain: Any, *, is_secret: bool) -> None:
         if isinstance(plain, dict):
             for name, inner in plain.items():
-                self._note(inner, is_secret=is_secret or name in self.names)
+                if name == "response_schema" and not (is_secret or name in self.names):
+                    self._without_values(inner, is_secret=False)  # Or "string" would be a secret.
+                else:
+                    self._note(inner, is_secret=is_secret or name in self.names)
         elif isinstance(plain, list):
             for inner in plain:
                 self._note(inner, is_secret=is_secret)
@@ -131,16 +142,31 @@ class Mask:
             self._texts |= {text, repr(text)[1:-1], json.dumps(text)[1:-1]}
             self._pattern = None
 
-    def _hidden(self, plain: Any) -> Any:
+    def _without_values(self, schema: Any, *, is_secret: bool) -> Any:
+        """Also notes the values that it takes out."""
+        if isinstance(schema, list):
+            return [self._without_values(inner, is_secret=is_secret) for inner in schema]
+        if not isinstance(schema, dict):
+            return schema
+        shown = {}
+        for key, inner in schema.items():
+            if key in VALUE_KEYWORDS and inner is not None:
+                self._note(inner, is_secret=is_secret)
+                shown[key] = MASKED if is_secret else self.hide(inner)
+            else:
+                shown[key] = self._without_values(inner, is_secret=is_secret or key in self.names)
+        return shown
+
+    def _hidden(self, plain: Any, names: Container[str]) -> Any:
         if isinstance(plain, dict):
             return {
                 self.text(name): MASKED
-                if name in self.names and inner is not None
-                else self._hidden(inner)
+                if name in names and inner is not None
+                else self._hidden(inner, names)
                 for name, inner in plain.items()
             }
         if isinstance(plain, list):
-            return [self._hidden(inner) for inner in plain]
+            return [self._hidden(inner, names) for inner in plain]
         if isinstance(plain, str):
             return self.text(plain)
         return MASKED if str(plain) in self._texts else plain

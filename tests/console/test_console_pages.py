@@ -263,6 +263,7 @@ def test_secret_in_an_actions_name_is_masked_on_pages_and_in_notices(admin, case
     seen["notice"] = str(receiver.posts)
     chosen = f"{action.path.split('/')[-2]}.0"
     seen["claimed"] = admin.post("/admin/inbox/bulk/", verdict="claim", chosen=chosen).text
+    seen["edited"] = admin.post(action.path, verdict="approve", **{"edit-0-0": "80"}).text
     seen["decided"] = admin.post(action.path, verdict="approve").text
 
     assert [place for place, text in seen.items() if CARD in text] == []

@@ -1,11 +1,13 @@
 """Secrets that are hard to find, and what finding them costs a list."""
 
+import html
 import re
 
 import psycopg
 import pytest
 
 from tests.console.cases import RUNS
+from tests.support.browser import text_of
 from tests.support.waiting import wait_for
 
 # The starts and ends of the cards in `graphs/console.py` that no input holds.
@@ -51,6 +53,23 @@ def reads_of_state(console):
     log_statements("all")
     yield count
     log_statements("none")
+
+
+def test_secret_in_an_answers_schema_is_masked_and_can_still_be_chosen(admin, cases, start):
+    case = start("interrupted", "choosing")
+    (action,) = admin.waiting(case.thread)
+
+    assert leaks(admin, action.path, "/admin/inbox/", case.page) == []
+    page = admin.http.get(action.path)
+    assert '"card_number": { "type": "string", "default": "**********" }' in text_of(page)
+    refused = admin.post(
+        action.path, verdict="approve", answer='{"pay_to": 1}', answer_format="json"
+    )
+    assert "does not fit" in refused.text
+    assert not PART_OF_A_CARD.search(refused.text)
+    _, second, _ = map(html.unescape, re.findall(r'<option value="([^"]+)"', page.text))
+    values = admin.decide(case.thread, "approve", **{"answer-0": second})
+    assert values["payee"] == {"pay_to": "5500-6666-7777-1234"}
 
 
 def test_secret_at_the_cut_of_a_long_name_is_masked(admin, start):

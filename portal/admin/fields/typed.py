@@ -12,6 +12,7 @@ from consistency.values.jsonform import to_json, to_plain
 from consistency.values.jsoninput import from_json
 from portal.admin.fields.amounts import read_amount, read_float, read_whole_number
 from portal.admin.showing import as_json
+from portal.masking import Mask
 from portal.text import visible
 
 Path = tuple[str, ...]
@@ -73,6 +74,16 @@ class TypedField(forms.Field):
         if kind == "json" or "\n" in self.text or len(self.text) > 60:
             return forms.Textarea({"rows": min(3 + self.text.count("\n"), 12)})
         return forms.TextInput({"autocomplete": "off"})
+
+    def conceal(self, mask: Mask) -> None:
+        """Mask what the schema says. Masked options are numbered, and still stand for theirs."""
+        self.label, self.help_text = mask.text(str(self.label)), mask.text(str(self.help_text))
+        if any(map(mask.touches, self.options.values())):
+            self.options = {
+                as_json(f"{number}: {mask.hide(each)}") if mask.touches(each) else text: each
+                for number, (text, each) in enumerate(self.options.items(), 1)
+            }
+            self.widget = self._widget("json")
 
     def bound_data(self, data: Any, initial: Any) -> Any:
         return initial if data is None else data

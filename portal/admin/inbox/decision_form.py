@@ -48,14 +48,15 @@ class DecisionForm(forms.Form):
 
     def __init__(self, wording: Wording, data: Any = None) -> None:
         self.wording = wording
-        self.wants_text = (wording.schema or {}).get("type") == "string"
-        usual_format = "text" if self.wants_text or not wording.schema else "json"
+        schema = wording.unmasked_schema
+        self.wants_text = (schema or {}).get("type") == "string"
+        usual_format = "text" if self.wants_text or not schema else "json"
         super().__init__(data, initial={"answer_format": usual_format})
         self.changes: list[Change] = []
         self.digest = ""
         self.has_kept_edits = False
-        has_schema = wording.takes_answer and wording.schema
-        self._answer = self._add("answer", fields_for(ABSENT, wording.schema) if has_schema else [])
+        has_schema = wording.takes_answer and schema
+        self._answer = self._add("answer", fields_for(ABSENT, schema) if has_schema else [])
         self._arguments: dict[int, dict[str, TypedField]] = {}
         for number, proposal in enumerate(wording.unmasked):
             if proposal.is_editable and not proposal.is_refused:
@@ -83,6 +84,7 @@ class DecisionForm(forms.Form):
     def _add(self, prefix: str, fields: list[TypedField]) -> dict[str, TypedField]:
         named = {f"{prefix}-{number}": field for number, field in enumerate(fields)}
         for field in fields:
+            field.conceal(self.wording.mask)
             if not field.path and prefix != "answer":
                 field.label = "value"
         self.fields.update(named)
@@ -138,9 +140,11 @@ class DecisionForm(forms.Form):
 
     def _edit_of(self, number: int) -> dict[str, Any]:
         proposal, changed = self.wording.unmasked[number], self._changed(self._arguments[number])
+        mask = self.wording.mask
         for field, entry in changed:
             before = None if field.value is ABSENT else field.value
-            self.changes.append(Change(proposal.name, ".".join(field.path), before, entry))
+            names = mask.text(proposal.name), mask.text(".".join(field.path))
+            self.changes.append(Change(*names, before, mask.hide(entry)))
         args = filled_in(to_plain(proposal.args), [(field.path, entry) for field, entry in changed])
         if any(not field.path for field, _ in changed):
             return {"value": args}

@@ -33,6 +33,8 @@ class Wording:
     fault: str = ""
     # `proposals` with their secrets, which an edit must keep. Never for showing.
     unmasked: list[Proposal] = field(default_factory=list)
+    # Likewise `schema`, since an answer may have to be one of its secrets.
+    unmasked_schema: dict[str, Any] | None = None
 
     @property
     def summary(self) -> str:
@@ -66,6 +68,7 @@ def wording_of(action: PendingAction, mask: Mask) -> Wording:
     if is_plain and action.edited_answer:
         proposals = [*asked, Proposal("The proposed answer", {"answer": edited_answer})]
     mask.learn([question.value, *(each.args for each in (*asked, *proposals))])
+    schema = mask.schema(question.response_schema)
     return Wording(
         proposals=[_masked(each, mask) for each in proposals],
         asked=[_masked(each, mask) for each in asked] if action.edited_answer else [],
@@ -76,7 +79,8 @@ def wording_of(action: PendingAction, mask: Mask) -> Wording:
         rejecting=_rejecting(kind),
         takes_answer=is_plain,
         takes_response=kind.response("words") is not None,
-        schema=question.response_schema,
+        schema=schema,
+        unmasked_schema=question.response_schema,
         raw=mask.hide({"nodes": question.nodes, **question.as_interrupt()}),
     )
 
