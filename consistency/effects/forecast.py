@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from consistency.checkpoints import steps
-from consistency.checkpoints.steps import Step
+from consistency.checkpoints.records import Record
 from consistency.connections import postgres
 from consistency.effects.places import ORIGIN
 from consistency.effects.records import Status
@@ -20,14 +20,23 @@ OF_THREAD = USES.replace("%(thread)s", "start.thread").format(
         OR (run.fence >= start.fence AND (run.stop <> 'rollback' OR run.finished_at IS NULL)))""",
 )
 CONCERNED = f"""
-SELECT start.thread, use.*
+SELECT start.number, use.*
 FROM unnest(%(threads)s::bigint[], %(turns)s::text[], %(fences)s::bigint[])
-    AS start(thread, turn, fence), LATERAL ({OF_THREAD}) AS use ORDER BY use.id
+    WITH ORDINALITY AS start(thread, turn, fence, number), LATERAL ({OF_THREAD}) AS use
+ORDER BY use.id
 """
-LAST_STEP_BEFORE = """
+LAST_STEP = """
 SELECT checkpoint_id FROM consistency_checkpoint
-WHERE thread_id = %(thread)s AND ns = '' AND NOT is_hidden AND run_id <> %(without)s
+WHERE thread_id = %(thread)s AND ns = '' AND NOT is_hidden
 ORDER BY fence DESC, checkpoint_id DESC LIMIT 1
+"""
+LAST_STEPS_WITHOUT = f"""
+SELECT undone.run, checkpoint_id, fence, data, {steps.REFS.format("step")} AS refs
+FROM unnest(%(threads)s::bigint[], %(runs)s::text[]) AS undone(thread, run), LATERAL (
+    SELECT * FROM consistency_checkpoint
+    WHERE thread_id = undone.thread AND ns = '' AND NOT is_hidden AND run_id <> undone.run
+    ORDER BY fence DESC, checkpoint_id DESC LIMIT 1
+) AS step
 """
 
 
@@ -52,16 +61,22 @@ class Forecast(NamedTuple):
     fate: Fate
 
 
-async def forecast(
-    thread: int, *, rolling_back: str = "", forking_from: str = ""
-) -> list[Forecast]:
-    """For rolling back the run with that id, forking from that checkpoint, or else for a retry.
+class Start(NamedTuple):
+    """The checkpoint from which a thread would go on, if it has one."""
+
+    thread: int
+    fence: int = 0
+    record: Record | None = None
+
+
+async def forecast(thread: int, *, forking_from: str = "") -> list[Forecast]:
+    """For forking from that checkpoint, or else for a retry.
 
     Effects before the step from which the thread would go on are left out: no node comes to them.
     """
-    last = await postgres.fetch_one(LAST_STEP_BEFORE, thread=thread, without=rolling_back)
+    last = await postgres.fetch_one(LAST_STEP, thread=thread)
     if last is None and await steps.newest(thread, "", 1):  # That may have restored an archive.
-        last = await postgres.fetch_one(LAST_STEP_BEFORE, thread=thread, without=rolling_back)
+        last = await postgres.fetch_one(LAST_STEP, thread=thread)
     start_id = forking_from or (last.checkpoint_id if last else "")
     start = next(iter(await steps.lineage(thread, "", start_id)), None)
     if forking_from and start is None:
@@ -72,28 +87,40 @@ async def forecast(
         and start_id == last.checkpoint_id
         and start.record.metadata.get("source") in ("update", "fork")
     )
-    return (await _forecasts({thread: start}, is_same_turn=is_same_turn))[thread]
+    begun = Start(thread, start.fence, start.record) if start else Start(thread)
+    return (await _forecasts([begun], is_same_turn=is_same_turn))[0]
 
 
 async def retry_forecasts(threads: list[int]) -> dict[int, list[Forecast]]:
     """By thread, in two statements however many there are."""
-    heads = {head.thread: head for head in await steps.heads(threads)}
-    return await _forecasts({thread: heads.get(thread) for thread in threads}, is_same_turn=True)
+    starts = {thread: Start(thread) for thread in threads}
+    for head in await steps.heads(threads):
+        starts[head.thread] = Start(head.thread, head.fence, head.record)
+    return dict(zip(starts, await _forecasts([*starts.values()], is_same_turn=True), strict=True))
 
 
-async def _forecasts(
-    starts: dict[int, Step | None], *, is_same_turn: bool
-) -> dict[int, list[Forecast]]:
-    places = {thread: _place_after(start) for thread, start in starts.items()}
+async def rollback_forecasts(threads_by_run: dict[str, int]) -> dict[str, list[Forecast]]:
+    """By run id, in three statements however many there are."""
+    runs, threads = list(threads_by_run), list(threads_by_run.values())
+    await steps.heads(threads)  # That restores any archive.
+    starts = {run: Start(thread) for run, thread in threads_by_run.items()}
+    for row in await postgres.fetch(LAST_STEPS_WITHOUT, threads=threads, runs=runs):
+        record = Record.unpack(row.checkpoint_id, row.data, row.refs)
+        starts[row.run] = Start(threads_by_run[row.run], row.fence, record)
+    return dict(zip(starts, await _forecasts([*starts.values()], is_same_turn=True), strict=True))
+
+
+async def _forecasts(starts: list[Start], *, is_same_turn: bool) -> list[list[Forecast]]:
+    places = [_place_after(start.record) for start in starts]
     uses = await postgres.fetch(
         CONCERNED,
-        threads=list(starts),
-        turns=[turn for turn, _ in places.values()],
-        fences=[start.fence if start else 0 for start in starts.values()],
+        threads=[start.thread for start in starts],
+        turns=[turn for turn, _ in places],
+        fences=[start.fence for start in starts],
     )
-    by_thread: dict[int, dict[int, Forecast]] = {thread: {} for thread in starts}
+    by_start: list[dict[int, Forecast]] = [{} for _ in starts]
     for use in uses:
-        (turn, next_step), fates = places[use.thread], by_thread[use.thread]
+        (turn, next_step), fates = places[use.number - 1], by_start[use.number - 1]
         (its_turn, (_, step, *_), *_), end = json.JSONDecoder().raw_decode(use.position)
         if its_turn == turn and step < next_step:
             continue
@@ -103,15 +130,15 @@ async def _forecasts(
         if outer and outer.fate in (Fate.REPLAYED, Fate.REPLAYED_BY_KEY):
             fate = outer.fate
         fates[use.effect_id] = Forecast(use.effect_id, use.name, use.node, fate)
-    return {thread: list(fates.values()) for thread, fates in by_thread.items()}
+    return [list(fates.values()) for fates in by_start]
 
 
-def _place_after(start: Step | None) -> tuple[str, int]:
+def _place_after(start: Record | None) -> tuple[str, int]:
     """The turn, and the step within it, of the tasks that run from a checkpoint."""
     if start is None:
         return "", 0
-    turn, first_step = start.record.progress.get(ORIGIN, ("", 0))
-    return turn, start.record.metadata["step"] + 1 - first_step
+    turn, first_step = start.progress.get(ORIGIN, ("", 0))
+    return turn, start.metadata["step"] + 1 - first_step
 
 
 def _fate(use: Any, *, is_same_step: bool) -> Fate:

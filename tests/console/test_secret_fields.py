@@ -51,7 +51,8 @@ def reads_of_state(console):
         return sum(bool(re.search(rb"consistency_(checkpoint|blob)", each)) for each in statements)
 
     log_statements("all")
-    yield count
+    # A worker's upkeep may add some of its own.
+    yield lambda request: min(count(request) for _ in range(3))
     log_statements("none")
 
 
@@ -107,3 +108,20 @@ def test_longer_list_takes_no_more_statements(admin, start, reads_of_state, grap
 
     assert counts[0] == counts[1] > 0
     assert leaks(admin, "/admin/failures/") == []
+
+
+def test_rolling_back_more_runs_takes_no_more_statements_to_confirm(admin, cases, reads_of_state):
+    (cases.world / "slow").touch()
+    running = [cases.start("busy") for _ in range(2)]
+    wait_for(lambda: all("at send_receipt" in admin.read(case.page) for case in running))
+
+    def confirm(chosen):
+        reply = admin.post(RUNS, action="roll_back", _selected_action=[c.run_key for c in chosen])
+        assert text_of(reply).count("refund would happen again") == len(chosen)
+
+    counts = reads_of_state(lambda: confirm(running[:1])), reads_of_state(lambda: confirm(running))
+    (cases.world / "slow").unlink()
+    for case in running:
+        cases.wait(case, "idle")
+
+    assert counts[0] == counts[1] > 0

@@ -11,7 +11,13 @@ from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import pluralize
 
 from consistency.connections.loops import run_sync
-from consistency.effects.forecast import Fate, Forecast, forecast, retry_forecasts
+from consistency.effects.forecast import (
+    Fate,
+    Forecast,
+    forecast,
+    retry_forecasts,
+    rollback_forecasts,
+)
 from consistency.models import EffectUse, Run
 from consistency.refusals import Conflict, Refused
 from consistency.runs.cancel import cancel_run
@@ -118,13 +124,19 @@ def _forecasts(runs: list[Run], action: str) -> list[tuple[Run, list[tuple[Forec
         by_thread = run_sync(retry_forecasts([run.thread_id for run in failed]))
         rows = {run: forecast_rows(by_thread[run.thread_id]) for run in failed}
     else:
-        rows = {run: _forecast(run, action) for run in concerned}
+        rows = _rollback_rows(concerned)
     return [(run, rows.get(run, [])) for run in runs]
 
 
 def _forecast(run: Run, action: str) -> list[tuple[Forecast, str, str]]:
     if action == "retry" and _may_retry(run):
         return forecast_rows(run_sync(forecast(run.thread_id)))
-    if action == "roll_back" and run.attempt and not run.finished_at:
-        return forecast_rows(run_sync(forecast(run.thread_id, rolling_back=str(run.run_id))))
-    return []
+    return _rollback_rows([run]).get(run, []) if action == "roll_back" else []
+
+
+def _rollback_rows(runs: list[Run]) -> dict[Run, list[tuple[Forecast, str, str]]]:
+    begun = [run for run in runs if run.attempt and not run.finished_at]
+    if not begun:
+        return {}
+    by_run = run_sync(rollback_forecasts({str(run.run_id): run.thread_id for run in begun}))
+    return {run: forecast_rows(by_run[str(run.run_id)]) for run in begun}
