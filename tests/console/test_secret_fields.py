@@ -48,10 +48,12 @@ def reads_of_state(console):
         before = log.stat().st_size
         request()
         statements = log.read_bytes()[before:].split(b" LOG: ")
-        return sum(bool(re.search(rb"consistency_(checkpoint|blob)", each)) for each in statements)
+        # The sweep for lost runs comes twice a second, and so might be in every count.
+        own = [each for each in statements if b"lone_crashes" not in each]
+        return sum(bool(re.search(rb"consistency_(checkpoint|blob)", each)) for each in own)
 
     log_statements("all")
-    # A worker's upkeep may add some of its own.
+    # A worker's rarer upkeep may add some of its own.
     yield lambda request: min(count(request) for _ in range(3))
     log_statements("none")
 
