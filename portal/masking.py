@@ -3,14 +3,12 @@
 import contextlib
 import json
 import re
-from collections.abc import AsyncIterator, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from consistency import payloads
 from consistency.approvals.kind import LONGEST_NAME
-from consistency.checkpoints import steps
-from consistency.checkpoints.sharing import Digest, Pieces, join, unpack_each
-from consistency.checkpoints.steps import Step
+from consistency.checkpoints import latest
 from consistency.connections import postgres
 from consistency.runs.rows import run_by_key
 from consistency.values.classes import SECRETS
@@ -27,46 +25,10 @@ SHORTEST_SOUGHT = 6
 CUT = re.compile(r"(\.{3}|\N{HORIZONTAL ELLIPSIS})")
 # The keywords under which a JSON Schema gives values.
 VALUE_KEYWORDS = ("const", "default", "enum", "examples")
-# Up to `limit` checkpoints of each lineage. Lineages are in different threads or namespaces.
-LINEAGES = f"""
-WITH RECURSIVE walk AS (
-    SELECT first.*, 1 AS depth
-    FROM unnest(%(threads)s::bigint[], %(namespaces)s::text[], %(ids)s::text[])
-        AS start(id, ns, at),
-    LATERAL (
-        SELECT * FROM consistency_checkpoint
-        WHERE thread_id = start.id AND ns = start.ns AND checkpoint_id = start.at OFFSET 0
-    ) AS first
-    UNION ALL
-    SELECT parent.*, depth + 1 FROM walk, LATERAL (
-        SELECT * FROM consistency_checkpoint
-        WHERE thread_id = walk.thread_id AND ns = walk.ns AND checkpoint_id = walk.parent_id
-        OFFSET 0
-    ) AS parent
-    WHERE depth < %(limit)s
-), chosen AS (SELECT *, row_number() OVER () AS position FROM walk) {steps.OF_MANY}"""
-BLOB_TREES = f"""
-WITH RECURSIVE tree(thread, digest) AS (
-    SELECT * FROM unnest(%(threads)s::bigint[], %(roots)s::text[]::uuid[])
-    UNION
-    SELECT thread, child FROM tree, LATERAL (
-        SELECT unnest(refs) AS child FROM consistency_blob
-        WHERE thread_id = tree.thread AND digest = tree.digest
-    ) AS children
-)
-SELECT thread, uuid_send(tree.digest) AS digest, blob.data, {steps.REFS.format("blob")} AS refs
-FROM tree, LATERAL (
-    SELECT data, refs FROM consistency_blob
-    WHERE thread_id = tree.thread AND digest = tree.digest OFFSET 0
-) AS blob
-"""
 LAST_ORDERS = """
 SELECT thread.id, work_order FROM consistency_thread AS thread
 JOIN consistency_run AS run ON run.id = last_run WHERE thread.id = ANY(%(threads)s::bigint[])
 """
-
-# A field's name, with its value or something that was written to it.
-Stored = tuple[str, Pieces]
 
 
 class Mask:
@@ -225,83 +187,20 @@ async def mask_of(thread: int, graph_id: str, run: int | None = None) -> Mask:
 async def masks_of(pairs: Iterable[tuple[int, str]]) -> dict[tuple[int, str], Mask]:
     """By thread and graph, masks that know the secrets in that thread's latest state and run."""
     masks = {(thread, graph_id): Mask(secret_names(graph_id)) for thread, graph_id in pairs}
-    wanted = {key: mask for key, mask in masks.items() if mask}
+    wanted: dict[int, list[Mask]] = {}
+    for (thread, _), mask in masks.items():
+        if mask:
+            wanted.setdefault(thread, []).append(mask)
     if not wanted:
         return masks
-    threads = list({thread for thread, _ in wanted})
-    stored = await _stored_in(threads)
-    blob_rows = await _blob_rows(stored)
-    orders = dict(await postgres.fetch(LAST_ORDERS, threads=threads))
-    for (thread, _), mask in wanted.items():
-        _learn_state(mask, stored[thread], blob_rows[thread])
-        if thread in orders:
-            _learn_order(mask, orders[thread])
+    threads = list(wanted)
+    async for thread, name, data in latest.encoded_fields(threads):
+        for mask in wanted[thread]:
+            _learn_field(mask, name, data)
+    for thread, order in await postgres.fetch(LAST_ORDERS, threads=threads):
+        for mask in wanted[thread]:
+            _learn_order(mask, order)
     return masks
-
-
-async def _stored_in(threads: list[int]) -> dict[int, list[Stored]]:
-    """By thread, all that its latest state is made of. Any field may hold a secret deep inside."""
-    heads = await steps.heads(threads)
-    latest = heads + await steps.inner_heads(heads)
-    stored: dict[int, list[Stored]] = {thread: [] for thread in threads}
-    for step in latest:
-        stored[step.thread] += _fields_of(step)
-    async for step, channels in _replay_paths(latest):
-        stored[step.thread] += [each for each in _fields_of(step) if each[0] in channels]
-    return stored
-
-
-def _fields_of(step: Step) -> list[Stored]:
-    values = [(name, value.pieces) for name, value in step.record.values.items()]
-    return values + [(write.channel, write.pieces) for write in step.writes]
-
-
-async def _replay_paths(latest: list[Step]) -> AsyncIterator[tuple[Step, set[str]]]:
-    """As `steps.replay_path`, but for many threads in each statement."""
-    paths = [(step, step.record.deltas) for step in latest]
-    size = 16
-    while paths := [(step, channels) for step, channels in paths if channels and step.parent_id]:
-        ancestors = await _ancestors([step for step, _ in paths], size)
-        unfinished = []
-        for start, channels in paths:
-            step = start
-            while channels and (parent := ancestors.get((step.thread, step.ns, step.parent_id))):
-                yield parent, channels
-                step, channels = parent, channels & parent.record.valueless
-            if step is not start:  # Or else its parent has been deleted meanwhile.
-                unfinished.append((step, channels))
-        paths, size = unfinished, min(size * 4, 256)
-
-
-async def _ancestors(children: list[Step], limit: int) -> dict[tuple[int, str, str], Step]:
-    rows = await postgres.fetch(
-        LINEAGES,
-        threads=[step.thread for step in children],
-        namespaces=[step.ns for step in children],
-        ids=[step.parent_id for step in children],
-        limit=limit,
-        as_of=steps.NO_LIMIT,
-    )
-    # A row without a namespace stands for a thread that has been archived meanwhile.
-    found = steps.from_rows([row for row in rows if row.ns is not None])
-    return {(step.thread, step.ns, step.record.checkpoint_id): step for step in found}
-
-
-async def _blob_rows(stored: dict[int, list[Stored]]) -> dict[int, list[Any]]:
-    """By thread, and still packed, so that a damaged one spoils no other thread's mask."""
-    roots = [
-        (thread, piece.hex())
-        for thread, fields in stored.items()
-        for _, pieces in fields
-        for piece in pieces
-        if type(piece) is Digest
-    ]
-    by_thread: dict[int, list[Any]] = {thread: [] for thread in stored}
-    if roots:
-        threads, digests = map(list, zip(*roots, strict=True))
-        for row in await postgres.fetch(BLOB_TREES, threads=threads, roots=digests):
-            by_thread[row.thread].append(row)
-    return by_thread
 
 
 def _learn_order(mask: Mask, order: bytes) -> None:
@@ -311,15 +210,8 @@ def _learn_order(mask: Mask, order: bytes) -> None:
             mask.learn(part)
 
 
-def _learn_state(mask: Mask, stored: list[Stored], blob_rows: list[Any]) -> None:
-    blobs: dict[bytes, Pieces] = {}
-    with contextlib.suppress(UnreadableValue):
-        found = unpack_each([row.data for row in blob_rows], [row.refs for row in blob_rows])
-        blobs.update(zip([row.digest for row in blob_rows], found, strict=True))
+def _learn_field(mask: Mask, name: str, data: bytes) -> None:
     # Names of fields and of classes are stored as they are, so most long fields need no decoding.
-    signs = [b"Secret", *(name.encode() for name in mask.names)]
-    for name, pieces in stored:
-        with contextlib.suppress(UnreadableValue, KeyError):  # A blob is damaged, or has gone.
-            data = join(pieces, blobs)
-            if name in mask.names or any(sign in data for sign in signs):
-                mask.learn({name: decode(data)})
+    if name in mask.names or any(sign.encode() in data for sign in ("Secret", *mask.names)):
+        with contextlib.suppress(UnreadableValue):
+            mask.learn({name: decode(data)})

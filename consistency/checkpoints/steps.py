@@ -56,18 +56,35 @@ WITH chosen AS (
         ORDER BY fence DESC, checkpoint_id DESC LIMIT 1
     ) AS head
 ) {OF_MANY}"""
-LINEAGE = f"""
-WITH RECURSIVE chosen AS (
-    SELECT *, 1 AS position FROM consistency_checkpoint
-    WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = %(checkpoint_id)s
-        AND fence <= %(as_of)s AND (%(or_hidden)s OR NOT is_hidden)
-    UNION ALL
-    SELECT parent.*, position + 1 FROM chosen, LATERAL (
+INNER_HEADS = f"""
+WITH chosen AS (
+    SELECT inner_head.*, row_number() OVER () AS position
+    FROM unnest(%(threads)s::bigint[], %(fences)s::bigint[], %(ids)s::text[])
+        AS head(id, fence, at),
+    LATERAL (
+        SELECT DISTINCT ON (ns) * FROM consistency_checkpoint
+        WHERE thread_id = head.id AND ns > '' AND (fence, checkpoint_id) > (head.fence, head.at)
+        ORDER BY ns DESC, fence DESC, checkpoint_id DESC
+    ) AS inner_head
+) {OF_MANY}"""
+LINEAGES = f"""
+WITH RECURSIVE walk AS (
+    SELECT first.*, 1 AS depth
+    FROM unnest(%(threads)s::bigint[], %(namespaces)s::text[], %(ids)s::text[])
+        AS start(id, ns, at),
+    LATERAL (
         SELECT * FROM consistency_checkpoint
-        WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = chosen.parent_id OFFSET 0
+        WHERE thread_id = start.id AND ns = start.ns AND checkpoint_id = start.at
+            AND fence <= %(as_of)s AND (%(or_hidden)s OR NOT is_hidden) OFFSET 0
+    ) AS first
+    UNION ALL
+    SELECT parent.*, depth + 1 FROM walk, LATERAL (
+        SELECT * FROM consistency_checkpoint
+        WHERE thread_id = walk.thread_id AND ns = walk.ns AND checkpoint_id = walk.parent_id
+        OFFSET 0
     ) AS parent
-    WHERE position < %(limit)s
-) {OF_ONE}"""
+    WHERE depth < %(limit)s
+), chosen AS (SELECT *, row_number() OVER (ORDER BY depth) AS position FROM walk) {OF_MANY}"""
 # In any namespace, since a replayed subgraph asks for what came before its parent's checkpoint.
 # A checkpoint that is gone is placed by its id.
 PLACE = """
@@ -187,6 +204,17 @@ async def heads(threads: list[int]) -> list[Step]:
     return await _read(HEADS, threads=threads, as_of=NO_LIMIT)
 
 
+async def inner_heads(outer: list[Step]) -> list[Step]:
+    """Of each subgraph that is under way, and so has stored a step since its thread's head."""
+    return await _read(
+        INNER_HEADS,
+        threads=[head.thread for head in outer],
+        fences=[head.fence for head in outer],
+        ids=[head.record.checkpoint_id for head in outer],
+        as_of=NO_LIMIT,
+    )
+
+
 async def lineage(
     thread: int,
     ns: str,
@@ -197,8 +225,15 @@ async def lineage(
     or_hidden: bool = False,
 ) -> list[Step]:
     """A checkpoint, then its parent, and so on."""
-    start = {"thread": thread, "ns": ns, "checkpoint_id": checkpoint_id, "or_hidden": or_hidden}
-    return await _read(LINEAGE, limit=limit, as_of=as_of, **start)
+    return await lineages([(thread, ns, checkpoint_id)], limit, as_of, or_hidden=or_hidden)
+
+
+async def lineages(
+    starts: list[tuple[int, str, str]], limit: int, as_of: int = NO_LIMIT, *, or_hidden: bool
+) -> list[Step]:
+    threads, namespaces, ids = map(list, zip(*starts, strict=True))
+    places = {"threads": threads, "namespaces": namespaces, "ids": ids}
+    return await _read(LINEAGES, limit=limit, as_of=as_of, or_hidden=or_hidden, **places)
 
 
 async def place_of(thread: int, checkpoint_id: str) -> Place:
@@ -255,11 +290,15 @@ async def fetch_blobs(thread: int, values: Iterable[Pieces], blobs: dict[bytes, 
         rows = await postgres.fetch(
             BLOB_TREES, thread=thread, roots=json.dumps([digest.hex() for digest in roots])
         )
-        found = unpack_each([row.data for row in rows], [row.refs for row in rows])
-        blobs.update(zip([row.digest for row in rows], found, strict=True))
+        blobs.update(blobs_in(rows))
         # One statement sees whole trees, so only a root can have been deleted meanwhile.
         if not roots <= blobs.keys():
             raise MissingRows
+
+
+def blobs_in(rows: list[Any]) -> dict[bytes, Pieces]:
+    found = unpack_each([row.data for row in rows], [row.refs for row in rows])
+    return dict(zip([row.digest for row in rows], found, strict=True))
 
 
 async def _read(statement: str, **params: Any) -> list[Step]:
@@ -301,27 +340,3 @@ def from_rows(rows: list[Any], source: Source = POSTGRES) -> list[Step]:
     for step, writes in found:
         step.writes = sorted(writes.values())
     return [step for step, _ in found]
-
-
-INNER_HEADS = f"""
-WITH chosen AS (
-    SELECT inner_head.*, row_number() OVER () AS position
-    FROM unnest(%(threads)s::bigint[], %(fences)s::bigint[], %(ids)s::text[])
-        AS head(id, fence, at),
-    LATERAL (
-        SELECT DISTINCT ON (ns) * FROM consistency_checkpoint
-        WHERE thread_id = head.id AND ns > '' AND (fence, checkpoint_id) > (head.fence, head.at)
-        ORDER BY ns DESC, fence DESC, checkpoint_id DESC
-    ) AS inner_head
-) {OF_MANY}"""
-
-
-async def inner_heads(outer: list[Step]) -> list[Step]:
-    """Of each subgraph that is under way, and so has stored a step since its thread's head."""
-    return await _read(
-        INNER_HEADS,
-        threads=[head.thread for head in outer],
-        fences=[head.fence for head in outer],
-        ids=[head.record.checkpoint_id for head in outer],
-        as_of=NO_LIMIT,
-    )

@@ -36,7 +36,9 @@ class UnreadableValue(ValueError):
 
 def key_step(key: object) -> str:
     if type(key) is str:
-        return f"[{json.dumps(key[:_KEY_CHARACTERS_SHOWN])}]"
+        # The admin masks a secret that is cut short only where the cut is marked.
+        mark = "..." if len(key) > _KEY_CHARACTERS_SHOWN else ""
+        return f"[{json.dumps(key[:_KEY_CHARACTERS_SHOWN] + mark)}]"
     if type(key) is int and key.bit_length() <= 64:
         return f"[{key}]"
     return f"[<{type(key).__name__} key>]"
