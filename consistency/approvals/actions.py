@@ -32,16 +32,19 @@ SELECT interrupt_id FROM consistency_pendingaction
 WHERE thread_id = %(thread)s AND status = 'pending'
 """
 # Open, or decided with the answer still on its way to the graph. A run with an answer always goes
-# ahead, so the thread's queue, which may be long, need not be read.
+# ahead, so the thread's queue, which may be long, need not be read. The order picks the index.
 UNDELIVERED = """
 SELECT id, interrupt_id, question, true AS is_open FROM consistency_pendingaction
 WHERE thread_id = %(thread)s AND status = 'pending'
 UNION ALL
 SELECT action.id, action.interrupt_id, action.question, false
-FROM consistency_run AS run
+FROM (
+    SELECT id FROM consistency_run
+    WHERE thread_id = %(thread)s AND finished_at IS NULL AND priority > 0
+    ORDER BY priority DESC, due_at, id OFFSET 0
+) AS run
 JOIN consistency_decision AS decision ON decision.run_id = run.id
 JOIN consistency_pendingaction AS action ON action.id = decision.action_id
-WHERE run.thread_id = %(thread)s AND run.finished_at IS NULL AND run.priority > 0
 """
 ASK = """
 INSERT INTO consistency_pendingaction (thread_id, asked_by_id, graph_id, interrupt_id, kind, name,
