@@ -182,9 +182,11 @@ WORKLOADS = {
     "subgraphs": Workload(
         "Three subgraphs of three nodes", "p50_ms", repeated(counting("nested", 9), 20)
     ),
-    "state": Workload("Reading a state of 40 messages", "p50_ms", reading(Chat.state, 100)),
+    "state": Workload("Reading a state of 40 messages again", "p50_ms", reading(Chat.state, 100)),
     "first_state": Workload("The same, on a thread not read before", "p50_ms", first_readings),
-    "history": Workload("Reading its last ten checkpoints", "p50_ms", reading(Chat.history, 30)),
+    "history": Workload(
+        "Reading its last ten checkpoints again", "p50_ms", reading(Chat.history, 30)
+    ),
     "search": Workload("Searching threads, 20 found", "p50_ms", searching(select=WITHOUT_STATE)),
     "search_state": Workload("The same, with each thread's state", "p50_ms", searching(), True),
     "tasks": Workload(
