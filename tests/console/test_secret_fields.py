@@ -6,6 +6,9 @@ import re
 import psycopg
 import pytest
 
+from consistency.values.codec import encode
+from consistency.values.errors import UnstorableValue
+from portal.masking import Mask
 from tests.console.cases import RUNS
 from tests.support.browser import text_of
 from tests.support.waiting import wait_for
@@ -73,6 +76,16 @@ def test_secret_in_an_answers_schema_is_masked_and_can_still_be_chosen(admin, ca
     _, second, _ = map(html.unescape, re.findall(r'<option value="([^"]+)"', page.text))
     values = admin.decide(case.thread, "approve", **{"answer-0": second})
     assert values["payee"] == {"pay_to": "5500-6666-7777-1234"}
+
+
+def test_secret_that_an_error_cuts_short_as_a_key_is_masked():
+    mask, token = Mask(["token"]), "tok_" + "0123456789" * 8
+    mask.learn({"token": token})
+
+    with pytest.raises(UnstorableValue, match="tok_0123") as refused:
+        encode({token: object()})
+
+    assert "tok_0123" not in mask.text(str(refused.value))
 
 
 def test_secret_at_the_cut_of_a_long_name_is_masked(admin, start):
