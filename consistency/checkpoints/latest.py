@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from consistency.checkpoints import steps
-from consistency.checkpoints.sharing import Digest, Pieces, join
+from consistency.checkpoints.sharing import Pieces, join, roots_of
 from consistency.checkpoints.steps import Step
 from consistency.connections import postgres
 from consistency.values.errors import UnreadableValue
@@ -62,7 +62,7 @@ async def _replay_paths(latest: list[Step]) -> AsyncIterator[tuple[Step, set[str
 async def _blob_rows(stored: dict[int, list[Stored]]) -> dict[int, list[Any]]:
     """By thread, and still packed, so that a damaged one spoils no other thread."""
     roots = {
-        thread: [piece.hex() for _, pieces in fields for piece in pieces if type(piece) is Digest]
+        thread: [digest.hex() for digest in roots_of(pieces for _, pieces in fields)]
         for thread, fields in stored.items()
     }
     by_thread: dict[int, list[Any]] = {thread: [] for thread in stored}

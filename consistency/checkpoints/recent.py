@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from cachetools import LRUCache
 
 from consistency.checkpoints import steps
-from consistency.checkpoints.sharing import Digest, Pieces, join
+from consistency.checkpoints.sharing import Pieces, join, roots_of
 from consistency.connections.loops import per_loop
 
 MOST_BYTES = 32 * 2**20
@@ -21,9 +21,8 @@ BYTES_PER_ENTRY = 400
 async def fetch_blobs(thread: int, values: Iterable[Pieces], blobs: dict[bytes, Pieces]) -> None:
     """Like `steps.fetch_blobs`, but each blob comes with those inside it joined in."""
     kept = _kept()
-    roots: set[bytes] = {piece for pieces in values for piece in pieces if type(piece) is Digest}
     missing: Pieces = []
-    for digest in roots:
+    for digest in roots_of(values):
         if content := kept.get((thread, digest)):
             blobs[digest] = [content]
         else:

@@ -65,6 +65,11 @@ def _filled(layout: list[list[bytes | None]], refs: bytes) -> list[Pieces]:
     return [[next(digests) if piece is None else piece for piece in pieces] for pieces in layout]
 
 
+def roots_of(values: Iterable[Pieces]) -> set[bytes]:
+    """The blobs that these values refer to directly."""
+    return {piece for pieces in values for piece in pieces if type(piece) is Digest}
+
+
 def join(pieces: Pieces, blobs: Mapping[bytes, Pieces]) -> bytes:
     parts: list[bytes] = []
 

@@ -25,11 +25,6 @@ FROM unnest(%(threads)s::bigint[], %(turns)s::text[], %(fences)s::bigint[])
     WITH ORDINALITY AS start(thread, turn, fence, number), LATERAL ({OF_THREAD}) AS use
 ORDER BY use.id
 """
-LAST_STEP = """
-SELECT checkpoint_id FROM consistency_checkpoint
-WHERE thread_id = %(thread)s AND ns = '' AND NOT is_hidden
-ORDER BY fence DESC, checkpoint_id DESC LIMIT 1
-"""
 LAST_STEPS_WITHOUT = f"""
 SELECT undone.run, checkpoint_id, fence, data, {steps.REFS.format("step")} AS refs
 FROM unnest(%(threads)s::bigint[], %(runs)s::text[]) AS undone(thread, run), LATERAL (
@@ -74,19 +69,15 @@ async def forecast(thread: int, *, forking_from: str = "") -> list[Forecast]:
 
     Effects before the step from which the thread would go on are left out: no node comes to them.
     """
-    last = await postgres.fetch_one(LAST_STEP, thread=thread)
-    if last is None and await steps.newest(thread, "", 1):  # That may have restored an archive.
-        last = await postgres.fetch_one(LAST_STEP, thread=thread)
-    start_id = forking_from or (last.checkpoint_id if last else "")
-    start = next(iter(await steps.lineage(thread, "", start_id)), None)
-    if forking_from and start is None:
-        raise NotFound(f"Checkpoint {forking_from} not found.")
-    # A fork begins a turn, except that LangGraph simply goes on from an edit that is the head.
-    is_same_turn = not forking_from or (
-        start is not None
-        and start_id == last.checkpoint_id
-        and start.record.metadata.get("source") in ("update", "fork")
-    )
+    start = head = next(iter(await steps.newest(thread, "", 1)), None)
+    is_same_turn = True
+    if forking_from:
+        start = next(iter(await steps.lineage(thread, "", forking_from)), None)
+        if start is None:
+            raise NotFound(f"Checkpoint {forking_from} not found.")
+        # A fork begins a turn, except that LangGraph simply goes on from an edit that is the head.
+        is_head = head is not None and head.record.checkpoint_id == forking_from
+        is_same_turn = is_head and start.record.metadata.get("source") in ("update", "fork")
     begun = Start(thread, start.fence, start.record) if start else Start(thread)
     return (await _forecasts([begun], is_same_turn=is_same_turn))[0]
 

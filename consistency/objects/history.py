@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from consistency.checkpoints import steps
 from consistency.checkpoints.shapes import Shape
-from consistency.checkpoints.sharing import Digest, Pieces, unpack_each
+from consistency.checkpoints.sharing import Pieces, roots_of
 from consistency.checkpoints.steps import END, NO_LIMIT, Place, Step
 from consistency.objects.errors import CorruptObject
 from consistency.objects.format import Row, Segment, digests_in
@@ -124,10 +124,7 @@ class History:
         return self.shapes.get(step.shape or 0, self.unrecorded)
 
     def blobs_for(self, values: Iterable[Pieces]) -> dict[bytes, Pieces]:
-        roots = (piece for pieces in values for piece in pieces if type(piece) is Digest)
-        rows = list(self._trees(roots))
-        found = unpack_each([row["data"] for row in rows], [row["refs"] for row in rows])
-        return dict(zip([row["digest"] for row in rows], found, strict=True))
+        return steps.blobs_in([SimpleNamespace(**row) for row in self._trees(roots_of(values))])
 
     def _trees(self, roots: Iterable[bytes]) -> Iterator[Row]:
         unvisited, seen = list(roots), set()
