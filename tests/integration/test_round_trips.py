@@ -6,6 +6,7 @@ import operator
 from typing import Annotated
 
 import pytest
+from langgraph.graph import START
 from langgraph.types import interrupt
 
 from consistency.checkpoints import recent, steps
@@ -71,6 +72,19 @@ async def test_a_subgraph_with_its_own_memory_keeps_it_from_run_to_run(ns):
         assert await thread.run({"log": []}) is None
 
     assert (await thread.values())["log"] == [1, 2]
+
+
+async def test_a_question_whose_answer_waits_behind_another_is_not_asked_again():
+    nodes = dict.fromkeys("ab", lambda _: {"log": [interrupt("?")]})
+    thread = Thread(graph_of(Log, nodes, [(START, "a"), (START, "b")]))
+    assert await thread.run({"log": []}) is None
+
+    for question in await thread.questions():
+        await thread.send(resume={question.interrupt_id: question.nodes[0]})
+    await thread.work()
+
+    assert sorted((await thread.values())["log"]) == ["a", "b"]
+    assert thread.count("pendingaction") == 2
 
 
 async def read(thread):
