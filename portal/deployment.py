@@ -29,7 +29,7 @@ from consistency.versions.reading import ShapedState
 from consistency.versions.strict import ignored_keys
 from portal.graphs.catalog import Catalog, DeployedGraph, load_catalog
 from portal.graphs.config import ConfigError
-from portal.graphs.governance import uses_policy
+from portal.graphs.governance import declared_effects, uses_policy
 from portal.store.client_store import ClientStore
 
 
@@ -39,7 +39,8 @@ class Deployment:
         self.name = deployed.name
         self.options = deployed.options
         self.assistant_id = deployed.assistant_id
-        self.has_policy = uses_policy(getattr(deployed.source, "function", deployed.source))
+        code = getattr(deployed.source, "function", deployed.source)
+        self.has_policy, self.effects = uses_policy(code), declared_effects(code)
         self.timeout, self.concurrency = self.options.timeout, self.options.concurrency
         # For a factory, that of the graph that it made last.
         self.shape: Shape | None = None

@@ -21,6 +21,10 @@ class PendingAction(models.Model):
 
     thread = models.ForeignKey("Thread", models.CASCADE)
     asked_by = models.ForeignKey("Run", models.CASCADE, related_name="questions")
+    # The earlier asking of this question, whose decision was never used.
+    replaces = models.ForeignKey(
+        "self", models.DO_NOTHING, "+", null=True, db_constraint=False, db_index=False
+    )
     interrupt_id = models.TextField()
     kind = models.TextField()
     name = models.TextField()
@@ -28,6 +32,8 @@ class PendingAction(models.Model):
     status = models.TextField(choices=ActionStatus, db_default=ActionStatus.PENDING)
     created_at = models.DateTimeField(db_default=Now())
     closed_at = models.DateTimeField(null=True)
+    # When its client was first sent it. Noted only where a bare answer would depend on that.
+    sent_at = models.DateTimeField(null=True)
 
     # An operator's edit, while it waits for further approvals. Each edit is a new revision.
     edited_answer = models.BinaryField(null=True)

@@ -9,12 +9,11 @@ from consistency.approvals.actions import OpenAction, open_actions, supersede
 from consistency.approvals.models import Verdict
 from consistency.approvals.replies import Reply, replies_to
 from consistency.archive.restoring import restore
-from consistency.audit import log
 from consistency.connections import postgres
 from consistency.effects.unsettled import refuse_if_unsettled
 from consistency.refusals import Conflict, Forbidden, Stale
 from consistency.runs import status
-from consistency.runs.forks import place_run
+from consistency.runs.forks import audit_going_back, place_run
 from consistency.runs.models import Priority, Stop
 from consistency.runs.order import Edit, Order
 from consistency.runs.rows import NewRun, RunRow, Start, run_by_key
@@ -96,11 +95,9 @@ async def accept_run(
             await reply.action.audit(
                 caller.name, "action.answered", saw=reply.action.proposals, answer=reply.answer
             )
-        if fork := new.order.fork:
-            subject = f"run {run.run_id}"
-            await log.record(caller.name, "thread.forked", subject, thread=thread.id, at=fork)
+        await audit_going_back(caller.name, run, new.order)
         # An edit closes questions only once it has worked.
-        is_forking_run = bool(fork) and not new.order.edit
+        is_forking_run = bool(new.order.fork) and not new.order.edit
         changes_state = new.order.input is not None or new.order.steers or is_forking_run
         if changes_state and (is_paused or has_made_way or replies):
             await supersede(thread.id, caller.name)
@@ -117,13 +114,13 @@ async def fork_thread(
     *,
     has_policy: bool,
     edit: Edit | None = None,
+    repeat_effects: list[int] | None = None,
     key: RequestKey | None = None,
 ) -> RunRow:
-    """For an operator: run again from a checkpoint, or with `edit` only change the state there.
-
-    Effects fare as `forecast(forking_from=checkpoint_id)` says.
-    """
-    order = replace(await settings_of(thread), edit=edit, webhook="")
+    """For an operator: run again from a checkpoint, or with `edit` only change the state there."""
+    order = replace(
+        await settings_of(thread), edit=edit, repeat_effects=repeat_effects or False, webhook=""
+    )
     start = Start(checkpoint_id, may_reuse_answers=True, always_forks=True)
     new = NewRun(thread.graph_id, order, strategy="reject", has_policy=has_policy, start=start)
     return await accept_run(caller, thread.thread_id, new, key=key)

@@ -2,12 +2,14 @@
 
 from consistency.approvals import guards
 from consistency.approvals.pauses import PASS
+from consistency.audit import log
 from consistency.checkpoints import steps
 from consistency.checkpoints.steps import Step
 from consistency.connections import postgres
 from consistency.langgraph_private import RESUME
 from consistency.refusals import Conflict, Forbidden
-from consistency.runs.rows import NewRun, Start
+from consistency.runs.order import Order
+from consistency.runs.rows import NewRun, RunRow, Start
 from consistency.threads.fork_point import path_to
 from consistency.threads.models import ThreadStatus
 from consistency.threads.rows import ThreadRow
@@ -51,6 +53,15 @@ async def place_run(thread: ThreadRow, new: NewRun, start: Start, *, is_answer: 
             "It needs a key with the `steer` scope."
         )
     order.fork = start.checkpoint_id
+
+
+async def audit_going_back(by: str, run: RunRow, order: Order) -> None:
+    subject = f"run {run.run_id}"
+    if order.fork:
+        await log.record(by, "thread.forked", subject, thread=run.thread, at=order.fork)
+    if chosen := order.repeat_effects:
+        effects = "all" if chosen is True else chosen
+        await log.record(by, "effects.repeated", subject, thread=run.thread, effects=effects)
 
 
 async def _is_head(step: Step) -> bool:

@@ -76,6 +76,8 @@ class Run(models.Model):
     order = models.BinaryField(db_column="work_order")
     # A state edit waits its turn like a run, but clients do not see it as one.
     is_edit = models.BooleanField()
+    # It has new input or forks the thread, and is not a retry.
+    begins_turn = models.BooleanField(db_default=False)
     # Its client has deleted it. The row stays for the questions and effects that refer to it.
     is_deleted = models.BooleanField(db_default=False)
     # Its order names one. A trigger then adds a notice as the run finishes.
@@ -112,6 +114,9 @@ class Run(models.Model):
     class Meta:
         indexes = [
             models.Index(fields=["thread", "id"], name="runs_of_thread"),
+            models.Index(
+                fields=["thread", "fence"], condition=Q(stop="rollback"), name="rolled_back_runs"
+            ),
             models.Index(
                 fields=["finished_at"],
                 condition=Q(finished_at__isnull=False),

@@ -31,6 +31,8 @@ class Order:
     edit: Edit | None = None
     # The id of an earlier checkpoint, from which the thread goes on instead of from its latest.
     fork: str = ""
+    # Of the effects that the thread has gone back over, those to send again: all, or these ids.
+    repeat_effects: bool | list[int] = False
     # The graph's shape where the input, command or edit was accepted.
     shape: int | None = None
     # The failed runs that this one retries. What they have done counts as done by this one.
@@ -56,6 +58,10 @@ class Order:
     @property
     def steers(self) -> bool:
         return self.update is not None or bool(self.goto)
+
+    @property
+    def begins_turn(self) -> bool:
+        return (self.input is not None or bool(self.fork)) and not self.earlier_runs
 
     @property
     def supplied_fields(self) -> list[str]:

@@ -27,10 +27,10 @@ from consistency.threads.searchable import searchable, searchable_state
 INSERT = f"""
 INSERT INTO consistency_run AS run (id, thread_id, client_id, ready_at, due_at, run_id, graph_id,
     multitask_strategy, metadata, searchable_metadata, work_order, is_edit, has_webhook, priority,
-    assistant_id, created_at)
+    assistant_id, begins_turn, created_at)
 SELECT slot.run, slot.thread, %(client)s, CASE WHEN slot.is_first THEN due_at END, due_at,
     %(run_id)s, %(graph_id)s, %(strategy)s, %(metadata)s, %(searchable)s::jsonb, %(order)s,
-    %(is_edit)s, %(has_webhook)s, %(priority)s, %(assistant_id)s, now()
+    %(is_edit)s, %(has_webhook)s, %(priority)s, %(assistant_id)s, %(begins_turn)s, now()
 FROM slot, LATERAL (SELECT clock_timestamp() + make_interval(secs => %(delay)s) AS due_at) AS due
 RETURNING {rows.COLUMNS}
 """
@@ -50,19 +50,24 @@ WITH slot AS (
 # `{candidates}` selects run `id`s. A thread whose row is locked is left for whoever holds it.
 START = """
 WITH RECURSIVE {candidates}, free AS MATERIALIZED (
-    SELECT candidate.id AS run, candidate.graph_id, thread.* FROM candidate, LATERAL (
+    SELECT candidate.id AS run, candidate.graph_id, thread.*, nextval('consistency_fence') AS fence
+    FROM candidate, LATERAL (
         SELECT id AS thread, thread_id, is_at_rest, archive FROM consistency_thread
         WHERE id = candidate.thread_id AND head_run = candidate.id AND fence IS NULL
         FOR NO KEY UPDATE SKIP LOCKED
     ) AS thread
 ), fenced AS (
     UPDATE consistency_thread AS thread
-    SET fence = nextval('consistency_fence'), last_run = free.run, graph_id = free.graph_id,
-        assistant_id = (SELECT assistant_id FROM consistency_run WHERE id = free.run),
+    SET fence = free.fence, last_run = free.run, graph_id = free.graph_id,
+        (assistant_id, turn_fence) = (
+            SELECT assistant_id,
+                CASE WHEN begins_turn AND attempt = 0 THEN free.fence ELSE thread.turn_fence END
+            FROM consistency_run WHERE id = free.run
+        ),
         is_at_rest = false,
         -- A new thread has nothing to check, and so saves a statement.
         shape_id = coalesce(shape_id, (%(shapes)s::json ->> free.graph_id)::bigint)
-    FROM free WHERE thread.id = free.thread RETURNING free.*, thread.fence, thread.shape_id
+    FROM free WHERE thread.id = free.thread RETURNING free.*, thread.shape_id
 )
 UPDATE consistency_run AS run
 SET status = 'running', priority = 2, ready_at = NULL, attempt = attempt + 1,
@@ -322,6 +327,7 @@ def _run_params(new: NewRun, priority: Priority) -> dict[str, Any]:
         "searchable": searchable(new.metadata),
         "order": new.order.dump(),
         "is_edit": new.order.edit is not None,
+        "begins_turn": new.order.begins_turn,
         "has_webhook": bool(new.order.webhook),
         "priority": priority.value,
         "delay": float(new.delay),

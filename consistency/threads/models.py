@@ -49,6 +49,8 @@ class Thread(models.Model):
     # The run that is running or goes next, and the one that started last.
     head_run = models.BigIntegerField(null=True)
     last_run = models.BigIntegerField(null=True)
+    # The fence of the run that began the present turn. The turn's other runs have higher ones.
+    turn_fence = models.BigIntegerField(db_default=0)
     # More is going on than the head run, so finishing it takes a transaction, not one statement.
     is_crowded = models.BooleanField(db_default=False)
     # The graph ran to its end, so new input finds no half-done turn.

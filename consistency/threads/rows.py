@@ -11,7 +11,7 @@ from consistency.threads.searchable import searchable_metadata
 
 COLUMNS = """id, client_id, thread_id, status, metadata, graph_id, fence, head_run, last_run,
     assistant_id, is_at_rest, ttl, ttl_strategy, created_at, updated_at, state_updated_at,
-    archive"""
+    turn_fence, archive"""
 CREATE = f"""
 INSERT INTO consistency_thread (client_id, thread_id, metadata, searchable_metadata, ttl,
     ttl_strategy, is_temporary)

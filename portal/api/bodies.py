@@ -157,6 +157,9 @@ class RunCreate(RunSettings):
     command: RunCommand = RunCommand()
     checkpoint: CheckpointRef = Field(default=CheckpointRef(), description="An earlier one forks.")
     checkpoint_id: Name | None = None
+    repeat_effects: bool = Field(
+        default=False, description="Send again what an edit, fork or rollback went back over."
+    )
     if_not_exists: Literal["reject", "create"] = "reject"
     after_seconds: float = Field(default=0, ge=0, le=366 * 86400)
     on_disconnect: Literal["continue", "cancel"] = "continue"

@@ -38,6 +38,7 @@ async def prepare_run(
         input=body.input,
         update=command.update,
         goto=command.targets,
+        repeat_effects=body.repeat_effects,
         config=body.config.model_dump(exclude_defaults=True),
         context=body.context,
         interrupt_before=body.interrupt_before or None,
@@ -50,6 +51,8 @@ async def prepare_run(
     apply_preset(preset, order)
     if order.steers:
         access.require(Scope.STEER, "A command with update or goto")
+    if order.repeat_effects:
+        access.require(Scope.STEER, "repeat_effects")
     lifts_gate = False
     if order.goto or order.interrupt_before or order.interrupt_after:
         lifts_gate = await _check_nodes(deployment, thread_id, order)

@@ -1,4 +1,4 @@
-"""Whether a graph's code uses a policy, so that it is protected before it has ever asked.
+"""The policies and effects in a graph's code, which are so known before the graph has ever run.
 
 This follows the names that each node's functions mention. It can miss a policy that is reached in
 some other way; the graph then counts as governed from its first such question on.
@@ -13,30 +13,42 @@ from langchain_core.runnables import Runnable
 from langgraph.pregel import Pregel
 
 from consistency import Policy
+from consistency.effects.declaration import Declaration
+from consistency.effects.records import Kind
 from consistency.shapes.source import closure_of, is_own
 
 MOST_OBJECTS = 20_000
 
 
 def uses_policy(graph_or_factory: Any) -> bool:
-    seen: dict[int, Any] = {}
-    unvisited = [graph_or_factory]
-    while unvisited and len(seen) < MOST_OBJECTS:
-        item = unvisited.pop()
-        if id(item) in seen:
-            continue
-        seen[id(item)] = item
-        if item is Policy or isinstance(item, Policy):
-            return True
-        if getattr(declaration_of(item), "approval", None):
-            return True
-        unvisited += _reached_from(item)
-    return False
+    return any(
+        item is Policy
+        or isinstance(item, Policy)
+        or getattr(declaration_of(item), "approval", None)
+        for item in _reachable(graph_or_factory)
+    )
+
+
+def declared_effects(graph_or_factory: Any) -> list[Declaration]:
+    """Those that act on the outside world, so not the `llm_node`s."""
+    declared = map(declaration_of, _reachable(graph_or_factory))
+    return [each for each in declared if isinstance(each, Declaration) and each.kind != Kind.MODEL]
 
 
 def declaration_of(function: Any) -> Any:
     """What an effect's decorator has declared of it, if it has one."""
     return vars(function).get("declaration") if isinstance(function, FunctionType) else None
+
+
+def _reachable(graph_or_factory: Any) -> Iterator[Any]:
+    seen: dict[int, Any] = {}
+    unvisited = [graph_or_factory]
+    while unvisited and len(seen) < MOST_OBJECTS:
+        item = unvisited.pop()
+        if id(item) not in seen:
+            seen[id(item)] = item
+            yield item
+            unvisited += _reached_from(item)
 
 
 def _reached_from(item: Any) -> list[Any]:
