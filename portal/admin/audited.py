@@ -5,12 +5,12 @@ from typing import Any
 from django.db import transaction
 from django.db.models import QuerySet
 from django.http import HttpRequest
-from unfold.admin import ModelAdmin
 
 from portal.access.changes import record_change, record_creation, snapshot
+from portal.admin.stale_forms import StaleFormAdmin
 
 
-class AuditedAdmin(ModelAdmin):
+class AuditedAdmin(StaleFormAdmin):
     """Django runs each of these forms in a transaction, so the entry commits with the change."""
 
     def save_form(self, request: HttpRequest, form: Any, change: bool) -> Any:

@@ -109,10 +109,16 @@ class KeyAdmin(UndeletableAdmin):
     def has_change_permission(self, request: HttpRequest, obj: ApiKey | None = None) -> bool:
         return not (obj and obj.revoked_at) and super().has_change_permission(request, obj)
 
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
+        key = self.get_object(request, object_id) if request.method == "POST" else None
+        if key and key.revoked_at and self.has_change_permission(request):
+            messages.error(request, "Nothing was saved. This key has been revoked.")
+            return redirect(request.path)
+        return super().change_view(request, object_id, *args, **kwargs)
+
     def save_model(self, request: HttpRequest, obj: Any, form: KeyForm, change: bool) -> None:
         if change:
-            # Saving every field would undo a revocation that landed since the row was read.
-            obj.save(update_fields=["name", "owner", "scopes", "expires_at"])
+            obj.save()
         else:
             obj.form_token = form.cleaned_data["token"]
             obj.secret = issue_key(obj)

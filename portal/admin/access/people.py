@@ -23,6 +23,7 @@ class UserAdmin(stock.UserAdmin[User], AuditedAdmin):
     add_form = forms.UserCreationForm
     change_password_form = forms.AdminPasswordChangeForm
     add_fieldsets = [(None, {"fields": ["username", "password1", "password2", "groups"]})]
+    readonly_fields = ["last_login", "date_joined"]
 
     def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
         # A user is only for logging in here. What they may then do is up to their groups.
@@ -53,6 +54,9 @@ class GroupAdmin(stock.GroupAdmin, AuditedAdmin):
 @sensitive_post_parameters()
 @transaction.atomic
 def change_own_password(request: Any) -> HttpResponse:
+    if request.method == "POST":
+        # Django saves the whole account, which would undo a change made since it was read.
+        request.user.refresh_from_db(from_queryset=User.objects.select_for_update(no_key=True))
     before = request.user.password
     response = admin.site.password_change(request)
     if request.user.password != before:

@@ -27,6 +27,7 @@ class DestinationAdmin(UndeletableAdmin):
     search_fields = ["name"]
     ordering = ["name"]
     change_form_outer_after_template = "portal/parts/destination_tools.html"
+    secret_fields = {"url": "URL", "secret": "Signing secret"}
 
     @property
     def conditional_fields(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ from typing import Any
 from django.contrib.auth.management.commands import changepassword
 from django.contrib.auth.models import User
 from django.db import transaction
+from django.db.models.signals import pre_save
 
 from portal.access.changes import record_change
 from portal.management.base import actor
@@ -14,7 +15,18 @@ class Command(changepassword.Command):
 
     @transaction.atomic
     def handle(self, *args: Any, **options: Any) -> str | None:
-        report = super().handle(*args, **options)
+        pre_save.connect(_read_again, User)
+        try:
+            report = super().handle(*args, **options)
+        finally:
+            pre_save.disconnect(_read_again, User)
         user = User.objects.get(username=options["username"] or getpass.getuser())
         record_change(actor(), "password_changed", user)
         return report
+
+
+def _read_again(instance: User, **_: Any) -> None:
+    """Django saves the whole account as it was before the prompt, undoing any change since."""
+    password = instance.password
+    instance.refresh_from_db(from_queryset=User.objects.select_for_update(no_key=True))
+    instance.password = password
