@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, cast
 
@@ -11,13 +11,14 @@ from django.core.management import CommandError
 from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 
+from consistency import payloads
 from consistency.approvals import addressing
 from consistency.checkpoints.shapes import Shape, record_shape
 from consistency.checkpoints.steps import NO_LIMIT
 from consistency.connections.postgres import DatabaseDown
 from consistency.graph import Graph
 from consistency.locks.fence import Hold
-from consistency.refusals import NotFound, Refused
+from consistency.refusals import Invalid, NotFound, Refused
 from consistency.runs.claims import Claim
 from consistency.runs.order import Order
 from consistency.runs.outcome import origin_of
@@ -25,10 +26,13 @@ from consistency.runs.rows import run_by_key
 from consistency.shapes.description import describe
 from consistency.threads.rows import ThreadRow
 from consistency.threads.state import ThreadState
+from consistency.versions.input_check import InputCheck
 from consistency.versions.reading import ShapedState
+from consistency.versions.stamps import Acceptance, acceptance, as_guess, is_guess
 from consistency.versions.strict import ignored_keys
 from portal.graphs.catalog import Catalog, DeployedGraph, load_catalog
 from portal.graphs.config import ConfigError
+from portal.graphs.factories import Factory
 from portal.graphs.governance import declared_effects, uses_policy
 from portal.store.client_store import ClientStore
 
@@ -42,28 +46,48 @@ class Deployment:
         code = getattr(deployed.source, "function", deployed.source)
         self.has_policy, self.effects = uses_policy(code), declared_effects(code)
         self.timeout, self.concurrency = self.options.timeout, self.options.concurrency
-        # For a factory, that of the graph that it made last.
+        self.input_check = InputCheck(
+            self.options.ignore_keys, acts=self.has_policy or bool(self.effects)
+        )
+        # None for a factory, which may make another graph for each run.
         self.shape: Shape | None = None
         if isinstance(deployed.source, Pregel):
             self.shape = Shape.of(self.name, describe(deployed.source))
         self.fixed_shape = self.shape.id if self.shape else None
 
     def shape_of(self, graph: Graph) -> Shape:
-        shape = self.shape  # A backfill calls the factory from another thread.
-        if shape is None or self.deployed.is_factory:
-            shape = self.shape = Shape.of(self.name, describe(graph))
-        return shape
+        return self.shape or Shape.of(self.name, describe(graph))
 
-    async def stamp(self, thread_id: str, order: Order) -> None:
-        """Note in the order which shape it was made for, in case a deploy overtakes it."""
-        if self.shape is None:
-            # If the factory fails, so will the run, where the error is reported properly.
-            with contextlib.suppress(Exception):
-                async with self.for_reading(thread_id, order) as graph:
-                    self.shape_of(graph)
-        if shape := self.shape:
-            await record_shape(shape)
-            order.shape = shape.id
+    async def stamp(self, thread_id: str, order: Order, metadata: Mapping[str, Any] = {}) -> None:
+        """Refuse a key that the graph would drop, and note which shape the order was made for."""
+        has_names = order.steers or order.edit or order.interrupt_before or order.interrupt_after
+        if self.deployed.is_factory and order.input is None and not has_names:
+            return
+        graph, stamp = await self._graph_and_stamp(thread_id, order, metadata)
+        if graph is None or stamp is None:
+            return
+        # Otherwise the context may choose another graph, and the worker checks the order.
+        can_tell = order.context is None or not is_guess(stamp)
+        if can_tell and (mistake := await self.input_check.mistake_in(order, graph, stamp)):
+            raise Invalid(mistake)
+        await record_shape(stamp)
+        order.shape = stamp.id
+
+    async def _graph_and_stamp(
+        self, thread_id: str, order: Order, metadata: Mapping[str, Any]
+    ) -> tuple[Graph, Shape] | tuple[None, None]:
+        source = self.deployed.source
+        if not isinstance(source, Factory):
+            return source, self.shape_of(source)
+        try:
+            async with self.for_reading(thread_id, order, metadata) as graph:
+                shape = self.shape_of(graph)
+        except DatabaseDown:
+            raise
+        except Exception:
+            # It may need what only a run has. If the run fails too, that reports the error.
+            return None, None
+        return graph, as_guess(shape) if "runtime" in source.parameters else shape
 
     def store_of(self, client: int, hold: Hold | None = None) -> ClientStore:
         return ClientStore(client, self.deployed.store_ttl, hold)
@@ -77,19 +101,29 @@ class Deployment:
     async def for_run(
         self, config: RunnableConfig, context: Any, claim: Claim
     ) -> AsyncIterator[tuple[Graph, Shape]]:
+        async def stamp_for(order: Order) -> Shape | None:
+            metadata = payloads.load(claim.metadata)
+            return (await self._graph_and_stamp(claim.thread_id, order, metadata))[1]
+
         store = self.store_of(claim.client_id, claim.hold)
         async with self.deployed.open(config, context=context, for_run=True, store=store) as graph:
             shape = self.shape_of(graph)
             await record_shape(shape)
             ignored_keys.set(self.options.ignore_keys)
+            acceptance.set(Acceptance(self.input_check, self.deployed.is_factory, stamp_for))
             yield graph, shape
 
     @asynccontextmanager
-    async def for_reading(self, thread_id: str, order: Order) -> AsyncIterator[Graph]:
+    async def for_reading(
+        self, thread_id: str, order: Order, metadata: Mapping[str, Any] = {}
+    ) -> AsyncIterator[Graph]:
         """A factory gets the run's settings again, since they may decide the graph's shape."""
         assistant_id = order.assistant_id or self.assistant_id
         ids = {"thread_id": thread_id, "graph_id": self.name, "assistant_id": assistant_id}
-        config = order.config | {"configurable": order.config.get("configurable", {}) | ids}
+        config = order.config | {
+            "configurable": order.config.get("configurable", {}) | ids,
+            "metadata": {**order.config.get("metadata", {}), **metadata, **ids},
+        }
         opened = self.deployed.open(
             cast(RunnableConfig, config),
             context=order.context,
@@ -100,7 +134,8 @@ class Deployment:
             try:
                 graph = await stack.enter_async_context(opened)
             except Exception as error:
-                if isinstance(error, Refused | DatabaseDown) or not (order.config or order.context):
+                has_settings = order.config or order.context or metadata
+                if isinstance(error, Refused | DatabaseDown) or not has_settings:
                     raise
                 # Callers log it, and its message may quote a secret from those settings.
                 cause = f"The factory of {self.name} raised {origin_of(error)}."
@@ -109,10 +144,11 @@ class Deployment:
 
     @asynccontextmanager
     async def for_thread(self, thread: ThreadRow) -> AsyncIterator[Graph]:
-        order = Order(client=thread.client_id)
+        order, metadata = Order(client=thread.client_id), {}
         if self.deployed.is_factory and thread.last_run:
-            order = Order.load((await run_by_key(thread.last_run)).work_order)
-        async with self.for_reading(thread.thread_id, order) as graph:
+            run = await run_by_key(thread.last_run)
+            order, metadata = Order.load(run.work_order), payloads.load(run.metadata)
+        async with self.for_reading(thread.thread_id, order, metadata) as graph:
             yield graph
 
     def retry_delay(self, error: BaseException, failures: int) -> float | None:

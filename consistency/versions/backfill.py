@@ -17,13 +17,11 @@ SHAPES_BEHIND = """
 SELECT id FROM consistency_graphshape
 WHERE graph_id = %(graph_id)s AND generation <= %(generation)s AND id IS DISTINCT FROM %(fixed)s
 """
-# A factory's shapes vary, and a worker has none before it first calls it.
+# A factory's shapes vary, so a worker reports none. It judges its code when it takes a batch.
 HAS_WORKER = """
 SELECT FROM consistency_worker
-LEFT JOIN consistency_graphshape AS known ON known.id = (shapes ->> %(graph_id)s)::bigint
 WHERE %(graph_id)s = ANY(graphs) AND NOT is_spare AND heartbeat_at > now() - interval '10 s'
-    AND CASE WHEN %(fixed)s::bigint IS NULL THEN coalesce(generation = %(generation)s, true)
-        ELSE (shapes ->> %(graph_id)s)::bigint = %(fixed)s END
+    AND (%(fixed)s::bigint IS NULL OR (shapes ->> %(graph_id)s)::bigint = %(fixed)s)
 LIMIT 1
 """
 ONE_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtextextended('backfill:' || %(graph_id)s, 0))"

@@ -57,7 +57,7 @@ async def do_next_batch(graphs: Mapping[str, Code]) -> float | None:
 
 async def _has_shape(code: Code, shape: Shape) -> bool:
     if code.fixed_shape is None:
-        return (await deployed_shape(code)).generation == shape.generation
+        return (await deployed_shape(code)).generation >= shape.generation
     return code.fixed_shape == shape.id
 
 

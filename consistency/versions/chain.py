@@ -28,6 +28,10 @@ class Chain:
     # By the version that they migrate from.
     steps: Mapping[int, Sequence[Operation]]
 
+    @property
+    def operations(self) -> list[Operation]:
+        return [each for at in sorted(self.steps) for each in self.steps[at]]
+
     def since(self, stored: int) -> list[tuple[int, Operation]]:
         if stored > self.version:
             raise StateTooNew(

@@ -19,3 +19,7 @@ class StateTooOld(StateMismatch):
 
 class StateTooNew(StateMismatch):
     """A later version of the graph wrote it."""
+
+
+class UnknownInput(StateMismatch):
+    """The graph would drop a key of the run's input, which only a worker could tell."""

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,8 +32,8 @@ SELECT thread.id FROM unnest(%(shapes)s::bigint[]) AS shape(id), LATERAL (
 ) AS thread
 ORDER BY thread.id LIMIT %(limit)s
 """
-# With no thread yet, a factory gets no settings.
-FIRST_THREAD = """
+# The oldest of each stored shape. With no thread yet, a factory gets no settings.
+FIRST_THREADS = """
 SELECT client_id, coalesce(thread_id, '') AS thread_id, last_run
 FROM (SELECT) AS always LEFT JOIN (
     SELECT thread.* FROM consistency_graphshape AS shape, LATERAL (
@@ -41,8 +41,7 @@ FROM (SELECT) AS always LEFT JOIN (
         WHERE shape_id = shape.id ORDER BY id LIMIT 1
     ) AS thread
     WHERE graph_id = %(graph_id)s AND coalesce(shape.id = %(shape)s, true)
-    ORDER BY thread.id LIMIT 1
-) AS first ON true
+) AS first ON true ORDER BY first.id
 """
 
 
@@ -70,8 +69,28 @@ class Trial:
 
 @asynccontextmanager
 async def typical_graph(code: Code, stored: Shape | None = None) -> AsyncIterator[Graph]:
-    """A factory makes it for the oldest thread, of this stored shape if one is given."""
-    thread = await postgres.fetch_one(FIRST_THREAD, graph_id=code.name, shape=stored and stored.id)
+    """A factory makes it for the oldest thread of this stored shape.
+
+    With no shape given, it is the latest version that the factory makes for any of them.
+    """
+    threads = await postgres.fetch(FIRST_THREADS, graph_id=code.name, shape=stored and stored.id)
+    if code.fixed_shape is None and len(threads) > 1:
+        generations = [await _generation_for(code, each) for each in threads]
+        threads = [threads[generations.index(max(generations))]]
+    async with _graph_for(code, threads[0]) as graph:
+        yield graph
+
+
+async def _generation_for(code: Code, thread: ThreadRow) -> int:
+    """0 if the factory fails, which must not hold up the other threads."""
+    with suppress(Unavailable):
+        async with _graph_for(code, thread) as graph:
+            return code.shape_of(graph).generation
+    return 0
+
+
+@asynccontextmanager
+async def _graph_for(code: Code, thread: ThreadRow) -> AsyncIterator[Graph]:
     is_open = False
     try:
         async with code.for_thread(thread) as graph:

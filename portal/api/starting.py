@@ -7,7 +7,7 @@ from langgraph.graph import END
 from consistency.refusals import Invalid
 from consistency.runs.accept import NO_RESUME, accept_run
 from consistency.runs.order import Order
-from consistency.runs.rows import NewRun, RunRow, Start
+from consistency.runs.rows import NewRun, RunRow, Start, run_by_key
 from consistency.threads.request_keys import RequestKey
 from portal.access.keys import Access
 from portal.access.models import Scope
@@ -24,7 +24,13 @@ async def start_run(
     access, if_match, key = request.access, headers.if_match(request), headers.request_key(request)
     if body.after_seconds and if_match:
         raise Invalid("If-Match cannot go with after_seconds: the state may change meanwhile.")
-    new = await prepare_run(access, thread_id, body, has_events=has_events)
+    try:
+        new = await prepare_run(access, thread_id, body, has_events=has_events)
+    except Invalid:
+        # A deploy may have outdated the request since it was first accepted.
+        if key and (earlier := await key.find()):
+            return await run_by_key(earlier.run_id)
+        raise
     return await accept_prepared(access, thread_id, body, new, if_match=if_match, key=key)
 
 
@@ -63,7 +69,7 @@ async def prepare_run(
     if body.webhook is not None:
         await run_webhooks.admit(access.client, body.webhook)
     named = body.checkpoint_id or body.checkpoint.checkpoint_id
-    await deployment.stamp(thread_id, order)
+    await deployment.stamp(thread_id, order, body.metadata)
     return NewRun(
         deployment.name,
         order,
