@@ -32,6 +32,7 @@ from consistency.connections.loops import run_sync
 from consistency.langgraph_private import Transcript, TranscriptEntry, TranscriptRef
 from consistency.locks.fence import Hold
 from consistency.refusals import Conflict
+from consistency.values.codec import salvaging
 
 T = TypeVar("T")
 
@@ -77,6 +78,11 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         # The thread's head, if it has been read already with those of other threads.
         self.known_head: Step | None = None
         self.memory: defaultdict[int, ThreadMemory] = defaultdict(ThreadMemory)
+        # Only for showing a thread: what cannot be rebuilt is read in part, and the causes noted.
+        self.salvages = False
+        self.salvaged: list[str] = []
+        # By id, the shape that wrote each checkpoint that has been read.
+        self.shapes: dict[str, int | None] = {}
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         async def read() -> CheckpointTuple | None:
@@ -106,13 +112,20 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         return await self.as_tuple(thread_id, step, blobs)
 
     async def as_tuple(self, thread_id: str, step: Step, blobs: Blobs) -> CheckpointTuple:
+        self.shapes[step.record.checkpoint_id] = step.shape
+        with self._decoding():
+            checkpoint = step.record.load(blobs)
+            writes = [_load_write(write, blobs) for write in step.writes]
         return CheckpointTuple(
             config=address(thread_id, step.ns, step.record.checkpoint_id),
-            checkpoint=step.record.load(blobs),
+            checkpoint=checkpoint,
             metadata=cast(CheckpointMetadata, dict(step.record.metadata)),
             parent_config=address(thread_id, step.ns, step.parent_id) if step.parent_id else None,
-            pending_writes=[_load_write(write, blobs) for write in step.writes],
+            pending_writes=writes,
         )
+
+    def _decoding(self) -> contextlib.AbstractContextManager[None]:
+        return salvaging(self.salvaged) if self.salvages else contextlib.nullcontext()
 
     async def alist(
         self,
@@ -165,8 +178,12 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         if ref not in memory.transcripts:
             raise CheckpointDeleted
         channel, value = memory.transcripts[ref]
-        messages = value.load(channel, memory.transcript_blobs)
-        entries = [TranscriptEntry(seq, item.id, item) for seq, item in enumerate(messages, 1)]
+        with self._decoding():
+            messages = value.load(channel, memory.transcript_blobs)
+        entries = [
+            TranscriptEntry(seq, getattr(item, "id", ""), item)
+            for seq, item in enumerate(messages, 1)
+        ]
         # So LangGraph appends under a new id, and one pointer never names two forks' entries.
         return Transcript(ref.transcript_id, entries, has_later_entries=True)
 
@@ -198,10 +215,11 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         ):
             raise CheckpointDeleted
         histories: dict[str, DeltaChannelHistory] = {name: {"writes": []} for name in channels}
-        for write in reversed(writes):
-            histories[write.channel]["writes"].append(_load_write(write, blobs))
-        for name, seed in seeds.items():
-            histories[name]["seed"] = seed.load(name, blobs)
+        with self._decoding():
+            for write in reversed(writes):
+                histories[write.channel]["writes"].append(_load_write(write, blobs))
+            for name, seed in seeds.items():
+                histories[name]["seed"] = seed.load(name, blobs)
         return histories
 
     async def _blobs_of(self, hold: Hold, found: list[Step]) -> Blobs:

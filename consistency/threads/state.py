@@ -1,22 +1,26 @@
 """Reading a thread's state, which takes its graph but no lock."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels import UntrackedValue
+from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
-from consistency.checkpoints.reader import CheckpointReader
+from consistency.checkpoints.reader import CheckpointReader, locate
+from consistency.checkpoints.shapes import Json
 from consistency.checkpoints.steps import NO_LIMIT, Step, newest
 from consistency.connections import postgres
 from consistency.graph import Graph, node_path
 from consistency.langgraph_private import CONFIG_KEY_CHECKPOINTER
 from consistency.locks.fence import Hold
+from consistency.objects.errors import StoreUnavailable
 from consistency.refusals import NotFound
+from consistency.threads.stored_state import outline_of, stored_outline, stored_snapshot
 from consistency.values.codec import encode, sharing_instances
-from consistency.values.errors import UnreadableValue
 
 NO_STATE = "empty"
 
@@ -34,11 +38,18 @@ def _revision(head: Step | None) -> str:
     return f"{head.record.checkpoint_id}.{len(fences)}.{max(fences, default=0)}"
 
 
-class ThreadState:
-    def __init__(self, graph: Graph, thread: int, thread_id: str, as_of: int = NO_LIMIT) -> None:
+class StoredState:
+    """Reads what is stored, whatever it is. A `graph` only lends its reducers."""
+
+    def __init__(
+        self, graph: Graph | None, thread: int, thread_id: str, as_of: int = NO_LIMIT
+    ) -> None:
         self.graph = graph
         self.thread_id = thread_id
         self.reader = CheckpointReader({thread_id: Hold(thread)}, as_of)
+        self.reader.salvages = True
+        # What was raised when the graph was given the state. Its text may quote values.
+        self.fault: Exception | None = None
 
     @property
     def revision(self) -> str:
@@ -47,30 +58,15 @@ class ThreadState:
 
     async def current(self, ns: str = "", *, subgraphs: bool = False) -> StateSnapshot:
         """The head checkpoint, with what finished tasks have written since."""
-        graph, config = self.graph_at(ns), self._config(ns)
-        try:
-            snapshot = await graph.aget_state(config, subgraphs=subgraphs)
-            if any(task.result for task in snapshot.tasks):
-                encode(visible_values(graph, snapshot.values))
-            return self.completed(snapshot)
-        except (UnreadableValue, postgres.DatabaseDown):
-            raise
-        except Exception:
-            # Those writes are what failed the run: a reducer refused them, they clash, or they
-            # add up to something that cannot be stored. The checkpoint is the last good state.
-            head = await self.reader.find_step(config)
-            if head is None:
-                raise
-            return await self.at(head.record.checkpoint_id, ns, subgraphs=subgraphs)
+        return await self._snapshot(ns, None, subgraphs)
 
     async def at(
         self, checkpoint_id: str, ns: str = "", *, subgraphs: bool = False
     ) -> StateSnapshot:
-        config = self._config(ns, checkpoint_id=checkpoint_id)
-        snapshot = await self.graph_at(ns).aget_state(config, subgraphs=subgraphs)
+        snapshot = await self._snapshot(ns, checkpoint_id, subgraphs)
         if snapshot.created_at is None:
             raise NotFound(f"Checkpoint {checkpoint_id} not found.")
-        return self.completed(snapshot)
+        return snapshot
 
     async def history(
         self,
@@ -80,35 +76,98 @@ class ThreadState:
         before: str | None,
         metadata: dict[str, Any] | None,
     ) -> list[StateSnapshot]:
-        snapshots = self.graph_at(ns).aget_state_history(
-            self._config(ns, checkpoint_id=only) if only else self._config(ns),
-            limit=limit,
-            filter=metadata,
-            before={"configurable": {"checkpoint_id": before}} if before else None,
-        )
+        start = {"configurable": {"checkpoint_id": before}} if before else None
         with sharing_instances():
-            return [self.completed(snapshot) async for snapshot in snapshots]
+            return await self._history(ns, only, limit=limit, filter=metadata, before=start)
 
-    def completed(self, snapshot: StateSnapshot) -> StateSnapshot:
-        """A subclass adds what is stored but invisible to the graph."""
-        return snapshot
+    async def _snapshot(self, ns: str, checkpoint_id: str | None, subgraphs: bool) -> StateSnapshot:
+        config = self._config(await self._stored_under(ns), checkpoint_id)
+        saved = await self.reader.aget_tuple(config)
+        if saved is None:
+            return StateSnapshot({}, (), config, None, None, None, (), ())
+        snapshot = await self._stored(saved, is_current=checkpoint_id is None)
+        tasks = [
+            task._replace(state=await self._snapshot(locate(task.state)[1], None, subgraphs))
+            if subgraphs and isinstance(task.state, dict)
+            else task
+            for task in snapshot.tasks
+        ]
+        return snapshot._replace(tasks=tuple(tasks))
 
-    def _config(self, ns: str, **more: str) -> RunnableConfig:
-        place = {"thread_id": self.thread_id, "checkpoint_ns": ns, **more}
+    async def _history(self, ns: str, only: str | None, **page: Any) -> list[StateSnapshot]:
+        found = self.reader.alist(self._config(await self._stored_under(ns), only), **page)
+        return [await self._stored(saved, is_current=False) async for saved in found]
+
+    async def _stored(self, saved: CheckpointTuple, *, is_current: bool) -> StateSnapshot:
+        graph = self.graph and _subgraph_of(self.graph, locate(saved.config)[1])
+        outline = await self._outline(saved)
+        return await stored_snapshot(self.reader, saved, graph, outline, is_current=is_current)
+
+    async def _outline(self, saved: CheckpointTuple) -> Json:
+        return await stored_outline(self.reader.shapes[saved.checkpoint["id"]], saved)
+
+    async def _stored_under(self, ns: str) -> str:
+        """A subgraph with `checkpointer=True` keeps one history, named without task ids."""
+        if ":" not in ns or await self.reader.find_step(self._config(ns, None)):
+            return ns
+        return "|".join(part.partition(":")[0] for part in ns.split("|"))
+
+    def _config(self, ns: str, checkpoint_id: str | None) -> RunnableConfig:
+        place = {"thread_id": self.thread_id, "checkpoint_ns": ns}
+        place |= {"checkpoint_id": checkpoint_id} if checkpoint_id else {}
         return {"configurable": {**place, CONFIG_KEY_CHECKPOINTER: self.reader}}
 
+
+class ThreadState(StoredState):
+    """Reads through the graph. What the graph cannot take is shown as it is stored."""
+
+    graph: Graph
+
     def graph_at(self, ns: str) -> Graph:
-        if not ns:
-            return self.graph
-        for _, subgraph in self.graph.get_subgraphs(namespace=node_path(ns), recurse=True):
-            if isinstance(subgraph, Pregel):
-                return subgraph
+        if graph := _subgraph_of(self.graph, ns):
+            return graph
         raise NotFound(f"The graph has no subgraph at {ns}.")
 
+    async def _snapshot(self, ns: str, checkpoint_id: str | None, subgraphs: bool) -> StateSnapshot:
+        graph = self.graph_at(ns)
+        with self.noting_fault():
+            snapshot = await graph.aget_state(self._config(ns, checkpoint_id), subgraphs=subgraphs)
+            has_new_writes = not checkpoint_id and any(task.result for task in snapshot.tasks)
+            if has_new_writes and not self.reader.salvaged:
+                encode(visible_values(graph, snapshot.values))
+            return snapshot
+        return await super()._snapshot(ns, checkpoint_id, subgraphs)
 
-def visible_values(graph: Graph, values: Any, only: Any = None) -> Any:
+    async def _history(self, ns: str, only: str | None, **page: Any) -> list[StateSnapshot]:
+        snapshots = self.graph_at(ns).aget_state_history(self._config(ns, only), **page)
+        with self.noting_fault():
+            return [snapshot async for snapshot in snapshots]
+        return await super()._history(ns, only, **page)
+
+    async def _outline(self, saved: CheckpointTuple) -> Json:
+        return outline_of(self.graph_at(locate(saved.config)[1]))
+
+    @contextlib.contextmanager
+    def noting_fault(self) -> Iterator[None]:
+        """The graph's own code may raise anything: a schema, a reducer, a channel."""
+        try:
+            yield
+        except (postgres.DatabaseDown, StoreUnavailable):
+            raise
+        except Exception as error:
+            self.fault = self.fault or error
+
+
+def _subgraph_of(graph: Graph, ns: str) -> Graph | None:
+    if not ns:
+        return graph
+    found = graph.get_subgraphs(namespace=node_path(ns), recurse=True)
+    return next((each for _, each in found if isinstance(each, Pregel)), None)
+
+
+def visible_values(graph: Graph | None, values: Any, only: Any = None) -> Any:
     """State without the fields that are never stored, and with `only` those named, if any are."""
-    if isinstance(graph.stream_channels_asis, str) or not isinstance(values, Mapping):
+    if not graph or isinstance(graph.stream_channels_asis, str) or not isinstance(values, Mapping):
         return values
     return {
         name: value
@@ -118,10 +177,12 @@ def visible_values(graph: Graph, values: Any, only: Any = None) -> Any:
     }
 
 
-def output_of(graph: Graph, values: Any, interrupts: list[Any]) -> Any:
+def output_of(graph: Graph | None, values: Any, interrupts: list[Any]) -> Any:
     """What `graph.invoke` would return."""
-    output = visible_values(graph, values, graph.output_channels)
+    output = visible_values(graph, values, graph and graph.output_channels)
     if not interrupts:
         return output
-    has_fields = not isinstance(graph.stream_channels_asis, str)
+    has_fields = isinstance(output, Mapping) and not (
+        graph and isinstance(graph.stream_channels_asis, str)
+    )
     return {**(output if has_fields else {}), "__interrupt__": interrupts}

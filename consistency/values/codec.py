@@ -23,15 +23,15 @@ from consistency.values.errors import (
     too_deep,
 )
 from consistency.values.form import Form
+from consistency.values.remains import left_of
 
 # Above the limit on request bodies, since state wraps what a client sent.
 MAX_DEPTH = 128
 
-SALVAGEABLE = (classes.MODEL, classes.RECORD, classes.ENUM)
-
 _NATIVE = frozenset({type(None), bool, float, bytes})
 _END_MARK = 0xFEDC_BA98_7654_3210
 _instances: ContextVar[dict[bytes, Any] | None] = ContextVar("instances", default=None)
+_causes: ContextVar[list[str] | None] = ContextVar("causes", default=None)
 
 _forms: dict[type, Form] = dict(standard.FORMS)
 _builders: dict[int, Callable[..., Any]] = {
@@ -61,22 +61,24 @@ def sharing_instances() -> Iterator[None]:
         _instances.reset(token)
 
 
-class Remains(dict[str, Any]):
-    """The fields of an instance that its class, moved or changed since, no longer takes."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
+@contextlib.contextmanager
+def salvaging(causes: list[str] | None = None) -> Iterator[None]:
+    """Decode with `salvage`, and add to `causes` wherever that was needed. Only for showing."""
+    token = _causes.set([] if causes is None else causes)
+    try:
+        yield
+    finally:
+        _causes.reset(token)
 
 
 def decode(data: bytes, *, salvage: bool = False) -> Any:
     """Raises UnreadableValue unless every part of the value can be rebuilt.
 
-    With `salvage`, such an instance becomes `Remains`, and such an enum member its name.
+    With `salvage`, it raises only for damaged bytes, and such a part becomes what is left of it.
     """
     # ormsgpack replaces whatever the hook raises with an error that has no cause.
     failures: list[BaseException] = []
+    causes = [] if salvage else _causes.get()
 
     def build(code: int, payload: bytes) -> Any:
         parts = None
@@ -84,9 +86,11 @@ def decode(data: bytes, *, salvage: bool = False) -> Any:
             parts = unpackb(payload, ext_hook=build)
             return _builders[code](*parts)
         except BaseException as error:
-            if salvage and parts and isinstance(error, UnreadableValue) and code in SALVAGEABLE:
-                return parts[1] if code == classes.ENUM else Remains(parts[1])
-            failures.append(_explain(error, code, parts))
+            failure = _explain(error, code, parts)
+            if causes is not None and parts and isinstance(failure, UnreadableValue):
+                causes.append(str(failure))
+                return left_of(code, parts, failure)
+            failures.append(failure)
             raise
 
     def build_once(code: int, payload: bytes) -> Any:

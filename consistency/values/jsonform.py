@@ -1,6 +1,7 @@
 """The one JSON form in which the API, streams and the admin show a value."""
 
 import base64
+import contextlib
 import functools
 import ipaddress
 import json
@@ -30,13 +31,16 @@ from consistency.values.errors import (
     check_text,
     field_step,
     key_step,
+    label,
     too_deep,
     unsupported,
 )
-from consistency.values.layout import layout_of
+from consistency.values.layout import excluded_fields, layout_of
+from consistency.values.remains import Remains, Unreadable, fields_shown
 
 # Above the codec's limit, since a response wraps what was stored.
 MAX_DEPTH = 220
+MAX_DEPTH_MENDED = 20
 
 _NATIVE = frozenset({type(None), bool, int})
 _SHOWN_AS_TEXT = (
@@ -65,6 +69,43 @@ def to_plain(value: Any) -> Any:
         return _plain(value, MAX_DEPTH)
     except RecursionError:
         raise too_deep(MAX_DEPTH) from None
+
+
+def to_json_anyway(value: Any) -> bytes:
+    """For a reply, which one odd value must not spoil."""
+    try:
+        return to_json(value)
+    except Exception:
+        return to_json(showable(value))
+
+
+def showable(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """The value, with a note in place of each part that has no JSON form.
+
+    What is stored has one. A reducer, a migration or a field's default may still make such a part.
+    """
+    with contextlib.suppress(Exception):
+        to_json(value)
+        return value
+    if id(value) not in within and len(within) < MAX_DEPTH_MENDED:
+        within = (*within, id(value))
+        with contextlib.suppress(Exception):
+            if type(value) in (list, tuple, deque, set, frozenset):
+                return [showable(item, within) for item in value]
+            if parts := _parts_shown(value):
+                return {showable(k, within): showable(v, within) for k, v in parts.items()}
+    return f"<A value of type {label(type(value))}, which has no JSON form.>"
+
+
+def _parts_shown(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, dict):
+        return fields_shown(value) if isinstance(value, Remains) else value
+    if isinstance(value, Interrupt):
+        return {"id": value.id, "value": value.value}
+    if layout := layout_of(value.__class__):
+        hidden = excluded_fields(type(value))
+        return {name: item for name, item in layout.fields(value).items() if name not in hidden}
+    return None
 
 
 def _plain(value: Any, room: int) -> Any:
@@ -132,6 +173,8 @@ def _key(key: Any, items: dict[Any, Any], taken: dict[str, Any], room: int) -> s
 def _show_for(cls: Any) -> Show:
     if cls in (dict, OrderedDict, Counter, defaultdict, AddableDict):
         return _dict
+    if cls is Remains:
+        return lambda value, room: _dict(fields_shown(value), room, field_step)
     if cls in (list, tuple, deque):
         return _list
     if cls in (set, frozenset):
@@ -209,6 +252,7 @@ def _simpler(cls: Any) -> Callable[[Any], Any] | None:
         (RootModel, lambda v: v.root),
         (Send, lambda v: {"node": v.node, "input": v.arg}),
         (BaseException, _exception),
+        (Unreadable, lambda v: f"<{v.cause}>"),
         (SECRETS, lambda v: "**********"),
         (_SHOWN_AS_TEXT, str),
         (ByteSize, int),

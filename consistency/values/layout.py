@@ -84,6 +84,12 @@ class Layout:
         )
 
 
+def excluded_fields(cls: type) -> set[str]:
+    """Those that a model keeps out of its JSON."""
+    fields = cls.model_fields if issubclass(cls, BaseModel) else {}
+    return {name for name, field in fields.items() if field.exclude}
+
+
 def is_empty(item: Any) -> bool:
     return item is None or (type(item) in (list, dict, tuple, str, bool) and not item)
 

@@ -15,7 +15,7 @@ from consistency.checkpoints.steps import NO_LIMIT, Step
 from consistency.graph import Graph
 from consistency.langgraph_private import INTERRUPT
 from consistency.locks.fence import Hold
-from consistency.threads.state import ThreadState
+from consistency.threads.state import StoredState, ThreadState
 from consistency.versions.carry import Carry
 from consistency.versions.drift import Drift
 from consistency.versions.errors import StateMismatch
@@ -42,6 +42,7 @@ class ShapedReader(CheckpointReader):
         if step.shape in (None, self.shape.id):
             return await super().as_tuple(thread_id, step, blobs)
         stage = self.stages[step.record.checkpoint_id] = await self._stage(step)
+        self.salvaged += stage.unreadable.values()
         checkpoint = {**stage.progress, "id": step.record.checkpoint_id}
         checkpoint["channel_values"] = stage.values
         return CheckpointTuple(
@@ -80,8 +81,25 @@ class ShapedState(ThreadState):
     ) -> None:
         super().__init__(graph, thread, thread_id, as_of)
         self.reader: ShapedReader = ShapedReader(thread_id, thread, graph, shape, as_of)
+        self.reader.salvages = True
+        # For a checkpoint that cannot even be compared with the graph.
+        self._unmigrated = StoredState(graph, thread, thread_id, as_of)
+        self._unmigrated.reader.salvaged = self.reader.salvaged
 
-    def completed(self, snapshot: StateSnapshot) -> StateSnapshot:
+    async def _snapshot(self, ns: str, checkpoint_id: str | None, subgraphs: bool) -> StateSnapshot:
+        self.graph_at(ns)  # A wrong address is not the state's fault.
+        with self.noting_fault():
+            return self._completed(await super()._snapshot(ns, checkpoint_id, subgraphs))
+        return await self._unmigrated._snapshot(ns, checkpoint_id, subgraphs)
+
+    async def _history(self, ns: str, only: str | None, **page: Any) -> list[StateSnapshot]:
+        self.graph_at(ns)
+        with self.noting_fault():
+            return list(map(self._completed, await super()._history(ns, only, **page)))
+        return await self._unmigrated._history(ns, only, **page)
+
+    def _completed(self, snapshot: StateSnapshot) -> StateSnapshot:
+        """With what is stored but invisible to the graph."""
         stage = self.reader.stages.get(snapshot.config["configurable"].get("checkpoint_id", ""))
         if stage is None or not stage.route.new:
             return snapshot
@@ -99,7 +117,7 @@ class ShapedState(ThreadState):
         # A rewired node is there twice: as stored, and under the id that the graph would give it.
         stand_ins = {(task.name, task.path) for task in unseen}
         tasks = [
-            task._replace(state=self.completed(task.state))
+            task._replace(state=self._completed(task.state))
             if isinstance(task.state, StateSnapshot)
             else task
             for task in snapshot.tasks

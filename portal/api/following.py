@@ -3,33 +3,29 @@
 import logging
 import re
 from collections.abc import AsyncIterator, Collection, Iterable
-from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from langgraph.types import StateSnapshot
-
 from consistency import payloads
-from consistency.checkpoints.steps import NO_LIMIT
 from consistency.connections import postgres
-from consistency.graph import Graph
 from consistency.refusals import Invalid, NotFound, Refused
 from consistency.runs.cancel import cancel_run
 from consistency.runs.follow import GAP, START, Event, Position, follow, until_ended
 from consistency.runs.models import Stop
-from consistency.runs.order import Order
 from consistency.runs.rows import RunRow, run_by_key
 from consistency.runs.stream_modes import mode_of
 from consistency.threads.state import output_of
+from consistency.values.codec import salvaging
 from consistency.values.errors import UnreadableValue
-from consistency.values.jsonform import to_json
+from consistency.values.jsonform import to_json, to_json_anyway
+from portal import reading
 from portal.api.responses import EVENT_STREAM, LiveResponse
-from portal.deployment import find_deployment
 
 logger = logging.getLogger(__name__)
 
 EVENT_ID = re.compile(r"([0-9]{1,18})-([0-9]{1,18})")
+NO_OUTCOME: dict[str, Any] = {"failure": None, "interrupts": []}
 KEEP_ALIVE = b": keep-alive\n\n"
 DELETED = Event("error", to_json({"error": "NotFound", "message": "The thread was deleted."}))
 
@@ -53,7 +49,7 @@ def wait_response(run: RunRow, thread_id: str, *, cancels: bool = False) -> Live
         try:
             async for ended in until_ended(run):
                 # Until then, blank lines keep the connection alive.
-                yield to_json(await result_of(ended, thread_id)) if ended else b"\n"
+                yield to_json_anyway(await result_of(ended, thread_id)) if ended else b"\n"
         except NotFound as error:
             yield to_json({"__error__": {"error": "NotFound", "message": str(error)}})
 
@@ -135,11 +131,12 @@ async def last_events(run: RunRow, thread_id: str) -> list[Event]:
     if isinstance(result, dict) and "__error__" in result:
         events.append(Event("error", to_json(result["__error__"])))
     elif run.attempt:
-        modes = Order.load(run.work_order).stream_modes
+        modes = reading.order_of(run).stream_modes
         if "updates" in modes and isinstance(result, dict) and "__interrupt__" in result:
-            events.append(Event("updates", to_json({"__interrupt__": result["__interrupt__"]})))
+            asked = {"__interrupt__": result["__interrupt__"]}
+            events.append(Event("updates", to_json_anyway(asked)))
         if "values" in modes:
-            events.append(Event("values", to_json(result)))
+            events.append(Event("values", to_json_anyway(result)))
     return events
 
 
@@ -147,22 +144,15 @@ def status_of(run: RunRow) -> str:
     return "rollback" if run.stop == Stop.ROLLBACK else str(run.status)
 
 
-@asynccontextmanager
-async def state_after(run: RunRow, thread_id: str) -> AsyncIterator[tuple[Graph, StateSnapshot]]:
-    """The state as this run left it, even if later runs have moved the thread on."""
-    deployment = find_deployment(run.graph_id)
-    async with deployment.for_reading(thread_id, Order.load(run.work_order)) as graph:
-        state = deployment.state_of(graph, run.thread, thread_id, as_of=run.fence or NO_LIMIT)
-        yield graph, await postgres.until_it_answers(state.current)
-
-
 async def result_of(run: RunRow, thread_id: str) -> Any:
     try:
-        outcome = payloads.load(run.outcome) if run.outcome else {"failure": None, "interrupts": []}
+        with salvaging():
+            outcome = payloads.load(run.outcome) if run.outcome else NO_OUTCOME
         if failure := outcome["failure"]:
             return {"__error__": {"error": failure["error"], "message": failure["message"]}}
-        async with state_after(run, thread_id) as (graph, snapshot):
-            return output_of(graph, snapshot.values, outcome["interrupts"])
+        async with reading.state_after(run, thread_id) as state:
+            snapshot = await postgres.until_it_answers(state.current)
+            return output_of(state.graph, snapshot.values, outcome["interrupts"])
     except (Refused, UnreadableValue) as error:
         return {"__error__": {"error": type(error).__name__, "message": str(error)}}
     except Exception:

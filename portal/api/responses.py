@@ -14,7 +14,7 @@ from consistency import refusals
 from consistency.connections.postgres import DatabaseDown
 from consistency.objects.errors import StoreUnavailable
 from consistency.values.errors import UnreadableValue, UnstorableValue
-from consistency.values.jsonform import to_json
+from consistency.values.jsonform import to_json_anyway
 from portal.api.limits import TooMany
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class LiveResponse(HttpResponseBase):
 
 
 def respond(data: Any, status: int = 200, headers: dict[str, str] | None = None) -> HttpResponse:
-    body = to_json(data)
+    body = to_json_anyway(data)
     headers = {
         "Content-Type": "application/json",
         "Content-Length": str(len(body)),

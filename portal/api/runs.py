@@ -11,10 +11,10 @@ from consistency.refusals import Conflict, Invalid
 from consistency.runs.cancel import cancel_all, cancel_run
 from consistency.runs.deleting import delete_run
 from consistency.runs.models import RunStatus, Stop
-from consistency.runs.order import Order
 from consistency.runs.retry import retry_run
 from consistency.runs.rows import RunRow, find_run, list_runs
 from consistency.threads.rows import find_thread
+from portal import reading
 from portal.access.models import Scope
 from portal.api import bodies, headers, selecting, shapes
 from portal.api.following import modes_in, position_of, run_path, stream_response, wait_response
@@ -67,7 +67,7 @@ async def get_runs(
     for run in runs:
         whole: dict[str, Any] = {**shapes.run_shape(run, thread_id)}
         if "kwargs" in fields:
-            order = Order.load((await find_run(thread.id, run.run_id)).work_order)
+            order = reading.order_of(await find_run(thread.id, run.run_id))
             whole["kwargs"] = shapes.kwargs_shape(order)
         found.append({name: whole[name] for name in fields})
     return respond(found)
@@ -111,7 +111,7 @@ async def join_stream(
     """
     run = await _find(request, thread_id, run_id)
     modes = modes_in(stream_mode)
-    if missing := set(modes) - set(Order.load(run.work_order).stream_modes):
+    if missing := set(modes) - set(reading.order_of(run).stream_modes):
         raise Invalid(f"stream_mode: the run was not started with {min(missing)!r}.")
     if cancel_on_disconnect:
         request.access.require(Scope.RUN, "cancel_on_disconnect")

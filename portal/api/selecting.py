@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from consistency.refusals import Invalid
-from consistency.values.jsonform import to_plain
+from consistency.values.jsonform import showable, to_plain
 from portal.api import shapes
 
 PATH = re.compile(r"(values|metadata|interrupts)(\.[^.\[\]]+|\[-?[0-9]{1,9}\])*")
@@ -45,7 +45,10 @@ def check_path(path: str) -> str:
 def extracted(thread: Mapping[str, Any], path: str) -> Any:
     """None where the path leads nowhere."""
     (root, _), *parts = PART.findall(path)
-    found = to_plain(thread[root])
+    try:
+        found = to_plain(thread[root])
+    except Exception:
+        found = to_plain(showable(thread[root]))
     for name, index in parts:
         if name:
             found = found.get(name) if isinstance(found, dict) else None

@@ -72,8 +72,11 @@ class Run(TypedDict):
     updated_at: datetime
 
 
-def thread_shape(thread: ThreadRow, state: State | None) -> Thread:
-    metadata = payloads.load(thread.metadata)
+def thread_shape(
+    thread: ThreadRow, state: State | None, metadata: dict[str, Any] | None = None
+) -> Thread:
+    """`metadata` is shown in place of the stored one."""
+    metadata = payloads.load(thread.metadata) if metadata is None else dict(metadata)
     if thread.graph_id:
         assistant_id = thread.assistant_id or assistant_id_of(thread.graph_id)
         metadata |= {"graph_id": thread.graph_id, "assistant_id": assistant_id}
@@ -135,7 +138,7 @@ def state_shape(
     checkpoint = checkpoint_shape(snapshot.config)
     parent = checkpoint_shape(snapshot.parent_config) if snapshot.parent_config else None
     return {
-        "values": visible_values(graph, snapshot.values) if graph else snapshot.values,
+        "values": visible_values(graph, snapshot.values),
         "next": list(snapshot.next),
         "tasks": tasks,
         "interrupts": [interrupt for task in tasks for interrupt in task["interrupts"]],

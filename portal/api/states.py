@@ -1,7 +1,6 @@
 """Routes for a thread's state and history."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +18,8 @@ from consistency.refusals import Conflict, NotFound
 from consistency.runs.accept import accept_run, settings_of
 from consistency.runs.rows import Start
 from consistency.threads.rows import ThreadRow, find_thread
-from consistency.threads.state import NO_STATE, ThreadState
+from consistency.threads.state import NO_STATE
+from portal import reading
 from portal.access.models import Scope
 from portal.api import bodies, headers, selecting, shapes
 from portal.api.handler import ApiRequest
@@ -114,7 +114,7 @@ async def history(
     selecting.check_state_fields(body.select)
     if not thread.graph_id:
         return respond([])
-    async with _reading(thread) as state:
+    async with reading.state_of(thread) as state:
         snapshots = await state.history(
             body.checkpoint.checkpoint_ns,
             body.checkpoint.checkpoint_id,
@@ -150,7 +150,7 @@ async def _state(
             raise NotFound(f"Checkpoint {place.checkpoint_id} not found.")
         config: RunnableConfig = {"configurable": {"thread_id": thread.thread_id}}
         return shapes.state_shape(StateSnapshot({}, (), config, None, None, None, (), ())), NO_STATE
-    async with _reading(thread) as state:
+    async with reading.state_of(thread) as state:
         if place.checkpoint_id:
             snapshot = await state.at(place.checkpoint_id, place.checkpoint_ns, subgraphs=subgraphs)
             return shapes.state_shape(snapshot, state.graph), state.revision
@@ -158,12 +158,3 @@ async def _state(
         snapshot = await state.current(place.checkpoint_ns, subgraphs=subgraphs)
         open_ids = await open_interrupt_ids(thread.id) if snapshot.tasks else ()
         return shapes.state_shape(snapshot, state.graph, open_ids), state.revision
-
-
-@asynccontextmanager
-async def _reading(thread: ThreadRow) -> AsyncIterator[ThreadState]:
-    deployment = deployments().get(thread.graph_id)
-    if deployment is None:
-        raise Conflict(f"The thread's graph {thread.graph_id!r} is no longer deployed.")
-    async with deployment.for_thread(thread) as graph:
-        yield deployment.state_of(graph, thread.id, thread.thread_id)

@@ -1,6 +1,7 @@
 """Routes that find and count threads."""
 
 import contextlib
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,9 @@ from django.http import HttpResponse
 from ninja import Router
 
 from consistency.checkpoints import steps
-from consistency.refusals import Conflict, NotFound
+from consistency.connections.postgres import DatabaseDown
+from consistency.refusals import Refused
+from consistency.runs.outcome import origin_of
 from consistency.threads import search
 from consistency.threads.rows import (
     ThreadRow,
@@ -22,6 +25,7 @@ from portal.api.listing import page_headers
 from portal.api.responses import respond
 from portal.deployment import deployments
 
+logger = logging.getLogger(__name__)
 router = Router(tags=["Threads"])
 
 NO_FILTER = thread_bodies.ThreadFilter()
@@ -62,13 +66,26 @@ def _query(
 
 
 async def _states_of(threads: list[ThreadRow]) -> dict[int, shapes.State | None]:
-    heads = {head.thread: head for head in await steps.heads([thread.id for thread in threads])}
-    found = {}
+    heads, found = {}, {}
+    # If one thread spoils this, each is read by itself.
+    with contextlib.suppress(UnreadableValue, Refused):
+        heads = {head.thread: head for head in await steps.heads([each.id for each in threads])}
     for thread in threads:
-        # One thread whose graph or classes are gone must not spoil the page.
-        with contextlib.suppress(Conflict, NotFound, UnreadableValue):
+        try:
             found[thread.id] = await states.current_state(thread, heads.get(thread.id))
+        except DatabaseDown:
+            raise
+        except Exception as error:
+            # Its bytes are damaged, or its key or archive is out of reach. Getting it says which.
+            logger.warning("Thread %s is listed without its state: %s", thread.id, origin_of(error))
     return found
+
+
+def _listed(thread: ThreadRow, state: shapes.State | None) -> Mapping[str, Any]:
+    try:
+        return shapes.thread_shape(thread, state)
+    except UnreadableValue:
+        return shapes.thread_shape(thread, state, metadata={})
 
 
 def _found(
@@ -77,7 +94,7 @@ def _found(
     fields: list[str],
     body: thread_bodies.ThreadSearch,
 ) -> Mapping[str, Any]:
-    whole: Mapping[str, Any] = shapes.thread_shape(thread, state)
+    whole = _listed(thread, state)
     extracted = {name: selecting.extracted(whole, path) for name, path in body.extract.items()}
     chosen = {field: whole[field] for field in fields}
     return chosen | {"extracted": extracted} if extracted else chosen

@@ -12,10 +12,10 @@ from consistency.connections import postgres
 from consistency.refusals import Invalid, NotFound
 from consistency.runs.follow import GAP, START, Event, Position, follow, until_ended
 from consistency.runs.follow_thread import DONE, ThreadRuns, starting_point
-from consistency.runs.order import Order
 from consistency.runs.rows import RunRow, run_by_key
 from consistency.threads.rows import ThreadRow, find_thread
-from consistency.values.jsonform import to_json
+from consistency.values.jsonform import to_json_anyway
+from portal import reading
 from portal.api import following, shapes
 from portal.api.handler import ApiRequest
 from portal.api.responses import EVENT_STREAM, LiveResponse
@@ -99,7 +99,7 @@ class ThreadStream:
         if not self._shows(run):
             return []
         events = [_event("metadata", run_id=run.run_id, attempt=run.attempt)]
-        answered = [answer["interrupt_id"] for answer in Order.load(run.work_order).answers]
+        answered = [answer["interrupt_id"] for answer in reading.order_of(run).answers]
         if answered and "lifecycle" in self.modes:
             events.append(_event("interrupts", run_id=run.run_id, answered=answered))
         return events
@@ -113,8 +113,9 @@ class ThreadStream:
 
     async def _state_after(self, run: RunRow) -> Event:
         try:
-            async with following.state_after(run, self.thread_id) as (graph, snapshot):
-                state = shapes.state_shape(snapshot, graph)
+            async with reading.state_after(run, self.thread_id) as after:
+                snapshot = await postgres.until_it_answers(after.current)
+                state = shapes.state_shape(snapshot, after.graph)
                 return _event("state_update", thread_id=self.thread_id, state=state)
         except Exception:
             logger.exception("Could not read the state after run %s.", run.run_id)
@@ -129,4 +130,4 @@ class ThreadStream:
 
 
 def _event(name: str, **data: Any) -> Event:
-    return Event(name, to_json(data))
+    return Event(name, to_json_anyway(data))

@@ -6,10 +6,10 @@ from typing import Any
 from consistency import payloads
 from consistency.connections import postgres
 from consistency.refusals import Forbidden, Invalid
-from consistency.runs.order import Order
 from consistency.runs.rows import run_by_key
 from consistency.threads.rows import thread_by_key
-from consistency.values.jsonform import to_json
+from consistency.values.jsonform import to_json_anyway
+from portal import reading
 from portal.api.following import result_of
 from portal.api.shapes import run_shape
 from portal.notices import addresses
@@ -48,9 +48,9 @@ async def url_and_body(notice: Any) -> tuple[str, bytes]:
         raise NotDelivered("The run has been deleted.", is_final=True)
     body = notice.body
     if body is None:
-        made = payloads.dump(to_json(await _describe(run)))
+        made = payloads.dump(to_json_anyway(await _describe(run)))
         body = (await postgres.fetch_one(KEEP_BODY, notice=notice.id, body=made)).body
-    return Order.load(run.work_order).webhook, payloads.load(body)
+    return reading.order_of(run).webhook, payloads.load(body)
 
 
 async def _describe(run: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from langgraph.config import get_stream_writer
 from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import ToolRuntime
 from langgraph.types import interrupt
+from pydantic import BaseModel
 from typing_extensions import TypedDict
 
 
@@ -44,6 +45,13 @@ async def peek(state):
 doubler = line(Number, double=double).compile()
 nested = line(Number, inner=doubler, peek=peek).compile()
 asker = line(Number, double=double, inner=line(Number, ask=ask).compile()).compile()
+
+
+class Bill(BaseModel):
+    total: int
+
+
+spoiler = line(Bill, guess=lambda _: {"total": "x"}, pay=lambda _: {}).compile()
 
 
 class Count(TypedDict, total=False):

@@ -6,6 +6,7 @@ import httpx
 import pytest
 from langgraph_sdk.errors import NotFoundError, UnprocessableEntityError
 
+from tests.support.browser import Operator
 from tests.support.waiting import wait_for
 
 
@@ -228,3 +229,17 @@ def test_run_arrives_after_two_idle_minutes(cluster):
     first = next(cluster.sdk.threads.join_stream(thread))
 
     assert (first.event, first.data) == began(delayed)
+
+
+def test_state_that_the_graph_refuses_is_streamed_and_shown_to_operators(cluster):
+    thread = cluster.new_thread()
+    with listening(cluster, thread, "stream_mode=state_update") as events:
+        cluster.sdk.runs.create(thread, "spoiler", input={"total": 1})
+        name, data, _ = next(events)
+
+    assert name == "state_update"
+    assert (data["state"]["values"], data["state"]["next"]) == ({"total": "x"}, ["pay"])
+    ((key,),) = cluster.sql("SELECT id FROM consistency_thread WHERE thread_id = %s", thread)
+    page = Operator(cluster).read(f"/admin/consistency/thread/{key}/change/")
+    assert "shown as it is stored. total: Input should be a valid integer" in page
+    assert 'total changed by guess "x"' in page

@@ -5,14 +5,14 @@ from typing import Any
 
 from langgraph.types import StateSnapshot
 
-from consistency.checkpoints.steps import NO_LIMIT
 from consistency.connections.loops import run_sync
 from consistency.connections.postgres import DatabaseDown
 from consistency.models import Run
+from consistency.runs.rows import run_by_key
 from consistency.threads.rows import thread_by_key
 from consistency.threads.state import visible_values
-from consistency.values.jsonform import to_plain
-from portal.deployment import find_deployment
+from consistency.values.jsonform import showable, to_plain
+from portal import reading
 from portal.masking import Mask
 
 RECENT = 10
@@ -62,21 +62,26 @@ def conversation_in(
     mask.learn(values)
     has_messages = isinstance(values, dict) and isinstance(values.get("messages"), list)
     if not has_messages or "messages" in mask.names:
-        return Conversation(next_nodes=next_nodes, values=mask.hide(values))
+        return Conversation(next_nodes=next_nodes, values=_hidden(values, mask))
     rest = dict(values)
     said = rest.pop("messages")
-    recent = [_message(each) for each in mask.hide(to_plain(said[-most:]))]
-    return Conversation(recent, len(said) - len(recent), next_nodes, mask.hide(rest))
+    recent = [_message(each) for each in to_plain(_hidden(said[-most:], mask))]
+    return Conversation(recent, len(said) - len(recent), next_nodes, _hidden(rest, mask))
+
+
+def _hidden(value: Any, mask: Mask) -> Any:
+    mask.learn(value := showable(value))
+    return mask.hide(value)
 
 
 async def _read(key: int, run: Run | None) -> tuple[Any, list[str]]:
     thread = await thread_by_key(key)
-    deployment = find_deployment(run.graph_id if run else thread.graph_id)
-    async with deployment.for_thread(thread) as graph:
-        fence = run.fence if run and run.fence else NO_LIMIT
-        state = deployment.state_of(graph, key, thread.thread_id, fence)
+    opened = reading.state_of(thread)
+    if run:
+        opened = reading.state_after(await run_by_key(run.id), thread.thread_id)
+    async with opened as state:
         snapshot = await state.current(subgraphs=True)
-        values = visible_values(graph, snapshot.values)
+        values = visible_values(state.graph, snapshot.values)
     return with_inner_messages(values, snapshot), next_nodes_of(snapshot)
 
 

@@ -7,13 +7,17 @@ from typing import Any
 from django.http import Http404
 from langgraph.graph import START
 from langgraph.types import StateSnapshot
+from pydantic import ValidationError
 
 from consistency.connections import postgres
 from consistency.connections.loops import run_sync
 from consistency.models import Thread
 from consistency.refusals import NotFound
 from consistency.threads.rows import thread_by_key
-from consistency.threads.state import ThreadState, revision_of, visible_values
+from consistency.threads.state import StoredState, revision_of, visible_values
+from consistency.values.errors import UnstorableValue
+from consistency.values.jsonform import showable, to_plain
+from portal import reading
 from portal.admin.graphs.picture import Picture, picture_of
 from portal.admin.threads.conversation import (
     Conversation,
@@ -24,8 +28,11 @@ from portal.admin.threads.conversation import (
 from portal.admin.threads.state_fields import Field, field_of
 from portal.deployment import find_deployment
 from portal.masking import Mask
+from portal.text import shortened
 
 MESSAGES = 20
+MOST_CAUSES = 5
+LONGEST_CAUSE = 500
 # Walks up from a checkpoint until it has met a write of each field.
 WRITERS = """
 WITH RECURSIVE walk AS (
@@ -65,6 +72,8 @@ WHERE found <> '{}' GROUP BY channel
 class StateView:
     conversation: Conversation = field(default_factory=Conversation)
     fields: list[Field] = field(default_factory=list)
+    # Why the graph cannot take this state as it is.
+    causes: list[str] = field(default_factory=list)
     picture: Picture | None = None
     # The next nodes of the outermost graph.
     marked: list[str] = field(default_factory=list)
@@ -96,15 +105,14 @@ def state_or_fault(
 async def _read(key: int, mask: Mask, checkpoint_id: str, ns: str, messages: int) -> StateView:
     # The revision first: if the state then moves on, an edit is refused, which is the safe way.
     thread, revision = await thread_by_key(key), await revision_of(key)
-    deployment = find_deployment(thread.graph_id)
-    async with deployment.for_thread(thread) as graph:
-        state = deployment.state_of(graph, key, thread.thread_id)
+    async with reading.state_of(thread) as state:
         if checkpoint_id:
             snapshot = await state.at(checkpoint_id, ns)
         else:
             snapshot = await state.current(subgraphs=True)
-        shape = deployment.shape_of(graph)
-        picture = await picture_of(graph, shape.id)
+        graph, causes = state.graph, _causes(state)
+        shape = find_deployment(thread.graph_id).shape_of(graph) if graph else None
+        picture = await picture_of(graph, shape.id) if graph and shape else None
         values = visible_values(graph, snapshot.values)
         parent_id = (snapshot.parent_config or {}).get("configurable", {}).get("checkpoint_id", "")
         before = await _values_before(state, parent_id, ns)
@@ -114,18 +122,17 @@ async def _read(key: int, mask: Mask, checkpoint_id: str, ns: str, messages: int
     writers = {row.channel: row.nodes for row in rows}
     if not checkpoint_id:
         writers |= _unsaved_writers(snapshot)
-    mask.learn([now, before])
+    if mask:
+        mask.learn(showable([now, before]))
     said, next_nodes = with_inner_messages(values, snapshot), next_nodes_of(snapshot)
     return StateView(
         conversation=conversation_in(said, mask, next_nodes, messages),
-        fields=[
-            field_of(name, now, now if before is None else before, writers.get(name, []), mask)
-            for name in {**now, **(before or {})}
-        ],
+        fields=_fields(now, now if before is None else before, writers, mask),
+        causes=[shortened(mask.text(cause), LONGEST_CAUSE) for cause in causes],
         picture=picture,
         marked=[ns.partition(":")[0]] if ns else _outermost(snapshot, next_nodes),
-        nodes=[name for name in graph.nodes if name != START],
-        declared=shape.description["fields"],
+        nodes=[name for name in graph.nodes if name != START] if graph else [],
+        declared=shape.description["fields"] if shape else {},
         checkpoint_id=shown_id,
         parent_id=parent_id,
         step=(snapshot.metadata or {}).get("step"),
@@ -133,7 +140,32 @@ async def _read(key: int, mask: Mask, checkpoint_id: str, ns: str, messages: int
     )
 
 
-async def _values_before(state: ThreadState, parent_id: str, ns: str) -> dict[str, Any] | None:
+def _causes(state: StoredState) -> list[str]:
+    """A schema's error is told by field, without the input that it quotes."""
+    causes = list(state.reader.salvaged)
+    if isinstance(fault := state.fault, ValidationError):
+        causes += [
+            f"{'.'.join(map(str, each['loc'])) or fault.title}: {each['msg']}"
+            for each in fault.errors()
+        ]
+    elif fault:
+        causes.append("{error}: {message}".format(**to_plain(fault)))
+    return list(dict.fromkeys(causes))[:MOST_CAUSES]
+
+
+def _fields(
+    now: dict[str, Any], before: dict[str, Any], writers: dict[str, list[str]], mask: Mask
+) -> list[Field]:
+    def shown(now: dict[str, Any], before: dict[str, Any]) -> list[Field]:
+        return [field_of(name, now, before, writers.get(name, []), mask) for name in now | before]
+
+    try:
+        return shown(now, before)
+    except UnstorableValue:
+        return shown(showable(now), showable(before))
+
+
+async def _values_before(state: StoredState, parent_id: str, ns: str) -> dict[str, Any] | None:
     """None if that checkpoint has been pruned, or cannot be read."""
     try:
         snapshot = await state.at(parent_id, ns) if parent_id else None

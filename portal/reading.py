@@ -1,0 +1,62 @@
+"""Opening a thread's state, for the API and the admin."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+
+from consistency.checkpoints.steps import NO_LIMIT
+from consistency.connections.postgres import DatabaseDown
+from consistency.refusals import Refused
+from consistency.runs.order import Order
+from consistency.runs.outcome import origin_of
+from consistency.runs.rows import RunRow
+from consistency.threads.rows import ThreadRow
+from consistency.threads.state import StoredState
+from consistency.values.codec import salvaging
+from portal.deployment import find_deployment
+
+logger = logging.getLogger(__name__)
+
+Reading = contextlib.AbstractAsyncContextManager[StoredState]
+
+
+def state_of(thread: ThreadRow) -> Reading:
+    return _opened(thread.id, thread.thread_id, thread, None)
+
+
+def state_after(run: RunRow, thread_id: str) -> Reading:
+    """The state as this run left it, even if later runs have moved the thread on."""
+    return _opened(run.thread, thread_id, None, run)
+
+
+def order_of(run: RunRow) -> Order:
+    """Not for carrying out: an answer in it may be of a class that has changed since."""
+    with salvaging():
+        return Order.load(run.work_order)
+
+
+@contextlib.asynccontextmanager
+async def _opened(
+    key: int, thread_id: str, thread: ThreadRow, run: RunRow
+) -> AsyncIterator[StoredState]:
+    """The graph may be gone, or its factory may refuse the settings that a client sent."""
+    as_of, graph_id = (run and run.fence) or NO_LIMIT, (run or thread).graph_id
+    async with contextlib.AsyncExitStack() as stack:
+        state: StoredState
+        try:
+            deployment = find_deployment(graph_id)
+            graph = await stack.enter_async_context(
+                deployment.for_reading(thread_id, order_of(run))
+                if run
+                else deployment.for_thread(thread)
+            )
+            state = deployment.state_of(graph, key, thread_id, as_of)
+        except DatabaseDown:
+            raise
+        except Exception as error:
+            if not isinstance(error, Refused):
+                # Not its message, which may quote a secret.
+                logger.warning("Making %s to read a thread raised %s.", graph_id, origin_of(error))
+            state = StoredState(None, key, thread_id, as_of)
+            state.fault = error
+        yield state
