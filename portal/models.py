@@ -1,6 +1,6 @@
 """Where Django finds the models, which live with their subjects."""
 
-from portal.access.models import ApiKey
+from portal.access.models import ApiKey, SessionEpoch
 from portal.assistants.models import Assistant, AssistantVersion
 from portal.monitoring.models import Tally, TallyMark
 from portal.notices.models import Delivery, Destination, Notice
@@ -15,6 +15,7 @@ __all__ = [
     "Delivery",
     "Destination",
     "Notice",
+    "SessionEpoch",
     "StoreItem",
     "Tally",
     "TallyMark",

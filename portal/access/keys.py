@@ -20,12 +20,13 @@ from consistency.runs.accept import Caller
 from portal.access.changes import record_change, record_creation
 from portal.access.models import ApiKey, Scope
 
-# Asked on every request, with no cache, so that a revoked key stops working at once.
+# Asked on every request, with no cache, so that a key stops working at once.
 ACTIVE = """
 SELECT key.id, digest, client_id, client.name, prefix, scopes, owner_id,
     coalesce(last_used_at < now() - interval '1 min', true) AS is_use_due
 FROM portal_apikey AS key JOIN consistency_client AS client ON client.id = client_id
 WHERE revoked_at IS NULL AND coalesce(expires_at > now(), true)
+    AND (owner_id IS NULL OR (SELECT is_active FROM auth_user WHERE auth_user.id = owner_id))
 """
 LOOK_UP = f"{ACTIVE} AND digest = ANY(ARRAY(SELECT json_array_elements_text(%(digests)s::json)))"
 BY_ID = f"{ACTIVE} AND key.id = %(key)s"

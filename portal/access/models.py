@@ -49,4 +49,20 @@ class ApiKey(models.Model):
     @property
     def status(self) -> str:
         has_expired = self.expires_at and self.expires_at <= timezone.now()
-        return "revoked" if self.revoked_at else "expired" if has_expired else "active"
+        if self.revoked_at or has_expired:
+            return "revoked" if self.revoked_at else "expired"
+        return "owner deactivated" if self.owner and not self.owner.is_active else "active"
+
+
+class SessionEpoch(models.Model):
+    """How often a user's access has been switched off or on, as counted by a trigger.
+
+    A session holds the number that it began under, and ends when that number changes.
+    """
+
+    # No foreign key, which would keep a process of release 0.1.0 from deleting the user.
+    user_id = models.IntegerField(primary_key=True)
+    number = models.IntegerField()
+
+    class Meta:
+        default_permissions = ()

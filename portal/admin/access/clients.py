@@ -7,6 +7,7 @@ from typing import Any
 from django import forms
 from django.conf import settings
 from django.contrib import admin, messages
+from django.contrib.auth.models import User
 from django.db import IntegrityError
 from django.db.models import Count, Max, Q, QuerySet
 from django.db.models.functions import Now
@@ -37,7 +38,8 @@ class ClientAdmin(UndeletableAdmin):
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Client]:
         unexpired = Q(keys__expires_at=None) | Q(keys__expires_at__gt=Now())
-        active = Count("keys", filter=Q(keys__revoked_at=None) & unexpired)
+        usable = Q(keys__owner=None) | Q(keys__owner__is_active=True)
+        active = Count("keys", filter=Q(keys__revoked_at=None) & unexpired & usable)
         used = Max("keys__last_used_at")
         return Client.objects.annotate(key_count=active, last_used_at=used).order_by("name")
 
@@ -67,6 +69,12 @@ class KeyForm(forms.ModelForm[ApiKey]):
     class Meta:
         help_texts = {"name": "What the key is for."}
 
+    def clean_owner(self) -> User | None:
+        owner: User | None = self.cleaned_data["owner"]
+        if owner and not owner.is_active and "owner" in self.changed_data:
+            raise forms.ValidationError(f"{owner} is deactivated, so the key would not work.")
+        return owner
+
     def clean_expires_at(self) -> datetime | None:
         moment: datetime | None = self.cleaned_data["expires_at"]
         if "expires_at" not in self.changed_data:
@@ -95,7 +103,7 @@ class KeyAdmin(UndeletableAdmin):
     def state(self, key: ApiKey) -> str:
         if key.status == "active" and key.expires_at:
             return time_left(key.expires_at)
-        return badge(key.status)
+        return badge(key.status, "active" if key.status == "active" else "revoked")
 
     @admin.action(description="Revoke the selected keys", permissions=["change"])
     def revoke(self, request: HttpRequest, keys: QuerySet[ApiKey]) -> HttpResponse:

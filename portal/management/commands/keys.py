@@ -49,6 +49,9 @@ def _days(text: str) -> timedelta:
 
 def _user(name: str | None) -> User | None:
     try:
-        return None if name is None else User.objects.get(username=name)
+        user = None if name is None else User.objects.get(username=name)
     except User.DoesNotExist:
         raise CommandError(f"There is no user {name!r}.") from None
+    if user and not user.is_active:
+        raise CommandError(f"{name} is deactivated, so the key would not work.")
+    return user
