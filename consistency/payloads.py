@@ -8,7 +8,7 @@ from typing import Any
 
 from cryptography.exceptions import InvalidTag
 
-from consistency.encryption.keys import ID_SIZE, SETTING, keyring
+from consistency.encryption.keys import ID_SIZE, SETTING, Key, keyring
 from consistency.values.codec import decode, encode
 from consistency.values.errors import UnreadableValue
 
@@ -16,7 +16,11 @@ MSGPACK, ENCRYPTED = b"\x01", b"\x02"
 
 
 def dump(value: Any) -> bytes:
-    return seal(MSGPACK + encode(value))
+    return dump_with(keyring().writing, value)
+
+
+def dump_with(key: Key | None, value: Any) -> bytes:
+    return _seal_with(key, MSGPACK + encode(value))
 
 
 def load(payload: bytes | memoryview) -> Any:
@@ -49,8 +53,11 @@ def prefix() -> bytes:
 
 
 def seal(plain: bytes) -> bytes:
-    key = keyring().writing
-    return prefix() + key.cipher.encrypt(plain, None) if key else plain
+    return _seal_with(keyring().writing, plain)
+
+
+def _seal_with(key: Key | None, plain: bytes) -> bytes:
+    return ENCRYPTED + key.id + key.cipher.encrypt(plain, None) if key else plain
 
 
 def unseal(payload: bytes | memoryview) -> bytes:

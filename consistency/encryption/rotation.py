@@ -1,13 +1,16 @@
 """Keeps track of the keys in use, and rewrites what is stored under the first one."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 from django.apps import apps
 from django.db import connection, models, transaction
 
 from consistency import payloads
 from consistency.archive.archiving import reseal_archives
+from consistency.encryption.columns import MARK
+from consistency.encryption.fields import Sealed
 from consistency.encryption.keys import SETTING, keyring
 from consistency.encryption.models import KeyInUse
 from consistency.refusals import Conflict
@@ -18,17 +21,34 @@ HASHES = {"digest", "detail_digest", "salt", "hash", "fingerprint"}
 NESTED = "original"
 PAGES = 32
 
+PAGE_COUNT = "SELECT pg_relation_size(%s) / current_setting('block_size')::int"
 STALE = """
-SELECT ctid::text, {column} FROM {table}
-WHERE ctid >= %(first)s::tid AND ctid < %(end)s::tid
-    AND (%(is_nested)s OR substring({column} FOR length(%(prefix)s::bytea)) <> %(prefix)s)
+SELECT ctid::text, {name}::{read_as} FROM {table}
+WHERE ctid >= %(first)s::tid AND ctid < %(end)s::tid AND {is_stale}
 """
+OTHER_PREFIX = "substring({0} FOR length(%(prefix)s::bytea)) <> %(prefix)s"
+# JSON puts a quote or a brace before the mark.
+NOT_UNDER_KEY = "strpos(left({0}::text, 32), %(key_mark)s) = 0"
+IS_SEALED = "strpos(left({0}::text, 32), %(mark)s) > 0"
 # A row that has changed since it was read is found again by the next pass.
-REPLACE = "UPDATE {table} SET {column} = %s WHERE ctid = %s::tid AND {column} = %s"
+REPLACE = """
+UPDATE {table} SET {name} = %(sealed)s::{kind}
+WHERE ctid = %(place)s::tid AND {name}::{read_as} = %(stored)s
+"""
 FORGET_SEARCH_COPIES = [
     "UPDATE consistency_thread SET searchable_values = '{}' WHERE searchable_values <> '{}'",
     "UPDATE consistency_pendingaction SET search_text = lower(name)",
 ]
+
+
+class Column(NamedTuple):
+    table: str
+    name: str
+    kind: str | None
+    read_as: str
+    # SQL that picks the values that may need rewriting.
+    is_stale: str
+    resealed: Callable[[Any], Any]
 
 
 def check_keys() -> None:
@@ -46,8 +66,8 @@ def rewrite_all() -> Iterator[int]:
     writing, has_found = keyring().writing, True
     while has_found:
         has_found = False
-        for table, column in _payload_columns():
-            for count in _rewrite(table, column):
+        for column in _columns():
+            for count in _rewrite(column):
                 has_found = True
                 yield count
     yield reseal_archives()
@@ -57,27 +77,31 @@ def rewrite_all() -> Iterator[int]:
     KeyInUse.objects.exclude(id=writing.id.hex() if writing else "").delete()
 
 
-def _payload_columns() -> list[tuple[str, str]]:
-    return [
-        (model._meta.db_table, str(field.column))
-        for model in apps.get_models()
-        for field in model._meta.fields
-        if isinstance(field, models.BinaryField) and field.name not in HASHES
-    ]
+def _columns() -> Iterator[Column]:
+    for model in apps.get_models():
+        for field in model._meta.fields:
+            table, name, kind = model._meta.db_table, f'"{field.column}"', field.db_type(connection)
+            if isinstance(field, Sealed):
+                is_stale = NOT_UNDER_KEY if keyring().writing else IS_SEALED
+                yield Column(table, name, kind, "text", is_stale.format(name), field.resealed)
+            elif isinstance(field, models.BinaryField) and field.name not in HASHES:
+                is_stale = "true" if field.column == NESTED else OTHER_PREFIX.format(name)
+                yield Column(table, name, kind, "bytea", is_stale, partial(_sealed, field.column))
 
 
-def _rewrite(table: str, column: str) -> Iterator[int]:
-    names = {"table": table, "column": f'"{column}"'}
-    wanted: dict[str, Any] = {"prefix": payloads.prefix(), "is_nested": column == NESTED}
+def _rewrite(column: Column) -> Iterator[int]:
+    names = column._asdict()
+    wanted: dict[str, Any] = {"prefix": payloads.prefix(), "mark": MARK + payloads.ENCRYPTED.hex()}
+    wanted["key_mark"] = MARK + payloads.prefix().hex()
     with connection.cursor() as cursor:
-        cursor.execute("SELECT pg_relation_size(%s) / current_setting('block_size')::int", [table])
+        cursor.execute(PAGE_COUNT, [column.table])
         for page in range(0, cursor.fetchone()[0], PAGES):
             pages = {"first": f"({page},0)", "end": f"({page + PAGES},0)"}
             cursor.execute(STALE.format(**names), pages | wanted)
             rows = [
-                (sealed, place, stored)
+                {"sealed": sealed, "place": place, "stored": stored}
                 for place, stored in cursor.fetchall()
-                if (sealed := _sealed(column, stored)) != stored
+                if (sealed := column.resealed(stored)) != stored
             ]
             # One row to a transaction, so that it cannot deadlock with a run.
             for row in rows:

@@ -97,7 +97,7 @@ class StaleForm(forms.BaseModelForm[Any]):
             was, now, mine = ({*map(str, each or ())} for each in (shown[name], stored, posted))
             parts = {"added": now - was, "removed": was - now}
             change = "; ".join(f"{_labels(field, of)} {verb}" for verb, of in parts.items() if of)
-            merged = sorted((now | (mine - was)) - (was - mine))
+            merged: Any = sorted((now | (mine - was)) - (was - mine))
         else:
             change, merged = f"now {_in_words(field, stored)}", posted if is_typed else stored
             if is_typed:

@@ -5,6 +5,7 @@ from typing import Any
 
 from consistency import payloads
 from consistency.connections import postgres
+from consistency.encryption.columns import seal_terms
 from consistency.refusals import Conflict, NotFound
 from consistency.threads.erasing import erase_thread
 from consistency.threads.request_keys import RequestKey
@@ -113,6 +114,6 @@ async def _add_version(row: int, graph_id: str, name: str, **details: Any) -> No
         graph_id=find_deployment(graph_id).name,
         name=name,
         details=payloads.dump(details),
-        searchable=as_jsonb(details["metadata"]),
+        searchable=seal_terms(as_jsonb(details["metadata"])),
     )
     await postgres.fetch(USE_VERSION, id=row, version=added.version)

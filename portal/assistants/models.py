@@ -1,6 +1,8 @@
 from django.db import models
 from django.db.models.functions import Now
 
+from consistency.encryption.fields import SealedTermsField
+
 
 class Assistant(models.Model):
     """One that a client has made. Each graph's default assistant has no row."""
@@ -32,7 +34,7 @@ class AssistantVersion(models.Model):
     name = models.TextField()
     # Its description, config, context and metadata.
     details = models.BinaryField()
-    searchable_metadata = models.JSONField()
+    searchable_metadata = SealedTermsField()
     created_at = models.DateTimeField(db_default=Now())
 
     class Meta:

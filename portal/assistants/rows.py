@@ -7,6 +7,7 @@ from typing import Any
 
 from consistency import payloads
 from consistency.connections import postgres
+from consistency.encryption.columns import forms_of_terms
 from consistency.refusals import NotFound
 from portal.deployment import deployments, find_deployment
 from portal.searching import as_jsonb
@@ -29,9 +30,9 @@ SELECT * FROM (
 """
 BY_ID = f"{VERSIONS} WHERE is_current AND assistant_id = %(assistant_id)s"
 HISTORY = f"""{VERSIONS}
-WHERE assistant_id = %(assistant_id)s AND searchable_metadata @> %(metadata)s::jsonb"""
+WHERE assistant_id = %(assistant_id)s AND searchable_metadata @> ANY(%(metadata)s::jsonb[])"""
 MATCHING = f"""{VERSIONS}
-WHERE is_current AND searchable_metadata @> %(metadata)s::jsonb
+WHERE is_current AND searchable_metadata @> ANY(%(metadata)s::jsonb[])
     AND graph_id = coalesce(%(graph_id)s, graph_id) AND strpos(lower(name), lower(%(name)s)) > 0"""
 
 # A row of `VERSIONS`. A default assistant's has no `details`.
@@ -43,7 +44,7 @@ def params_for(client: int, metadata: Any = None, **others: Any) -> dict[str, An
         "client": client,
         "defaults": json.dumps({name: each.assistant_id for name, each in deployments().items()}),
         "default_metadata": json.dumps(DEFAULT_METADATA),
-        "metadata": as_jsonb(metadata or {}),
+        "metadata": forms_of_terms(as_jsonb(metadata or {})),
         **others,
     }
 

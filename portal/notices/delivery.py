@@ -13,6 +13,7 @@ import httpx
 from consistency import payloads
 from consistency.connections import postgres
 from consistency.connections.loops import spawn
+from consistency.encryption.columns import seal_text, unseal_text
 from portal.notices import mail, run_webhooks, webhooks
 from portal.notices.errors import NotDelivered
 from portal.notices.models import Channel, NoticeStatus
@@ -109,6 +110,7 @@ async def deliver_next(destination: int) -> bool:
             pause = max(RETRY_AFTER[notice.round_tries - 1], failure.retry_after)
             pause *= random.uniform(1, 1.1)  # So that what failed together returns spread out.
     place = {"notice": notice.id, "tries": notice.tries, "delivery": notice.delivery}
+    result = seal_text(result)
     await postgres.until_it_answers(
         lambda: postgres.fetch(RECORD, **place, status=status.value, result=result, pause=pause)
     )
@@ -126,7 +128,7 @@ async def _lane(destination: int) -> None:
 
 async def _send(notice: Any) -> str:
     message_id = f"msg_{notice.message_id.hex}"
-    signing = {"message_id": message_id, "secret": notice.secret}
+    signing: dict[str, Any] = {"message_id": message_id, "secret": unseal_text(notice.secret)}
     if notice.channel == Channel.RUNS:
         url, body = await run_webhooks.url_and_body(notice)
         return await webhooks.post(url, body, **signing, networks=notice.allowed_networks)
@@ -139,7 +141,7 @@ async def _send(notice: Any) -> str:
         )
     if notice.channel == Channel.SLACK:
         body = slack_message(body)
-    return await webhooks.post(notice.url, body, **signing)
+    return await webhooks.post(unseal_text(notice.url), body, **signing)
 
 
 def _as_failure(error: Exception) -> NotDelivered:

@@ -6,6 +6,8 @@ from django.db import models
 from django.db.models import Func, Q
 from django.db.models.functions import Now
 
+from consistency.encryption.fields import SealedTextField
+
 RUN_FINISHED = "run.finished"
 TEST = "test"
 
@@ -42,8 +44,8 @@ class Destination(models.Model):
     )
     recipients = ArrayField(models.TextField(), blank=True, default=list, db_default=[])
     # A secret: Slack asks for nothing else.
-    url = models.TextField(blank=True, db_default="")
-    secret = models.TextField(default=new_secret, editable=False)
+    url = SealedTextField(blank=True, db_default="")
+    secret = SealedTextField(default=new_secret, editable=False)
 
     events = ArrayField(models.TextField(), blank=True, default=list, db_default=[])
     graph_id = models.CharField("graph", max_length=200, blank=True, default="", db_default="")
@@ -122,4 +124,4 @@ class Delivery(models.Model):
     number = models.IntegerField()
     at = models.DateTimeField(db_default=Now())
     # Empty while it is under way, and if its worker died.
-    result = models.TextField(db_default="")
+    result = SealedTextField(db_default="")

@@ -1,4 +1,4 @@
-"""A search's filter, as a list of conditions that one fixed statement can test."""
+"""Which items a search wants. Its filter is a list of conditions that a fixed statement tests."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,6 +8,9 @@ from portal.searching import as_jsonb
 
 OPERATORS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte")
 
+LIVE = "client_id = %(client)s AND (expires_at IS NULL OR expires_at > now())"
+# "/" is the character after ".".
+UNDER_PREFIX = "namespace >= %(prefix)s::text AND namespace < left(%(prefix)s, -1) || '/'"
 # A missing field counts as null. Only values of one type have an order.
 MEETS_CONDITIONS = """NOT EXISTS (
     SELECT FROM jsonb_to_recordset(%(conditions)s::jsonb) AS _(path text[], op text, given jsonb),

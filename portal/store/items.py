@@ -1,4 +1,4 @@
-"""The store's operations, one statement each. An expired item is absent before it is swept."""
+"""The store's operations. An expired item is absent before it is swept."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,21 +9,22 @@ from langgraph.store.base import GetOp, Item, ListNamespacesOp, PutOp, SearchIte
 
 from consistency import payloads
 from consistency.connections import postgres
+from consistency.encryption.columns import seal_document
+from consistency.encryption.keys import keyring
 from consistency.locks.fence import Hold
 from consistency.locks.incidents import stale_write
 from consistency.refusals import Invalid
 from portal.searching import as_jsonb
-from portal.store.filters import MEETS_CONDITIONS, conditions_of
+from portal.store.filters import LIVE, MEETS_CONDITIONS, UNDER_PREFIX, conditions_of
+from portal.store.sealed_search import meeting, newest_matches
 
 # Both must fit in one entry of an index.
 LONGEST_ADDRESS = 2000
 LONGEST_TTL = 100 * 366 * 24 * 60
+MOST_SCANS = 3
 NO_INDEX = "semantic search is not supported, and the store has no index."
 
-LIVE = "client_id = %(client)s AND (expires_at IS NULL OR expires_at > now())"
 AT_ADDRESS = "namespace = %(namespace)s AND key = %(key)s"
-# "/" is the character after ".".
-UNDER_PREFIX = "namespace >= %(prefix)s::text AND namespace < left(%(prefix)s, -1) || '/'"
 # FOR SHARE makes a takeover wait for this write, or this write see the takeover.
 ALLOWED = """allowed AS MATERIALIZED (
     SELECT WHERE %(thread)s::bigint IS NULL OR EXISTS (
@@ -44,6 +45,7 @@ WITH {ALLOWED}, found AS (
 SELECT * FROM found ORDER BY updated_at DESC, id DESC
 """
 GET = READ.format(which=AT_ADDRESS)
+BY_IDS = READ.format(which="id = ANY(%(ids)s::bigint[])")
 SEARCH = READ.format(
     which=f"""{UNDER_PREFIX} AND {MEETS_CONDITIONS}
     ORDER BY updated_at DESC, id DESC LIMIT %(limit)s OFFSET %(offset)s"""
@@ -87,6 +89,7 @@ class Items:
     """One client's items. With a `hold`, nothing is written once its fence is out of date."""
 
     def __init__(self, client: int, hold: Hold | None) -> None:
+        self.client = client
         self.who = {"client": client, "thread": hold and hold.thread, "fence": hold and hold.fence}
 
     async def get(self, op: GetOp) -> Item | None:
@@ -96,16 +99,35 @@ class Items:
     async def search(self, op: SearchOp) -> list[SearchItem]:
         if op.query:
             raise Invalid(f"query: {NO_INDEX}")
-        rows = await postgres.fetch(
-            SEARCH,
-            prefix=_path(op.namespace_prefix),
-            conditions=conditions_of(op.filter),
-            limit=op.limit,
-            offset=op.offset,
-            refresh=op.refresh_ttl,
-            **self.who,
-        )
+        prefix, conditions = _path(op.namespace_prefix), conditions_of(op.filter)
+        if op.filter and keyring().by_id:
+            rows = await self._search_sealed(op, prefix, conditions)
+        else:
+            rows = await postgres.fetch(
+                SEARCH,
+                prefix=prefix,
+                conditions=conditions,
+                limit=op.limit,
+                offset=op.offset,
+                refresh=op.refresh_ttl,
+                **self.who,
+            )
         return [SearchItem(**_fields(row)) for row in rows]
+
+    async def _search_sealed(self, op: SearchOp, prefix: str, conditions: str) -> list[Any]:
+        """An item can change or go between the scan and the reading of the page."""
+        for _ in range(MOST_SCANS):
+            found = await newest_matches(self.client, prefix, conditions, op.offset + op.limit)
+            page = {item: written for written, item in found[op.offset :]}
+            rows = await postgres.fetch(BY_IDS, ids=[*page], refresh=op.refresh_ttl, **self.who)
+            changed = {row.id: row.value for row in rows if row.updated_at != page[row.id]}
+            documents = ((item, as_jsonb(payloads.load(value))) for item, value in changed.items())
+            lost = changed.keys() - await meeting(conditions, documents)
+            rows = [row for row in rows if row.id not in lost]
+            # A short page would tell the caller that it is the last.
+            if len(rows) == len(page):
+                break
+        return rows
 
     async def put(self, op: PutOp) -> None:
         statement, content = (DELETE, {}) if op.value is None else (PUT, _content(op))
@@ -162,7 +184,7 @@ def _content(op: PutOp) -> dict[str, Any]:
         raise Invalid(f"value: expected a mapping, and got {type(op.value).__name__}.")
     value = dict(op.value)
     ttl = None if op.ttl is None else timedelta(minutes=op.ttl)
-    return {"value": payloads.dump(value), "searchable": as_jsonb(value), "ttl": ttl}
+    return {"value": payloads.dump(value), "searchable": seal_document(as_jsonb(value)), "ttl": ttl}
 
 
 def _fields(row: Any) -> dict[str, Any]:

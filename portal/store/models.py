@@ -1,6 +1,8 @@
 from django.db import models
 from django.db.models.functions import Now
 
+from consistency.encryption.fields import SealedDocumentField
+
 
 class StoreItem(models.Model):
     client = models.ForeignKey("consistency.Client", models.CASCADE, db_index=False)
@@ -8,7 +10,8 @@ class StoreItem(models.Model):
     namespace = models.TextField(db_collation="C")
     key = models.TextField()
     value = models.BinaryField()
-    searchable_value = models.JSONField()
+    # The value as JSON, for filters.
+    searchable_value = SealedDocumentField()
     ttl = models.DurationField(null=True)
     expires_at = models.DateTimeField(null=True)
     created_at = models.DateTimeField(db_default=Now())

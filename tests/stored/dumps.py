@@ -33,6 +33,12 @@ def dump(cluster):
     return re.sub(r"(?m)^\\(un)?restrict .*\n", "", script)
 
 
+def tables_in(script, text):
+    """Postgres writes each value out whole, however it has compressed it."""
+    blocks = (block.partition("\n\\.\n")[0] for block in script.split("\nCOPY public.")[1:])
+    return {each.split()[0] for each in blocks if text in each or text.encode().hex() in each}
+
+
 def restore(cluster, script):
     """Into a cluster that has not started, and that empties its Redis when it does."""
     cluster.sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public")

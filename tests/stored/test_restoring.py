@@ -7,7 +7,16 @@ import pytest
 from langgraph_sdk.errors import UnprocessableEntityError
 
 from consistency.encryption.keys import SETTING
-from tests.stored.dumps import FOLDER, KEY, QUESTION, cluster_at, dump, restore, thread_id
+from tests.stored.dumps import (
+    FOLDER,
+    KEY,
+    QUESTION,
+    cluster_at,
+    dump,
+    restore,
+    tables_in,
+    thread_id,
+)
 from tests.support.waiting import wait_for
 
 APPROVE = {"resume": {"approved": True}}
@@ -50,12 +59,6 @@ def test_stored_dump_is_upgraded_and_its_paused_threads_finish(servers, tmp_path
 
         assert not (tmp_path / "charges").exists()
         cluster.command("auditlog", "verify")
-
-
-def tables_in(script, text):
-    """Postgres writes each value out whole, however it has compressed it."""
-    blocks = (block.partition("\n\\.\n")[0] for block in script.split("\nCOPY public.")[1:])
-    return {each.split()[0] for each in blocks if text in each or text.encode().hex() in each}
 
 
 def use_every_feature(cluster, secret, readable):
@@ -107,9 +110,7 @@ def test_live_dump_shows_only_what_the_manual_says_and_resumes(servers, tmp_path
     assert tables_in(script, readable) == {
         "consistency_thread",
         "consistency_run",
-        "portal_assistantversion",
         "portal_cron",
-        "portal_storeitem",
     }
     charges = (tmp_path / "charges").read_text()
 

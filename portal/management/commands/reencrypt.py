@@ -3,9 +3,11 @@ from typing import Any
 from django.core.management import CommandError
 
 from consistency.audit import log
+from consistency.encryption.keys import keyring
 from consistency.encryption.rotation import rewrite_all
 from consistency.refusals import Unavailable
 from consistency.values.errors import UnreadableValue
+from portal.access.sessions import hash_stored_cookies
 from portal.management.base import ServerCommand, actor
 
 
@@ -13,6 +15,8 @@ class Command(ServerCommand):
     help = "Rewrite all stored data under the first key of INTERLOCK_ENCRYPTION_KEYS."
 
     def handle(self, *args: Any, **options: Any) -> None:
+        if keyring().writing:
+            hash_stored_cookies()
         total = 0
         try:
             for count in rewrite_all():
