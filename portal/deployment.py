@@ -26,6 +26,7 @@ from consistency.runs.rows import run_by_key
 from consistency.shapes.description import describe
 from consistency.threads.rows import ThreadRow
 from consistency.threads.state import ThreadState
+from consistency.versions.chain import renamed_fields
 from consistency.versions.input_check import InputCheck
 from consistency.versions.reading import ShapedState
 from consistency.versions.stamps import Acceptance, acceptance, as_guess, is_guess
@@ -49,14 +50,25 @@ class Deployment:
         self.input_check = InputCheck(
             self.options.ignore_keys, acts=self.has_policy or bool(self.effects)
         )
+        # Those of the options, and their other names in the graphs that have been seen so far.
+        self.secret_fields = frozenset(self.options.secret_fields)
+        self.seen_shapes: set[int] = set()
         # None for a factory, which may make another graph for each run.
         self.shape: Shape | None = None
         if isinstance(deployed.source, Pregel):
-            self.shape = Shape.of(self.name, describe(deployed.source))
+            self.shape = self.shape_of(deployed.source)
         self.fixed_shape = self.shape.id if self.shape else None
 
     def shape_of(self, graph: Graph) -> Shape:
-        return self.shape or Shape.of(self.name, describe(graph))
+        shape = self.shape or Shape.of(self.name, describe(graph))
+        if self.secret_fields and shape.id not in self.seen_shapes:
+            renames = renamed_fields(graph)
+            # Each pass follows one more rename, forwards or back.
+            for pair in renames * len(renames):
+                if not self.secret_fields.isdisjoint(pair):
+                    self.secret_fields |= {*pair}
+            self.seen_shapes.add(shape.id)
+        return shape
 
     async def stamp(self, thread_id: str, order: Order, metadata: Mapping[str, Any] = {}) -> None:
         """Refuse a key that the graph would drop, and note which shape the order was made for."""

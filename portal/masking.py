@@ -26,8 +26,10 @@ CUT = re.compile(r"(\.{3}|\N{HORIZONTAL ELLIPSIS})")
 # The keywords under which a JSON Schema gives values.
 VALUE_KEYWORDS = ("const", "default", "enum", "examples")
 LAST_ORDERS = """
-SELECT thread.id, work_order FROM consistency_thread AS thread
-JOIN consistency_run AS run ON run.id = last_run WHERE thread.id = ANY(%(threads)s::bigint[])
+SELECT thread.id, thread.graph_id, thread.client_id, thread.thread_id, last_run, work_order,
+    (SELECT shape_id FROM consistency_quarantine WHERE thread_id = thread.id) AS refused_by
+FROM consistency_thread AS thread LEFT JOIN consistency_run AS run ON run.id = last_run
+WHERE thread.id = ANY(%(threads)s::bigint[])
 """
 
 
@@ -169,8 +171,8 @@ def _unwrapped(value: Any) -> Iterator[Any]:
 def secret_names(graph_id: str) -> list[str]:
     """A graph that is unknown, or no longer deployed, gets the names of all the others."""
     if deployment := deployments().get(graph_id):
-        return deployment.options.secret_fields
-    return [name for each in deployments().values() for name in each.options.secret_fields]
+        return list(deployment.secret_fields)
+    return [name for each in deployments().values() for name in each.secret_fields]
 
 
 def graphs_with_secrets() -> list[str]:
@@ -186,6 +188,11 @@ async def mask_of(thread: int, graph_id: str, run: int | None = None) -> Mask:
 
 async def masks_of(pairs: Iterable[tuple[int, str]]) -> dict[tuple[int, str], Mask]:
     """By thread and graph, masks that know the secrets in that thread's latest state and run."""
+    pairs = list(pairs)
+    threads = list({thread for thread, graph_id in pairs if secret_names(graph_id)})
+    rows = await postgres.fetch(LAST_ORDERS, threads=threads) if threads else []
+    for row in rows:
+        await _learn_renames(row)
     masks = {(thread, graph_id): Mask(secret_names(graph_id)) for thread, graph_id in pairs}
     wanted: dict[int, list[Mask]] = {}
     for (thread, _), mask in masks.items():
@@ -193,14 +200,23 @@ async def masks_of(pairs: Iterable[tuple[int, str]]) -> dict[tuple[int, str], Ma
             wanted.setdefault(thread, []).append(mask)
     if not wanted:
         return masks
-    threads = list(wanted)
     async for thread, name, data in latest.encoded_fields(threads):
         for mask in wanted[thread]:
             _learn_field(mask, name, data)
-    for thread, order in await postgres.fetch(LAST_ORDERS, threads=threads):
-        for mask in wanted[thread]:
-            _learn_order(mask, order)
+    for row in rows:
+        for mask in wanted[row.id] if row.work_order else ():
+            _learn_order(mask, row.work_order)
     return masks
+
+
+async def _learn_renames(thread: Any) -> None:
+    """A quarantined thread holds its secrets under old names, which only a made graph can tell."""
+    deployment = deployments().get(thread.graph_id)
+    is_factory = deployment and deployment.deployed.is_factory
+    if deployment and is_factory and thread.refused_by not in (None, *deployment.seen_shapes):
+        with contextlib.suppress(Exception):  # A page must open even if the factory fails.
+            async with deployment.for_thread(thread) as graph:
+                deployment.shape_of(graph)
 
 
 def _learn_order(mask: Mask, order: bytes) -> None:
@@ -214,4 +230,4 @@ def _learn_field(mask: Mask, name: str, data: bytes) -> None:
     # Names of fields and of classes are stored as they are, so most long fields need no decoding.
     if name in mask.names or any(sign.encode() in data for sign in ("Secret", *mask.names)):
         with contextlib.suppress(UnreadableValue):
-            mask.learn({name: decode(data)})
+            mask.learn({name: decode(data, salvage=True)})

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from langgraph.graph import StateGraph
+from langgraph.pregel import Pregel
 
 from consistency.graph import Graph
 from consistency.values.names import note_move
 from consistency.versions.errors import StateTooNew, StateTooOld
-from consistency.versions.operations import MoveClass, Operation, State, WholeState
+from consistency.versions.operations import MoveClass, Operation, RenameField, State, WholeState
 
 Change = Operation | Callable[[State], State]
 
@@ -83,6 +84,21 @@ def versioned(
 def chain_of(graph: Graph) -> Chain | None:
     chain: Chain | None = (graph.config or {}).get("configurable", {}).get(CHAIN)
     return chain
+
+
+def family_of(graph: Graph) -> list[Graph]:
+    subgraphs = (each for _, each in graph.get_subgraphs(recurse=True))
+    return [graph, *(each for each in subgraphs if isinstance(each, Pregel))]
+
+
+def renamed_fields(graph: Graph) -> list[tuple[str, str]]:
+    """Each old name with its new one, also in subgraphs."""
+    return [
+        (operation.old, operation.new)
+        for chain in filter(None, map(chain_of, family_of(graph)))
+        for operation in chain.operations
+        if isinstance(operation, RenameField)
+    ]
 
 
 def _operations(number: int, changes: Change | Sequence[Change]) -> list[Operation]:

@@ -13,6 +13,7 @@ from langgraph.types import Command, Send
 from consistency.graph import Graph
 from consistency.runs.order import Edit, Order
 from consistency.shapes.annotations import kind_of, members_of
+from consistency.versions.chain import family_of
 
 # Values that are written as one of these nodes count as the graph's input.
 INPUT_NODES = (START, "__input__")
@@ -43,11 +44,6 @@ def entrances(order: Order, graph: Graph, *, is_placed: bool) -> Iterator[Entran
     if order.edit:
         is_for_root = is_placed and not (order.fork or order.edit.get("ns"))
         yield from _of_edit(order.edit, [graph] if is_for_root else family_of(graph))
-
-
-def family_of(graph: Graph) -> list[Graph]:
-    subgraphs = (each for _, each in graph.get_subgraphs(recurse=True))
-    return [graph, *(each for each in subgraphs if isinstance(each, Pregel))]
 
 
 def state_keys(graph: Graph) -> set[str] | None:

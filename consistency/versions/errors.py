@@ -2,7 +2,7 @@
 
 
 class StateMismatch(Exception):
-    """No message holds a stored value, so equal causes have equal messages."""
+    """Equal causes have equal messages. Only a missing key in one may be a stored value."""
 
 
 class SchemaDrift(StateMismatch):

@@ -8,6 +8,7 @@ from langgraph.constants import START
 from consistency.checkpoints import steps
 from consistency.checkpoints.shapes import Shape, load_shape
 from consistency.connections import postgres
+from consistency.encryption.columns import seal_text
 from consistency.graph import Graph
 from consistency.locks.errors import FencedOut
 from consistency.locks.fence import Hold
@@ -108,7 +109,11 @@ async def quarantine(
 ) -> bool:
     """Without the thread's fence, give the `stamp` that was read: it may have changed since."""
     origin = {"thread": thread, "shape": shape.id, "stamp": stamp, "backfill": backfill}
-    return bool(await postgres.fetch(QUARANTINE, **origin, **failure_of(error)))
+    failure = failure_of(error)
+    # A `text` column takes no NUL.
+    texts = {"message": failure["message"], "traceback": failure["traceback"]}
+    sealed = {name: seal_text(text.replace("\0", "\\0")) for name, text in texts.items()}
+    return bool(await postgres.fetch(QUARANTINE, **origin, error=failure["error"], **sealed))
 
 
 async def workers_for(wanted: Shape, own: Shape, me: uuid.UUID) -> list[uuid.UUID]:

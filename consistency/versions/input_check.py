@@ -16,8 +16,8 @@ from consistency.graph import Graph
 from consistency.langgraph_private import INTERRUPT
 from consistency.runs.order import Order
 from consistency.spelling import nearest_hint
-from consistency.versions.chain import chain_of
-from consistency.versions.entrances import Entrance, entrances, family_of, state_keys
+from consistency.versions.chain import chain_of, family_of
+from consistency.versions.entrances import Entrance, entrances, state_keys
 from consistency.versions.operations import AddField, RemoveField, RenameField
 
 LONGEST_KEY = 100

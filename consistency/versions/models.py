@@ -3,6 +3,8 @@ from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Now
 
+from consistency.encryption.fields import SealedTextField
+
 
 class BackfillStatus(models.TextChoices):
     RUNNING = "running"
@@ -89,6 +91,7 @@ class Quarantine(models.Model):
     # The last one that tried it, and will not try it again.
     backfill = models.ForeignKey(Backfill, models.PROTECT, null=True, db_index=False)
     error = models.TextField()
-    message = models.TextField()
-    traceback = models.TextField()
+    # Either may quote a stored value.
+    message = SealedTextField()
+    traceback = SealedTextField()
     at = models.DateTimeField(db_default=Now())

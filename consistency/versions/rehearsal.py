@@ -23,6 +23,7 @@ OTHER_CAUSES = ("StateMismatch", "Other causes.")
 class Sample:
     """Top-level fields. `after` is None if the migration did not get to its end."""
 
+    thread: int
     thread_id: str
     before: dict[str, Any]
     after: dict[str, Any] | None
@@ -40,6 +41,8 @@ class Sample:
 class Cause:
     error: str
     message: str
+    # The key of its first thread.
+    first: int
     threads: int = 0
     examples: list[str] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
@@ -75,7 +78,7 @@ async def _count(report: Rehearsal, trial: Trial, code: Code, wanted: int) -> No
         key = (type(result).__name__, str(result))
         if key not in report.causes and len(report.causes) >= MOST_CAUSES:
             key = OTHER_CAUSES
-        cause = report.causes.setdefault(key, Cause(*key))
+        cause = report.causes.setdefault(key, Cause(*key, row.id))
         cause.threads += 1
         cause.examples = [*cause.examples, row.thread_id][:EXAMPLES]
         samples = cause.samples
@@ -98,7 +101,7 @@ async def sample_of(code: Code, trial: Trial) -> Sample | None:
             stage = await decode_step(stored.head, unmigrated_route(graph, written_by, shape, ""))
         except UnreadableValue:
             return None
-        sample = Sample(stored.row.thread_id, stage.state, None)
+        sample = Sample(stored.row.id, stored.row.thread_id, stage.state, None)
         # The trial has already named whatever goes wrong here.
         with contextlib.suppress(Exception):
             frontier = await open_frontier(stored.head, stored.row.namespaces, graph, shape)

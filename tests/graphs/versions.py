@@ -1,5 +1,7 @@
-"""Graphs with a past. `payout` is at the version that its config names, so it needs no deploy."""
+"""Graphs with a past. `payout` is at version 2 while the file `$VERSION_2` exists."""
 
+import os
+from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from langgraph.graph import START, StateGraph
@@ -35,8 +37,8 @@ def known_card(card):
     return BANKS[card] and card
 
 
-def payout(config):
-    version = config["configurable"].get("version", 1)
+def payout():
+    version = 2 if Path(os.environ["VERSION_2"]).exists() else 1
     card = "card" if version == 1 else "card_number"
     graph = one_step(TypedDict("Payout", {"amount": int, card: str, "paid": NotRequired[int]}), pay)
     changes = [

@@ -12,7 +12,7 @@ from consistency.refusals import Invalid, Unavailable
 from consistency.versions.backfill import pause_backfill, retry_thread, start_backfill
 from consistency.versions.batches import do_next_batch
 from consistency.versions.undo import Selection, undo
-from portal import deployment
+from portal import deployment, masking
 from portal.management import output
 from portal.management.state import checking, report
 from tests.support.holds import sql, take
@@ -80,7 +80,7 @@ def command(monkeypatch):
     """`interlock state`, with the fleet's graph as the only one configured."""
 
     async def run(fleet, *arguments):
-        for module in (deployment, report, checking):
+        for module in (deployment, masking, report, checking):
             monkeypatch.setattr(module, "deployments", lambda: {fleet.name: fleet.code})
         monkeypatch.setattr(output, "catalog", lambda: None)
         monkeypatch.setattr("django.conf.settings.DATABASE_URL", "set")

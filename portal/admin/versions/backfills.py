@@ -17,8 +17,9 @@ from consistency.versions.survey import Survey, survey
 from portal.admin.pages import page_of, render_page, require
 from portal.admin.versions.bars import Bar, scaled
 from portal.deployment import Deployment, deployments, find_deployment
+from portal.masking import masks_of
 
-ON_OVERVIEW = 5
+ON_OVERVIEW, MOST_CAUSES = 5, 20
 MIGRATE = "consistency.change_backfill"
 RECORDS = (
     StateMigration.objects.select_related("thread", "from_shape", "to_shape")
@@ -45,13 +46,12 @@ def migrations_page(request: HttpRequest) -> HttpResponse:
         return redirect("migrations")
     backfills = Backfill.objects.select_related("shape").defer("shape__description").order_by("-id")
     unfinished = {each.graph_id: each for each in backfills.filter(finished_at=None)}
-    causes = Quarantine.objects.values("shape__graph_id", "error", "message")
     return render_page(
         request,
         "migrations",
         "Migrations",
         graphs=[_card(code, unfinished.get(name)) for name, code in deployments().items()],
-        causes=causes.annotate(threads=Count("*"), first=Min("thread")).order_by("-threads")[:20],
+        causes=_causes(),
         backfills=backfills.exclude(finished_at=None)[:ON_OVERVIEW],
         records=RECORDS[:ON_OVERVIEW],
         default_rate=backfill.DEFAULT_RATE,
@@ -72,6 +72,18 @@ def migration_history(request: HttpRequest) -> HttpResponse:
         form=form,
         page=page_of(request, records, before=lambda last: last.id),
     )
+
+
+def _causes() -> list[dict[str, Any]]:
+    alike = Quarantine.objects.values("shape__graph_id", "error", "message")
+    counted = alike.annotate(threads=Count("*"), first=Min("thread"))
+    causes: list[Any] = list(counted.order_by("-threads")[:MOST_CAUSES])
+    # Whatever the message quotes, each of its threads holds.
+    masks = run_sync(masks_of((each["first"], each["shape__graph_id"]) for each in causes))
+    return [
+        each | {"message": masks[each["first"], each["shape__graph_id"]].text(each["message"])}
+        for each in causes
+    ]
 
 
 def _start_or_pause(request: HttpRequest) -> str:

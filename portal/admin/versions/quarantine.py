@@ -21,7 +21,7 @@ from consistency.versions.sweep import try_thread
 from portal.admin.pages import page_of, render_page, require
 from portal.admin.versions.backfills import MIGRATE
 from portal.deployment import Deployment, deployments, find_deployment
-from portal.masking import Mask, mask_of
+from portal.masking import Mask, mask_of, masks_of
 
 ROWS = Quarantine.objects.select_related("thread", "shape").only(
     "error", "message", "at", "thread__thread_id", "shape__graph_id", "shape__version"
@@ -38,17 +38,22 @@ def quarantine_list(request: HttpRequest) -> HttpResponse:
     form = ListForm(request.GET)
     chosen = ROWS if form.is_valid() else ROWS.none()
     if like := form.cleaned_data.get("like"):
-        first = ROWS.filter(thread=like).first()
-        if first:
-            chosen = chosen.filter(message=first.message, shape__graph_id=first.shape.graph_id)
+        first = ROWS.filter(thread=like)
+        if graph_id := first.values_list("shape__graph_id", flat=True).first():
+            # As stored, which may be under another key than the one that writes.
+            chosen = chosen.filter(message__in=first.values("message"), shape__graph_id=graph_id)
     chosen = chosen.filter(thread__gt=form.cleaned_data.get("after") or 0)
+    page = page_of(request, chosen.order_by("thread"), after=lambda last: last.thread_id)
+    masks = run_sync(masks_of((row.thread_id, row.shape.graph_id) for row in page.rows))
+    for row in page.rows:
+        row.message = masks[row.thread_id, row.shape.graph_id].text(row.message)
     return render_page(
         request,
         "quarantine",
         "Quarantined threads",
         status=200 if form.is_valid() else 400,
         form=form,
-        page=page_of(request, chosen.order_by("thread"), after=lambda last: last.thread_id),
+        page=page,
     )
 
 
@@ -85,6 +90,8 @@ async def _examine(code: Deployment, thread: int, mask: Mask) -> dict[str, Any]:
     for stored in await load_threads([thread]):
         trial = await try_thread(code, stored)
         sample = await sample_of(code, trial)
+        # A migration may have moved a secret, or made another of it.
+        mask.learn(sample and [sample.before, sample.after])
         found = {"fits_now": not isinstance(trial.result, StateMismatch), "sample": sample}
         found["changes"] = [
             (name, [[] if value is MISSING else [mask.field(name, value)] for value in values])

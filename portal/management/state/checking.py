@@ -14,6 +14,7 @@ from consistency.versions.rehearsal import Rehearsal, Sample
 from consistency.versions.survey import Need, StoredShape, needs, survey
 from portal.deployment import Deployment, deployments
 from portal.management.state.report import Report, chosen, counted, progress_bar
+from portal.masking import mask_of
 from portal.text import shortened
 
 NOUNS = {"threads": "thread", "runs": "queued run", "effects": "recorded effect"}
@@ -31,7 +32,7 @@ def check(names: list[str], options: dict[str, Any]) -> Report:
             _say_shape(report, each)
         tried = _rehearse(code, [each for each in found.stored if each.is_risky], samples=0)
         report.say(f"{counted(tried.failed)} would be refused.", 1)
-        causes = _say_causes(report, tried)
+        causes = _say_causes(report, code, tried)
         migrations = [_say_need(report, need) for need in run_sync(needs(code))]
         shapes = [
             {"version": each.shape.version, "threads": each.threads, "is_current": each.is_current}
@@ -58,11 +59,11 @@ def rehearse(names: list[str], options: dict[str, Any]) -> Report:
         tried = _rehearse(code, due, options["samples"])
         also = f", {current:,} current already" if current else ""
         report.say(f"{code.name}: {tried.fine:,} fine, {tried.failed:,} fail{also}")
-        samples = [_say_sample(report, s, 1) for each in tried.samples.values() for s in each]
+        samples = [_say_sample(report, code, s, 1) for each in tried.samples.values() for s in each]
         report.graphs.append(
             {"graph": code.name, "version": found.deployed.version, "current": current}
             | {"fine": tried.fine, "failed": tried.failed, "samples": samples}
-            | {"causes": _say_causes(report, tried)}
+            | {"causes": _say_causes(report, code, tried)}
         )
     return report
 
@@ -85,29 +86,36 @@ def _say_shape(report: Report, stored: StoredShape) -> None:
         report.say(f"{each.verdict:9}{place}{each.text}{fix}", 2)
 
 
-def _say_causes(report: Report, tried: Rehearsal) -> list[dict[str, Any]]:
+def _say_causes(report: Report, code: Deployment, tried: Rehearsal) -> list[dict[str, Any]]:
     causes = []
     for cause in sorted(tried.causes.values(), key=lambda each: -each.threads):
         report.is_ok = False
-        report.say(f"{counted(cause.threads)}: {cause.error}: {cause.message}", 1)
+        message = run_sync(mask_of(cause.first, code.name)).text(cause.message)
+        report.say(f"{counted(cause.threads)}: {cause.error}: {message}", 1)
         more = ", \N{HORIZONTAL ELLIPSIS}" if cause.threads > len(cause.examples) else ""
         report.say(", ".join(cause.examples) + more, 2)
-        samples = [_say_sample(report, sample, 2) for sample in cause.samples]
-        causes.append(vars(cause) | {"samples": samples})
+        samples = [_say_sample(report, code, sample, 2) for sample in cause.samples]
+        causes.append(
+            {"error": cause.error, "message": message, "threads": cause.threads}
+            | {"examples": cause.examples, "samples": samples}
+        )
     return causes
 
 
-def _say_sample(report: Report, sample: Sample, depth: int) -> dict[str, Any]:
-    changes = sample.changes()
+def _say_sample(report: Report, code: Deployment, sample: Sample, depth: int) -> dict[str, Any]:
+    mask, changes = run_sync(mask_of(sample.thread, code.name)), sample.changes()
+    # A migration may have moved a secret, or made another of it.
+    mask.learn([sample.before, sample.after])
     report.say(f"Thread {sample.thread_id}{'' if changes else ', as stored'}:", depth)
     signed = [
         (sign, name, v) for name, *pair in changes for sign, v in zip("-+", pair, strict=True)
     ]
     for sign, name, value in signed or [(" ", *item) for item in sample.before.items()]:
         if value is not MISSING:
-            text = shortened(to_json(value).decode(), LONGEST_VALUE)
+            text = shortened(to_json(mask.field(name, value)).decode(), LONGEST_VALUE)
             report.say(f"{sign} {name}: {text}", depth + 1)
-    return vars(sample)
+    before, after = mask.hide(sample.before), mask.hide(sample.after)
+    return {"thread_id": sample.thread_id, "before": before, "after": after}
 
 
 def _say_need(report: Report, need: Need) -> dict[str, Any]:

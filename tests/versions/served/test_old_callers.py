@@ -4,6 +4,7 @@ import pytest
 from langgraph_sdk.errors import UnprocessableEntityError
 
 from tests.support.waiting import wait_for
+from tests.versions.served.payouts import CARD, deploy_version_2
 
 OLD = {"cents": 10000, "discount": 4000}
 YEARLY = "0 0 1 7 *"
@@ -43,21 +44,10 @@ def test_null_ignored_and_chat_keys_are_let_by(cluster):
     assert cluster.sdk.runs.wait(None, "chat", input={"text": "hi", "ui": 1}) == {"text": "hi"}
 
 
-def at_version(cluster, assistant, version):
-    config = {"configurable": {"version": version}}
-    cluster.sdk.assistants.update(assistant, config=config)
-
-
-@pytest.fixture
-def assistant(cluster):
-    """At version 1 of `payout`, which has the field `card`."""
-    return cluster.sdk.assistants.create("payout")["assistant_id"]
-
-
-def test_cron_that_a_rename_has_outdated_starts_no_run_and_says_why(cluster, assistant):
-    sent = {"amount": 5, "card": "4111-1111-1111-1111"}
-    cron = cluster.sdk.crons.create(assistant, schedule=YEARLY, input=sent)["cron_id"]
-    at_version(cluster, assistant, 2)
+def test_cron_that_a_rename_has_outdated_starts_no_run_and_says_why(cluster):
+    sent = {"amount": 5, "card": CARD}
+    cron = cluster.sdk.crons.create("payout", schedule=YEARLY, input=sent)["cron_id"]
+    deploy_version_2(cluster)
 
     cluster.sql("UPDATE portal_cron SET next_run_date = now() WHERE cron_id = %s", cron)
 
@@ -66,15 +56,15 @@ def test_cron_that_a_rename_has_outdated_starts_no_run_and_says_why(cluster, ass
     assert (row.last_run_id, "Use 'card_number'" in row.last_error) == (None, True)
 
 
-def test_request_accepted_before_a_rename_gets_its_run_when_repeated(cluster, assistant):
+def test_request_accepted_before_a_rename_gets_its_run_when_repeated(cluster):
     path = f"/threads/{cluster.new_thread()}/runs"
-    body = {"assistant_id": assistant, "input": {"amount": 5, "card": "4111-1111-1111-1111"}}
+    body = {"assistant_id": "payout", "input": {"amount": 5, "card": CARD}}
 
     def send(key):
-        return cluster.http.post(path, json=body, headers={"Idempotency-Key": assistant + key})
+        return cluster.http.post(path, json=body, headers={"Idempotency-Key": key})
 
     first = send("first").json()
-    at_version(cluster, assistant, 2)
+    deploy_version_2(cluster)
 
     assert send("first").json()["run_id"] == first["run_id"]
     assert send("second").status_code == 422
