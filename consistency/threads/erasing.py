@@ -41,6 +41,7 @@ SUBJECTS = """
 SELECT 'action ' || id AS subject FROM consistency_pendingaction WHERE thread_id = %(thread)s
 UNION ALL SELECT 'run ' || run_id FROM consistency_run WHERE thread_id = %(thread)s
 UNION ALL SELECT 'effect ' || id FROM consistency_effect WHERE thread_id = %(thread)s
+UNION ALL SELECT 'state ' || id FROM consistency_thread WHERE id = %(thread)s
 """
 LIVE_RUNS = """
 SELECT run_id, worker_id, finished_at FROM consistency_run

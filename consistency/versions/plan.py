@@ -3,15 +3,13 @@
 import contextlib
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 from consistency import payloads
 from consistency.approvals.kinds import kind_of
 from consistency.approvals.question import Question
-from consistency.checkpoints.records import Record, UnstorableField
+from consistency.checkpoints.records import UnstorableField
 from consistency.checkpoints.shapes import Shape
-from consistency.checkpoints.sharing import Cutter, Packed, pack
-from consistency.checkpoints.steps import Write
+from consistency.checkpoints.sharing import Cutter
 from consistency.graph import Graph
 from consistency.runs.order import Order
 from consistency.threads.searchable import searchable_state
@@ -54,29 +52,12 @@ def _add_stage(before: Stage, after: Stage, original: Contents, contents: Conten
     step = before.step
     cutter = Cutter(set(before.blobs))
     record, writes = after.stored(cutter, contents.shape)
-    _add_step(contents, after.ns, record, contents.shape, writes)
-    _add_step(original, step.ns, step.record, step.shape, [*step.writes, *step.overruled])
-    contents.blobs += [
-        {"digest": digest.hex(), **_columns(pack([pieces]))}
-        for digest, pieces in cutter.new_blobs.items()
-    ]
+    contents.add_step(after.ns, record, contents.shape, writes)
+    original.add_step(step.ns, step.record, step.shape, [*step.writes, *step.overruled])
+    contents.add_blobs(cutter)
     if after.ns != step.ns:
         contents.moves.append({"old": step.ns, "new": after.ns})
         original.moves.append({"old": after.ns, "new": step.ns})
-
-
-def _add_step(
-    contents: Contents, ns: str, record: Record, shape: int | None, writes: list[Write]
-) -> None:
-    place = {"ns": ns, "checkpoint_id": record.checkpoint_id}
-    contents.checkpoints.append(place | {"shape": shape} | _columns(record.pack()))
-    for write in writes:
-        columns = write._asdict()
-        contents.writes.append(place | _columns(pack([columns.pop("pieces")])) | columns)
-
-
-def _columns(packed: Packed) -> dict[str, Any]:
-    return {"data": packed.data, "refs": [digest.hex() for digest in packed.refs]}
 
 
 def _add_the_rest(

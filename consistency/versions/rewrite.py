@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from consistency import payloads
+from consistency.checkpoints.records import Record
+from consistency.checkpoints.sharing import Cutter, Packed, pack
+from consistency.checkpoints.steps import Write
 from consistency.connections import postgres
 
 Rows = list[dict[str, Any]]
@@ -106,6 +109,19 @@ class Contents:
     orders: Rows = field(default_factory=list)
     effect_uses: Rows = field(default_factory=list)
 
+    def add_step(self, ns: str, record: Record, shape: int | None, writes: list[Write]) -> None:
+        place = {"ns": ns, "checkpoint_id": record.checkpoint_id}
+        self.checkpoints.append(place | {"shape": shape} | _columns(record.pack()))
+        for write in writes:
+            columns = write._asdict()
+            self.writes.append(place | _columns(pack([columns.pop("pieces")])) | columns)
+
+    def add_blobs(self, cutter: Cutter) -> None:
+        self.blobs += [
+            {"digest": digest.hex(), **_columns(pack([pieces]))}
+            for digest, pieces in cutter.new_blobs.items()
+        ]
+
 
 @dataclass
 class Rewrite:
@@ -160,6 +176,10 @@ def _kept(rewrite: Rewrite, original: Contents) -> dict[str, Any]:
         "original": payloads.dump(vars(original)),
         "refs": [ref for row in (*original.checkpoints, *original.writes) for ref in row["refs"]],
     }
+
+
+def _columns(packed: Packed) -> dict[str, Any]:
+    return {"data": packed.data, "refs": [digest.hex() for digest in packed.refs]}
 
 
 def _json(rows: Rows) -> str:

@@ -77,20 +77,20 @@ async def typical_graph(code: Code, stored: Shape | None = None) -> AsyncIterato
     if code.fixed_shape is None and len(threads) > 1:
         generations = [await _generation_for(code, each) for each in threads]
         threads = [threads[generations.index(max(generations))]]
-    async with _graph_for(code, threads[0]) as graph:
+    async with graph_for(code, threads[0]) as graph:
         yield graph
 
 
 async def _generation_for(code: Code, thread: ThreadRow) -> int:
     """0 if the factory fails, which must not hold up the other threads."""
     with suppress(Unavailable):
-        async with _graph_for(code, thread) as graph:
+        async with graph_for(code, thread) as graph:
             return code.shape_of(graph).generation
     return 0
 
 
 @asynccontextmanager
-async def _graph_for(code: Code, thread: ThreadRow) -> AsyncIterator[Graph]:
+async def graph_for(code: Code, thread: ThreadRow) -> AsyncIterator[Graph]:
     is_open = False
     try:
         async with code.for_thread(thread) as graph:

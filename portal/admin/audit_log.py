@@ -27,6 +27,7 @@ EVENTS = {
     "run": "Runs",
     "lock": "Takeovers",
     "thread": "Threads",
+    "state": "Corrections and migrations of state",
     "graph": "Graphs",
     "rule": "Rules",
     "client": "Clients",

@@ -29,6 +29,7 @@ from portal.admin.runs.operations import OPERATE
 from portal.admin.site.navigation import count_fragment
 from portal.admin.threads.steering import continue_thread, edit_page, fork_page
 from portal.admin.versions.backfills import migration_history, migrations_page
+from portal.admin.versions.correcting import correction_page
 from portal.admin.versions.quarantine import quarantine_list, quarantined_thread
 
 VIEW_ACTIONS = "consistency.view_pendingaction"
@@ -70,6 +71,11 @@ urlpatterns = [
         "migrations/quarantine/<int:thread>/",
         staff_page(quarantined_thread, VIEW_MIGRATIONS),
         name="quarantined",
+    ),
+    path(
+        "migrations/quarantine/<int:thread>/correct/",
+        staff_page(correction_page, VIEW_MIGRATIONS, *STEER),
+        name="correct-thread",
     ),
     path("graphs/<path:name>/", staff_page(graph_page, "consistency.view_graph"), name="graph"),
     path("failures/", staff_page(failures_page, "consistency.view_run"), name="failures"),

@@ -1,0 +1,167 @@
+"""Repairing a quarantined thread: its stored values are corrected, and then it is migrated.
+
+Both commit together or not at all. No node runs.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from django.utils.crypto import salted_hmac
+
+from consistency.approvals import actions
+from consistency.approvals.question import Answer, Question
+from consistency.audit import log
+from consistency.checkpoints.records import UnstorableField
+from consistency.checkpoints.shapes import Shape, record_shape
+from consistency.checkpoints.sharing import Cutter
+from consistency.connections import postgres
+from consistency.langgraph_private import RESUME
+from consistency.refusals import Conflict, Invalid, NotFound, Stale
+from consistency.runs.order import Order
+from consistency.threads.searchable import searchable_state
+from consistency.values.errors import UnreadableValue
+from consistency.versions import rewrite
+from consistency.versions.backfill import require_worker
+from consistency.versions.errors import StateMismatch
+from consistency.versions.frontier import open_frontier
+from consistency.versions.held import Held, held_in, with_replaced
+from consistency.versions.operations import MISSING
+from consistency.versions.plan import plan_for
+from consistency.versions.rewrite import Contents, Rewrite
+from consistency.versions.stage import Stage
+from consistency.versions.stored import StoredThread, load_threads
+from consistency.versions.sweep import Code, graph_for
+
+LOCK = """
+SELECT EXISTS (
+    SELECT FROM consistency_quarantine WHERE thread_id = thread.id
+) AS is_quarantined, fence IS NOT NULL OR EXISTS (
+    -- An answer that is on its way was given for the values as they are.
+    SELECT FROM consistency_run WHERE thread_id = thread.id AND priority > 0 AND finished_at IS NULL
+) AS is_busy
+FROM consistency_thread AS thread WHERE id = %(thread)s FOR NO KEY UPDATE
+"""
+HAS_CHANGED = "The thread has changed since you opened this page. Look at it again."
+
+Changes = list[tuple[Held, Any]]
+
+
+@dataclass(frozen=True)
+class Examined:
+    stored: StoredThread
+    # Of the deployed code.
+    shape: Shape
+    stages: list[Stage]
+    values: list[Held]
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with any stored value. Keyed, so that it does not help to guess a secret."""
+        rows = [(each.step.record, [write for write, _ in each.writes]) for each in self.stages]
+        return salted_hmac(__name__, repr([self.stored.row.shape_id, rows])).hexdigest()
+
+
+async def examine(code: Code, thread: int) -> Examined:
+    found = await load_threads([thread])
+    if not found or not (head := found[0].head):
+        raise NotFound("That thread has no stored state.")
+    row = found[0].row
+    async with graph_for(code, row) as graph:
+        shape = code.shape_of(graph)
+        try:
+            stages = (await open_frontier(head, row.namespaces, graph, shape)).before
+        except (StateMismatch, UnreadableValue) as error:
+            raise Conflict(f"No other value would help. {error}") from error
+    return Examined(found[0], shape, stages, [each for s in stages for each in held_in(s)])
+
+
+async def correct(
+    code: Code, seen: Examined, values: Mapping[int, Any], *, by: str, reason: str
+) -> None:
+    """`values` are by their number in `seen.values`, and `MISSING` removes one."""
+    row, changes = seen.stored.row, [(seen.values[number], new) for number, new in values.items()]
+    try:
+        correction = Rewrite(row.id, row.stamp, _corrected(seen, changes))
+    except UnstorableField as error:
+        raise Invalid(f"That cannot be stored. In {error}") from error
+    await require_worker(code, seen.shape)
+    await record_shape(seen.shape)
+    async with graph_for(code, row) as graph, postgres.transaction():
+        locked = await postgres.fetch_one(LOCK, thread=row.id)
+        if locked and locked.is_busy:
+            raise Conflict("A run is using the thread. Try again when it has ended.")
+        is_as_seen = locked and locked.is_quarantined and code.shape_of(graph) == seen.shape
+        if not (is_as_seen and await rewrite.apply([correction])):
+            raise Stale(HAS_CHANGED)
+        await _start_actions_afresh(row.id, changes, by)
+        (stored,) = await load_threads([row.id])
+        try:
+            await rewrite.apply([await plan_for(stored, graph, seen.shape)])
+        except StateMismatch as error:
+            raise Invalid(f"The thread still would not fit. {error}") from error
+        await _audit(seen, changes, by, reason)
+
+
+def _corrected(seen: Examined, changes: Changes) -> Contents:
+    root = seen.stages[0]
+    state = root.state | {
+        held.channel: value
+        for held, value in changes
+        if held.stage is root and held.is_field and not held.write
+    }
+    searchable = searchable_state({k: v for k, v in state.items() if v is not MISSING})
+    contents = Contents(seen.stored.row.shape_id, searchable)
+    for stage in seen.stages:
+        own = [(held, value) for held, value in changes if held.stage is stage]
+        cutter = Cutter(set(stage.blobs))
+        record, writes = with_replaced(stage, own, cutter)
+        # The answers that its nodes hold were given for other values.
+        writes = [write for write in writes if write.channel != RESUME]
+        contents.add_step(stage.ns, record, stage.step.shape, writes)
+        contents.add_blobs(cutter)
+    for run in seen.stored.runs:
+        # So were those that a retry of the last run would bring again.
+        if run.id == seen.stored.row.last_run and (order := Order.load(run.work_order)).answers:
+            order = replace(order, answers=list(map(_withdrawn, order.answers)))
+            contents.orders.append({"id": run.id, "work_order": order.dump()})
+    return contents
+
+
+def _withdrawn(answer: Answer) -> Answer:
+    return {**answer, "place": answer["place"] | {"is_withdrawn": True}}
+
+
+async def _start_actions_afresh(thread: int, changes: Changes, by: str) -> None:
+    """Each is opened anew, with no approvals, edit or claim."""
+    if waiting := await actions.open_actions(thread):
+        questions = [_after_correction(each.question, changes) for each in waiting]
+        await actions.supersede(thread, by)
+        await actions.record_questions(
+            thread, waiting[-1].asked_by_id, waiting[-1].graph_id, questions
+        )
+
+
+def _after_correction(question: Question, changes: Changes) -> Question:
+    if gate := question.gate:
+        for held, value in changes:
+            if (held.stage.ns, held.channel, held.write) == (gate["ns"], "pending_action", None):
+                return replace(question, value=None if value is MISSING else value)
+    if not (place := question.place):
+        return question
+    # Only its node can put it in terms of the corrected values. An answer counts if the node then
+    # asks the very same. It cannot if the node starts again with an earlier question.
+    if place["answered"] or not (address := place.get("address")):
+        return replace(question, place=place | {"is_withdrawn": True})
+    return replace(question, place=place | {"address": address | {"asker": address["exact"]}})
+
+
+async def _audit(seen: Examined, changes: Changes, by: str, reason: str) -> None:
+    thread, entries = seen.stored.row.id, []
+    for held, value in changes:
+        # Each under its name, which is how the admin knows a secret.
+        sides = {"before": held.value, "after": value}
+        named = {side: {} if v is MISSING else {held.name: v} for side, v in sides.items()}
+        entries.append({"place": held.place, **named})
+    detail = {"changes": entries, "version": seen.shape.version, "comment": reason}
+    await log.record(by, "state.corrected", f"state {thread}", thread=thread, **detail)
