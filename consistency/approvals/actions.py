@@ -27,10 +27,6 @@ JOIN consistency_thread AS thread ON thread.id = action.thread_id
 JOIN consistency_client AS client ON client.id = thread.client_id
 WHERE action.thread_id = %(thread)s AND action.status = 'pending'
 """
-OPEN_IDS = """
-SELECT interrupt_id FROM consistency_pendingaction
-WHERE thread_id = %(thread)s AND status = 'pending'
-"""
 # Open, or decided with the answer still on its way to the graph. A run with an answer always goes
 # ahead, so the thread's queue, which may be long, need not be read. The order picks the index.
 UNDELIVERED = """
@@ -142,10 +138,6 @@ async def open_actions(thread: int, only: int | None = None) -> list[OpenAction]
     graphs = {row.graph_id: row.are_rules_steady for row in rows}
     rules = {graph: await Rules.of(graph, are_steady) for graph, are_steady in graphs.items()}
     return [OpenAction(*row[:-1], rules=rules[row.graph_id]) for row in rows]
-
-
-async def open_interrupt_ids(thread: int) -> set[str]:
-    return {row.interrupt_id for row in await postgres.fetch(OPEN_IDS, thread=thread)}
 
 
 async def record_questions(thread: int, run: int, graph_id: str, questions: list[Question]) -> None:

@@ -83,6 +83,8 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         self.salvaged: list[str] = []
         # By id, the shape that wrote each checkpoint that has been read.
         self.shapes: dict[str, int | None] = {}
+        # Of the latest run to have written anything that has been read.
+        self.latest_fence = 0
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         async def read() -> CheckpointTuple | None:
@@ -231,6 +233,8 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         memory.stored.update(blobs)
         for step in found:
             memory.note_transcripts(step.record)
+            fences = [step.fence, *(write.fence for write in step.writes)]
+            self.latest_fence = max(self.latest_fence, *fences)
         return blobs
 
     async def _fetch_blobs(

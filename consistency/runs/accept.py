@@ -6,6 +6,7 @@ from typing import Any
 
 from consistency.approvals import guards
 from consistency.approvals.actions import OpenAction, open_actions, supersede
+from consistency.approvals.bare_answers import refuse_if_unsent
 from consistency.approvals.models import Verdict
 from consistency.approvals.replies import Reply, replies_to
 from consistency.archive.restoring import restore
@@ -78,6 +79,10 @@ async def accept_run(
         actions = await open_actions(thread.id)
         replies = await _replies(caller, thread, actions, new, resume)
         guards.refuse_governed(thread, actions, new, replies)
+        for reply in replies:
+            # With `If-Match` it was made for this very state, and a repeat would have failed.
+            if if_match is None and not _names(resume, reply.action):
+                await refuse_if_unsent(thread, reply)
         if new.order.input is None:
             await guards.join_turn(thread, new, is_answer=bool(replies))
         for reply in replies:
@@ -166,6 +171,10 @@ async def _replies(
         return [Reply(gate, Verdict.ANSWERED, None, caller.name) for gate in gates]
     await refuse_during_edit(thread)
     return replies_to(actions, resume, caller.name)
+
+
+def _names(resume: Any, action: OpenAction) -> bool:
+    return isinstance(resume, dict) and action.question.interrupt_id in resume
 
 
 async def _apply_strategy(thread: ThreadRow, strategy: str, goes_ahead: bool) -> bool:

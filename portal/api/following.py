@@ -13,6 +13,7 @@ from consistency.refusals import Invalid, NotFound, Refused
 from consistency.runs.cancel import cancel_run
 from consistency.runs.follow import GAP, START, Event, Position, follow, until_ended
 from consistency.runs.models import Stop
+from consistency.runs.order import Order
 from consistency.runs.rows import RunRow, run_by_key
 from consistency.runs.stream_modes import mode_of
 from consistency.threads.state import output_of
@@ -21,6 +22,7 @@ from consistency.values.errors import UnreadableValue
 from consistency.values.jsonform import to_json, to_json_anyway
 from portal import reading
 from portal.api.responses import EVENT_STREAM, LiveResponse
+from portal.api.sent_questions import SentQuestions
 
 logger = logging.getLogger(__name__)
 
@@ -44,14 +46,20 @@ def stream_location(path: str, modes: Collection[str]) -> str:
     return f"{path}/stream?{query}" if query else f"{path}/stream"
 
 
-def wait_response(run: RunRow, thread_id: str, *, cancels: bool = False) -> LiveResponse:
+def wait_response(
+    run: RunRow, thread_id: str, *, cancels: bool = False, has_result: bool = True
+) -> LiveResponse:
     async def content() -> AsyncIterator[bytes]:
         try:
             async for ended in until_ended(run):
-                # Until then, blank lines keep the connection alive.
-                yield to_json_anyway(await result_of(ended, thread_id)) if ended else b"\n"
+                if ended is None:
+                    yield b"\n"  # Blank lines keep the connection alive.
+                elif has_result:
+                    yield to_json_anyway(await result_to_send(ended, thread_id))
+                else:
+                    yield b"{}"
         except NotFound as error:
-            yield to_json({"__error__": {"error": "NotFound", "message": str(error)}})
+            yield to_json(_error("NotFound", str(error)))
 
     rejoin = f"{run_path(run, thread_id)}/join"
     return _live(content(), "application/json", run, thread_id, rejoin, cancels)
@@ -60,19 +68,23 @@ def wait_response(run: RunRow, thread_id: str, *, cancels: bool = False) -> Live
 def stream_response(
     run: RunRow,
     thread_id: str,
+    order: Order,
     *,
     after: Position = START,
     modes: Collection[str] = (),
     cancels: bool = False,
 ) -> LiveResponse:
     """With `modes`, only those of the run's own."""
+    sent = SentQuestions(run, order)
 
-    def wanted(events: list[Event]) -> bytes:
-        return frames(each for each in events if not modes or mode_of(each.name) in (None, *modes))
+    async def wanted(events: list[Event]) -> bytes:
+        events = [each for each in events if not modes or mode_of(each.name) in (None, *modes)]
+        await sent.note_events(events, ends_run=bool(events) and events[-1].name == "end")
+        return frames(events)
 
     async def content() -> AsyncIterator[bytes]:
         async for events in follow(run.run_id, after):
-            yield wanted(events)
+            yield await wanted(events)
             if events and events[-1].name == "end":
                 return
         ended = await postgres.until_it_answers(partial(run_by_key, run.id))
@@ -81,7 +93,7 @@ def stream_response(
             yield frames([DELETED, Event("end", to_json(ending))])
             return
         end = Event("end", to_json({"run_id": run.run_id, "status": status_of(ended)}))
-        yield wanted([*await last_events(ended, thread_id), end])
+        yield await wanted([*await last_events(ended, thread_id), end])
 
     rejoin = stream_location(run_path(run, thread_id), modes)
     return _live(content(), EVENT_STREAM, run, thread_id, rejoin, cancels)
@@ -127,7 +139,7 @@ def _frame(event: Event) -> bytes:
 async def last_events(run: RunRow, thread_id: str) -> list[Event]:
     """The last events of a run that no worker announced, or whose events Redis has lost."""
     events = [GAP] if run.attempt else []
-    result = await result_of(run, thread_id)
+    result, _ = await _result_of(run, thread_id)
     if isinstance(result, dict) and "__error__" in result:
         events.append(Event("error", to_json(result["__error__"])))
     elif run.attempt:
@@ -144,19 +156,35 @@ def status_of(run: RunRow) -> str:
     return "rollback" if run.stop == Stop.ROLLBACK else str(run.status)
 
 
-async def result_of(run: RunRow, thread_id: str) -> Any:
+async def result_to_send(run: RunRow, thread_id: str) -> Any:
+    """Its questions count as sent to the client from now on."""
+    result, is_paused = await _result_of(run, thread_id)
+    if is_paused:
+        asked = result.get("__interrupt__", ()) if isinstance(result, dict) else ()
+        sent = SentQuestions(run, reading.order_of(run))
+        await sent.note((each["id"] for each in asked), gates=True)
+    return result
+
+
+async def _result_of(run: RunRow, thread_id: str) -> tuple[Any, bool]:
+    """With whether the run left the graph with more to do."""
     try:
         with salvaging():
             outcome = payloads.load(run.outcome) if run.outcome else NO_OUTCOME
         if failure := outcome["failure"]:
-            return {"__error__": {"error": failure["error"], "message": failure["message"]}}
+            return _error(failure["error"], failure["message"]), False
         async with reading.state_after(run, thread_id) as state:
             snapshot = await postgres.until_it_answers(state.current)
-            return output_of(state.graph, snapshot.values, outcome["interrupts"])
+            result = output_of(state.graph, snapshot.values, outcome["interrupts"])
+            return result, bool(snapshot.tasks or outcome["interrupts"])
     except (Refused, UnreadableValue) as error:
-        return {"__error__": {"error": type(error).__name__, "message": str(error)}}
+        return _error(type(error).__name__, str(error)), False
     except Exception:
         # The status line has been sent, so the body is the only place left to say so.
         logger.exception("Could not read the result of run %s.", run.run_id)
         message = "The run has ended, but its result could not be read. The log has the cause."
-        return {"__error__": {"error": "ServerError", "message": message}}
+        return _error("ServerError", message), False
+
+
+def _error(name: str, message: str) -> dict[str, Any]:
+    return {"__error__": {"error": name, "message": message}}

@@ -19,7 +19,7 @@ from consistency.connections import postgres
 from consistency.refusals import NotFound
 from portal.access.keys import Access, access_of
 from portal.access.models import Scope
-from portal.api import cors, limits
+from portal.api import cors, limits, withholding
 from portal.api.live import send_live
 from portal.api.responses import LiveResponse, error_response, refusal
 
@@ -34,6 +34,12 @@ Receive = Callable[[], Awaitable[Any]]
 
 class ApiRequest(ASGIRequest):
     access: Access
+    # Carry it out only on a thread that has no state yet.
+    needs_new_thread = False
+
+    @property
+    def may_read(self) -> bool:
+        return Scope.READ in self.access.scopes
 
 
 class ApiHandler(ASGIHandler):
@@ -91,8 +97,13 @@ class ApiHandler(ASGIHandler):
             if body.tell() > limit:
                 return refusal(413, f"A request body may be at most {limit >> 20} MB.")
         body.seek(0)
+        withholds = request.path not in OPEN_PATHS and not request.may_read
+        if withholds:
+            withholding.refuse_cron_webhook(request, match.route)
         view = match.func if iscoroutinefunction(match.func) else sync_to_async(match.func)
         response: HttpResponseBase = await view(request, **match.kwargs)
         if isinstance(response, LiveResponse):
             response.key, response.scopes = key, request.access.scopes
+        elif withholds and isinstance(response, HttpResponse):
+            return withholding.without_content(response)
         return response

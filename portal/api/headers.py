@@ -5,6 +5,7 @@ import json
 
 from consistency.refusals import Invalid
 from consistency.threads.request_keys import RequestKey
+from consistency.threads.state import NO_STATE
 from consistency.values.jsoninput import from_json
 from portal.api.handler import ApiRequest
 
@@ -18,13 +19,17 @@ def request_key(request: ApiRequest) -> RequestKey | None:
     if not 0 < len(key) <= LONGEST_KEY:
         raise Invalid(f"An Idempotency-Key is 1 to {LONGEST_KEY} characters.")
     # Parsed, so that spacing and the order of keys make no difference.
-    content = json.dumps([request.path, from_json(request.body or b"{}")], sort_keys=True)
+    parts = [request.path, from_json(request.body or b"{}")]
+    if request.needs_new_thread:
+        parts.append(NO_STATE)  # Or repeating another key's request would fetch its result.
+    content = json.dumps(parts, sort_keys=True)
     return RequestKey(request.access.client, key, hashlib.sha256(content.encode()).digest())
 
 
 def if_match(request: ApiRequest) -> list[str] | None:
     header = request.META.get("HTTP_IF_MATCH")
     if header is None or header.strip() == "*":
-        return None
+        return [NO_STATE] if request.needs_new_thread else None
     # A proxy that compresses responses marks their tags as weak.
-    return [tag.strip().removeprefix("W/").strip('"') for tag in header.split(",")]
+    tags = [tag.strip().removeprefix("W/").strip('"') for tag in header.split(",")]
+    return [tag for tag in tags if tag == NO_STATE or not request.needs_new_thread]

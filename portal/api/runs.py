@@ -1,5 +1,6 @@
 """Routes for runs."""
 
+import contextlib
 import uuid
 from typing import Annotated, Any, Literal
 
@@ -7,10 +8,11 @@ from django.http import HttpResponse
 from ninja import Query, Router
 from pydantic import Field
 
-from consistency.refusals import Conflict, Invalid
+from consistency.refusals import Conflict, Forbidden, Invalid, Stale
 from consistency.runs.cancel import cancel_all, cancel_run
 from consistency.runs.deleting import delete_run
 from consistency.runs.models import RunStatus, Stop
+from consistency.runs.order import Order
 from consistency.runs.retry import retry_run
 from consistency.runs.rows import RunRow, find_run, list_runs
 from consistency.threads.rows import find_thread
@@ -21,6 +23,7 @@ from portal.api.following import modes_in, position_of, run_path, stream_respons
 from portal.api.handler import ApiRequest
 from portal.api.responses import LiveResponse, respond
 from portal.api.starting import start_run
+from portal.api.withholding import RESULT_NEEDS_READ
 
 router = Router(tags=["Runs"])
 
@@ -30,22 +33,22 @@ CancelAction = Literal["interrupt", "rollback"]
 @router.post("/threads/{thread_id}/runs/stream")
 async def stream(request: ApiRequest, thread_id: str, body: bodies.RunCreate) -> LiveResponse:
     """Start a run and follow it as server-sent events."""
-    run = await start_run(request, thread_id, body)
-    return stream_response(run, thread_id, cancels=body.on_disconnect == "cancel")
+    run = await _start_followed(request, thread_id, body)
+    return stream_response(run, thread_id, order_in(body), cancels=body.on_disconnect == "cancel")
 
 
 @router.post("/threads/{thread_id}/runs/wait")
 async def wait(request: ApiRequest, thread_id: str, body: bodies.RunCreate) -> LiveResponse:
     """Start a run and return its result. A failure is a 200 with `__error__` in the body."""
-    run = await start_run(
-        request, thread_id, body, has_events="stream_mode" in body.model_fields_set
-    )
+    has_events = "stream_mode" in body.model_fields_set
+    run = await _start_followed(request, thread_id, body, has_events=has_events)
     return wait_response(run, thread_id, cancels=body.on_disconnect == "cancel")
 
 
 @router.post("/threads/{thread_id}/runs", response=shapes.Run)
 async def create_run(request: ApiRequest, thread_id: str, body: bodies.RunCreate) -> HttpResponse:
-    return run_response(await start_run(request, thread_id, body), thread_id)
+    start = _start_followed if body.webhook else start_run
+    return run_response(await start(request, thread_id, body), thread_id)
 
 
 @router.get("/threads/{thread_id}/runs", response=list[shapes.Run])
@@ -110,13 +113,15 @@ async def join_stream(
     `checkpoint_id` is a hint that earlier events may be left out. None are.
     """
     run = await _find(request, thread_id, run_id)
-    modes = modes_in(stream_mode)
-    if missing := set(modes) - set(reading.order_of(run).stream_modes):
+    modes, order = modes_in(stream_mode), reading.order_of(run)
+    if missing := set(modes) - set(order.stream_modes):
         raise Invalid(f"stream_mode: the run was not started with {min(missing)!r}.")
     if cancel_on_disconnect:
         request.access.require(Scope.RUN, "cancel_on_disconnect")
     after = position_of(request.META.get("HTTP_LAST_EVENT_ID", ""))
-    return stream_response(run, thread_id, after=after, modes=modes, cancels=cancel_on_disconnect)
+    return stream_response(
+        run, thread_id, order, after=after, modes=modes, cancels=cancel_on_disconnect
+    )
 
 
 @router.post("/threads/{thread_id}/runs/{run_id}/cancel")
@@ -131,7 +136,9 @@ async def cancel(
     run = await _find(request, thread_id, run_id)
     if not await cancel_run(run, Stop(action), request.access.name) and action == "rollback":
         raise Conflict("The run has already finished, so it can no longer be rolled back.")
-    return wait_response(run, thread_id) if wait else HttpResponse(status=202)
+    if wait:
+        return wait_response(run, thread_id, has_result=request.may_read)
+    return HttpResponse(status=202)
 
 
 @router.post("/runs/cancel", response={204: None})
@@ -156,6 +163,25 @@ async def retry(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> HttpR
     failed = await _find(request, thread_id, run_id)
     run = await retry_run(failed.id, request.access.name, headers.request_key(request))
     return run_response(run, thread_id)
+
+
+async def _start_followed(
+    request: ApiRequest, thread_id: str, body: bodies.RunCreate, *, has_events: bool = True
+) -> RunRow:
+    """For a run whose result the caller gets. On a new thread, that comes of its own input."""
+    if request.may_read:
+        return await start_run(request, thread_id, body, has_events=has_events)
+    request.needs_new_thread = True
+    if not body.after_seconds:
+        with contextlib.suppress(Stale):
+            return await start_run(request, thread_id, body, has_events=has_events)
+    raise Forbidden(RESULT_NEEDS_READ)
+
+
+def order_in(body: bodies.RunCreate) -> Order:
+    """What a stream needs of the run's order, without a statement to read it."""
+    gates = body.interrupt_before or body.interrupt_after or None
+    return Order(input=body.input, interrupt_before=gates)
 
 
 async def _find(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> RunRow:

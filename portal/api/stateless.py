@@ -18,7 +18,7 @@ from portal.api import bodies, headers, shapes
 from portal.api.following import stream_response, wait_response
 from portal.api.handler import ApiRequest
 from portal.api.responses import LiveResponse, respond
-from portal.api.runs import run_response
+from portal.api.runs import order_in, run_response
 from portal.api.starting import accept_prepared, prepare_run
 
 router = Router(tags=["Stateless runs"])
@@ -36,7 +36,7 @@ async def create_stateless(request: ApiRequest, body: bodies.StatelessRun) -> Ht
 @router.post("/runs/stream")
 async def stream_stateless(request: ApiRequest, body: bodies.StatelessRun) -> LiveResponse:
     (started,) = await _start(request, [body])
-    return stream_response(*started, cancels=body.on_disconnect == "cancel")
+    return stream_response(*started, order_in(body), cancels=body.on_disconnect == "cancel")
 
 
 @router.post("/runs/wait")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.http import HttpResponse
 from langchain_core.runnables import RunnableConfig
@@ -10,15 +10,16 @@ from langgraph.types import StateSnapshot
 from ninja import Query, Router
 
 from consistency import payloads
-from consistency.approvals.actions import open_interrupt_ids
+from consistency.approvals.bare_answers import Waiting, note_sent, note_sent_after, waiting_on
 from consistency.checkpoints import steps
 from consistency.checkpoints.reader import address
 from consistency.connections import postgres
-from consistency.refusals import Conflict, NotFound
+from consistency.refusals import Conflict, Invalid, NotFound
 from consistency.runs.accept import accept_run, settings_of
 from consistency.runs.rows import Start
+from consistency.threads.models import ThreadStatus
 from consistency.threads.rows import ThreadRow, find_thread
-from consistency.threads.state import NO_STATE
+from consistency.threads.state import NO_STATE, StoredState
 from portal import reading
 from portal.access.models import Scope
 from portal.api import bodies, headers, selecting, shapes
@@ -30,11 +31,22 @@ from portal.edits import finished_edit, prepare_edit
 router = Router(tags=["Threads"])
 
 FIRST_PAGE = bodies.HistoryQuery()
+EDIT_REFUSED = (
+    "The state was not changed, because the graph refused the edit. The cause may quote the state, "
+    "so only a key with the `read` scope is told it."
+)
 MADE_BY = """
 SELECT ns, checkpoint_id FROM consistency_checkpoint
 WHERE thread_id = %(thread)s AND run_id = %(run_id)s
 ORDER BY source = 'update' DESC, fence DESC, checkpoint_id DESC LIMIT 1
 """
+
+
+class Reading(NamedTuple):
+    state: shapes.State
+    revision: str
+    # The open questions that it shows. Whoever sends them on notes that first.
+    questions: list[Waiting]
 
 
 @router.get("/threads/{thread_id}/state", response=shapes.State)
@@ -98,10 +110,17 @@ async def update_state(
         if_match=headers.if_match(request),
         key=headers.request_key(request),
     )
-    await finished_edit(run)
+    try:
+        await finished_edit(run)
+    except Invalid:
+        if request.may_read:
+            raise
+        raise Invalid(EDIT_REFUSED) from None
     made = await postgres.fetch_one(MADE_BY, thread=thread.id, run_id=str(run.run_id))
     if made is None:
         raise Conflict("The edit was made, but its checkpoint has been pruned since.")
+    # The reply names the checkpoint that a gate now waits at. It does not show a question.
+    await note_sent_after(run, (), gates=thread.status == ThreadStatus.INTERRUPTED)
     checkpoint = shapes.checkpoint_shape(address(thread_id, made.ns, made.checkpoint_id))
     return respond({"checkpoint": checkpoint})
 
@@ -123,13 +142,15 @@ async def history(
             body.metadata,
         )
         found = [shapes.state_shape(snapshot, state.graph) for snapshot in snapshots]
+    if found:
+        is_latest = not (body.before_id or body.metadata or body.checkpoint.checkpoint_id)
+        questions = await _open_in(found[0], thread, state, is_latest=is_latest)
+        await note_sent(_selected(questions, body.select))
     return respond([selecting.of_state(each, body.select) for each in found])
 
 
-async def current_state(thread: ThreadRow, head: steps.Step | None = None) -> shapes.State | None:
-    return (
-        (await _state(thread, bodies.CheckpointRef(), False, head))[0] if thread.graph_id else None
-    )
+async def current_state(thread: ThreadRow, head: steps.Step | None = None) -> Reading | None:
+    return await _state(thread, bodies.CheckpointRef(), False, head) if thread.graph_id else None
 
 
 async def _selected_state(
@@ -137,24 +158,56 @@ async def _selected_state(
 ) -> tuple[Mapping[str, Any], str]:
     select = [name for name in select if name]
     selecting.check_state_fields(select)
-    state, revision = await _state(thread, place, subgraphs)
-    return selecting.of_state(state, select), revision
+    found = await _state(thread, place, subgraphs)
+    await note_sent(_selected(found.questions, select))
+    return selecting.of_state(found.state, select), found.revision
 
 
 async def _state(
     thread: ThreadRow, place: bodies.CheckpointRef, subgraphs: bool, head: steps.Step | None = None
-) -> tuple[shapes.State, str]:
-    """With its revision."""
+) -> Reading:
     if not thread.graph_id:
         if place.checkpoint_id:
             raise NotFound(f"Checkpoint {place.checkpoint_id} not found.")
         config: RunnableConfig = {"configurable": {"thread_id": thread.thread_id}}
-        return shapes.state_shape(StateSnapshot({}, (), config, None, None, None, (), ())), NO_STATE
+        empty = StateSnapshot({}, (), config, None, None, None, (), ())
+        return Reading(shapes.state_shape(empty), NO_STATE, [])
     async with reading.state_of(thread) as state:
         if place.checkpoint_id:
             snapshot = await state.at(place.checkpoint_id, place.checkpoint_ns, subgraphs=subgraphs)
-            return shapes.state_shape(snapshot, state.graph), state.revision
+            shown = shapes.state_shape(snapshot, state.graph)
+            return Reading(shown, state.revision, await _open_in(shown, thread, state))
         state.reader.known_head = head
         snapshot = await state.current(place.checkpoint_ns, subgraphs=subgraphs)
-        open_ids = await open_interrupt_ids(thread.id) if snapshot.tasks else ()
-        return shapes.state_shape(snapshot, state.graph, open_ids), state.revision
+        waiting = await waiting_on(thread.id) if snapshot.tasks else []
+        shown = shapes.state_shape(snapshot, state.graph, {each.interrupt_id for each in waiting})
+        return Reading(shown, state.revision, _shown_in(shown, waiting, is_latest=True))
+
+
+async def _open_in(
+    shown: shapes.State, thread: ThreadRow, state: StoredState, *, is_latest: bool = False
+) -> list[Waiting]:
+    """For a checkpoint, which may be of any age. Those that need no note may be left out."""
+    count = len(shown["interrupts"])
+    is_first_of_turn = count == 1 and state.reader.latest_fence <= thread.turn_fence
+    # A busy thread may have paused since its row was read.
+    may_wait = thread.status == ThreadStatus.INTERRUPTED or (
+        thread.status == ThreadStatus.BUSY and count > 0
+    )
+    if not (may_wait and shown["tasks"]) or is_first_of_turn:
+        return []
+    return _shown_in(shown, await waiting_on(thread.id), is_latest=is_latest)
+
+
+def _shown_in(state: shapes.State, waiting: list[Waiting], *, is_latest: bool) -> list[Waiting]:
+    """A gate is named after its checkpoint, which may be inside one of the latest one's tasks."""
+    ids = {f"gate-{state['checkpoint_id']}", *(each.id for each in state["interrupts"])}
+    return [each for each in waiting if each.interrupt_id in ids or (each.is_gate and is_latest)]
+
+
+def _selected(questions: list[Waiting], select: list[str]) -> list[Waiting]:
+    return [
+        each
+        for each in questions
+        if not select or {"tasks", "next" if each.is_gate else "interrupts"} & {*select}
+    ]

@@ -8,6 +8,7 @@ from typing import Any
 from django.http import HttpResponse
 from ninja import Router
 
+from consistency.approvals.bare_answers import note_sent
 from consistency.checkpoints import steps
 from consistency.connections.postgres import DatabaseDown
 from consistency.refusals import Refused
@@ -45,7 +46,12 @@ async def search_threads(
     wanted = (*fields, *body.extract.values())
     needs_state = any(each.startswith(("values", "interrupts")) for each in wanted)
     read = await _states_of(threads) if needs_state else {}
-    found = [_found(thread, read.get(thread.id), fields, body) for thread in threads]
+    shown = {key: each.state for key, each in read.items()}
+    found = [_found(thread, shown.get(thread.id), fields, body) for thread in threads]
+    questions = [question for each in read.values() for question in each.questions]
+    # A gate shows only in the thread's status.
+    has_gates, has_others = "status" in fields, any(w.startswith("interrupts") for w in wanted)
+    await note_sent([each for each in questions if (has_gates if each.is_gate else has_others)])
     return respond(found, headers=page_headers(body, total))
 
 
@@ -65,14 +71,15 @@ def _query(
     )
 
 
-async def _states_of(threads: list[ThreadRow]) -> dict[int, shapes.State | None]:
+async def _states_of(threads: list[ThreadRow]) -> dict[int, states.Reading]:
     heads, found = {}, {}
     # If one thread spoils this, each is read by itself.
     with contextlib.suppress(UnreadableValue, Refused):
         heads = {head.thread: head for head in await steps.heads([each.id for each in threads])}
     for thread in threads:
         try:
-            found[thread.id] = await states.current_state(thread, heads.get(thread.id))
+            if state := await states.current_state(thread, heads.get(thread.id)):
+                found[thread.id] = state
         except DatabaseDown:
             raise
         except Exception as error:

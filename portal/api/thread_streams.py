@@ -12,6 +12,7 @@ from consistency.connections import postgres
 from consistency.refusals import Invalid, NotFound
 from consistency.runs.follow import GAP, START, Event, Position, follow, until_ended
 from consistency.runs.follow_thread import DONE, ThreadRuns, starting_point
+from consistency.runs.order import Order
 from consistency.runs.rows import RunRow, run_by_key
 from consistency.threads.rows import ThreadRow, find_thread
 from consistency.values.jsonform import to_json_anyway
@@ -19,6 +20,7 @@ from portal import reading
 from portal.api import following, shapes
 from portal.api.handler import ApiRequest
 from portal.api.responses import EVENT_STREAM, LiveResponse
+from portal.api.sent_questions import SentQuestions
 
 logger = logging.getLogger(__name__)
 router = Router(tags=["Threads"])
@@ -67,15 +69,18 @@ class ThreadStream:
 
     async def _frames_of(self, run: RunRow) -> AsyncIterator[bytes]:
         fence, number = self.runs.after
+        order = reading.order_of(run)
+        sent = SentQuestions(run, order)
         # The client had come part of the way through a run that has since been deleted.
         has_lost_run = 0 < number < DONE and run.attempt == 1 and run.fence != fence
         if number == DONE or has_lost_run:
-            yield self._marked([GAP] * has_lost_run + self._beginning(run), (fence + 1, 0))
+            yield self._marked([GAP] * has_lost_run + self._beginning(run, order), (fence + 1, 0))
 
         wants_events, has_heard_end = "run_modes" in self.modes and not run.is_edit, False
         if wants_events:
             async for events in follow(run.run_id, self.runs.after, is_over=run.is_over):
                 has_heard_end = bool(events) and events[-1].name == "end"
+                await sent.note_events(events)
                 yield following.frames(e for e in events if e.name not in ("metadata", "end"))
         elif not run.finished_at:
             with contextlib.suppress(NotFound):  # The stream's last event says so.
@@ -89,17 +94,19 @@ class ThreadStream:
         events = []
         if wants_events and not has_heard_end:
             events = await following.last_events(run, self.thread_id)
-        yield self._marked(events + await self._ending(run), (run.fence, DONE))
+        events += await self._ending(run)
+        await sent.note_events(events, ends_run=bool(events))
+        yield self._marked(events, (run.fence, DONE))
 
     def _shows(self, run: RunRow) -> bool:
         """To clients a state edit is not a run."""
         return not run.is_edit and ("lifecycle" in self.modes or "run_modes" in self.modes)
 
-    def _beginning(self, run: RunRow) -> list[Event]:
+    def _beginning(self, run: RunRow, order: Order) -> list[Event]:
         if not self._shows(run):
             return []
         events = [_event("metadata", run_id=run.run_id, attempt=run.attempt)]
-        answered = [answer["interrupt_id"] for answer in reading.order_of(run).answers]
+        answered = [answer["interrupt_id"] for answer in order.answers]
         if answered and "lifecycle" in self.modes:
             events.append(_event("interrupts", run_id=run.run_id, answered=answered))
         return events

@@ -7,6 +7,7 @@ from typing import Any
 from django.http import HttpResponse
 from ninja import Router
 
+from consistency.approvals.bare_answers import note_sent
 from consistency.connections import postgres
 from consistency.refusals import Conflict, Forbidden, Invalid, NotFound, Unavailable
 from consistency.runs.accept import accept_run
@@ -42,7 +43,7 @@ async def create(
     thread_id = str(uuid.uuid4()) if body.thread_id is None else body.thread_id
     bodies.check_thread_id(thread_id)
     if body.supersteps:
-        return await _thread_response(await _create_with_state(request, thread_id, body))
+        return await _thread_response(request, await _create_with_state(request, thread_id, body))
     thread = await create_thread(
         request.access.client,
         thread_id,
@@ -51,7 +52,7 @@ async def create(
         key=headers.request_key(request),
         ttl=body.ttl.stored() if body.ttl else None,
     )
-    return await _thread_response(thread)
+    return await _thread_response(request, thread)
 
 
 @router.post("/threads/prune")
@@ -81,7 +82,9 @@ async def get(request: ApiRequest, thread_id: str, include: str = "") -> HttpRes
     if unknown := included - {"ttl"}:
         raise Invalid(f"include: {min(unknown)!r} is not supported. There is only 'ttl'.")
     thread = await find_thread(request.access.client, thread_id)
-    return await _thread_response(thread, {"ttl": shapes.ttl_shape(thread)} if included else {})
+    return await _thread_response(
+        request, thread, {"ttl": shapes.ttl_shape(thread)} if included else {}
+    )
 
 
 @router.patch("/threads/{thread_id}", response=shapes.Thread)
@@ -93,7 +96,7 @@ async def patch(
     thread = await patch_thread(request.access.client, thread_id, body.metadata, ttl)
     if "return=minimal" in request.META.get("HTTP_PREFER", ""):
         return HttpResponse(status=204)
-    return await _thread_response(thread)
+    return await _thread_response(request, thread)
 
 
 @router.delete("/threads/{thread_id}", response={204: None})
@@ -116,7 +119,7 @@ async def copy(request: ApiRequest, thread_id: str) -> HttpResponse:
         has_policy=bool(deployment and deployment.has_policy),
         key=headers.request_key(request),
     )
-    return await _thread_response(copied)
+    return await _thread_response(request, copied)
 
 
 async def _erase(access: Access, thread: ThreadRow) -> None:
@@ -164,5 +167,9 @@ async def _create_with_state(
     return await find_thread(access.client, thread.thread_id)
 
 
-async def _thread_response(thread: ThreadRow, more: Mapping[str, Any] = {}) -> HttpResponse:
-    return respond({**shapes.thread_shape(thread, await states.current_state(thread)), **more})
+async def _thread_response(
+    request: ApiRequest, thread: ThreadRow, more: Mapping[str, Any] = {}
+) -> HttpResponse:
+    found = await states.current_state(thread) if request.may_read else None
+    await note_sent(found.questions if found else ())
+    return respond({**shapes.thread_shape(thread, found.state if found else None), **more})

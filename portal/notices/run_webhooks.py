@@ -10,7 +10,7 @@ from consistency.runs.rows import run_by_key
 from consistency.threads.rows import thread_by_key
 from consistency.values.jsonform import to_json_anyway
 from portal import reading
-from portal.api.following import result_of
+from portal.api.following import result_to_send
 from portal.api.shapes import run_shape
 from portal.notices import addresses
 from portal.notices.errors import NotDelivered
@@ -56,7 +56,7 @@ async def url_and_body(notice: Any) -> tuple[str, bytes]:
 async def _describe(run: Any) -> dict[str, Any]:
     """The run as the API shows it, with what waiting for it would have returned."""
     thread_id = (await thread_by_key(run.thread)).thread_id
-    result = await result_of(run, thread_id) if run.attempt else None
+    result = await result_to_send(run, thread_id) if run.attempt else None
     error = result.get("__error__") if isinstance(result, dict) else None
     return {
         "type": RUN_FINISHED,

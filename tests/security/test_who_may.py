@@ -321,3 +321,89 @@ def test_key_that_loses_a_scope_loses_its_streams(cluster):
         # An open stream would send a keep-alive next.
         said = next(line for line in stream.iter_lines() if line.startswith(("data", ":")))
         assert "KeyRevoked" in said
+
+
+def test_key_without_read_is_told_nothing_that_is_stored(cluster, tmp_path):
+    hush, owner = "only-for-readers", User(cluster, str(uuid.uuid4()))
+    given = {"order": "A-1", "card_number": hush, "world": str(tmp_path), "messages": []}
+    run = {"assistant_id": "support", "input": given, "metadata": {"note": hush}}
+    settings = {"context": {"token": hush}, "metadata": {"note": hush}}
+    blind, leaks, served = owner.with_scopes("run", "answer", "steer").raw, [], set()
+
+    def stored(*, fails):
+        """Anew for each route, as some delete it."""
+        thread = owner.threads.create(metadata={"note": hush})["thread_id"]
+        assistant = owner.assistants.create("support", description=hush, **settings)
+        cron = owner.crons.create_for_thread(thread, "support", schedule="@yearly", input=given)
+        body = run | {"input": given | {"order": "none"}} if fails else run
+        reply = owner.raw.post(f"/threads/{thread}/runs/wait", json=body)
+        return {
+            "thread_id": thread,
+            "run_id": reply.headers["content-location"].rpartition("/")[2],
+            "assistant_id": assistant["assistant_id"],
+            "cron_id": cron["cron_id"],
+            **dict.fromkeys(["checkpoint_id", "namespace"], "any"),
+        }
+
+    def body_for(path, ids):
+        again = {"if_exists": "do_nothing"}
+        bodies = {
+            "^/threads$": {"thread_id": ids["thread_id"], **again},
+            "^/assistants$": {"assistant_id": ids["assistant_id"], "graph_id": "support", **again},
+            "/runs(/wait|/stream)?$": {"assistant_id": "support"},
+            "/runs/batch$": [{"assistant_id": "support"}],
+            "/runs/crons$": {"assistant_id": "support", "schedule": "@yearly"},
+            "^/runs/cancel$": {"thread_id": ids["thread_id"], "status": "all"},
+            "/prune$": {"thread_ids": [ids["thread_id"]], "strategy": "keep_latest"},
+            "/state$": {"values": {"amount": 1}},
+            "/latest$": {"version": 1},
+            "^/store/items$": {"namespace": ["a"], "key": "k"},
+        }
+        return next((body for end, body in bodies.items() if re.search(end, path)), {})
+
+    shared = stored(fails=False)
+    for path, methods in api.get_openapi_schema()["paths"].items():
+        for method in methods if path[1:] not in OPEN_ROUTES else ():
+            is_own = "{" in path and method != "get"
+            ids = stored(fails=path.endswith("/retry")) if is_own else shared
+            body = body_for(path, ids) | {"value": {}} if method == "put" else body_for(path, ids)
+            query = {"wait": True} if path.endswith("}/cancel") else {}
+            reply = blind.request(method, path.format(**ids), params=query, json=body)
+            assert reply.is_success or "`read`" in reply.text, (method, path, reply.text)
+            served |= {(method, path)} if reply.is_success else set()
+            leaks += [(method, path)] * (hush in reply.text)
+
+    assert not leaks
+    assert {("patch", "/threads/{thread_id}"), ("post", "/threads/{thread_id}/copy")} < served
+
+
+def test_key_without_read_gets_only_results_of_its_own_input(cluster, tmp_path):
+    owner = User(cluster, str(uuid.uuid4()))
+    blind, hook = owner.with_scopes("run", "steer"), {"webhook": "https://localhost/"}
+    given = {"order": "A-1", "card_number": "only-for-readers", "world": str(tmp_path)}
+    body, once = {"assistant_id": "support", "input": given}, {"Idempotency-Key": "mine"}
+    thread = blind.new_thread()
+
+    assert blind.runs.wait(None, "support", input=given)["amount"] == 84
+    for _ in range(2):
+        assert blind.runs.wait(thread, "support", input=given, headers=once)["amount"] == 84
+
+    path, new = f"/threads/{thread}/runs", f"/threads/{blind.new_thread()}/runs"
+    owner.raw.post(f"{path}/wait", json=body, headers={"Idempotency-Key": "theirs"})
+    cron = owner.crons.create("support", schedule="@yearly", input=given)["cron_id"]
+    state = owner.raw.get(f"/threads/{thread}/state")
+    refused = [
+        blind.raw.post(f"{path}/wait", json=body),
+        blind.raw.post(f"{path}/wait", json=body, headers={"If-Match": state.headers["etag"]}),
+        blind.raw.post(f"/threads/{blind.threads.copy(thread)['thread_id']}/runs/wait", json=body),
+        blind.raw.post(path, json=body | hook),
+        blind.raw.post(f"{new}/wait", json=body | {"after_seconds": 1}),
+        blind.raw.post(f"{path}/crons", json=body | hook | {"schedule": "@yearly"}),
+        blind.raw.patch(f"/runs/crons/{cron}", json=hook),
+    ]
+    assert [(each.status_code, "`read`" in each.text) for each in refused] == [(403, True)] * 7
+    replayed = blind.raw.post(f"{path}/wait", json=body, headers={"Idempotency-Key": "theirs"})
+    assert replayed.status_code == 422
+    edit = blind.raw.post(f"/threads/{thread}/state", json={"values": {"messages": [{"a": 1}]}})
+    assert (edit.status_code, "`read`" in edit.text) == (422, True)
+    assert len(owner.runs.list(thread)) == 2

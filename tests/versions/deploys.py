@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from consistency import payloads
 from consistency.approvals.actions import open_actions
+from consistency.approvals.bare_answers import note_sent, waiting_on
 from consistency.runs.accept import NO_RESUME, Caller, accept_run
 from consistency.runs.attempt import RunAttempt
 from consistency.runs.claims import claim_runs
@@ -61,6 +62,8 @@ class Thread:
         self.deployment = Deployment(deployed)
 
     async def send(self, input=None, *, resume=NO_RESUME, strategy="enqueue", **order):
+        if input is None:
+            await note_sent(await waiting_on(self.key))  # As a client that has read the state.
         order = Order(input=input, **order)
         await self.deployment.stamp("thread", order)
         caller = Caller(self.row.client_id, "test", may_answer=True)
