@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
 
 from consistency import payloads
+from consistency.encryption.columns import forms_of_terms, unseal_text
 from consistency.values.jsoninput import from_json
 from portal import searching
 from portal.api.bodies import Body, Items, Name, RunSettings, StreamMode
@@ -77,7 +78,7 @@ class CronFilter(Body):
             "assistant_id": self.assistant_id and canonical_id(self.assistant_id),
             "thread_id": self.thread_id,
             "enabled": self.enabled,
-            "metadata": searching.as_jsonb(self.metadata),
+            "metadata": forms_of_terms(searching.as_jsonb(self.metadata)),
         }
 
 
@@ -160,6 +161,6 @@ def _shape(cron: crons.CronRow) -> dict[str, Any]:
         "metadata": payload.get("metadata", {}),
         "on_run_completed": on_run_completed,
         "user_id": None,
-        "last_error": cron.last_error or None,
+        "last_error": unseal_text(cron.last_error) or None,
     }
     return {field: known[field] for field in Cron.__annotations__}

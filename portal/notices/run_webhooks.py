@@ -5,6 +5,7 @@ from typing import Any
 
 from consistency import payloads
 from consistency.connections import postgres
+from consistency.encryption.columns import seal_text
 from consistency.refusals import Forbidden, Invalid
 from consistency.runs.rows import run_by_key
 from consistency.threads.rows import thread_by_key
@@ -34,7 +35,7 @@ async def admit(client: int, webhook: str) -> None:
     except ValueError as error:
         raise Invalid(f"webhook: {error}") from error
     while not (destination := await postgres.fetch_one(FIND, client=client)):
-        await postgres.fetch(CREATE, client=client, secret=new_secret())
+        await postgres.fetch(CREATE, client=client, secret=seal_text(new_secret()))
     if not destination.is_active:
         raise Forbidden("webhook: an admin has switched off this client's run webhooks.")
     with contextlib.suppress(ValueError):  # It is a name.

@@ -7,6 +7,7 @@ from typing import Any
 from consistency import payloads
 from consistency.approvals import guards
 from consistency.connections import postgres
+from consistency.encryption.columns import seal_terms
 from consistency.refusals import Conflict, Invalid, NotFound
 from consistency.threads.request_keys import RequestKey
 from consistency.threads.rows import find_thread
@@ -28,7 +29,7 @@ SELECT * FROM (
 """
 BY_ID = f"{CRONS} WHERE client_id = %(client)s AND cron_id = %(cron_id)s"
 MATCHING = f"""{CRONS}
-WHERE client_id = %(client)s AND searchable_metadata @> %(metadata)s::jsonb
+WHERE client_id = %(client)s AND searchable_metadata @> ANY(%(metadata)s::jsonb[])
     AND assistant_id = coalesce(%(assistant_id)s, assistant_id)
     AND enabled = coalesce(%(enabled)s, enabled)
     AND (%(thread_id)s::text IS NULL OR thread_id = %(thread_id)s)"""
@@ -143,6 +144,6 @@ async def _check_run(access: Access, thread_id: str | None, payload: dict[str, A
 def _columns(timing: Timing, payload: dict[str, Any], now: Any) -> dict[str, Any]:
     return vars(timing) | {
         "payload": payloads.dump(payload),
-        "searchable": as_jsonb(payload.get("metadata", {})),
+        "searchable": seal_terms(as_jsonb(payload.get("metadata", {}))),
         "next": timing.next_after(now),
     }

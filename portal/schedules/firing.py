@@ -8,6 +8,7 @@ from datetime import timedelta
 
 from consistency import payloads
 from consistency.connections import postgres
+from consistency.encryption.columns import seal_text
 from consistency.refusals import Conflict, Refused
 from consistency.runs.outcome import origin_of
 from consistency.threads.rows import create_thread
@@ -49,9 +50,10 @@ WHERE {UNCHANGED} RETURNING id
 DISABLE = f"""
 UPDATE portal_cron
 SET enabled = false, next_run_date = NULL, claimed_until = NULL, updated_at = now(),
-    last_error = 'Its key was revoked. Enable it with another key to carry on.'
+    last_error = %(error)s
 WHERE {UNCHANGED}
 """
+REVOKED = "Its key was revoked. Enable it with another key to carry on."
 
 
 class Overtaken(Exception):
@@ -69,7 +71,13 @@ async def fire(cron: CronRow) -> None:
     """However many firings were missed, there is one run, and the next is counted from now."""
     access = await access_of_key(cron.key_id)
     if access is None:
-        await postgres.fetch(DISABLE, id=cron.id, due=cron.next_run_date, seen=cron.updated_at)
+        await postgres.fetch(
+            DISABLE,
+            id=cron.id,
+            due=cron.next_run_date,
+            seen=cron.updated_at,
+            error=seal_text(REVOKED),
+        )
         return
     try:
         await _start_run(cron, access)
@@ -114,6 +122,6 @@ async def _advance(cron: CronRow, *, run_id: uuid.UUID | None = None, error: str
         seen=cron.updated_at,
         next=timing_of(cron).next_after(cron.now),
         run_id=run_id,
-        error=error.replace("\0", ""),
+        error=seal_text(error.replace("\0", "")),
     )
     return bool(advanced)

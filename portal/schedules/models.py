@@ -1,6 +1,8 @@
 from django.db import models
 from django.db.models.functions import Now
 
+from consistency.encryption.fields import SealedTermsField, SealedTextField
+
 
 class Cron(models.Model):
     client = models.ForeignKey("consistency.Client", models.CASCADE, db_index=False)
@@ -22,7 +24,7 @@ class Cron(models.Model):
     enabled = models.BooleanField()
     # The body of each run's request.
     payload = models.BinaryField()
-    searchable_metadata = models.JSONField()
+    searchable_metadata = SealedTermsField()
     is_paused = models.BooleanField(
         "paused",
         db_default=False,
@@ -36,7 +38,7 @@ class Cron(models.Model):
     last_fired_at = models.DateTimeField(null=True)
     last_run_id = models.UUIDField(null=True)
     # Why the last firing started no run.
-    last_error = models.TextField(db_default="")
+    last_error = SealedTextField(db_default="")
     created_at = models.DateTimeField(db_default=Now())
     updated_at = models.DateTimeField(db_default=Now())
 

@@ -41,10 +41,10 @@ def test_payload_opens_only_whole_and_with_its_key(use_keys):
         payloads.dump(SECRET)
 
 
-def is_in_dump(cluster):
+def is_in_dump(cluster, text=SECRET):
     command = ["pg_dump", cluster.database_url]
     dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return SECRET in dump or SECRET.encode().hex() in dump
+    return text in dump or text.encode().hex() in dump
 
 
 def test_data_is_encrypted_later_rotated_and_still_resumes(servers, tmp_path):
@@ -60,6 +60,9 @@ def test_data_is_encrypted_later_rotated_and_still_resumes(servers, tmp_path):
         assert is_in_dump(cluster)
         restart(cluster, **{SETTING: OLD, "CARD_VERSION": "2"})
         later = start()
+        # It is refused, as the address is private, but gives the client a signing secret.
+        cluster.http.post("/runs", json={"assistant_id": "card", "webhook": cluster.url})
+        assert cluster.sql("SELECT 1 FROM portal_destination") and not is_in_dump(cluster, "whsec_")
         cluster.sdk.runs.wait(earlier, "card", command={"resume": "second"})
         assert cluster.sql("SELECT 1 FROM consistency_statemigration")
 

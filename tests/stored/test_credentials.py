@@ -16,7 +16,8 @@ from tests.stored.dumps import FOLDER, KEY, cluster_at, dump, restart, restore, 
 from tests.support.waiting import wait_for
 
 NEW_MARKER = "written-after-the-upgrade"
-SEALED = {"portal_assistantversion", "portal_destination", "portal_storeitem"}
+PAUSED = "An admin has paused this cron."
+SEALED = {"portal_assistantversion", "portal_cron", "portal_destination", "portal_storeitem"}
 
 
 @pytest.fixture
@@ -69,15 +70,17 @@ def check_that_all_opens(cluster, operator, receiver):
         (post,) = wait_for(lambda: receiver.posts)
         assert post.path == f"/{marker}"
         assert Webhook(secret_of(operator, hook.id)).verify(post.body, post.headers)
-    assert {each["last_error"] for each in sdk.crons.search()} == {"An admin has paused this cron."}
+    assert {each["last_error"] for each in sdk.crons.search()} == {PAUSED}
+    ((cron,),) = cluster.sql("SELECT max(id) FROM portal_cron")
+    assert PAUSED in operator.read(f"/admin/portal/cron/{cron}/change/")
     assert operator.read("/admin/portal/notice/").count("HTTP 204") >= 2
     assert is_logged_in(cluster, cluster.old_cookie)
 
 
 def check_that_nothing_shows(cluster):
     script = dump(cluster)
-    for text in (OLD_MARKER, NEW_MARKER, "whsec_", "HTTP 204", cluster.old_cookie):
-        assert tables_in(script, text) <= {"consistency_thread", "consistency_run", "portal_cron"}
+    for text in (OLD_MARKER, NEW_MARKER, "whsec_", "HTTP 204", PAUSED, cluster.old_cookie):
+        assert tables_in(script, text) <= {"consistency_thread", "consistency_run"}
     for row in cluster.sql("SELECT session_key FROM django_session"):
         assert not is_logged_in(cluster, row.session_key)
 
@@ -90,6 +93,7 @@ def test_new_rows_are_sealed_at_once_and_those_of_0_1_0_by_reencrypt(cluster, re
     assert tables_in(script, NEW_MARKER).isdisjoint(SEALED)
     assert (script.count("whsec_"), script.count("HTTP 204")) == (len(cluster.old_secrets), 1)
     assert operator.http.cookies["sessionid"] not in script
+    assert script.count(PAUSED) == 1
     check_that_all_opens(cluster, operator, receiver)
 
     assert "No other key is needed" in cluster.command("reencrypt").stdout
