@@ -5,11 +5,10 @@ once a turn has had an answer, a bare one counts only for a question that has be
 client. The note of that is stored before the question goes out, as the answer may come at once.
 """
 
-import logging
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import psycopg
+from psycopg.errors import ReadOnlySqlTransaction
 
 from consistency import payloads
 from consistency.approvals.actions import OpenAction
@@ -20,10 +19,6 @@ from consistency.runs.order import Order
 from consistency.runs.rows import RunRow, run_by_key
 from consistency.threads.rows import ThreadRow
 from consistency.values.codec import salvaging
-
-logger = logging.getLogger(__name__)
-
-WAIT_FOR_NOTE = 5.0
 
 IS_GATE = "starts_with(action.interrupt_id, 'gate-')"
 WITH_ASKER = """
@@ -83,7 +78,10 @@ async def note_sent_after(run: RunRow, interrupts: Collection[str], *, gates: bo
     """With `gates`, the client hears that the graph has stopped, which is all that a gate asks."""
     if interrupts or gates:
         sent = {"interrupts": list(interrupts), "gates": gates}
-        await _note(NOTE_AFTER_RUN, thread=run.thread, run=run.id, **sent)
+        # The reply has begun, so it is too late for a 503.
+        await postgres.until_it_answers(
+            lambda: _note(NOTE_AFTER_RUN, thread=run.thread, run=run.id, **sent)
+        )
 
 
 async def refuse_if_unsent(thread: ThreadRow, reply: Reply) -> None:
@@ -131,8 +129,9 @@ async def _is_first_of_older_turn(action: OpenAction, answered: list[int]) -> bo
 
 
 async def _note(statement: str, **params: Any) -> None:
-    """Reading goes on without it, as on a standby. A bare answer is then refused, which is safe."""
     try:
-        await postgres.within(WAIT_FOR_NOTE, postgres.fetch(statement, **params))
-    except (postgres.DatabaseDown, psycopg.Error) as error:
-        logger.warning("Could not note that a question was sent: %s", error)
+        await postgres.fetch(statement, **params)
+    except postgres.DatabaseDown as error:
+        # A standby still serves reads. A bare answer is later refused, which is safe.
+        if not isinstance(error.__cause__, ReadOnlySqlTransaction):
+            raise

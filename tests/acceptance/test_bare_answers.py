@@ -100,6 +100,42 @@ def test_late_answer_does_not_go_to_the_question_after_an_operators(pauses, oper
     assert "has not been sent" in turn.refusal(**YES)
 
 
+def test_repeat_of_a_wait_that_was_hung_up_on_is_refused(pauses, tmp_path):
+    hold = tmp_path / "hold"
+    hold.touch()
+    turn = Turn(pauses, "slow_asker", given=str(hold))
+    body = {"assistant_id": turn.graph, **YES}
+
+    with turn.sdk.raw.stream("POST", f"/threads/{turn.id}/runs/wait", json=body) as reply:
+        assert reply.is_success
+    hold.write_text("go")
+    wait_for(turn.open)
+
+    assert "has not been sent" in turn.refusal(**YES)
+
+
+def test_question_counts_as_sent_to_all_of_a_clients_keys_and_by_no_other_client(pauses):
+    turn, stranger = Turn(pauses), User(pauses, str(uuid.uuid4()))
+    turn.blindly(**YES)
+    stranger.threads.create(thread_id=turn.id)
+    for body in ({"input": {"done": []}}, YES):
+        stranger.runs.wait(turn.id, turn.graph, **body)
+    assert stranger.threads.search()[0]["interrupts"]
+    assert "has not been sent" in turn.refusal(**YES)
+
+    turn.sdk.with_scopes("read").threads.get_state(turn.id)
+
+    assert len(turn.wait(**YES)["done"]) == 2
+
+
+def test_headers_that_tell_a_repeat_make_a_bare_answer_safe(pauses):
+    turn, once = Turn(pauses), {"Idempotency-Key": "first"}
+    assert turn.blindly(headers=once, **YES) == turn.blindly(headers=once, **YES)
+    revision = turn.sdk.raw.get(f"/threads/{turn.id}/state?select=values").headers["etag"]
+
+    assert len(turn.wait(headers={"If-Match": revision}, **YES)["done"]) == 2
+
+
 TELLING = {
     "join": lambda t: t.runs.join(t.id, t.run),
     "cancel": lambda t: t.runs.cancel(t.id, t.run, wait=True),
@@ -155,6 +191,15 @@ def test_client_that_follows_its_runs_needs_no_id_in_any_turn(pauses, graph, ans
         turn.stream(stream_mode=mode, **body) if mode else turn.wait(**body)
 
     assert len(turn.threads.get(turn.id)["values"]["done"]) == 4
+
+
+@pytest.mark.parametrize("subgraphs", [False, True])
+def test_stream_sends_a_subgraphs_question(pauses, subgraphs):
+    turn = Turn(pauses, "inner_two")
+
+    turn.stream(stream_mode="updates", stream_subgraphs=subgraphs, **YES)
+
+    assert len(turn.wait(**YES)["done"]) == 2
 
 
 def test_webhook_sends_the_question(pauses):
@@ -236,16 +281,27 @@ def test_question_is_noted_before_it_goes_out(pauses, way):
     assert (asked in early, asked in "".join(heard)) == (False, True)
 
 
-@pytest.mark.parametrize("code", ["read_only_sql_transaction", "insufficient_privilege"])
-def test_note_that_fails_does_not_break_the_read(pauses, code):
+def test_standby_serves_the_question_without_a_note(pauses):
     turn = Turn(pauses)
     turn.blindly(**YES)
 
-    with on_each_note(pauses, f"RAISE {code}"):
+    with on_each_note(pauses, "RAISE read_only_sql_transaction"):
         assert turn.threads.get_state(turn.id)["interrupts"]
         assert turn.runs.join(turn.id, turn.run)["__interrupt__"]
 
     assert "has not been sent" in turn.refusal(**YES)
+
+
+def test_question_does_not_go_out_unnoted_in_an_outage(pauses):
+    turn = Turn(pauses)
+    turn.blindly(**YES)
+    pauses.sql("CREATE SEQUENCE tries")
+
+    with on_each_note(pauses, "IF nextval('tries') < 3 THEN RAISE admin_shutdown; END IF"):
+        assert turn.sdk.raw.get(f"/threads/{turn.id}/state").status_code == 503
+        assert turn.runs.join(turn.id, turn.run)["__interrupt__"]
+
+    assert len(turn.wait(**YES)["done"]) == 2
 
 
 def test_first_question_and_no_question_need_no_note(pauses):

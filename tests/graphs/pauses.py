@@ -120,6 +120,8 @@ inbox = chain(ask_inbox)
 two_in_a_row = chain(("first", asks("first")), ("second", asks("second")))
 parallel = side_by_side(left=asks("left"), right=asks("right"))
 nested = chain(("outer", chain(("inner", plain))))
+inner_two = chain(("inner", two_in_a_row))
+slow_asker = chain(("first", asks("first")), needs_file, ("second", asks("second")))
 fragile_asker = chain(fails_between_questions)
 fragile = chain(does("start"), needs_file)
 
