@@ -13,6 +13,7 @@ from consistency import payloads
 from consistency.encryption.columns import forms_of_terms, unseal_text
 from consistency.values.jsoninput import from_json
 from portal import searching
+from portal.access.models import Scope
 from portal.api.bodies import Body, Items, Name, RunSettings, StreamMode
 from portal.api.handler import ApiRequest
 from portal.api.headers import request_key
@@ -115,6 +116,7 @@ async def create_cron(request: ApiRequest, body: CronCreate) -> HttpResponse:
 
 @router.post("/threads/{thread_id}/runs/crons", response=Cron)
 async def create_thread_cron(request: ApiRequest, thread_id: str, body: CronCreate) -> HttpResponse:
+    _check_webhook(request, body)
     return await _create(request, thread_id, body)
 
 
@@ -133,6 +135,7 @@ async def count_crons(request: ApiRequest, body: CronFilter) -> HttpResponse:
 @router.patch("/runs/crons/{cron_id}", response=Cron)
 async def update_cron(request: ApiRequest, cron_id: uuid.UUID, body: CronChange) -> HttpResponse:
     """Metadata is merged, and any other field is replaced. A null `end_time` clears it."""
+    _check_webhook(request, body)
     times = body.times()
     # To `Body`, a null means "unset".
     if "end_time" in from_json(request.body or b"{}"):
@@ -144,6 +147,12 @@ async def update_cron(request: ApiRequest, cron_id: uuid.UUID, body: CronChange)
 async def delete_cron(request: ApiRequest, cron_id: uuid.UUID) -> HttpResponse:
     await crons.delete_cron(request.access.client, cron_id)
     return HttpResponse(status=204)
+
+
+def _check_webhook(request: ApiRequest, body: CronChange) -> None:
+    """Only a new cron with no thread is sure to send nothing but the results of its own input."""
+    if body.webhook is not None:
+        request.access.require(Scope.READ, "A webhook on this cron")
 
 
 async def _create(request: ApiRequest, thread_id: str | None, body: CronCreate) -> HttpResponse:

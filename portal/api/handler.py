@@ -6,7 +6,7 @@ than most of these routes do. They are async and use neither sessions nor the OR
 
 import io
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.conf import settings
@@ -97,13 +97,10 @@ class ApiHandler(ASGIHandler):
             if body.tell() > limit:
                 return refusal(413, f"A request body may be at most {limit >> 20} MB.")
         body.seek(0)
-        withholds = request.path not in OPEN_PATHS and not request.may_read
-        if withholds:
-            withholding.refuse_cron_webhook(request, match.route)
         view = match.func if iscoroutinefunction(match.func) else sync_to_async(match.func)
         response: HttpResponseBase = await view(request, **match.kwargs)
         if isinstance(response, LiveResponse):
             response.key, response.scopes = key, request.access.scopes
-        elif withholds and isinstance(response, HttpResponse):
-            return withholding.without_content(response)
+        elif request.path not in OPEN_PATHS and not request.may_read:
+            return withholding.without_content(cast(HttpResponse, response))
         return response

@@ -1,13 +1,10 @@
 """What a key without the `read` scope is not told, also in the reply to its own change."""
 
-import contextlib
 import json
 from typing import Any
 
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpResponse
 
-from consistency.refusals import Forbidden
-from consistency.values.jsoninput import from_json
 from portal.api.responses import respond
 
 # Ids, statuses and times. Any other field is emptied, so a new one is withheld until it is listed.
@@ -31,14 +28,6 @@ def without_content(response: HttpResponse) -> HttpResponse:
     told = list(map(_told, data)) if isinstance(data, list) else _told(data)
     headers = {name: value for name, value in response.items() if name != "Content-Length"}
     return respond(told, headers=headers)
-
-
-def refuse_cron_webhook(request: HttpRequest, route: str) -> None:
-    """Only a new cron with no thread is sure to send nothing but the results of its own input."""
-    if "/crons" in route and "<" in route:
-        with contextlib.suppress(ValueError, AttributeError):  # The route says what is wrong.
-            if from_json(request.body).get("webhook") is not None:
-                raise Forbidden("webhook: on this cron it needs a key with the `read` scope.")
 
 
 def _told(fields: dict[str, Any]) -> dict[str, Any]:
