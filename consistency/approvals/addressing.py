@@ -4,6 +4,11 @@ LangGraph hands a task's answers out in the order in which `interrupt()` happens
 the answer given to one call in a `ToolNode` can approve another, and a node that runs again and
 asks for more gets the approval of what it asked before. Here each question has an address, and an
 answer is stored under it.
+
+A migration cannot convert an answer, since only the node knows what its values mean. It marks the
+answer as `crossed` instead. If such an answer is about the arguments, it holds only for the very
+question that it was given to. An edit does not hold after a conversion at all: a discount of 0 that
+was edited to 5 euros is asked about as 0 in cents too.
 """
 
 import dataclasses
@@ -11,14 +16,14 @@ import functools
 import hashlib
 import json
 import threading
-from typing import Any
+from typing import Any, Literal
 
 import langgraph.types
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
-from consistency.approvals.question import Address
+from consistency.approvals.question import Address, Crossed
 from consistency.langgraph_private import (
     CONFIG_KEY_CHECKPOINTER,
     CONFIG_KEY_SCRATCHPAD,
@@ -32,6 +37,9 @@ TO = "interlock:to"
 # A question that was asked before its thread was imported is known only by what it showed, and
 # the answers that its task had been given by then only by their order.
 BY_VALUE, IN_ORDER = "value:", "in order"
+
+# What an answer has to do with the arguments of its question, if anything.
+Concerns = Literal["arguments", "edit"] | None
 
 _stock_interrupt = langgraph.types.interrupt
 
@@ -48,11 +56,17 @@ class TaskAnswers:
 
     def take(self, address: Address, value: Any) -> int | None:
         with self._lock:
-            for number, each in enumerate(self.given):
-                if number not in self._used and _is_for(address, value, each):
+            has_passed_over = False
+            for number in self.unused():
+                stored = self.given[number]
+                if _is_for(address, value, stored, has_passed_over):
                     self._used.add(number)
                     return number
+                has_passed_over = True
         return None
+
+    def unused(self) -> list[int]:
+        return [number for number in range(len(self.given)) if number not in self._used]
 
     def keep(self, count: int, task: dict[str, Any]) -> None:
         """Store the first `count` with the task. Each write replaces the one before."""
@@ -67,12 +81,14 @@ class AskedQuestions:
 
     def __init__(self) -> None:
         # By the id of an interrupt and of a scratchpad, which are kept so that it is not reused.
-        self._asked: dict[int, tuple[Interrupt[Any], Address]] = {}
+        self._asked: dict[int, tuple[Interrupt[Any], Address, TaskAnswers]] = {}
         self._answers: dict[int, TaskAnswers] = {}
 
     def address_of(self, asked: Interrupt[Any]) -> Address | None:
-        found = self._asked.get(id(asked))
-        return found[1] if found else None
+        if id(asked) not in self._asked:
+            return None
+        _, address, answers = self._asked[id(asked)]
+        return address | {"unused": unused} if (unused := answers.unused()) else address
 
     def ask(self, config: Any, address: Address, value: Any, **options: Any) -> Any:
         task = config["configurable"]
@@ -88,7 +104,7 @@ class AskedQuestions:
             answer = _stock_interrupt(value, **options)
         except GraphInterrupt as pause:
             asked = pause.args[0][0]
-            self._asked[id(asked)] = asked, address
+            self._asked[id(asked)] = asked, address, answers
             answers.keep(len(given), task)
             raise
         finally:
@@ -98,10 +114,18 @@ class AskedQuestions:
         return answer
 
 
-def addressed(answer: Any, address: Address | None, *, is_exact: bool) -> Any:
+def addressed(answer: Any, address: Address | None, *, is_exact: bool, concerns: Concerns) -> Any:
     if address is None:
         return answer
-    return {TO: address["exact" if is_exact else "asker"], "answer": answer}
+    to = address["exact"] if is_exact else address["asker"]
+    return {TO: to, "answer": answer, "exact": address["exact"], "concerns": concerns}
+
+
+def having_crossed(stored: Any, crossed: Crossed | None) -> Any:
+    """An addressed answer, marked as given to a question that older code asked."""
+    if not (crossed and isinstance(stored, dict) and TO in stored):
+        return stored
+    return stored if stored.get("crossed") == "conversion" else stored | {"crossed": crossed}
 
 
 def address_by_value(value: Any) -> Address:
@@ -120,8 +144,11 @@ def ask(value: Any, name: str, terms: Any, **options: Any) -> Any:
     questions: AskedQuestions | None = getattr(saver, "asked_questions", None)
     if questions is None:
         return _stock_interrupt(value, **options)
-    asker = [config.get("metadata", {}).get("lc_tool_call_id"), name]
+    tool_call = config.get("metadata", {}).get("lc_tool_call_id")
+    asker = [tool_call, name]
     address = Address(asker=_digest(asker), exact=_digest([asker, terms]))
+    if tool_call:
+        address["tool_call"] = tool_call
     return questions.ask(config, address, value, **options)
 
 
@@ -144,8 +171,28 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(shown.encode()).hexdigest()[:32]
 
 
-def _is_for(address: Address, value: Any, stored: Any) -> bool:
+def _is_for(address: Address, value: Any, stored: Any, has_passed_over: bool) -> bool:
     to = stored.get(TO) if isinstance(stored, dict) else None
+    if to is None:
+        return False
+    is_exact = False
+    if crossed := stored.get("crossed"):
+        concerns = stored.get("concerns", _has_args(stored["answer"]))
+        if (crossed, concerns) == ("conversion", "edit"):
+            return False
+        # A question whose own answer no longer holds must not get that of the node's next one.
+        is_exact = bool(concerns) or has_passed_over
+        to = stored.get("exact", to) if is_exact else to
     if isinstance(to, str) and to.startswith(BY_VALUE):
         return to == address_by_value(value)["exact"]
-    return to == IN_ORDER or to in address.values()
+    return to == address["exact"] or (not is_exact and to in (IN_ORDER, address["asker"]))
+
+
+def _has_args(answer: Any) -> bool:
+    """For an answer from release 0.1.0, which did not note what an answer concerns."""
+    parts = answer.get("decisions", [answer]) if isinstance(answer, dict) else answer
+    return isinstance(parts, list) and any(
+        isinstance(each, dict)
+        and ("edited_action" in each or each.get("type") in ("accept", "edit"))
+        for each in parts
+    )

@@ -5,10 +5,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from consistency.approvals.addressing import Concerns
 from consistency.approvals.answers import check_schema
 from consistency.approvals.policy import Policy
 from consistency.approvals.question import Question
 from consistency.refusals import Invalid
+from consistency.values.jsonform import to_json
 
 LONGEST_NAME = 120
 # In place of an answer: end the turn, since the node has no way to be told no.
@@ -86,6 +88,14 @@ class Kind(ABC):
 
     def is_refusal(self, answer: Any) -> bool:
         return all(proposal.is_refused for proposal in self.proposals_in(answer))
+
+    def concerns(self, answer: Any) -> Concerns:
+        """It decides whether the answer still holds after a migration."""
+        if self.is_refusal(answer):
+            return None
+        pairs = zip(self.proposals(), self.proposals_in(answer), strict=True)
+        is_edit = any(to_json(asked.args) != to_json(given.args) for asked, given in pairs)
+        return "edit" if is_edit else "arguments"
 
     def granted(self, name: str, answer: Any) -> list[tuple[int, Any]]:
         """The number and arguments of each proposal of this name that an approval allows."""

@@ -1,16 +1,19 @@
 """Gates, `request_approval` and plain questions, and telling the kinds of pause apart."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+from consistency.approvals.addressing import Concerns
 from consistency.approvals.answers import check_schema
+from consistency.approvals.conditions import as_number
 from consistency.approvals.edits import edited_args, edited_value
 from consistency.approvals.kind import END_TURN, Edits, Kind, Proposal, description_in, has
 from consistency.approvals.policy import Policy
 from consistency.approvals.question import Question
 from consistency.approvals.request import REQUEST_TYPE
 from consistency.approvals.tool_kinds import AgentInbox, ToolBatch, ToolCall
+from consistency.values.jsonform import to_plain
 
 
 class Gate(Kind):
@@ -81,9 +84,10 @@ class ApprovalRequest(Kind):
             "additionalProperties": False,
         }
         check_schema(answer, schema, 'Send true, false or {"approved", "args", "comment"}.')
+        args = self._args_in(answer)
         return {
             "approved": answer["approved"],
-            "args": self._args_in(answer),
+            **({"args": args} if answer["approved"] else {}),
             "by": by,
             "comment": answer.get("comment", comment),
         }
@@ -125,9 +129,28 @@ class PlainQuestion(Kind):
     def rejection(self, comment: str) -> Any:
         return END_TURN
 
+    def concerns(self, answer: Any) -> Concerns:
+        """A yes, a no or words mean the same in any shape. A number or a field may not."""
+        given, shown = list(_parts_of(to_plain(answer))), _parts_of(to_plain(self.value))
+        has_number = any(as_number(str(part)) is not None for _, part in given)
+        repeated = {name for name, _ in given if name} & {name for name, _ in shown}
+        return "arguments" if has_number or repeated else None
+
     def granted(self, name: str, answer: Any) -> list[tuple[int, Any]]:
         # Only the node knows whether any other answer is a yes.
         return super().granted(name, answer) if answer is True else []
+
+
+def _parts_of(plain: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Each single value at any depth, with the name of its field."""
+    if isinstance(plain, dict):
+        for key, inner in plain.items():
+            yield from _parts_of(inner, key)
+    elif isinstance(plain, list):
+        for inner in plain:
+            yield from _parts_of(inner, name)
+    else:
+        yield name, plain
 
 
 def kind_of(question: Question) -> Kind:

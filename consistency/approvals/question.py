@@ -1,9 +1,13 @@
 """A question as the worker records it, and the answers that a later run carries back."""
 
-from dataclasses import dataclass
-from typing import Any, NotRequired, Self, TypedDict
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from consistency import payloads
+
+# What a question or an answer has been through. A conversion is a migration that may change what a
+# value means, as from euros to cents.
+Crossed = Literal["migration", "conversion"]
 
 
 class Address(TypedDict):
@@ -13,6 +17,9 @@ class Address(TypedDict):
     asker: str
     # The same, with what it asks.
     exact: str
+    tool_call: NotRequired[str]
+    # The numbers of the task's answers that no question had taken when this one was asked.
+    unused: NotRequired[list[int]]
 
 
 class Place(TypedDict):
@@ -26,6 +33,7 @@ class Place(TypedDict):
     # Set by migrations: the id by which LangGraph now knows it, and whether it is still asked.
     resume_id: NotRequired[str]
     is_withdrawn: NotRequired[bool]
+    crossed: NotRequired[Crossed]
 
 
 class Answer(TypedDict):
@@ -61,9 +69,21 @@ class Question:
         schema = {"response_schema": self.response_schema} if self.response_schema else {}
         return {"id": self.interrupt_id, "value": self.value, **schema}
 
+    def asks_the_same(self, other: "Question") -> bool:
+        return payloads.are_same(self._without_notes().dump(), other._without_notes().dump())
+
+    def _without_notes(self) -> "Question":
+        """Those differ from one asking to the next."""
+        place: Any = self.place and {k: v for k, v in self.place.items() if k != "crossed"}
+        if place and (address := place.get("address")):
+            place["address"] = {name: address[name] for name in ("asker", "exact")}
+        return replace(self, place=place)
+
     def dump(self) -> bytes:
         return payloads.dump(vars(self))
 
     @classmethod
     def load(cls, payload: bytes) -> Self:
-        return cls(**payloads.load(payload))
+        """Fields that a newer release stored are left out, so that both can run side by side."""
+        stored = payloads.load(payload)
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})

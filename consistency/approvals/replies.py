@@ -6,7 +6,7 @@ from typing import Any
 
 from consistency import payloads
 from consistency.approvals.actions import OpenAction
-from consistency.approvals.addressing import addressed
+from consistency.approvals.addressing import addressed, having_crossed
 from consistency.approvals.kind import END_TURN
 from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
@@ -59,7 +59,9 @@ class Reply:
             is_guarded = kind.is_exact or self.action.rules.concern(kind)
             # A no holds whatever is asked, or a node whose arguments vary could never be refused.
             is_exact = is_guarded and not kind.is_refusal(self.answer)
-            value = addressed(self.answer, question.place.get("address"), is_exact=is_exact)
+            address, concerns = question.place.get("address"), kind.concerns(self.answer)
+            value = addressed(self.answer, address, is_exact=is_exact, concerns=concerns)
+            value = having_crossed(value, question.place.get("crossed"))
             order.answers.append(
                 {"interrupt_id": question.interrupt_id, "value": value, "place": question.place}
             )

@@ -12,7 +12,10 @@ REQUEST_TYPE = "approval_request"
 
 @dataclass(frozen=True)
 class Decision:
-    """The answer to `request_approval`. Act on `args`: they are what the approver saw."""
+    """The answer to `request_approval`. Act on `args`: they are what the approver saw.
+
+    After a rejection they are the arguments that the node has just asked with.
+    """
 
     approved: bool
     args: dict[str, Any]
@@ -42,9 +45,11 @@ def request_approval(
     answer = ask(asked, action, terms)
     if isinstance(answer, bool):
         answer = {"approved": answer}
+    is_approved = answer["approved"] is True
     return Decision(
-        approved=answer["approved"] is True,
-        args=answer.get("args", dict(args)),
+        approved=is_approved,
+        # A no holds whatever is asked now, so the arguments that it came with may be out of date.
+        args=answer.get("args", dict(args)) if is_approved else dict(args),
         by=answer.get("by", ""),
         comment=answer.get("comment", ""),
     )

@@ -4,13 +4,14 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from consistency.approvals.question import GatePass, Place, Question
+from consistency.approvals.addressing import having_crossed
+from consistency.approvals.question import Answer, Crossed, GatePass, Place, Question
 from consistency.graph import node_path
 from consistency.langgraph_private import interrupt_id_of
 from consistency.runs.order import Edit, Order
-from consistency.versions.errors import SchemaDrift
+from consistency.versions.errors import MigrationFailed, SchemaDrift
 from consistency.versions.frontier import Frontier
-from consistency.versions.operations import State
+from consistency.versions.operations import ConvertField, State, WholeState
 from consistency.versions.route import Route, route_to_node, subgraph_route
 
 
@@ -48,9 +49,9 @@ def with_answers_moved(order: Order, frontier: Frontier) -> Order:
     root = frontier.before[0]
     return replace(
         with_gates_renamed(order, root.route),
-        answers=[each | {"place": _place(each["place"], frontier)} for each in order.answers],
+        answers=[_answer(each, frontier) for each in order.answers],
         passes=[_gate(each, frontier) for each in order.passes],
-        end_turn=order.end_turn and root.route.write(order.end_turn, root.state),
+        end_turn=order.end_turn and _cleared(order.end_turn, root.route, root.state),
         edit=_moved_edit(order.edit, frontier) if order.edit else None,
     )
 
@@ -61,7 +62,7 @@ def moved_question(question: Question, frontier: Frontier) -> Question:
     task_ids = gate["task_ids"] if gate else [place["task_id"]] if place else []
     moved = [frontier.tasks[each] for each in task_ids if each in frontier.tasks]
     if not moved:
-        return question
+        return replace(question, place=place and _place(place, frontier))
     return replace(
         question,
         nodes=list(dict.fromkeys(task.node for task, _ in moved)),
@@ -69,6 +70,13 @@ def moved_question(question: Question, frontier: Frontier) -> Question:
         place=place and _place(place, frontier),
         gate=gate and _gate(gate, frontier),
     )
+
+
+def crossing(route: Route) -> Crossed | None:
+    """What an answer from before this route has to be marked with."""
+    if any(isinstance(each, ConvertField | WholeState) for _, each in route.operations):
+        return "conversion"
+    return "migration" if route.migrates else None
 
 
 def moved_position(position: str, route: Route) -> str:
@@ -109,7 +117,25 @@ def _shown_at(gate: GatePass, shown: Any, frontier: Frontier) -> Any:
     return shown
 
 
+def _cleared(fields: State, route: Route, base: State) -> State:
+    """What a rejection at a gate writes. It holds no old value, so a conversion may refuse it."""
+    try:
+        return route.write(fields, base)
+    except MigrationFailed:
+        return {now: value for name, value in fields.items() if (now := route.field(name))}
+
+
+def _answer(answer: Answer, frontier: Frontier) -> Answer:
+    place = _place(answer["place"], frontier)
+    value = having_crossed(answer["value"], place.get("crossed"))
+    return {**answer, "place": place, "value": value}
+
+
 def _place(place: Place, frontier: Frontier) -> Place:
+    for before in frontier.before:
+        is_here = before.step.record.checkpoint_id == place["checkpoint_id"]
+        if is_here and place.get("crossed") != "conversion" and (mark := crossing(before.route)):
+            place = place | {"crossed": mark}
     if place["task_id"] not in frontier.tasks:
         return place
     task, stage = frontier.tasks[place["task_id"]]

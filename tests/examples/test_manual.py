@@ -120,8 +120,8 @@ async def test_first_agent_waits_for_two_people_and_is_migrated(capsys):
     waiting.deploy(defined_by(renamed + migration)["graph"])
     for _ in range(2):
         await approved_by(waiting, 1, 2)
-    assert capsys.readouterr().out.count("Paying 500") == 1
-    assert await waiting.values() == {"invoice": "A-1", "cents": 500}
+    assert capsys.readouterr().out.count("Paying 50000") == 1
+    assert await waiting.values() == {"invoice": "A-1", "cents": 50000}
 
 
 def test_refund_in_the_approvals_page_returns_what_was_approved():
