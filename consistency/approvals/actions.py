@@ -1,64 +1,103 @@
 """Opening and closing pending actions. Whoever changes them holds their thread's row lock."""
 
+import contextlib
 import functools
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from consistency import payloads
-from consistency.approvals.governance import ARE_STEADY, Rules, note_policy, summary_of
+from consistency.approvals.governance import ARE_STEADY, Rules, note_policy
 from consistency.approvals.kind import Kind, Proposal
 from consistency.approvals.kinds import kind_of
 from consistency.approvals.listeners import Change, announce
+from consistency.approvals.models import Cause
+from consistency.approvals.needs import Given, Needs, Operator
 from consistency.approvals.policy import Policy
 from consistency.approvals.question import Question
+from consistency.approvals.replacing import Earlier, Replaced, has_unused_answers, replaced_by
 from consistency.audit import log
 from consistency.connections import postgres
 from consistency.encryption.keys import keyring
+from consistency.values.errors import UnreadableValue
 from consistency.values.jsonform import to_json
 
 LONGEST_SEARCH_TEXT = 500
+# Seconds until an action is looked at again: while a rule is being saved, and while only its
+# thread's quarantine keeps it from going ahead.
+UNSTEADY_RECHECK, QUARANTINE_RECHECK = 1.0, 30.0
 
+# An approval keeps the names that its operator's groups had then. These are their names now.
+GROUPS_NOW = """ARRAY(
+    SELECT coalesce((
+        SELECT present.name FROM consistency_formergroupname AS former
+        JOIN auth_group AS present ON present.id = former.group_id
+        WHERE former.name = held AND former.until > approval.at ORDER BY until LIMIT 1
+    ), held) FROM unnest(approval.groups) AS held
+)"""
 OPEN = f"""
 SELECT action.id, action.thread_id, client.name AS client, thread.thread_id AS thread_name,
     asked_by_id, action.graph_id, question, revision, edited_answer, is_escalated, approvals_needed,
-    extract(epoch FROM clock_timestamp() - action.created_at)::float AS age, {ARE_STEADY}
+    extract(epoch FROM clock_timestamp() - action.created_at)::float AS age,
+    named_groups, edited_proposals, (
+        SELECT json_agg(json_build_array(operator_id, operator, {GROUPS_NOW}, age) ORDER BY id)
+        FROM consistency_approval AS approval
+        WHERE action_id = action.id AND revision = action.revision
+    )::text AS approvals,
+    EXISTS (SELECT FROM consistency_quarantine WHERE thread_id = thread.id) AS is_quarantined,
+    {ARE_STEADY}
 FROM consistency_pendingaction AS action
 JOIN consistency_thread AS thread ON thread.id = action.thread_id
 JOIN consistency_client AS client ON client.id = thread.client_id
-WHERE action.thread_id = %(thread)s AND action.status = 'pending'
+WHERE action.status = 'pending'
 """
-# Open, or decided with the answer still on its way to the graph. A run with an answer always goes
-# ahead, so the thread's queue, which may be long, need not be read. The order picks the index.
-UNDELIVERED = """
-SELECT id, interrupt_id, question, true AS is_open FROM consistency_pendingaction
-WHERE thread_id = %(thread)s AND status = 'pending'
-UNION ALL
-SELECT action.id, action.interrupt_id, action.question, false
-FROM (
-    SELECT id FROM consistency_run
-    WHERE thread_id = %(thread)s AND finished_at IS NULL AND priority > 0
-    ORDER BY priority DESC, due_at, id OFFSET 0
-) AS run
-JOIN consistency_decision AS decision ON decision.run_id = run.id
-JOIN consistency_pendingaction AS action ON action.id = decision.action_id
+# The actions that are open; those whose answer is still on its way to the graph; and the decided
+# ones that a question may come in place of. A run with an answer always goes ahead, so the thread's
+# queue, which may be long, need not be read. The order picks the index.
+EARLIER = """
+WITH on_its_way AS (
+    SELECT action_id AS id FROM (
+        SELECT id FROM consistency_run
+        WHERE thread_id = %(thread)s AND finished_at IS NULL AND priority > 0
+        ORDER BY priority DESC, due_at, id OFFSET 0
+    ) AS run
+    JOIN consistency_decision AS decision ON decision.run_id = run.id
+)
+SELECT id, interrupt_id, question, replaces_id, status = 'pending' AS is_open,
+    id IN (SELECT id FROM on_its_way) AS is_on_its_way,
+    EXISTS (
+        SELECT FROM consistency_statemigration
+        WHERE thread_id = %(thread)s AND created_at > action.created_at AND undone_at IS NULL
+    ) AS is_migrated
+FROM consistency_pendingaction AS action
+WHERE thread_id = %(thread)s AND (
+    status = 'pending' OR id IN (SELECT id FROM on_its_way)
+    OR status = 'decided' AND (
+        %(has_unused_answers)s OR interrupt_id = ANY(%(interrupt_ids)s::text[])
+        OR id IN (SELECT action_id FROM consistency_decision WHERE run_id = %(run)s)
+    ) AND id NOT IN (
+        SELECT replaces_id FROM consistency_pendingaction
+        WHERE thread_id = %(thread)s AND replaces_id IS NOT NULL
+    )
+)
+ORDER BY id DESC
 """
 ASK = """
 INSERT INTO consistency_pendingaction (thread_id, asked_by_id, graph_id, interrupt_id, kind, name,
-    question, search_text, approvals_needed, groups, expires_at, review_at)
+    question, search_text, replaces_id, asked_again_because, approvals_needed, groups, named_groups,
+    expires_at, review_at)
 VALUES (%(thread)s, %(run)s, %(graph_id)s, %(interrupt_id)s, %(kind)s, %(name)s, %(question)s,
-    %(search_text)s, %(approvals_needed)s, %(groups)s::text[],
-    statement_timestamp() + make_interval(secs => %(expires_in)s),
-    statement_timestamp()
-        + make_interval(secs => least(%(expires_in)s, %(escalates_in)s, %(recheck_in)s)))
+    %(search_text)s, %(replaces)s, %(cause)s, %(approvals_needed)s, %(groups)s::text[],
+    %(named_groups)s::text[], statement_timestamp() + make_interval(secs => %(expires_in)s),
+    statement_timestamp() + make_interval(secs => %(review_in)s))
 ON CONFLICT DO NOTHING RETURNING id
 """
-SUMMARISE = """
+STORE_NEEDS = """
 UPDATE consistency_pendingaction
 SET approvals_needed = %(approvals_needed)s, groups = %(groups)s::text[],
-    is_escalated = %(is_escalated)s,
+    named_groups = %(named_groups)s::text[], is_escalated = %(is_escalated)s,
     expires_at = created_at + make_interval(secs => %(expires_in)s),
-    review_at = created_at
-        + make_interval(secs => least(%(expires_in)s, %(escalates_in)s, %(recheck_in)s))
+    review_at = created_at + make_interval(secs => %(review_in)s)
 WHERE id = %(action)s
 """
 SUPERSEDE = """
@@ -67,7 +106,7 @@ WHERE thread_id = %(thread)s AND status = 'pending' AND id <> ALL(%(kept)s::bigi
 """
 # Not if the run made way for another, which would then have to wait for the answer.
 UNUSED = """
-SELECT thread_id, asked_by_id, graph_id, question FROM consistency_decision AS decision
+SELECT action.id, thread_id, asked_by_id, graph_id, question FROM consistency_decision AS decision
 JOIN consistency_pendingaction AS action ON action.id = decision.action_id
 WHERE decision.run_id = %(run)s AND NOT EXISTS (
     SELECT FROM consistency_run WHERE thread_id = action.thread_id AND finished_at IS NULL
@@ -76,7 +115,8 @@ WHERE decision.run_id = %(run)s AND NOT EXISTS (
 """
 # Closed in the transaction that accepted the run.
 SUPERSEDED_BY = """
-SELECT action.thread_id, asked_by_id, action.graph_id, question FROM consistency_run AS run
+SELECT action.id, action.thread_id, asked_by_id, action.graph_id, question
+FROM consistency_run AS run
 JOIN consistency_pendingaction AS action USING (thread_id)
 WHERE run.id = %(run)s AND action.status = 'superseded' AND closed_at = run.created_at
 """
@@ -97,6 +137,11 @@ class OpenAction:
     is_escalated: bool
     approvals_needed: int
     age: float
+    named_groups: list[str]
+    edited_proposals: bytes | None
+    # Those of this revision, as JSON.
+    approvals: str | None
+    is_quarantined: bool
     rules: Rules = field(kw_only=True)
 
     @functools.cached_property
@@ -117,15 +162,38 @@ class OpenAction:
         """What operators are shown."""
         return self.kind.proposals_in(self.standing_answer)
 
+    @property
+    def edits(self) -> list[Proposal]:
+        """What it has been edited to so far, oldest first, in JSON's types."""
+        stored = payloads.load(self.edited_proposals) if self.edited_proposals else []
+        return [Proposal(name, args) for name, args in stored]
+
+    @functools.cached_property
+    def needs(self) -> Needs:
+        rows = json.loads(self.approvals or "[]")
+        given = [
+            # It may have been given at the very moment of a rename.
+            Given(Operator(key, name, [self.rules.group_now(each) for each in groups]), age)
+            for key, name, groups, age in rows
+        ]
+        return Needs(self.policies(), given, self.age)
+
+    def needs_if_edited(self, answer: Any) -> Needs:
+        """The approvals so far were for something else."""
+        return Needs(self.policies(answer), age=self.age)
+
     def policies(self, *answers: Any) -> list[Policy]:
         answers = (self.standing_answer, *answers)
         proposals = [each for answer in answers for each in self.kind.proposals_in(answer)]
-        return self.rules.policies(self.kind, proposals)
+        return self.rules.policies(self.kind, [*self.edits, *proposals])
 
-    async def summarise(self, *answers: Any) -> dict[str, Any]:
-        summary = summary_of(self.policies(*answers), self.rules, self.age)
-        await postgres.fetch(SUMMARISE, action=self.id, **summary)
-        return summary
+    async def store(self, needs: Needs) -> None:
+        """Bring the columns up to date by which the action is listed, announced and reviewed."""
+        await postgres.fetch(STORE_NEEDS, action=self.id, **_columns(needs, self.rules))
+
+    async def announce_update(self, needs: Needs) -> None:
+        has_new_group = not {*needs.named_groups} <= {*self.named_groups}
+        await announce(Change.ASSIGNED if has_new_group else Change.UPDATED, [self.id])
 
     async def audit(self, actor: str, event: str, **detail: Any) -> None:
         names = self.client, self.thread_name
@@ -133,8 +201,16 @@ class OpenAction:
 
 
 async def open_actions(thread: int, only: int | None = None) -> list[OpenAction]:
-    statement = f"{OPEN} AND action.id = %(only)s" if only else f"{OPEN} ORDER BY action.id"
-    rows = await postgres.fetch(statement, thread=thread, only=only)
+    rest = "AND action.id = %(only)s" if only else "ORDER BY action.id"
+    return await _open(f"{OPEN} AND action.thread_id = %(thread)s {rest}", thread=thread, only=only)
+
+
+async def open_actions_among(actions: list[int]) -> list[OpenAction]:
+    return await _open(f"{OPEN} AND action.id = ANY(%(actions)s::bigint[])", actions=actions)
+
+
+async def _open(statement: str, **params: Any) -> list[OpenAction]:
+    rows = await postgres.fetch(statement, **params)
     graphs = {row.graph_id: row.are_rules_steady for row in rows}
     rules = {graph: await Rules.of(graph, are_steady) for graph, are_steady in graphs.items()}
     return [OpenAction(*row[:-1], rules=rules[row.graph_id]) for row in rows]
@@ -142,19 +218,33 @@ async def open_actions(thread: int, only: int | None = None) -> list[OpenAction]
 
 async def record_questions(thread: int, run: int, graph_id: str, questions: list[Question]) -> None:
     """Make the open actions match what the graph waits for, now that `run` has finished."""
-    undelivered = await postgres.fetch(UNDELIVERED, thread=thread)
-    earlier = {row.interrupt_id: row for row in undelivered}
+    rows = await postgres.fetch(
+        EARLIER,
+        thread=thread,
+        run=run,
+        interrupt_ids=[question.interrupt_id for question in questions],
+        has_unused_answers=any(map(has_unused_answers, questions)),
+    )
+    undelivered = {row.interrupt_id: row for row in rows if row.is_open or row.is_on_its_way}
     kept, new = [], []
     for question in questions:
-        row = earlier.get(question.interrupt_id)
+        row = undelivered.get(question.interrupt_id)
         # A node runs again when its sibling is answered, and may then ask something different.
-        if row and (not row.is_open or payloads.are_same(row.question, question.dump())):
+        if row and (row.is_on_its_way or _is_still_asked(row.question, question)):
             kept.append(row.id)
         else:
             new.append(question)
-    if len(kept) < len(undelivered):
+    if any(row.is_open and row.id not in kept for row in rows):
         await supersede(thread, "the graph", kept)
-    await _ask(thread, run, graph_id, new)
+    left = [Earlier(row) for row in rows if row.id not in kept and not row.is_on_its_way]
+    await _ask(thread, run, graph_id, [(each, replaced_by(each, left)) for each in new])
+
+
+def _is_still_asked(stored: bytes, question: Question) -> bool:
+    with contextlib.suppress(UnreadableValue):
+        is_same = payloads.are_same(stored, question.dump())
+        return is_same or Question.load(stored).asks_the_same(question)
+    return False
 
 
 async def supersede(thread: int, by: str, kept: list[int] | None = None) -> None:
@@ -167,17 +257,21 @@ async def supersede(thread: int, by: str, kept: list[int] | None = None) -> None
 async def ask_again(run: int, *, also_superseded: bool = False) -> None:
     """The run ended before it used its answers, so their questions are open anew."""
     statement = f"{UNUSED} UNION ALL {SUPERSEDED_BY}" if also_superseded else UNUSED
+    cause = Cause.REFUSED if also_superseded else Cause.UNDELIVERED
     for row in await postgres.fetch(statement, run=run):
-        await _ask(row.thread_id, row.asked_by_id, row.graph_id, [Question.load(row.question)])
+        asked = Question.load(row.question), Replaced(row.id, cause)
+        await _ask(row.thread_id, row.asked_by_id, row.graph_id, [asked])
 
 
-async def _ask(thread: int, run: int, graph_id: str, questions: list[Question]) -> None:
+async def _ask(
+    thread: int, run: int, graph_id: str, questions: list[tuple[Question, Replaced | None]]
+) -> None:
     if not questions:
         return
     lock = await postgres.fetch_one(f"SELECT {ARE_STEADY}")
     rules = await Rules.of(graph_id, lock.are_rules_steady)
-    kinds, opened = list(map(kind_of, questions)), []
-    for kind in kinds:
+    kinds, opened = [kind_of(question) for question, _ in questions], []
+    for kind, (_, replaced) in zip(kinds, questions, strict=True):
         words = [[each.name, each.description, each.args] for each in kind.proposals()]
         opened += await postgres.fetch(
             ASK,
@@ -191,8 +285,26 @@ async def _ask(thread: int, run: int, graph_id: str, questions: list[Question]) 
             search_text=to_json([kind.name] if keyring().writing else words)
             .decode()
             .casefold()[:LONGEST_SEARCH_TEXT],
-            **summary_of(rules.policies(kind), rules, age=0),
+            replaces=replaced.action if replaced else None,
+            cause=replaced.cause.value if replaced else "",
+            **_columns(Needs(rules.policies(kind)), rules),
         )
     if any(kind.policy for kind in kinds):
         await note_policy(graph_id)
     await announce(Change.OPENED, [row.id for row in opened])
+
+
+def _columns(needs: Needs, rules: Rules) -> dict[str, Any]:
+    reviews = [needs.expires_in, needs.escalates_in]
+    if not rules.are_steady:
+        reviews.append(needs.age + UNSTEADY_RECHECK)
+    if needs.is_met:
+        reviews.append(needs.age + QUARANTINE_RECHECK)
+    return {
+        "approvals_needed": needs.approvals_needed,
+        "groups": needs.awaited_groups,
+        "named_groups": needs.named_groups,
+        "is_escalated": needs.is_escalated,
+        "expires_in": needs.expires_in,
+        "review_in": min(filter(None, reviews), default=None),
+    }

@@ -2,7 +2,7 @@
 
 import logging
 
-from consistency.approvals.decide import deliver, locked_action
+from consistency.approvals.decide import deliver, deliver_approval, locked_action
 from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
 from consistency.approvals.replies import Reply
@@ -13,7 +13,7 @@ from consistency.values.errors import UnreadableValue
 
 logger = logging.getLogger(__name__)
 
-EXPIRY = "expiry"
+EXPIRY, RULES = "expiry", "rules"
 EXPIRY_COMMENT = "No one decided in time."
 # Putting them off claims them, and brings back any that this worker then fails to deal with.
 TAKE_DUE = """
@@ -42,13 +42,19 @@ async def review_due_actions() -> None:
 
 async def _review(action_id: int) -> None:
     async with locked_action(action_id) as action:
-        summary = await action.summarise()
-        if summary["expires_in"] is not None and action.age >= summary["expires_in"]:
+        needs = action.needs
+        await action.store(needs)
+        if needs.is_expired:
             await action.audit(EXPIRY, "action.expired", saw=action.proposals)
             answer = action.kind.rejection(EXPIRY_COMMENT)
             await deliver(Reply.checked(action, Verdict.EXPIRED, answer, EXPIRY, EXPIRY_COMMENT))
-        elif summary["is_escalated"] and not action.is_escalated:
-            await action.audit("escalation", "action.escalated", groups=summary["groups"])
+        elif needs.is_met and action.rules.are_steady and not action.is_quarantined:
+            # A rule now asks for no more than the operators have already given to these arguments.
+            detail = {"saw": action.proposals, "approved_by": needs.approvers}
+            await action.audit(RULES, "action.completed", **detail)
+            await deliver_approval(action, needs, action.standing_answer)
+        elif needs.is_escalated and not action.is_escalated:
+            await action.audit("escalation", "action.escalated", groups=needs.named_groups)
             await announce(Change.ESCALATED, [action.id])
         else:
-            await announce(Change.UPDATED, [action.id])
+            await action.announce_update(needs)

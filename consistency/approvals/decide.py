@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from consistency import payloads
@@ -10,7 +9,8 @@ from consistency.approvals.actions import OpenAction, open_actions, supersede
 from consistency.approvals.kind import Edits
 from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
-from consistency.approvals.policy import Policy
+from consistency.approvals.needs import Needs
+from consistency.approvals.needs import Operator as Operator
 from consistency.approvals.replies import Reply
 from consistency.connections import postgres
 from consistency.refusals import Conflict, Forbidden, Invalid, NotFound
@@ -21,20 +21,18 @@ from consistency.runs.order import Order
 from consistency.runs.rows import NewRun, run_by_key
 from consistency.threads.rows import thread_by_key
 from consistency.values.codec import encode
+from consistency.values.jsonform import to_json, to_plain
 
 THREAD = "SELECT thread_id FROM consistency_pendingaction WHERE id = %(action)s"
 DECISION = "SELECT verdict, decided_by FROM consistency_decision WHERE action_id = %(action)s"
-APPROVALS = """
-SELECT operator_id, operator, groups, age FROM consistency_approval
-WHERE action_id = %(action)s AND revision = %(revision)s ORDER BY id
-"""
 APPROVE = """
 INSERT INTO consistency_approval (action_id, revision, operator_id, operator, groups, age)
 VALUES (%(action)s, %(revision)s, %(id)s, %(name)s, %(groups)s::text[], %(age)s)
-ON CONFLICT DO NOTHING RETURNING id
+ON CONFLICT DO NOTHING
 """
 EDIT = """
-UPDATE consistency_pendingaction SET revision = revision + 1, edited_answer = %(answer)s
+UPDATE consistency_pendingaction
+SET revision = revision + 1, edited_answer = %(answer)s, edited_proposals = %(proposals)s
 WHERE id = %(action)s
 """
 CLAIM = "UPDATE consistency_pendingaction SET claimed_by = %(by)s WHERE id = %(action)s"
@@ -42,13 +40,6 @@ CLAIMANT = "SELECT claimed_by FROM consistency_pendingaction WHERE id = %(action
 
 # Approve the action as it stands, with no typed answer.
 PLAIN_YES: Any = object()
-
-
-@dataclass(frozen=True)
-class Operator:
-    id: int
-    name: str
-    groups: Collection[str] = ()
 
 
 async def approve(
@@ -60,67 +51,70 @@ async def approve(
     answer: Any = PLAIN_YES,
     edits: Edits | None = None,
     refused: Collection[int] = (),
+    fits_again: bool = False,
 ) -> int:
     """Return how many more approvals it needs. With the last, the delivering run is queued.
 
     `revision` is the one that the operator saw. `edits` holds changed arguments, as JSON values, by
     the number of their proposal; `refused` numbers the calls of a batch that must not run.
+    `fits_again` says that the deployed code fits the thread, even if it is still in quarantine.
+    The delivering run then takes it out.
     """
     async with locked_action(action_id) as action:
-        if revision != action.revision:
-            first = await postgres.fetch_one(APPROVALS, action=action.id, revision=action.revision)
-            editor = first.operator if first else "Someone"
-            raise Conflict(f"{editor} has edited this action since you opened it.")
+        _check_is_as_seen(action, revision)
         kind, standing = action.kind, action.standing_answer
         if edits or refused:
             answer = kind.edited(standing, edits or {}, refused, comment)
         answer = standing if answer is PLAIN_YES else answer
         kind.checked(answer, operator.name, comment)
-        policies = action.policies(answer)
-        _check_may_decide(action, operator, policies)
-        await _check_may_approve(action, operator, policies)
-
         seen, approved = kind.proposals_in(standing), kind.proposals_in(answer)
         is_edit = encode(answer) != encode(standing) and (approved != seen or not edits)
+        answer = answer if is_edit else standing
+
+        before = action.needs_if_edited(answer) if is_edit else action.needs
+        _check_may_decide(before, operator)
+        await _check_may_approve(action, before, operator)
+        if action.is_quarantined and not fits_again:
+            raise Conflict(
+                "The thread is quarantined, so an approval could not reach the graph. "
+                "Deploy code that fits its stored state, or repair that state, and approve then."
+            )
+
         if is_edit:
-            # The earlier approvals were for something else.
-            await postgres.fetch(EDIT, action=action.id, answer=payloads.dump(answer))
-        else:
-            answer = standing
-        place = {"action": action.id, "revision": revision + is_edit}
+            await _store_edit(action, answer)
+        needs = before.approved_by(operator)
         who = vars(operator) | {"groups": list(operator.groups), "age": action.age}
-        is_new = await postgres.fetch(APPROVE, **place, **who)
-        approvals = await postgres.fetch(APPROVALS, **place)
-        missing = max((_missing(policy, approvals) for policy in policies), default=0)
-        if missing and not is_new:
-            raise Conflict("You have already approved this action. It needs someone else as well.")
+        await postgres.fetch(APPROVE, action=action.id, revision=revision + is_edit, **who)
         edit = {"after": approved, "answer": answer} if is_edit else {}
-        await action.audit(
-            operator.name, "action.approved", saw=seen, **edit, comment=comment, still_needs=missing
-        )
-        if missing:
-            await postgres.fetch(CLAIM, action=action.id, by="")
-            await action.summarise(answer)
-            await announce(Change.UPDATED, [action.id])
+        detail = {"saw": seen, **edit, "comment": comment, "still_needs": needs.missing}
+        await action.audit(operator.name, "action.approved", **detail)
+        if needs.policies:
+            await action.store(needs)
+        if needs.is_met:
+            await deliver_approval(action, needs, answer, comment)
         else:
-            by = ", ".join(approval.operator for approval in approvals)
-            await deliver(Reply.checked(action, Verdict.APPROVED, answer, by, comment))
-        return missing
+            await postgres.fetch(CLAIM, action=action.id, by="")
+            await action.announce_update(needs)
+        return needs.missing
 
 
-async def reject(action_id: int, operator: Operator, *, comment: str = "") -> None:
+async def reject(
+    action_id: int, operator: Operator, *, revision: int = 0, comment: str = ""
+) -> None:
     """One rejection is enough, however many approvals the action has or needs."""
     async with locked_action(action_id) as action:
-        _check_may_decide(action, operator, action.policies())
+        _check_is_as_seen(action, revision)
+        _check_may_decide(action.needs, operator)
         await action.audit(operator.name, "action.rejected", saw=action.proposals, comment=comment)
         answer = action.kind.rejection(comment)
         await deliver(Reply.checked(action, Verdict.REJECTED, answer, operator.name, comment))
 
 
-async def respond(action_id: int, operator: Operator, text: str) -> None:
+async def respond(action_id: int, operator: Operator, text: str, *, revision: int = 0) -> None:
     """Send words back to the agent. That approves nothing, so one operator is enough."""
     async with locked_action(action_id) as action:
-        _check_may_decide(action, operator, action.policies())
+        _check_is_as_seen(action, revision)
+        _check_may_decide(action.needs, operator)
         if (answer := action.kind.response(text)) is None:
             raise Invalid("This action takes no reply. Approve or reject it.")
         await action.audit(operator.name, "action.answered", saw=action.proposals, answer=answer)
@@ -168,26 +162,46 @@ async def deliver(reply: Reply) -> None:
     await status.advance(thread.id)
 
 
-def _check_may_decide(action: OpenAction, operator: Operator, policies: list[Policy]) -> None:
-    if policies and not any(policy.admits(operator.groups, action.age) for policy in policies):
-        groups = {group for policy in policies for group in policy.groups_at(action.age) or ()}
-        raise Forbidden(f"Only members of {' or '.join(sorted(groups))} may decide this action.")
-
-
-async def _check_may_approve(
-    action: OpenAction, operator: Operator, policies: list[Policy]
+async def deliver_approval(
+    action: OpenAction, needs: Needs, answer: Any, comment: str = ""
 ) -> None:
-    if not policies:
+    by = ", ".join(needs.approvers)
+    await deliver(Reply.checked(action, Verdict.APPROVED, answer, by, comment))
+
+
+async def _store_edit(action: OpenAction, answer: Any) -> None:
+    # As JSON's types, which stay readable whatever becomes of the graph's classes.
+    proposals = [*action.edits, *action.proposals, *action.kind.proposals_in(answer)]
+    pairs = [[each.name, to_plain(each.args)] for each in proposals]
+    latest = {to_json(pair): pair for pair in reversed(pairs)}
+    stored = payloads.dump(list(reversed(latest.values())))
+    await postgres.fetch(EDIT, action=action.id, answer=payloads.dump(answer), proposals=stored)
+
+
+def _check_is_as_seen(action: OpenAction, revision: int) -> None:
+    if revision == action.revision:
         return
-    if any(action.age >= (policy.seconds("expires_in") or float("inf")) for policy in policies):
+    if action.revision and not action.edited_answer:
+        raise Conflict("A migration has changed this action since you opened it.")
+    editor = next(iter(action.needs.approvers), "Someone")
+    raise Conflict(f"{editor} has edited this action since you opened it.")
+
+
+def _check_may_decide(needs: Needs, operator: Operator) -> None:
+    if not needs.admits(operator):
+        groups = " or ".join(needs.named_groups)
+        raise Forbidden(f"Only members of {groups} may decide this action.")
+    if needs.is_expired:
         raise Conflict("This action has expired.")
+
+
+async def _check_may_approve(action: OpenAction, needs: Needs, operator: Operator) -> None:
+    if not needs.policies:
+        return
     if operator.id in Order.load((await run_by_key(action.asked_by_id)).work_order).requesters:
         raise Forbidden("Your own API key asked for this action, so someone else must approve it.")
-
-
-def _missing(policy: Policy, approvals: list[Any]) -> int:
-    given = sum(policy.admits(approval.groups, approval.age) for approval in approvals)
-    return max(0, policy.approvals - given)
+    if needs.has_approved(operator) and not needs.is_met:
+        raise Conflict("You have already approved this action. It needs someone else as well.")
 
 
 async def _what_became_of(action_id: int) -> str:

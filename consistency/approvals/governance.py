@@ -1,7 +1,8 @@
 """Which policies govern an action: its own, and those of the rules that match it."""
 
+import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from consistency.approvals import conditions
@@ -13,7 +14,8 @@ from consistency.connections import postgres
 # since they may have locked actions that it has to mark. Rules are read by a later statement:
 # this one's snapshot is from before the lock.
 ARE_STEADY = "pg_try_advisory_xact_lock_shared(hashtext('consistency_rule')) AS are_rules_steady"
-# `names` are the rule's action and, if that is a node, all that it has been renamed to.
+# `names` are the rule's action and, if that is a node, all that it has been renamed to. With no
+# rule there is still one row, for `renamed_groups`.
 RULES = """
 WITH RECURSIVE renames AS (
     SELECT DISTINCT pair ->> 0 AS was, pair ->> 1 AS became FROM consistency_graphshape,
@@ -24,8 +26,15 @@ WITH RECURSIVE renames AS (
     WHERE is_active AND graph_id IN ('', %(graph_id)s)
     UNION SELECT id, became FROM names JOIN renames ON was = name
 )
-SELECT * FROM consistency_rule
-JOIN (SELECT id, array_agg(name) AS names FROM names GROUP BY id) AS named USING (id) ORDER BY id
+SELECT * FROM (
+    SELECT coalesce(json_object_agg(former.name, present.name ORDER BY until), '{}')::text
+        AS renamed_groups
+    FROM consistency_formergroupname AS former JOIN auth_group AS present ON present.id = group_id
+    WHERE NOT EXISTS (SELECT FROM auth_group WHERE name = former.name)
+) AS always LEFT JOIN (
+    consistency_rule
+    JOIN (SELECT id, array_agg(name) AS names FROM names GROUP BY id) AS named USING (id)
+) ON true ORDER BY id
 """
 IS_GOVERNED = """
 SELECT FROM consistency_rule WHERE is_active AND graph_id IN ('', %(graph_id)s)
@@ -45,16 +54,19 @@ class Rules:
     rows: list[Any]
     # False while one is being saved, which these rows do not show yet.
     are_steady: bool
+    # By a name that no group has any more, what the last one that had it is called now.
+    renamed_groups: dict[str, str]
 
     @classmethod
     async def of(cls, graph_id: str, are_steady: bool) -> "Rules":
         """`are_steady` is what `ARE_STEADY` gave, earlier in this transaction."""
-        return cls(await postgres.fetch(RULES, graph_id=graph_id), are_steady)
+        rows = await postgres.fetch(RULES, graph_id=graph_id)
+        return cls([row for row in rows if row.id], are_steady, json.loads(rows[0].renamed_groups))
 
     def policies(self, kind: Kind, edited: Iterable[Proposal] = ()) -> list[Policy]:
-        """Each must be met. An edit can bring an action under a rule, and never out from one."""
+        """Each must be met. A rule applies if it matches what was asked, or any edit of it."""
         proposals = [*kind.proposals(), *edited]
-        own = [kind.policy] if kind.policy else []
+        own = [self._with_present_groups(kind.policy)] if kind.policy else []
         return own + [
             policy_of(rule)
             for rule in self.rows
@@ -66,6 +78,15 @@ class Rules:
         nodes = kind.question.nodes
         return any(_names(rule, each, nodes) for rule in self.rows for each in kind.proposals())
 
+    def group_now(self, name: str) -> str:
+        return self.renamed_groups.get(name, name)
+
+    def _with_present_groups(self, policy: Policy) -> Policy:
+        """A rename cannot reach into a graph's code."""
+        group = policy.group and self.group_now(policy.group)
+        escalate_to = policy.escalate_to and self.group_now(policy.escalate_to)
+        return replace(policy, group=group, escalate_to=escalate_to)
+
 
 async def is_governed(graph_id: str) -> bool:
     """Whether the graph has a rule, or has ever asked under a policy."""
@@ -74,22 +95,6 @@ async def is_governed(graph_id: str) -> bool:
 
 async def note_policy(graph_id: str) -> None:
     await postgres.fetch(NOTE_POLICY, graph_id=graph_id)
-
-
-def summary_of(policies: list[Policy], rules: Rules, age: float) -> dict[str, Any]:
-    """The columns by which the inbox lists an action, and by which its deadlines are found."""
-    expiries = [each for policy in policies if (each := policy.seconds("expires_in"))]
-    escalations = [each for policy in policies if (each := policy.seconds("escalate_after"))]
-    groups = [policy.groups_at(age) for policy in policies]
-    is_for_anyone = None in groups
-    return {
-        "approvals_needed": max((policy.approvals for policy in policies), default=0),
-        "groups": [] if is_for_anyone else sorted({g for each in groups for g in each or ()}),
-        "expires_in": min(expiries, default=None),
-        "escalates_in": min((each for each in escalations if each > age), default=None),
-        "is_escalated": any(each <= age for each in escalations),
-        "recheck_in": None if rules.are_steady else age + 1.0,
-    }
 
 
 def _names(rule: Any, proposal: Proposal, nodes: list[str]) -> bool:

@@ -8,6 +8,8 @@ class Change(StrEnum):
     OPENED = "opened"
     # Claimed, released, edited, brought under a rule, or approved by one of several.
     UPDATED = "updated"
+    # An edit or a rule has given it to a group that it was not for when it opened.
+    ASSIGNED = "assigned"
     ESCALATED = "escalated"
     DECIDED = "decided"
     EXPIRED = "expired"

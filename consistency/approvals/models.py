@@ -3,8 +3,10 @@ from typing import Any
 from django.contrib.postgres.fields import ArrayField
 from django.core.exceptions import ValidationError
 from django.db import connection, models, transaction
-from django.db.models import Q
+from django.db.models import F, Func, Q, Value
 from django.db.models.functions import Now
+from django.db.models.signals import pre_save
+from django.dispatch import Signal, receiver
 
 from consistency.approvals.conditions import COMPARISONS, as_number
 from consistency.approvals.policy import policy_of
@@ -16,15 +18,25 @@ class ActionStatus(models.TextChoices):
     SUPERSEDED = "superseded"  # The thread moved on without an answer.
 
 
+class Cause(models.TextChoices):
+    """Why a question is asked again."""
+
+    MIGRATED = "migrated"
+    CHANGED = "changed"  # The node asked with other arguments.
+    UNDELIVERED = "undelivered"  # The run with the decision ended without using it.
+    REFUSED = "refused"  # That run was refused, since the thread did not fit the code.
+
+
 class PendingAction(models.Model):
     """One asking of a question. It never reopens: asking again makes a new row."""
 
     thread = models.ForeignKey("Thread", models.CASCADE)
     asked_by = models.ForeignKey("Run", models.CASCADE, related_name="questions")
-    # The earlier asking of this question, whose decision was never used.
+    # The earlier asking of this question, whose decision, if it had one, was never used.
     replaces = models.ForeignKey(
         "self", models.DO_NOTHING, "+", null=True, db_constraint=False, db_index=False
     )
+    asked_again_because = models.TextField(choices=Cause, db_default="")
     interrupt_id = models.TextField()
     kind = models.TextField()
     name = models.TextField()
@@ -37,16 +49,19 @@ class PendingAction(models.Model):
 
     # An operator's edit, while it waits for further approvals. Each edit is a new revision.
     edited_answer = models.BinaryField(null=True)
+    # The names and arguments of all its edits so far. A rule that matches any of them applies.
+    edited_proposals = models.BinaryField(null=True)
     revision = models.IntegerField(db_default=0)
     claimed_by = models.TextField(db_default="")
 
-    # For listing and finding. What may be decided is worked out afresh at each decision.
+    # For listing and finding. All but the first two are copies of what `Needs` last said.
     graph_id = models.TextField(db_default="")
     search_text = models.TextField(db_default="")
     # 0 if no policy governs it.
     approvals_needed = models.IntegerField(db_default=0)
-    # Empty if any operator may decide.
+    # Those whose approval is still wanted. Empty if any operator's is.
     groups = ArrayField(models.TextField(), db_default=[])
+    named_groups = ArrayField(models.TextField(), db_default=[])
     expires_at = models.DateTimeField(null=True)
     is_escalated = models.BooleanField(db_default=False)
     # When a worker should next look at it: a deadline, or a change of rules.
@@ -197,3 +212,57 @@ def review_all_pending() -> None:
     with connection.cursor() as cursor:
         cursor.execute("SELECT pg_advisory_xact_lock(hashtext('consistency_rule'))")
     PendingAction.objects.filter(status=ActionStatus.PENDING).update(review_at=Now())
+
+
+def protect_if_named(collector: Any, field: Any, former_names: Any, using: str) -> None:
+    """Refuse to delete a group that a rule or a waiting action names: no one could decide."""
+    names = [group.name for group in collector.data[field.related_model]]
+    rules = Rule.objects.filter(Q(group__in=names) | Q(escalate_to__in=names))
+    is_named = Q(named_groups__overlap=names) | Q(groups__overlap=names)
+    waiting = PendingAction.objects.filter(is_named, closed_at=None).values_list("id", flat=True)
+    # The admin lists them, and an action's own name may hold a secret.
+    actions = [PendingAction(id=key, name=f"number {key}") for key in waiting.order_by("id")[:20]]
+    if in_the_way := {*rules, *actions}:
+        message = "A rule or a waiting action names this group. Change or decide that first."
+        raise models.ProtectedError(message, in_the_way)
+    models.CASCADE(collector, field, former_names, using)
+
+
+# Django then calls it for a group with no former name too.
+protect_if_named.lazy_sub_objs = True  # type: ignore[attr-defined]
+
+
+class FormerGroupName(models.Model):
+    """What a group was called. Approvals, and a graph's own `Policy`, may still use the name."""
+
+    name = models.TextField()
+    group = models.ForeignKey("auth.Group", protect_if_named, "+", db_constraint=False)
+    until = models.DateTimeField(db_default=Now())
+
+
+# Sent with `old` and `new`, for whatever else names groups.
+group_renamed = Signal()
+
+
+@receiver(pre_save, sender="auth.Group")
+@transaction.atomic
+def follow_group(sender: Any, instance: Any, **signal: Any) -> None:
+    """Rules and actions name groups as `Policy` does, so they follow a rename."""
+    new = instance.name
+    old = sender.objects.filter(pk=instance.pk).values_list("name", flat=True).first() or new
+    # A policy in a graph's code goes to whichever group takes the name that it uses.
+    if old != new or FormerGroupName.objects.filter(name=new).exists():
+        review_all_pending()
+    if old == new:
+        return
+    FormerGroupName.objects.create(name=old, group_id=instance.pk)
+    for column in ("group", "escalate_to"):
+        Rule.objects.filter(**{column: old}).update(**{column: new})
+
+    def renamed(column: str) -> Func:
+        names: Any = ArrayField(models.TextField())
+        return Func(F(column), Value(old), Value(new), function="array_replace", output_field=names)
+
+    waiting = PendingAction.objects.filter(closed_at=None)
+    waiting.update(groups=renamed("groups"), named_groups=renamed("named_groups"))
+    group_renamed.send(sender, old=old, new=new)

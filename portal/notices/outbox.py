@@ -7,10 +7,13 @@ from django.conf import settings
 from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
+from django.dispatch import receiver
 
 from consistency import payloads
+from consistency.approvals.actions import open_actions_among
 from consistency.approvals.kinds import kind_of
 from consistency.approvals.listeners import Change
+from consistency.approvals.models import group_renamed
 from consistency.approvals.question import Question
 from consistency.audit import log
 from consistency.connections import postgres
@@ -21,16 +24,22 @@ from portal.notices.models import TEST, Destination, Event, Notice, NoticeStatus
 
 LARGEST_PROPOSALS = 64 * 1024
 
-# A row for each action that any destination wants to hear of.
+# A row for each action that any destination wants to hear of. When an action is given to a further
+# group, only that group's destinations have yet to hear that it is open.
 WANTED = """
-SELECT action.id, action.name, action.graph_id, action.groups, approvals_needed, expires_at,
+SELECT action.id, action.name, action.graph_id, named.groups, approvals_needed, expires_at,
     question, edited_answer, client.name AS client, thread.thread_id, verdict, decided_by,
     thread.id AS thread, wanted.destinations, now()
 FROM consistency_pendingaction AS action
+CROSS JOIN LATERAL (SELECT action.groups || action.named_groups AS groups) AS named
 JOIN LATERAL (
-    SELECT array_agg(id) AS destinations FROM portal_destination
+    SELECT array_agg(id) AS destinations FROM portal_destination AS destination
     WHERE is_active AND %(event)s = ANY(events) AND graph_id IN ('', action.graph_id)
-        AND ("group" = '' OR "group" = ANY(action.groups))
+        AND ("group" = '' OR "group" = ANY(named.groups))
+        AND NOT (%(is_assigned)s AND ("group" = '' OR EXISTS (
+            SELECT FROM portal_notice
+            WHERE subject = 'action ' || action.id AND destination_id = destination.id
+        )))
 ) AS wanted ON destinations IS NOT NULL
 JOIN consistency_thread AS thread ON thread.id = action.thread_id
 JOIN consistency_client AS client ON client.id = thread.client_id
@@ -56,10 +65,13 @@ def body_of(event: str, at: datetime, data: dict[str, Any]) -> bytes:
 
 
 async def add_action_notices(change: Change, actions: list[int]) -> None:
-    event = f"action.{change}"
+    is_assigned = change == Change.ASSIGNED
+    event = f"action.{Change.OPENED if is_assigned else change}"
     if event not in Event.values:
         return
-    for action in await postgres.fetch(WANTED, event=event, actions=actions):
+    for action in await postgres.fetch(
+        WANTED, event=event, actions=actions, is_assigned=is_assigned
+    ):
         mask = await mask_of(action.thread, action.graph_id)
         proposals = _proposals(action, mask)
         site = settings.INTERLOCK_PUBLIC_URL
@@ -69,8 +81,9 @@ async def add_action_notices(change: Change, actions: list[int]) -> None:
             "graph_id": action.graph_id,
             "client": action.client,
             "thread_id": action.thread_id,
-            "groups": action.groups,
+            "groups": sorted({*action.groups}),
             "approvals_needed": action.approvals_needed,
+            "still_needs": await _still_needs(action.id),
             "expires_at": action.expires_at,
             "verdict": action.verdict,
             "decided_by": action.decided_by,
@@ -88,6 +101,19 @@ async def add_action_notices(change: Change, actions: list[int]) -> None:
 
 async def erase_notices(subjects: list[str]) -> None:
     await postgres.fetch(ERASE, subjects=subjects)
+
+
+@receiver(group_renamed)
+def follow_group(old: str, new: str, **signal: Any) -> None:
+    Destination.objects.filter(group=old).update(group=new)
+
+
+async def _still_needs(action: int) -> list[dict[str, Any]]:
+    try:
+        unmet = [each for one in await open_actions_among([action]) for each in one.needs.unmet]
+    except UnreadableValue:
+        return []
+    return [{"groups": each.groups, "approvals": each.missing} for each in unmet]
 
 
 def _proposals(action: Any, mask: Mask) -> list[dict[str, Any]] | None:

@@ -33,8 +33,7 @@ def in_words(body: bytes) -> tuple[str, str]:
     facts = {
         "Open": data["url"],
         "Decided by": event == Event.DECIDED and data["decided_by"],
-        "For": is_open and " or ".join(data["groups"]),
-        "Approvals needed": is_open and data["approvals_needed"] > 1 and data["approvals_needed"],
+        **(_needs(data) if is_open else {}),
         "Expires": is_open and expires_at and exact_time(expires_at),
         "Graph": data["graph_id"],
         "Client": data["client"],
@@ -52,6 +51,19 @@ def slack_message(body: bytes) -> bytes:
     text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     plain = {"mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
     return json.dumps({"text": text, **plain}).encode()
+
+
+def _needs(data: dict[str, Any]) -> dict[str, Any]:
+    # A notice that release 0.1.0 wrote has only the last two.
+    unmet = data.get("still_needs") or [
+        {"groups": data["groups"], "approvals": data["approvals_needed"]}
+    ]
+    parts = [(each["approvals"], " or ".join(each["groups"])) for each in unmet]
+    if len(parts) > 1:
+        each = (f"{count} from {who or 'any operators'}" for count, who in parts)
+        return {"Approvals needed": ", and ".join(each)}
+    ((count, who),) = parts
+    return {"For": who, "Approvals needed": count > 1 and count}
 
 
 def _proposal_lines(proposals: list[dict[str, Any]] | None) -> list[str]:

@@ -12,7 +12,14 @@ from langgraph.config import get_config
 from langgraph.types import interrupt
 
 import consistency
-from consistency import Policy, idempotent_call, idempotent_node, request_approval
+from consistency import (
+    ConvertField,
+    Policy,
+    idempotent_call,
+    idempotent_node,
+    request_approval,
+    versioned,
+)
 from tests.graphs import pauses
 from tests.graphs.pauses import GatedState, Scripted, asks, chain, does, side_by_side
 
@@ -121,6 +128,17 @@ ruled_batched = pauses.batched
 ruled_per_call = pauses.per_call
 ruled_inbox = payment(ask_inbox)
 ruled_sibling = pauses.sibling_before
+
+
+def redeployed(config):
+    """The file that the setting `code` names says which code is deployed."""
+    path = config["configurable"].get("code")
+    code = Path(path).read_text() if path else "first"
+    if code == "first":
+        return governed
+    convert = (lambda amount: amount * 100) if code == "cents" else (lambda amount: amount / 0)
+    return versioned(payment(review, does("after")), {1: ConvertField("amount", convert)})
+
 
 two_branches = chain(("inner", pauses.parallel))
 

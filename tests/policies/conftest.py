@@ -6,7 +6,7 @@ import pytest
 
 from consistency import payloads
 from tests.policies import office
-from tests.support.browser import settled
+from tests.support.browser import Operator, settled
 from tests.support.cluster import GRAPHS, Cluster
 from tests.support.waiting import wait_for
 
@@ -30,6 +30,11 @@ def cluster(servers, tmp_path_factory):
         yield cluster
 
 
+@pytest.fixture(scope="package")
+def admin(cluster):
+    return Operator(cluster)
+
+
 @pytest.fixture
 def rule(cluster):
     """Adds rules, which last for the test."""
@@ -37,6 +42,7 @@ def rule(cluster):
 
     def add(graph, **fields):
         added.append(cluster.office(office.add_rule, {"graph_id": graph, **fields}))
+        return added[-1]
 
     yield add
     for each in added:
@@ -52,7 +58,8 @@ def thread_of(cluster):
 def start(thread_of):
     def start(graph, **values):
         thread = thread_of(graph)
-        thread.run(input={"amount": 5, **values}).raise_for_status()
+        usual = {} if values.keys() & {"messages", "done"} else {"amount": 5}
+        thread.run(input=usual | values).raise_for_status()
         return thread
 
     return start
@@ -88,6 +95,9 @@ class Thread:
     def action(self, name=None):
         (action,) = [each for each in self.waiting() if name in (None, each.name)]
         return action
+
+    def page(self):
+        return f"/admin/inbox/{self.action().id}/"
 
     def asked(self):
         return payloads.load(self.action().question)["value"]

@@ -31,6 +31,14 @@ def add_rule(fields):
     return rule.id
 
 
+def change_rule(rule, fields):
+    from consistency.approvals.models import Rule
+
+    row = Rule.objects.get(id=rule)
+    vars(row).update(fields)
+    row.save()
+
+
 def delete_rule(rule):
     from consistency.approvals.models import Rule
 

@@ -1,13 +1,16 @@
 """Declaring a policy, a rule's condition, and approvals in `consistency.testing`."""
 
+import json
 from decimal import Decimal
 
 import pytest
 
 from consistency import Policy
 from consistency.approvals.conditions import holds
+from consistency.approvals.needs import Needs
 from consistency.effects.errors import EffectError
 from consistency.testing import LocalThread, check_crashes
+from portal.notices.wording import in_words
 from tests.graphs import policies
 
 
@@ -69,3 +72,19 @@ def test_local_thread_passes_a_gate_as_an_operator():
 
 def test_no_crash_uses_up_an_approval():
     check_crashes(policies.careless, {"amount": 5}, answers=[True]).assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("policies", "words"),
+    [
+        ([Policy(), Policy("finance", 2)], "For: finance\nApprovals needed: 2"),
+        ([Policy("legal"), Policy("finance", 2)], "needed: 2 from finance, and 1 from legal"),
+        ([Policy(approvals=3), Policy("legal")], "needed: 3 from any operators, and 1 from legal"),
+    ],
+)
+def test_notice_names_each_requirement_that_no_other_implies(policies, words):
+    unmet = [{"groups": each.groups, "approvals": each.missing} for each in Needs(policies).unmet]
+    data = dict.fromkeys(["url", "expires_at", "graph_id", "client", "thread_id", "name"])
+    notice = {"type": "action.opened", "data": data | {"action_id": 1, "still_needs": unmet}}
+
+    assert words in in_words(json.dumps(notice).encode())[1]

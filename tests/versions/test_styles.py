@@ -36,9 +36,9 @@ pytestmark = pytest.mark.usefixtures("database")
 RENAME = RenameNode("review", "confirm")
 
 
-async def approved(thread):
+async def approved(thread, **options):
     (action,) = await open_actions(thread.key)
-    await approve(action.id, Operator(1, "ada"), revision=action.revision)
+    await approve(action.id, Operator(1, "ada"), revision=action.revision, **options)
     await thread.work()
 
 
@@ -194,7 +194,7 @@ async def test_approval_that_drift_refuses_is_asked_again_and_so_are_changed_arg
     assert (thread.count("quarantine"), (await thread.values())["amount"]) == (1, 5)
 
     thread.deploy(versioned(build("cents"), {1: TO_CENTS}))
-    await approved(thread)
+    await approved(thread, fits_again=True)
     (question,) = await thread.questions()
     assert (question.value["args"], (await thread.values())["paid"]) == ({"cents": 500}, [])
     await approved(thread)

@@ -1,27 +1,31 @@
 """The page on which one action is decided, and which afterwards tells what came of it."""
 
+import contextlib
 from typing import Any
 
 from django.contrib import messages
-from django.http import HttpRequest, HttpResponse
+from django.contrib.auth.models import Group
+from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 from django.utils.html import format_html
 
 from consistency.approvals.decide import approve, claim, reject, respond
 from consistency.approvals.models import ActionStatus, PendingAction
+from consistency.approvals.needs import Needs
 from consistency.connections.loops import run_sync
 from consistency.models import Effect, EffectUse, Run
 from consistency.refusals import Refused
 from consistency.values.errors import UnreadableValue
 from portal.admin.acting import operator_of
 from portal.admin.inbox.decision_form import DecisionForm
+from portal.admin.inbox.earlier import earlier_of, revision_of, successor_of
 from portal.admin.inbox.filter import InboxFilter
-from portal.admin.inbox.rows import ACTIONS, Row
-from portal.admin.inbox.wording import approval_in_words, wording_of
+from portal.admin.inbox.quarantine import fits_again
+from portal.admin.inbox.rows import Row, rows_of
+from portal.admin.inbox.wording import approval_in_words, approving_in_words
 from portal.admin.pages import render_page, require, status_of
 from portal.admin.threads.conversation import conversation_of
-from portal.masking import mask_of
 
 MOST_EFFECTS = 20
 
@@ -52,6 +56,7 @@ def action_page(request: HttpRequest, action_id: int) -> HttpResponse:
             if _is_moot(form, row.action):
                 form = DecisionForm(row.wording)
                 form.initial["comment"] = request.POST.get("comment", "")
+    needs = _needs_with_changes(row, form)
     return render_page(
         request,
         "action",
@@ -59,6 +64,10 @@ def action_page(request: HttpRequest, action_id: int) -> HttpResponse:
         status=status,
         view=view,
         form=form,
+        approving=needs and approving_in_words(row.wording, needs, view.operator),
+        is_quarantined=row.open and row.open.is_quarantined and not fits_again(row.open),
+        earlier=earlier_of(row),
+        revised=revision_of(row),
         refusal=row.wording.mask.text(refusal),
         conversation=conversation_of(row.action.thread_id, row.wording.mask, row.action.asked_by)
         if request.user.has_perm("consistency.view_thread")
@@ -79,8 +88,18 @@ def next_action(request: HttpRequest, action_id: int) -> HttpResponse:
 
 
 def _row(action_id: int) -> Row:
-    action = get_object_or_404(ACTIONS, id=action_id)
-    return Row(action, wording_of(action, run_sync(mask_of(action.thread_id, action.graph_id))))
+    for row in rows_of([action_id]):
+        return row
+    raise Http404
+
+
+def _needs_with_changes(row: Row, form: DecisionForm) -> Needs | None:
+    if row.open and form.changes and not form.errors:
+        edits, refused = form.cleaned_data["edits"], form.cleaned_data["refused"]
+        with contextlib.suppress(Refused):
+            answer = row.open.kind.edited(row.open.standing_answer, edits, refused, "")
+            return row.open.needs_if_edited(answer)
+    return row.needs
 
 
 def _is_moot(form: DecisionForm, action: PendingAction) -> bool:
@@ -96,16 +115,17 @@ def _without_edits(request: HttpRequest) -> dict[str, Any]:
 
 def _decide(request: HttpRequest, view: InboxFilter, row: Row, form: DecisionForm) -> HttpResponse:
     action, fields = row.action, form.cleaned_data
+    revision, comment = fields["revision"] or 0, fields["comment"]
     if fields["verdict"] == "approve":
         given = {name: fields[name] for name in ("comment", "answer", "edits", "refused")}
-        revision = fields["revision"] or 0
-        missing = run_sync(approve(action.id, view.operator, revision=revision, **given))
-        done = approval_in_words(missing)
+        given |= {"revision": revision, "fits_again": fits_again(row.open)}
+        done = approval_in_words(run_sync(approve(action.id, view.operator, **given)))
     elif fields["verdict"] == "respond":
-        run_sync(respond(action.id, view.operator, fields["comment"].replace("\r\n", "\n")))
+        text = comment.replace("\r\n", "\n")
+        run_sync(respond(action.id, view.operator, text, revision=revision))
         done = "Replied"
     else:
-        run_sync(reject(action.id, view.operator, comment=fields["comment"]))
+        run_sync(reject(action.id, view.operator, revision=revision, comment=comment))
         done = "Rejected"
     note = '{}: {}. <a class="il-link" href="{}">See what came of it</a>'
     messages.success(request, format_html(note, done, row.name, request.path))
@@ -123,12 +143,16 @@ def _go_on(view: InboxFilter, action: PendingAction) -> HttpResponse:
 def _standing(request: HttpRequest, row: Row, revision_shown: int) -> dict[str, Any]:
     action = row.action
     standing = {
+        "row": row,
         "action": action,
         "wording": row.wording,
         "mask": row.wording.mask,
         "approvers": row.approvers,
         "revision_shown": revision_shown,
     }
+    if action.status == ActionStatus.PENDING:
+        return standing | {"unknown_groups": _unknown_groups(row.needs)}
+    standing["successor"] = successor_of(action)
     if action.status != ActionStatus.DECIDED:
         return standing
     # The run is read first, so that a finished one is never shown without its effects.
@@ -143,3 +167,9 @@ def _standing(request: HttpRequest, row: Row, revision_shown: int) -> dict[str, 
         "effects": effects if may_see else [],
         "asked_next": asked_next.order_by("id")[:MOST_EFFECTS],
     }
+
+
+def _unknown_groups(needs: Needs | None) -> list[str]:
+    """A graph's own policy can name a group that was never made, or was deleted before it asked."""
+    wanted = {group for each in needs.unmet for group in each.groups} if needs else set()
+    return sorted(wanted - {*Group.objects.filter(name__in=wanted).values_list("name", flat=True)})

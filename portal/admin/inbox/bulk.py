@@ -16,7 +16,8 @@ from consistency.refusals import Refused
 from consistency.values.errors import UnreadableValue
 from portal.admin.acting import operator_of
 from portal.admin.inbox.filter import InboxFilter
-from portal.admin.inbox.rows import rows_of
+from portal.admin.inbox.quarantine import fits_again
+from portal.admin.inbox.rows import Row, rows_of
 from portal.admin.inbox.wording import approval_in_words
 from portal.admin.pages import PAGE_SIZE, render_page
 
@@ -42,7 +43,7 @@ def bulk(request: HttpRequest) -> HttpResponse:
     for row in rows if is_done else ():
         revision, comment = seen[row.action.id], form.cleaned_data["comment"]
         try:
-            row.result = _apply(verdict, row.action.id, operator, revision, comment)
+            row.result = _apply(verdict, row, operator, revision, comment)
         except (Refused, UnreadableValue) as refusal:
             row.result, row.has_failed = row.wording.mask.text(str(refusal)), True
         except DatabaseDown:
@@ -59,12 +60,14 @@ def bulk(request: HttpRequest) -> HttpResponse:
     )
 
 
-def _apply(verdict: str, action: int, operator: Operator, revision: int, comment: str) -> str:
+def _apply(verdict: str, row: Row, operator: Operator, revision: int, comment: str) -> str:
+    action = row.action.id
     if verdict == "approve":
-        missing = run_sync(approve(action, operator, revision=revision, comment=comment))
-        return f"{approval_in_words(missing)}."
+        fits = fits_again(row.open)
+        approving = approve(action, operator, revision=revision, comment=comment, fits_again=fits)
+        return f"{approval_in_words(run_sync(approving))}."
     if verdict == "reject":
-        run_sync(reject(action, operator, comment=comment))
+        run_sync(reject(action, operator, revision=revision, comment=comment))
         return "Rejected."
     run_sync(claim(action, operator))
     return "Claimed."

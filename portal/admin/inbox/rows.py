@@ -1,9 +1,13 @@
 """An action with all that a page shows of it."""
 
+import contextlib
 from dataclasses import dataclass
 
-from consistency.approvals.models import PendingAction
+from consistency.approvals.actions import OpenAction, open_actions_among
+from consistency.approvals.models import ActionStatus, PendingAction
+from consistency.approvals.needs import Needs
 from consistency.connections.loops import run_sync
+from consistency.values.errors import UnreadableValue
 from portal.admin.inbox.wording import Wording, wording_of
 from portal.masking import masks_of
 from portal.text import visible
@@ -19,6 +23,9 @@ ACTIONS = (
 class Row:
     action: PendingAction
     wording: Wording
+    # The action as a decision would find it. Both are None if it is closed, or cannot be read.
+    open: OpenAction | None = None
+    needs: Needs | None = None
     # What a bulk decision came to.
     result: str = ""
     has_failed: bool = False
@@ -37,4 +44,13 @@ def rows_of(ids: list[int]) -> list[Row]:
     found = ACTIONS.in_bulk(ids)
     actions = [found[key] for key in ids if key in found]
     masks = run_sync(masks_of((each.thread_id, each.graph_id) for each in actions))
-    return [Row(each, wording_of(each, masks[each.thread_id, each.graph_id])) for each in actions]
+    rows = [Row(each, wording_of(each, masks[each.thread_id, each.graph_id])) for each in actions]
+    waiting = {
+        row.action.id: row
+        for row in rows
+        if row.action.status == ActionStatus.PENDING and not row.wording.fault
+    }
+    for each in run_sync(open_actions_among(list(waiting))) if waiting else ():
+        with contextlib.suppress(UnreadableValue):
+            waiting[each.id].needs, waiting[each.id].open = each.needs, each
+    return rows

@@ -15,6 +15,11 @@ from portal.admin.fields.choices import choices_of
 from portal.admin.fields.spans import SpanField, in_words
 from portal.deployment import deployments
 
+ON_WAITING_ACTIONS = (
+    "A change also applies to the actions that are waiting. If you lower, switch off or delete a "
+    "rule, each action that already has the approvals that it then needs goes ahead at once."
+)
+
 
 class RuleForm(forms.ModelForm[Rule]):
     expires_in = SpanField(required=False, help_text="Such as 2 days. It is then rejected.")
@@ -49,7 +54,7 @@ class RuleAdmin(AuditedAdmin):
     ordering = ["name"]
     list_display = ["name", "applies_to", "needs", "is_active"]
     fieldsets = [
-        (None, {"fields": ["name", "is_active"]}),
+        (None, {"fields": ["name", "is_active"], "description": ON_WAITING_ACTIONS}),
         ("Applies to", {"fields": ["graph_id", "action", "field", "comparison", "value"]}),
         ("Who decides", {"fields": ["group", "approvals"]}),
         ("Deadlines", {"fields": ["expires_in", "escalate_after", "escalate_to"]}),

@@ -8,6 +8,7 @@ from consistency import payloads
 from consistency.approvals.kind import END_TURN, Kind, Proposal
 from consistency.approvals.kinds import Gate, PlainQuestion, kind_of
 from consistency.approvals.models import PendingAction
+from consistency.approvals.needs import Needs, Operator
 from consistency.approvals.question import Question
 from consistency.approvals.tool_kinds import AgentInbox
 from consistency.values.errors import UnreadableValue
@@ -70,8 +71,8 @@ def wording_of(action: PendingAction, mask: Mask) -> Wording:
     mask.learn([question.value, *(each.args for each in (*asked, *proposals))])
     schema = mask.schema(question.response_schema)
     return Wording(
-        proposals=[_masked(each, mask) for each in proposals],
-        asked=[_masked(each, mask) for each in asked] if action.edited_answer else [],
+        proposals=[masked(each, mask) for each in proposals],
+        asked=[masked(each, mask) for each in asked] if action.edited_answer else [],
         unmasked=proposals,
         mask=mask,
         nodes=question.nodes,
@@ -85,7 +86,7 @@ def wording_of(action: PendingAction, mask: Mask) -> Wording:
     )
 
 
-def _masked(proposal: Proposal, mask: Mask) -> Proposal:
+def masked(proposal: Proposal, mask: Mask) -> Proposal:
     args, description = mask.hide(proposal.args), mask.text(proposal.description)
     return replace(proposal, name=mask.text(proposal.name), args=args, description=description)
 
@@ -113,6 +114,19 @@ def _rejecting(kind: Kind) -> str:
     if not isinstance(kind, AgentInbox):
         return "tells the agent no, with your comment. The agent decides what to do next."
     return "tells the agent no. The agent decides what to do next."
+
+
+def approving_in_words(wording: Wording, needs: Needs, operator: Operator) -> str:
+    """What this operator's Approve would do."""
+    if not needs.admits(operator):
+        return f"Only members of {' or '.join(needs.named_groups)} may decide this action."
+    if needs.approved_by(operator).is_met:
+        return wording.approving
+    if needs.is_helped_by(operator):
+        return f"Adds your approval. The last one that it needs {wording.approving}"
+    if needs.has_approved(operator):
+        return "You have already approved this action. It needs someone else as well."
+    return f"Your approval would not count: it waits for {needs.awaited_in_words}."
 
 
 def approval_in_words(missing: int) -> str:

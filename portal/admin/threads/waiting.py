@@ -1,5 +1,6 @@
 """What a thread is waiting for, in a sentence, and what an operator can do about it."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +8,11 @@ from django.db.models.functions import Now
 from django.template.defaultfilters import pluralize
 from django.urls import reverse
 
+from consistency.approvals.actions import open_actions_among
 from consistency.connections.loops import run_sync
 from consistency.models import Effect, Graph, PendingAction, Quarantine, Run, Thread, Worker
 from consistency.runs.workers import served_graphs
+from consistency.values.errors import UnreadableValue
 from portal.admin.showing import duration
 from portal.deployment import deployments
 from portal.masking import Mask
@@ -116,7 +119,10 @@ def _queued(run: Any) -> Waiting:
 
 
 def _asking(action: PendingAction, count: int, mask: Mask) -> Waiting:
-    who = " or ".join(action.groups) or ("an operator" if action.approvals_needed else "someone")
+    who = "someone"
+    for each in run_sync(open_actions_among([action.id])):
+        with contextlib.suppress(UnreadableValue):
+            who = each.needs.awaited_in_words or who
     others = f", and {count - 1} other question{pluralize(count - 1)}" if count > 1 else ""
     return Waiting(
         f"It waits for {who} to decide {mask.text(action.name)}{others}.",

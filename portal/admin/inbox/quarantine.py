@@ -1,0 +1,20 @@
+"""Whether an action's quarantined thread would take a decision now."""
+
+from consistency.approvals.actions import OpenAction
+from consistency.connections.loops import run_sync
+from consistency.versions.errors import StateMismatch
+from consistency.versions.stored import load_threads
+from consistency.versions.sweep import try_thread
+from portal.deployment import deployments
+
+
+def fits_again(action: OpenAction | None) -> bool:
+    """After a fix or a rollback a quarantine lasts until a run, which an approval can start."""
+    return bool(action and action.is_quarantined and run_sync(_fits(action)))
+
+
+async def _fits(action: OpenAction) -> bool:
+    code, found = deployments().get(action.graph_id), await load_threads([action.thread_id])
+    if code is None or not found:
+        return False
+    return not isinstance((await try_thread(code, found[0])).result, StateMismatch)
