@@ -26,13 +26,18 @@ from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
 from langgraph.pregel._algo import _xxhash_str as hash_task
 from langgraph.pregel._algo import task_path_str
 from langgraph.pregel._checkpoint import _replay as replay_channel
+from langgraph.pregel._io import map_command
+from langgraph.pregel._loop import PregelLoop
 from langgraph.pregel._write import ChannelWrite, ChannelWriteTupleEntry
 from langgraph.types import _interrupt_id as interrupt_id_of
 
 # In a checkpoint's metadata.
 DELTA_COUNTERS = "counters_since_delta_snapshot"
+# How the channels that trigger a node are named.
+BRANCH, JOIN = "branch:to:", "join:"
 
 __all__ = [
+    "BRANCH",
     "CONFIG_KEY_CHECKPOINTER",
     "CONFIG_KEY_NODE_FINISHED",
     "CONFIG_KEY_REPLAY_STATE",
@@ -43,6 +48,7 @@ __all__ = [
     "ERROR",
     "ERROR_SOURCE_NODE",
     "INTERRUPT",
+    "JOIN",
     "MISSING",
     "NO_WRITES",
     "NULL_TASK_ID",
@@ -53,12 +59,14 @@ __all__ = [
     "ChannelWrite",
     "ChannelWriteTupleEntry",
     "DeltaSnapshot",
+    "PregelLoop",
     "Transcript",
     "TranscriptEntry",
     "TranscriptRef",
     "TranscriptWrite",
     "hash_task",
     "interrupt_id_of",
+    "map_command",
     "replay_channel",
     "task_path_str",
 ]

@@ -9,6 +9,7 @@ from consistency.encryption.models import KeyInUse
 from consistency.locks.models import IncidentCount
 from consistency.runs.models import Attempt, Graph, Run, Worker
 from consistency.threads.models import Client, RequestKey, Thread
+from consistency.unfinished.models import DueEffect
 from consistency.versions.models import Backfill, Quarantine, StateMigration
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Checkpoint",
     "Client",
     "Decision",
+    "DueEffect",
     "Effect",
     "EffectEvent",
     "EffectUse",

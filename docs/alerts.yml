@@ -28,6 +28,11 @@ groups:
         for: 5m
         labels: {severity: page}
         annotations: {summary: "{{ $value }} effects may or may not have happened."}
+      - alert: InterlockUnfinishedAction
+        expr: max(interlock_unfinished_actions) > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations: {summary: "{{ $value }} approved actions have not been carried out."}
       - alert: InterlockQueueOld
         expr: max by (graph) (interlock_queue_age_seconds) > 300
         for: 5m

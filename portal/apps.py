@@ -11,6 +11,7 @@ class PortalConfig(AppConfig):
         from consistency.runs.signals import run_ready
         from consistency.threads.erasing import erasers
         from portal.access.roles import sync_roles
+        from portal.approved import note_due_effects
         from portal.live.topics import announce_inbox
         from portal.notices.outbox import add_action_notices, erase_notices
         from portal.worker.waking import wake_worker
@@ -19,4 +20,5 @@ class PortalConfig(AppConfig):
         erasers.append(erase_notices)
         listeners.append(announce_inbox)
         listeners.append(add_action_notices)
+        listeners.append(note_due_effects)
         post_migrate.connect(sync_roles, sender=self)

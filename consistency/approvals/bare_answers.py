@@ -6,6 +6,7 @@ client. The note of that is stored before the question goes out, as the answer m
 """
 
 from collections.abc import Collection
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from psycopg.errors import ReadOnlySqlTransaction
@@ -52,6 +53,7 @@ FROM {WITH_ASKER} WHERE action.thread_id = %(thread)s AND asker.fence >= (
     SELECT CASE WHEN begins_turn THEN fence WHEN fence >= %(turn)s THEN %(turn)s ELSE 0 END
     FROM consistency_run WHERE id = %(asker)s
 )
+ORDER BY action.id
 """
 
 
@@ -104,6 +106,11 @@ async def refuse_if_unsent(thread: ThreadRow, reply: Reply) -> None:
             return
         if not is_same and row.status == "decided" and (fits_gate or not row.is_gate):
             answered.append(row.asked_by_id)
+    # An edit gives a question a new id, and the client may have been sent it under the old one.
+    since_answer = takewhile(lambda row: row.status != "decided", rows[::-1])
+    is_before_edit = question.place and question.place.get("is_before_edit")
+    if is_before_edit and any(row.sent_at for row in since_answer):
+        return
     if not answered or await _is_first_of_older_turn(action, answered):
         return
     if question.is_gate:

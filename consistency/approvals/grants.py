@@ -9,23 +9,24 @@ from consistency.approvals.question import Question
 from consistency.connections import postgres
 from consistency.effects.permission import Grant
 
-# Only an operator's verdict is 'approved'. One whose run was undone or never began is void.
-GRANTS = """
-SELECT action.id, action.question, decision.detail, (
-    SELECT coalesce(json_agg(json_build_array(proposal, effect)), '[]')::text
-    FROM consistency_approvaluse WHERE action_id = action.id
-) AS uses
-FROM consistency_pendingaction AS action
+# Only an operator's verdict is 'approved'. It ends with its turn, and is void if its run was undone
+# or never began.
+IN_FORCE = """consistency_pendingaction AS action
 JOIN consistency_decision AS decision ON decision.action_id = action.id
 JOIN consistency_run AS run ON run.id = decision.run_id
 WHERE action.thread_id = %(thread)s AND decision.verdict = 'approved'
     AND run.attempt > 0 AND run.stop <> 'rollback'
-ORDER BY action.id DESC
+    AND run.fence >= (SELECT turn_fence FROM consistency_thread WHERE id = %(thread)s)"""
+GRANTS = f"""
+SELECT action.id, action.question, decision.detail, (
+    SELECT coalesce(json_agg(json_build_array(proposal, effect)), '[]')::text
+    FROM consistency_approvaluse WHERE action_id = action.id
+) AS uses
+FROM {IN_FORCE} ORDER BY action.id DESC
 """
-HAS_SPENT = """
-SELECT FROM consistency_approvaluse AS use
-JOIN consistency_pendingaction AS action ON action.id = action_id
-WHERE action.thread_id = %(thread)s AND use.slot = %(slot)s
+HAS_SPENT = f"""
+SELECT FROM {IN_FORCE}
+    AND EXISTS (SELECT FROM consistency_approvaluse WHERE action_id = action.id AND slot = %(slot)s)
 """
 SPEND = """
 INSERT INTO consistency_approvaluse (action_id, proposal, effect, slot)

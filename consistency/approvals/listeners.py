@@ -11,6 +11,8 @@ class Change(StrEnum):
     # An edit or a rule has given it to a group that it was not for when it opened.
     ASSIGNED = "assigned"
     ESCALATED = "escalated"
+    APPROVED = "approved"
+    # Rejected by an operator, or answered by a client.
     DECIDED = "decided"
     EXPIRED = "expired"
     SUPERSEDED = "superseded"

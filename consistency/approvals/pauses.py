@@ -15,7 +15,7 @@ from langgraph.checkpoint.base import (
     CheckpointTuple,
 )
 from langgraph.errors import GraphInterrupt
-from langgraph.types import StateSnapshot
+from langgraph.types import Interrupt, StateSnapshot
 
 from consistency.approvals.addressing import AskedQuestions, address_by_value
 from consistency.approvals.question import Answer, GatePass, Place, Question
@@ -55,7 +55,9 @@ class PausingSaver(FencedSaver):
         if self.gates_after is None or _has_begun(step):
             return found
         # A subgraph that a node builds for itself is invisible, so its gate counts as that node's.
-        is_inside_pass = any(task_id in step.ns for task_id in self._passed_tasks)
+        # With `checkpointer=True`, its own namespace has no task ids.
+        callers = config.get("metadata", {}).get("langgraph_checkpoint_ns", step.ns)
+        is_inside_pass = any(task_id in callers for task_id in self._passed_tasks)
         if is_inside_pass and step.run_id not in self.own_runs:
             await self.aput_writes(found.config, [(PASS, True)], PASS)
         elif await self.follows_gate(step, self.gates_after.get(node_path(step.ns), ())):
@@ -138,6 +140,16 @@ class PausingSaver(FencedSaver):
             channel: value for task, channel, value in writes or () if task == place["task_id"]
         }
         return len(given.get(RESUME, ())) == place["answered"]
+
+    async def carry_over(self, question: Question) -> None:
+        """Store a question from before an edit as asked by the task at its place."""
+        place = question.place
+        assert place is not None
+        self._asked[question.interrupt_id] = place
+        schema = question.response_schema
+        asked = Interrupt[Any](question.value, question.interrupt_id, response_schema=schema)
+        config = address(self.thread_id, place["ns"], place["checkpoint_id"])
+        await self.aput_writes(config, [(INTERRUPT, [asked])], place["task_id"])
 
     def questions(self, snapshot: StateSnapshot) -> list[Question]:
         """What the paused graph waits for. An interrupt left by an earlier attempt is not live."""

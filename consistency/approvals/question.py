@@ -34,6 +34,8 @@ class Place(TypedDict):
     resume_id: NotRequired[str]
     is_withdrawn: NotRequired[bool]
     crossed: NotRequired[Crossed]
+    # The state has been edited since the node asked this, and the node has not run again.
+    is_before_edit: NotRequired[bool]
 
 
 class Answer(TypedDict):

@@ -1,7 +1,7 @@
 """Turning a reply into a decision and into the order of the run that delivers it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from consistency import payloads
@@ -15,6 +15,7 @@ from consistency.refusals import Conflict, Invalid
 from consistency.runs.order import Order
 
 INTERRUPT_ID = re.compile("[0-9a-f]{32}")
+CHANGES = {Verdict.APPROVED: Change.APPROVED, Verdict.EXPIRED: Change.EXPIRED}
 
 RECORD = """
 WITH action AS (
@@ -33,6 +34,8 @@ class Reply:
     answer: Any
     by: str
     comment: str = ""
+    # A client's answer that names no question.
+    is_bare: bool = False
 
     @classmethod
     def checked(
@@ -56,14 +59,19 @@ class Reply:
             update = {**(self.answer or {}), "human_approved": True} if has_pending_action else {}
             order.passes.append({**question.gate, "update": update})
         elif question.place:
-            is_guarded = kind.is_exact or self.action.rules.concern(kind)
+            place = question.place
+            # Whoever edits and then resumes blindly means the question that the node asks next.
+            may_be_outdated = place.get("is_before_edit", False) and not self.is_bare
+            is_guarded = may_be_outdated or kind.is_exact or self.action.rules.concern(kind)
             # A no holds whatever is asked, or a node whose arguments vary could never be refused.
             is_exact = is_guarded and not kind.is_refusal(self.answer)
-            address, concerns = question.place.get("address"), kind.concerns(self.answer)
+            address, concerns = place.get("address"), kind.concerns(self.answer)
+            if may_be_outdated and address is None:
+                place = place | {"is_withdrawn": True}  # Nothing could tell if it is still asked.
             value = addressed(self.answer, address, is_exact=is_exact, concerns=concerns)
-            value = having_crossed(value, question.place.get("crossed"))
+            value = having_crossed(value, place.get("crossed"))
             order.answers.append(
-                {"interrupt_id": question.interrupt_id, "value": value, "place": question.place}
+                {"interrupt_id": question.interrupt_id, "value": value, "place": place}
             )
 
     async def record(self, run: int) -> None:
@@ -76,8 +84,7 @@ class Reply:
             by=self.by,
             detail=payloads.dump({**answer, "comment": self.comment}),
         )
-        change = Change.EXPIRED if self.verdict == Verdict.EXPIRED else Change.DECIDED
-        await announce(change, [self.action.id])
+        await announce(CHANGES.get(self.verdict, Change.DECIDED), [self.action.id])
 
 
 def replies_to(actions: list[OpenAction], resume: Any, by: str) -> list[Reply]:
@@ -85,7 +92,8 @@ def replies_to(actions: list[OpenAction], resume: Any, by: str) -> list[Reply]:
     if not actions:
         raise Conflict("No question is waiting on this thread. It may have been answered already.")
     by_id = {action.question.interrupt_id: action for action in actions}
-    if not (isinstance(resume, dict) and resume and all(map(INTERRUPT_ID.fullmatch, resume))):
+    is_bare = not (isinstance(resume, dict) and resume and all(map(INTERRUPT_ID.fullmatch, resume)))
+    if is_bare:
         asked = [action for action in actions if not action.question.is_gate] or actions[:1]
         if len(asked) > 1:
             ids = ", ".join(action.question.interrupt_id for action in asked)
@@ -100,4 +108,7 @@ def replies_to(actions: list[OpenAction], resume: Any, by: str) -> list[Reply]:
             "The thread waits at a static gate, which takes no answer. "
             "To pass it, start a run with no input and no resume."
         )
-    return [Reply.checked(by_id[key], Verdict.ANSWERED, value, by) for key, value in resume.items()]
+    return [
+        replace(Reply.checked(by_id[key], Verdict.ANSWERED, value, by), is_bare=is_bare)
+        for key, value in resume.items()
+    ]

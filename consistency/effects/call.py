@@ -11,13 +11,14 @@ from langgraph.runtime import ExecutionInfo
 
 from consistency import payloads
 from consistency.effects.declaration import Declaration
-from consistency.effects.errors import OutcomeUnknown
+from consistency.effects.errors import EffectError, OutcomeUnknown
 from consistency.effects.intents import intent_for, take_slot
 from consistency.effects.ledger import Ledger, Scope
 from consistency.effects.permission import use_approval
 from consistency.effects.places import Task
-from consistency.effects.records import Happening, Intent, Kind, Record, Slot, Status
+from consistency.effects.records import Happening, Intent, Kind, Record, Slot, Status, Use
 from consistency.effects.replay import Replay
+from consistency.effects.same_call import SameCall
 from consistency.effects.styles import Style
 from consistency.effects.tools import addressed_to
 from consistency.effects.tries import Overtaken, Tries
@@ -59,19 +60,21 @@ class EffectCall:
             self.ledger.check()
             values = self.declared.values_of(self.args, self.kwargs)
             self.scope = await self.style.wait(self._open_scope())
-            self.intent = self._intent(values)
+            self.intent, shown = self._intent(values)
             self.replay = Replay(
                 self.declared, self.style, self.ledger, self.task, self.scope, self.intent
             )
-            inherited = await self.replay.inherited_record()
-            # A call that has been made before was approved then, perhaps under other names.
-            is_approved = inherited or self.intent.slot in self.scope.earlier
-            if (action := self.declared.approval) and not is_approved:
-                await self.style.wait(self._use_approval(action, values))
+            if self.declared.kind is Kind.MODEL:
+                return await self._cached()
             self.tries = Tries(self.declared, self.style, self.ledger, self.intent, self._invoke)
-            return await (
-                self._cached() if self.declared.kind is Kind.MODEL else self._once(inherited)
-            )
+            inherited, slot = await self.replay.inherited_record(), self.intent.slot
+            if inherited or slot in self.scope.earlier:
+                # A call that has been made before was approved then, perhaps under other names.
+                return await self._once(inherited, self.scope.earlier.get(slot))
+            is_first_try = slot not in self.scope.filled
+            past = await SameCall(self.replay, shown).find() if is_first_try else None
+            await self._use_approval(values, is_needed=not (past and past.status == Status.DONE))
+            return await self._once(None, past)
         except BaseException as error:
             self.release()
             if isinstance(error, FencedOut | OutcomeUnknown):
@@ -86,12 +89,17 @@ class EffectCall:
             self.scope.release(self._reserved)
             self._reserved = None
 
-    async def _use_approval(self, action: str, values: dict[str, Any]) -> None:
+    async def _use_approval(self, values: dict[str, Any], *, is_needed: bool) -> None:
+        """A replay sends nothing and needs none, but uses one up so that no other call has it."""
+        if not (action := self.declared.approval):
+            return
         path, heritage, paths = self.task.node_path, self.ledger.heritage, []
         if heritage and self.declared.kind is Kind.NODE:
-            paths = [path, *await heritage.former_paths(path)]
-        effect = self.declared.identity(path)
-        await use_approval(self.ledger.grants, action, effect, self.intent.slot, values, paths)
+            paths = [path, *await self.style.wait(heritage.former_paths(path))]
+        effect, slot = self.declared.identity(path), self.intent.slot
+        with contextlib.nullcontext() if is_needed else contextlib.suppress(EffectError):
+            using = use_approval(self.ledger.grants, action, effect, slot, values, paths)
+            await self.style.wait(using)
 
     async def _open_scope(self) -> Scope:
         outer = inside.get()
@@ -103,7 +111,8 @@ class EffectCall:
             outer.scope = outer.scope or scope
         return outer.scope
 
-    def _intent(self, values: dict[str, Any]) -> Intent:
+    def _intent(self, values: dict[str, Any]) -> tuple[Intent, dict[str, Any]]:
+        """With the arguments that it records."""
         declared, task = self.declared, self.task
         slot, key = take_slot(declared, self.ledger.thread, task, self.scope, values)
         if key is None:
@@ -114,12 +123,11 @@ class EffectCall:
         # An untracked field may be a secret that its author keeps out of the database.
         hidden = () if declared.kind is Kind.CALL else self.ledger.places.unstored_fields(task)
         shown = {name: value for name, value in values.items() if name not in hidden}
-        return intent_for(declared, task, slot, key, shown)
+        return intent_for(declared, task, slot, key, shown), shown
 
     async def _cached(self) -> Any:
         """Repeating a model call only costs money, so it needs no intent."""
-        # After a rollback the node's own questions may get other answers.
-        if (use := self.scope.earlier.get(self.intent.slot)) and not use.is_undone:
+        if use := self.scope.earlier.get(self.intent.slot):
             return await self._result_of(await self.style.wait(self.store.get(use.effect)))
         result = await self.style.call(self.declared.function, self.args, self.kwargs)
         # If it cannot be stored, saving the node's writes will fail and say why.
@@ -127,11 +135,11 @@ class EffectCall:
             await self.style.wait(self.store.remember(self.intent, payloads.dump(result)))
         return result
 
-    async def _once(self, inherited: Record | None) -> Any:
+    async def _once(self, inherited: Record | None, earlier: Use | None) -> Any:
         slot, sender = self.intent.slot, uuid.uuid4()
-        record = inherited or await self.replay.earlier_record()
-        is_own = record is not None
-        is_replay = record is not None and record.status == Status.DONE and not inherited
+        record = inherited or await self.replay.earlier_record(earlier)
+        is_own = bool(inherited) or slot in self.scope.earlier or slot in self.scope.filled
+        is_replay = is_own and not inherited and record is not None and record.status == Status.DONE
         pause = 0.01
         while True:
             self.ledger.check()

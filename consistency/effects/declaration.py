@@ -35,7 +35,7 @@ class Declaration:
     name: str | None = None
     key_fields: tuple[str, ...] | None = None
     scope: str = "thread"
-    ttl: float = 0
+    ttl: float | None = None
     on_unknown: str | Callable[..., Any] = "ask"
     harmless: tuple[type[Exception], ...] = ()
     provider_memory: float = 0

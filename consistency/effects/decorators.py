@@ -31,8 +31,9 @@ def idempotent_node(key_fields: Any = None, **options: Unpack[Options]) -> Any:
     """Record a node's effect, so that it is not repeated.
 
     With no `key_fields` it happens once per execution of its step. With them, once per set of
-    those fields' values in the thread, or with `scope="global"` in all the client's threads, within
-    `ttl`. If a call ends without an answer, `on_unknown` decides: "ask" waits for an operator;
+    those fields' values in the thread, or with `scope="global"` in all the client's threads: for
+    good, or within `ttl`.
+    If a call ends without an answer, `on_unknown` decides: "ask" waits for an operator;
     "retry" resends under the same `idempotency_key()`, for up to `provider_memory`; a function,
     given the same arguments, returns the result or raises `NotPerformed`. Exceptions of the types
     in `harmless` count as `NotPerformed`. With `approval`, the name of an action, it runs only on

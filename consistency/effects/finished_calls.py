@@ -11,31 +11,37 @@ from langchain_core.messages import ToolCall, ToolMessage
 from langgraph.types import Command
 
 from consistency import payloads
+from consistency.checkpoints import steps
 from consistency.connections import postgres
-from consistency.effects.forecast import Fate, forecast
+from consistency.effects.history import calls_after
 from consistency.effects.intents import shortened
+from consistency.effects.records import Status
 from consistency.values.errors import UnreadableValue
 from consistency.values.jsonform import to_json, to_plain
 
 TOOK_EFFECT = "This call took effect, but its turn ended before its result was stored."
-DONE = """
-SELECT name, arguments, result FROM consistency_effect
-WHERE id = ANY(%(effects)s::bigint[]) AND status = 'done' AND kind = 'call' ORDER BY id
+NOT_PERFORMED = "This call was not performed: it did nothing, and its turn has ended."
+ENDED = """
+SELECT name, arguments, status, result FROM consistency_effect
+WHERE id = ANY(%(effects)s::bigint[]) AND status IN ('done', 'not_performed') AND kind = 'call'
+ORDER BY status, id
 """
 
 
 async def recorded_answers(
     thread: int, calls: list[ToolCall], answered: Collection[Any]
-) -> dict[Any, str]:
-    """By call id. A record answers one call, which must have its name and arguments."""
-    effects = [each.effect for each in await forecast(thread) if each.fate is Fate.REPLAYED]
-    unused = await postgres.fetch(DONE, effects=effects)
+) -> dict[Any, tuple[str, bool]]:
+    """By call id, the text and whether it was done. A record answers one call like itself."""
+    head = await steps.newest(thread, "", 1)
+    effects = [use.effect_id for use in await calls_after(head)] if head else []
+    unused = await postgres.fetch(ENDED, effects=effects)
     answers = {}
     # A record also has the defaults, so a call with fewer arguments could take another's.
     for call in sorted(calls, key=lambda call: (-len(call["args"]), call["id"] not in answered)):
         if record := next((each for each in unused if _is_of(call, each)), None):
             unused.remove(record)
-            answers[call["id"]] = _text_of(record.result)
+            is_done = record.status == Status.DONE
+            answers[call["id"]] = _text_of(record.result) if is_done else NOT_PERFORMED, is_done
     return answers
 
 

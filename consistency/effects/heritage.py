@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from consistency.effects.records import Slot
+from consistency.effects.records import Intent, Slot
 
 # A node's business key for a given state.
 KeyOf = Callable[[dict[str, Any]], str]
@@ -14,12 +14,20 @@ class Heritage(Protocol):
         """Those that an earlier version filled here, with an effect that may have acted."""
 
     async def find(
-        self, slot: Slot, key: str, node_path: str, key_of: KeyOf, *, is_global: bool
+        self, intent: Intent, node_path: str, key_of: KeyOf, *, is_global: bool
     ) -> int | None:
-        """The node's earlier effect whose key fields, once migrated, give this key."""
+        """The node's earlier effect whose key fields, once migrated, give the intent's key."""
 
     async def former_paths(self, node_path: str) -> set[str]:
         """The other names that this node has had."""
+
+    async def is_migrated(self, shape: int | None) -> bool:
+        """Whether migrations lie between that shape of this graph and the present one."""
+
+    async def migrated_state(
+        self, shape: int | None, node_path: str, arguments: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The state with which a node's effect was recorded, in the present shape."""
 
     async def migrated(self, effect: int, shape: int | None, node_path: str, result: Any) -> Any:
         """A recorded update of the state, in the present shape."""

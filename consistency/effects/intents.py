@@ -4,8 +4,11 @@ import hashlib
 import re
 from typing import Any
 
+from langchain_core.messages import AIMessage, BaseMessage
+
 from consistency import payloads
 from consistency.effects.declaration import Declaration
+from consistency.effects.errors import EffectError
 from consistency.effects.keys import digest_of
 from consistency.effects.ledger import MODEL_LABEL, NODE_LABEL, Scope
 from consistency.effects.places import Task
@@ -64,11 +67,36 @@ def shortened(value: Any) -> Any:
     data = encode(value)
     if len(data) <= LARGEST_SHOWN_FIELD:
         return value
-    return f"({len(data):,} bytes, {hashlib.sha256(data).hexdigest()[:16]})"
+    gist = _gist(value)
+    digest = hashlib.sha256(data if gist is value else encode(gist)).hexdigest()
+    return f"({len(data):,} bytes, {digest[:16]})"
+
+
+def matches_recorded(value: Any, recorded: Any) -> bool:
+    """`recorded` is from an effect's arguments, and so may be shortened."""
+    if is_shortened(recorded):
+        # A record may hold the digest of a conversation as it was, ids and all.
+        return recorded[-17:-1] in (_hash(_gist(value))[:16], _hash(value)[:16])
+    try:
+        return digest_of({"": _gist(value)}, "") == digest_of({"": _gist(recorded)}, "")
+    except EffectError:
+        return encode(value) == encode(recorded)  # It holds NaN.
 
 
 def is_shortened(value: Any) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"\([0-9,]+ bytes, [0-9a-f]{16}\)", value))
+
+
+def _gist(value: Any) -> Any:
+    """A conversation without the ids and token counts, which differ each time that it is had."""
+    if not (isinstance(value, list) and value and all(isinstance(m, BaseMessage) for m in value)):
+        return value
+    return [
+        [each.type, str(each.text), [[call["name"], call["args"]] for call in each.tool_calls]]
+        if isinstance(each, AIMessage)
+        else [each.type, each.content]
+        for each in value
+    ]
 
 
 def _hash(value: Any) -> str:

@@ -12,6 +12,7 @@ from langgraph.runtime import ExecutionInfo, get_runtime
 
 from consistency.effects.errors import EffectError
 from consistency.effects.heritage import Heritage
+from consistency.effects.past_calls import PastCalls
 from consistency.effects.permission import GrantStore
 from consistency.effects.places import Places, Task
 from consistency.effects.records import EffectStore, Slot, Status, Use
@@ -61,7 +62,7 @@ class Scope:
             for use in self.earlier.values()
             if use.slot not in self.reached
             and use.status != Status.NOT_PERFORMED
-            and not (use.is_keyed or use.is_undone or use.slot.label in (NODE_LABEL, MODEL_LABEL))
+            and not (use.is_keyed or use.slot.label in (NODE_LABEL, MODEL_LABEL))
         ]
 
 
@@ -74,7 +75,8 @@ class Ledger:
         self.store = store
         self.grants = grants
         self.thread = thread
-        self.places = Places()
+        self.places = Places(thread)
+        self.past_calls = PastCalls(store)
         # None where a graph has had only one version, as in tests.
         self.heritage: Heritage | None = None
         self.failure: BaseException | None = None
@@ -83,6 +85,10 @@ class Ledger:
         self._in_flight: set[object] = set()
         # By the identity of a try's `ExecutionInfo`, which is kept so that the id is not reused.
         self._scopes: dict[int, tuple[object, Scope]] = {}
+
+    @property
+    def has_been_called(self) -> bool:
+        return bool(self._scopes or self.failure)
 
     def fail(self, error: BaseException) -> BaseException:
         self.failure = self.failure or error

@@ -17,7 +17,7 @@ class Effect(models.Model):
     name = models.TextField()
     provider_key = models.UUIDField(unique=True)
     arguments = models.BinaryField()
-    # A digest of scope, name and key fields. Cleared when a repeat after `expires_at` takes it.
+    # A digest of scope, name and key fields. Cleared when a repeat after its `ttl` takes it.
     business_key = models.TextField(null=True)  # noqa: DJ001
     # The graph's shape at the latest try, and the business key as it would be under `key_shape`.
     shape = models.ForeignKey(
@@ -27,7 +27,8 @@ class Effect(models.Model):
         "GraphShape", models.DO_NOTHING, "+", null=True, db_constraint=False, db_index=False
     )
     migrated_key = models.TextField(null=True)  # noqa: DJ001
-    ttl = models.DurationField()
+    # Zero with no key fields, and None if they match for as long as the record is kept.
+    ttl = models.DurationField(null=True)
     expires_at = models.DateTimeField(null=True)
 
     status = models.TextField(choices=choices_of(Status))

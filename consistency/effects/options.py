@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict
 
 class Options(TypedDict, total=False):
     scope: Literal["thread", "global"]
-    ttl: timedelta | float
+    ttl: timedelta | float | None
     on_unknown: Literal["ask", "retry"] | Callable[..., Any]
     harmless: Sequence[type[Exception]]
     provider_memory: timedelta | float
@@ -17,7 +17,7 @@ class Options(TypedDict, total=False):
 
 DEFAULTS: Options = {
     "scope": "thread",
-    "ttl": timedelta(hours=24),
+    "ttl": None,
     "on_unknown": "ask",
     "harmless": (),
     # An hour short of the 24 for which providers commonly keep a key.
@@ -48,6 +48,8 @@ def checked(key_fields: Any, given: Options) -> dict[str, Any]:
         raise TypeError("approval must be the name of an action.")
     for name in ("ttl", "provider_memory"):
         span = options[name]
+        if span is None and name == "ttl":
+            continue
         options[name] = span.total_seconds() if isinstance(span, timedelta) else float(span)
         if not 0.001 <= options[name] <= timedelta(days=36_500).total_seconds():
             raise ValueError(f"{name} must be a timedelta or seconds, up to 100 years and above 0.")

@@ -11,7 +11,7 @@ from consistency.values.codec import encode
 
 
 class Grant(NamedTuple):
-    """One thing that an operator approved in this thread."""
+    """One thing that an operator approved in this turn."""
 
     action: int
     proposal: int
@@ -60,7 +60,7 @@ async def use_approval(
     elif grants:
         cause = f"what was approved differs in {', '.join(_differences(grants[0], values))}"
     else:
-        cause = "this thread has none"
+        cause = "this turn has none"
     raise EffectError(
         f"Nothing was sent: this needs an operator's approval of {name!r}, and {cause}."
     )

@@ -12,10 +12,22 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, get_checkpoint_id
 
 from consistency.effects.errors import EffectError
+from consistency.effects.rewind import REWIND, Rewind
 from consistency.graph import node_path
 
 # Stored in each checkpoint: the id of the one that began its turn, and the step to count from.
 ORIGIN = "turn"
+
+
+def parse_position(position: str) -> tuple[str, list[list[Any]]]:
+    """The turn, and for each graph the node, its step and so on."""
+    (turn, *levels), _ = json.JSONDecoder().raw_decode(position)
+    return turn, levels
+
+
+def place_of(position: str) -> tuple[str, ...]:
+    """Only the nodes, since going back shifts the steps."""
+    return tuple(level[0] for level in parse_position(position)[1])
 
 
 class Head(NamedTuple):
@@ -62,11 +74,13 @@ class Task(NamedTuple):
 class Places:
     """A checkpointer tells this what it reads and writes."""
 
-    def __init__(self) -> None:
+    def __init__(self, thread: int) -> None:
+        self._thread = thread
         self._heads: dict[str, Head] = {}
         self._callers: dict[str, Task] = {}
         # Set during an edit after which the waiting nodes are still the same executions.
         self.is_same_step = False
+        self.rewind = Rewind()
 
     def note_read(self, config: RunnableConfig, checkpoint: Checkpoint | None) -> None:
         ns = config["configurable"].get("checkpoint_ns", "")
@@ -79,19 +93,28 @@ class Places:
     def stamp(
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> None:
-        parent = self._heads.get(config["configurable"].get("checkpoint_ns", ""))
-        source = metadata.get("source")
-        if parent and (source == "loop" or (source == "update" and self.is_same_step)):
-            origin = [parent.turn, parent.first_step + (source == "update")]
+        ns, source = config["configurable"].get("checkpoint_ns", ""), metadata.get("source")
+        if (parent := self._heads.get(ns)) and source in ("loop", "update"):
+            origin = [parent.turn, parent.first_step + (source == "update" and self.is_same_step)]
         else:
             origin = [checkpoint["id"], metadata.get("step", 0)]
-        cast(dict[str, Any], checkpoint)[ORIGIN] = origin
+        stamps = cast(dict[str, Any], checkpoint)
+        stamps[ORIGIN] = origin
+        if not ns:
+            self.rewind = self.rewind.after(source)
+        if self.rewind:
+            turn = self.turn if ns else str(origin[0])
+            stamps[REWIND] = self.rewind.stamp(self._thread, turn)
 
     def note_stored(self, config: RunnableConfig, checkpoint: Checkpoint) -> None:
         turn, first_step = cast(dict[str, Any], checkpoint).get(ORIGIN, ("", 0))
         ns = config["configurable"].get("checkpoint_ns", "")
         unstored = checkpoint["channel_versions"].keys() - checkpoint["channel_values"].keys()
         self._heads[ns] = Head(checkpoint["id"], turn, first_step, unstored)
+
+    @property
+    def turn(self) -> str:
+        return self._heads[""].turn
 
     def unstored_fields(self, task: Task) -> set[str]:
         return self._heads[task.graph_ns].unstored_fields
@@ -112,7 +135,7 @@ class Places:
             steps = level.step - self._heads[level.graph_ns].first_step
             levels.append([level.node, steps, call, *level.indexes])
             level = self._caller(level)
-        return json.dumps([self._heads[""].turn, *reversed(levels)], separators=(",", ":"))
+        return json.dumps([self.turn, *reversed(levels)], separators=(",", ":"))
 
     def _caller(self, task: Task) -> Task | None:
         if task.graph_ns and task.graph_ns not in self._callers:

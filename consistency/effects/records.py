@@ -1,6 +1,7 @@
 """What the ledger stores, and what it needs of the store. Postgres has one, and tests another."""
 
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, Protocol
@@ -54,7 +55,8 @@ class Intent:
     arguments: bytes
     # Names the effect across steps, if it has key fields.
     business_key: str | None
-    ttl: float
+    # Seconds for which that key holds. None is for as long as the record is kept.
+    ttl: float | None
     # JSON Schema of the result, by which an operator's is checked.
     result_schema: str | None
 
@@ -82,10 +84,16 @@ class Use(NamedTuple):
     effect: int
     status: str
     is_keyed: bool
-    # Its run was rolled back.
-    is_undone: bool
     # Another effect was begun here after this one had ended.
     is_followed: bool
+
+
+class PastCall(NamedTuple):
+    """A use that the thread has gone back over, with what tells whether a call is the same."""
+
+    id: int
+    use: Use
+    shape: int | None
     arguments: bytes
 
 
@@ -94,6 +102,9 @@ class EffectStore(Protocol):
 
     async def uses_at(self, position: str) -> list[Use]:
         """In the order in which they were filled."""
+
+    async def past_calls(self, uses: Collection[int]) -> list[PastCall]:
+        """Those of these uses whose effect has not answered another call since, oldest first."""
 
     async def get(self, effect: int) -> Record: ...
 

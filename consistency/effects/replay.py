@@ -12,9 +12,9 @@ from consistency.effects.declaration import Declaration
 from consistency.effects.errors import EffectError
 from consistency.effects.intents import business_key
 from consistency.effects.keys import digest_of
-from consistency.effects.ledger import NODE_LABEL, Ledger, Scope
+from consistency.effects.ledger import Ledger, Scope
 from consistency.effects.places import Task
-from consistency.effects.records import ERASED, Intent, Kind, Record, Slot, Status
+from consistency.effects.records import ERASED, Intent, Kind, Record, Slot, Status, Use
 from consistency.effects.styles import Style
 from consistency.effects.tries import refusal_in
 from consistency.values.errors import UnreadableValue
@@ -45,9 +45,7 @@ class Replay:
 
         path, is_global = self.task.node_path, declared.scope == "global"
         try:
-            effect = await self.style.wait(
-                heritage.find(intent.slot, intent.business_key, path, key_of, is_global=is_global)
-            )
+            effect = await self.style.wait(heritage.find(intent, path, key_of, is_global=is_global))
         except (StateMismatch, EffectError, UnreadableValue) as error:
             raise self._fail(
                 f"Node {self.task.node!r}: nothing was sent, because an earlier version recorded "
@@ -55,15 +53,12 @@ class Replay:
             ) from error
         return await self.style.wait(self.ledger.store.get(effect)) if effect else None
 
-    async def earlier_record(self) -> Record | None:
+    async def earlier_record(self, use: Use | None) -> Record | None:
+        """`use` is that of the same call in an earlier execution, if there was one."""
         slot = self.intent.slot
         if slot in self.scope.filled:
             return await self.style.wait(self.ledger.store.get(self.scope.filled[slot]))
-        use = self.scope.earlier.get(slot)
-        is_other_execution = (
-            use and use.is_undone and not payloads.are_same(use.arguments, self.intent.arguments)
-        )
-        if use is None or (is_other_execution and slot.label == NODE_LABEL and not use.is_keyed):
+        if use is None:
             await self._check_is_new()
             return None
         record = await self.style.wait(self.ledger.store.get(use.effect))

@@ -2,11 +2,12 @@
 
 import time
 import uuid
+from collections.abc import Collection
 from typing import Any
 
 from consistency.checkpoints.commit import SUSPICIOUS_WAIT
 from consistency.connections import postgres
-from consistency.effects.records import Happening, Intent, Record, Slot, Status, Use
+from consistency.effects.records import Happening, Intent, PastCall, Record, Slot, Status, Use
 from consistency.locks.fence import Hold
 from consistency.locks.incidents import stale_write
 
@@ -38,17 +39,24 @@ LOG = """
 ANSWER = f"SELECT {RECORD} FROM may_begin LEFT JOIN effect ON true"
 
 USES = """
-SELECT label, digest, ordinal, effect_id, effect.status, effect.ttl > '0' AS is_keyed,
-    run.stop = 'rollback' AS is_undone,
+SELECT use.id, position, label, digest, ordinal, effect_id, effect.status,
+    coalesce(effect.ttl > '0', true) AS is_keyed,
     coalesce(effect.finished_at < max(effect.sent_at) FILTER (
         WHERE effect.status <> 'not_performed' AND kind <> 'model'
-    ) OVER (PARTITION BY position), false) AS is_followed, {more}
-FROM consistency_effectuse AS use
-JOIN consistency_effect AS effect ON effect.id = effect_id
-JOIN consistency_run AS run ON run.id = use.run_id
+    ) OVER (PARTITION BY position), false) AS is_followed {more}
+FROM consistency_effectuse AS use JOIN consistency_effect AS effect ON effect.id = effect_id
 WHERE use.thread_id = %(thread)s AND {chosen} ORDER BY use.id
 """
-USES_AT = USES.format(more="effect.arguments", chosen="position = %(position)s")
+USES_AT = USES.format(more="", chosen="position = %(position)s")
+# Key fields let one effect answer several calls, so an earlier use does not count against those.
+PAST_CALLS = USES.format(
+    more=""", effect.shape_id, effect.arguments, EXISTS (
+        SELECT FROM consistency_effectuse AS other
+        WHERE other.effect_id = effect.id AND other.thread_id = use.thread_id
+            AND other.id <> ALL(%(uses)s::bigint[]) AND (other.id > use.id OR effect.ttl = '0')
+    ) AS is_spent""",
+    chosen="use.id = ANY(%(uses)s::bigint[]) AND kind <> 'model'",
+)
 GET = f"SELECT {RECORD} FROM consistency_effect AS effect WHERE id = %(effect)s"
 INSERT = f"""
 WITH {MAY_BEGIN}, effect AS (
@@ -56,16 +64,20 @@ WITH {MAY_BEGIN}, effect AS (
         provider_key, arguments, business_key, ttl, result_schema, sender, status, result,
         finished_at, shape_id, key_shape_id)
     SELECT %(client)s, %(thread)s, %(run)s, %(fence)s, %(kind)s, %(name)s, %(node)s,
-        %(sender)s, %(arguments)s, %(business_key)s, make_interval(secs => %(ttl)s),
+        %(sender)s, %(arguments)s, %(business_key)s, make_interval(secs => %(ttl)s::float),
         %(result_schema)s::jsonb, %(sender)s, %(status)s, %(result)s::bytea,
         CASE WHEN %(status)s = 'done' THEN now() END, %(shape)s, %(shape)s
     FROM may_begin ON CONFLICT DO NOTHING RETURNING *
 ), use AS ({FILL_SLOT}), event AS ({LOG})
 {ANSWER}
 """
+# The `ttl` that is declared now counts, whatever it was when the effect was recorded.
+HAS_EXPIRED = """coalesce(
+    effect.status = 'done' AND finished_at + make_interval(secs => %(ttl)s::float) < now(), false
+)"""
 # What stood in the way: the same claim, if its reply was lost, or the holder of the business key.
 IN_THE_WAY = f"""
-SELECT {RECORD}, expires_at < now() AS has_expired FROM consistency_effect AS effect
+SELECT {RECORD}, {HAS_EXPIRED} AS has_expired FROM consistency_effect AS effect
 WHERE id IN (
     SELECT id FROM consistency_effect WHERE provider_key = %(sender)s UNION ALL
     SELECT id FROM consistency_effect WHERE client_id = %(client)s AND business_key = %(key)s
@@ -78,7 +90,7 @@ WITH {MAY_BEGIN}, effect AS (
     SET status = 'started', sender = %(sender)s, thread_id = %(thread)s, run_id = %(run)s,
         fence = %(fence)s, settled_by = '', result = NULL, finished_at = NULL,
         is_result_typed = true, arguments = %(arguments)s, node = %(node)s,
-        shape_id = %(shape)s,
+        shape_id = %(shape)s, ttl = make_interval(secs => %(ttl)s::float),
         provider_key = CASE WHEN status = 'not_performed' AND settled_by = ''
             AND (%(is_new)s OR arguments <> %(arguments)s) THEN %(sender)s ELSE provider_key END,
         sent_at = CASE WHEN status = 'not_performed' THEN now() ELSE sent_at END
@@ -125,15 +137,24 @@ class PostgresStore:
         self._holder["shape"] = shape
 
     async def uses_at(self, position: str) -> list[Use]:
-        rows = await self._fetch(USES_AT, position=position)
-        return [Use(Slot(position, *row[:3]), *row[3:]) for row in rows]
+        return list(map(_use, await self._fetch(USES_AT, position=position)))
+
+    async def past_calls(self, uses: Collection[int]) -> list[PastCall]:
+        rows = await self._fetch(PAST_CALLS, uses=list(uses))
+        return [
+            PastCall(row.id, _use(row), row.shape_id, row.arguments)
+            for row in rows
+            if not row.is_spent
+        ]
 
     async def get(self, effect: int) -> Record:
         return _record((await self._fetch(GET, effect=effect))[0])
 
     async def claim(self, intent: Intent, sender: uuid.UUID) -> Record:
         while not (record := await self._insert(intent, sender, None)):
-            rows = await self._fetch(IN_THE_WAY, sender=sender, key=intent.business_key)
+            rows = await self._fetch(
+                IN_THE_WAY, sender=sender, key=intent.business_key, ttl=intent.ttl
+            )
             if rows and not rows[0].has_expired:
                 return _record(rows[0])
             for row in rows:
@@ -153,6 +174,7 @@ class PostgresStore:
             is_new=is_new,
             arguments=intent.arguments,
             node=intent.node,
+            ttl=intent.ttl,
             **intent.slot._asdict(),
         )
         return taken or await self.get(record.id)
@@ -193,6 +215,11 @@ class PostgresStore:
         return await postgres.until_it_answers(
             lambda: postgres.fetch(statement, **self._holder, **params)
         )
+
+
+def _use(row: Any) -> Use:
+    slot = Slot(row.position, row.label, row.digest, row.ordinal)
+    return Use(slot, row.effect_id, row.status, row.is_keyed, row.is_followed)
 
 
 def _record(row: Any) -> Record:

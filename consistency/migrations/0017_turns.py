@@ -16,6 +16,30 @@ class Migration(migrations.Migration):
             field=models.BigIntegerField(db_default=0),
         ),
         migrations.AddField(
+            model_name='thread',
+            name='previous_run',
+            field=models.BigIntegerField(null=True),
+        ),
+        migrations.AddField(
+            model_name='thread',
+            name='previous_turn_fence',
+            field=models.BigIntegerField(db_default=0),
+        ),
+        migrations.AddField(
+            model_name='run',
+            name='is_input_waiting',
+            field=models.BooleanField(db_default=False),
+        ),
+        migrations.AddField(
+            model_name='run',
+            name='order_format',
+            field=models.SmallIntegerField(db_default=1),
+        ),
+        migrations.AddIndex(
+            model_name='run',
+            index=models.Index(condition=models.Q(('is_input_waiting', True)), fields=['thread', 'id'], name='waiting_inputs'),
+        ),
+        migrations.AddField(
             model_name='run',
             name='begins_turn',
             field=models.BooleanField(db_default=False),

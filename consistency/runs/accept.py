@@ -81,7 +81,7 @@ async def accept_run(
         guards.refuse_governed(thread, actions, new, replies)
         for reply in replies:
             # With `If-Match` it was made for this very state, and a repeat would have failed.
-            if if_match is None and not _names(resume, reply.action):
+            if if_match is None and (reply.is_bare or resume is NO_RESUME):
                 await refuse_if_unsent(thread, reply)
         if new.order.input is None:
             await guards.join_turn(thread, new, is_answer=bool(replies))
@@ -173,10 +173,6 @@ async def _replies(
     return replies_to(actions, resume, caller.name)
 
 
-def _names(resume: Any, action: OpenAction) -> bool:
-    return isinstance(resume, dict) and action.question.interrupt_id in resume
-
-
 async def _apply_strategy(thread: ThreadRow, strategy: str, goes_ahead: bool) -> bool:
     """Return whether other runs were stopped to make way."""
     if strategy == "enqueue":
@@ -189,6 +185,8 @@ async def _apply_strategy(thread: ThreadRow, strategy: str, goes_ahead: bool) ->
             raise Conflict(f"Thread {thread.thread_id} is busy with another run.")
         return False
     open_runs = await postgres.fetch(OPEN_RUNS, thread=thread.id, limit=None)
+    if strategy == Stop.INTERRUPT:
+        await status.keep_inputs([run.id for run in open_runs])
     for run in open_runs:
         await status.stop_run(run.id, Stop(strategy))
     return bool(open_runs)

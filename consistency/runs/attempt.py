@@ -4,6 +4,7 @@ import asyncio
 import logging
 import uuid
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -34,6 +35,7 @@ from consistency.runs.order import Order
 from consistency.runs.outcome import Outcome, failure_of, origin_of
 from consistency.runs.rows import run_by_key
 from consistency.runs.stream_modes import RunStream
+from consistency.runs.waiting_inputs import InputExecution, store_waiting_inputs
 from consistency.versions.errors import StateMismatch
 from consistency.versions.fitting import fit_thread
 
@@ -147,12 +149,15 @@ class RunAttempt:
             stream.modes, self._is_resumable = order.stream_modes, order.is_resumable
             if claim.is_archived:
                 await restore(claim.thread)
-            config = self._config(order)
+            config = self._config(claim, order)
             async with self.deployment.for_run(config, order.context, claim) as (graph, shape):
                 try:
                     if claim.shape_id != shape.id or claim.is_quarantined:
                         await fit_thread(self.hold, graph, shape, order)
                         order = Order.load((await run_by_key(claim.id)).work_order)
+                    if claim.has_inputs_waiting and order.input is not None:
+                        await self._store_waiting_inputs(graph, shape, stream)
+                        claim = self.claim = replace(claim, is_at_rest=False)
                     kind = EditExecution if order.edit else Execution
                     self._execution = kind(
                         claim, order, graph, shape, config, stream, self._control
@@ -169,6 +174,13 @@ class RunAttempt:
             is_halted = cast(asyncio.Task[Any], asyncio.current_task()).cancelling()
             return Handover() if is_halted else error
 
+    async def _store_waiting_inputs(self, graph: Graph, shape: Shape, stream: RunStream) -> None:
+        def execution_of(claim: Claim, order: Order) -> InputExecution:
+            config, silent = self._config(claim, order), RunStream(stream.writer)
+            return InputExecution(claim, order, graph, shape, config, silent, self._control)
+
+        await store_waiting_inputs(self.claim, execution_of)
+
     async def _fail(self, stream: RunStream, error: BaseException) -> None:
         outcome = Outcome(status=RunStatus.ERROR, failure=failure_of(error))
         # Not its message, which may hold a secret. That is stored with the run.
@@ -176,7 +188,10 @@ class RunAttempt:
             "Run %s of %s raised %s.", self.claim.run_id, self.claim.graph_id, origin_of(error)
         )
         if execution := self._execution:
-            outcome.is_discarded = await postgres.until_it_answers(execution.has_spoilt_thread)
+            is_at_fault = partial(execution.is_order_at_fault, error)
+            outcome.is_discarded = await postgres.until_it_answers(is_at_fault)
+            outcome.is_aside = outcome.is_discarded and execution.order.steers
+        outcome.is_at_rest = outcome.is_discarded and self.claim.is_at_rest
         delay = self.deployment.retry_delay(error, self.claim.failures + 1)
         if delay is None or outcome.is_discarded:
             await self._finish(stream, outcome)
@@ -206,13 +221,12 @@ class RunAttempt:
         await stream.end_subgraphs(error)
         if error:
             await stream.writer.emit("error", error)
-        is_rollback = outcome.is_discarded and not outcome.failure
+        is_rollback = outcome.is_rolled_back and not outcome.failure
         ending = "rollback" if is_rollback else outcome.status.value
         await stream.writer.emit("end", {"run_id": self.claim.run_id, "status": ending})
         await stream.writer.end(self._is_resumable)
 
-    def _config(self, order: Order) -> RunnableConfig:
-        claim = self.claim
+    def _config(self, claim: Claim, order: Order) -> RunnableConfig:
         ids = {
             "run_id": str(claim.run_id),
             "thread_id": claim.thread_id,

@@ -10,15 +10,18 @@ from consistency.connections import postgres
 from consistency.locks.fence import Hold
 from consistency.runs import status
 from consistency.runs.models import SUSPECT_AFTER
+from consistency.runs.order import FORMAT
 
 READY = f"ready_at IS NOT NULL AND crashes < {SUSPECT_AFTER}"
 # Arrays, since Postgres could put a join off until it has read the runs of every other graph.
 IS_MINE = "graph_id = ANY(ARRAY(SELECT json_object_keys(%(timeouts)s::json)))"
 IS_SERVED = f"""{IS_MINE}
     AND graph_id <> ALL(ARRAY(SELECT graph_id FROM consistency_graph WHERE is_paused))"""
-IS_FOR_ME = """(only_for IS NULL OR %(worker)s = ANY(only_for) OR NOT EXISTS (
-    SELECT FROM consistency_worker
-    WHERE id = ANY(only_for) AND heartbeat_at > now() - interval '5 s'))"""
+# An order in a later format waits for a worker of the release that wrote it.
+IS_FOR_ME = f"""order_format <= {FORMAT} AND (
+    only_for IS NULL OR %(worker)s = ANY(only_for) OR NOT EXISTS (
+        SELECT FROM consistency_worker
+        WHERE id = ANY(only_for) AND heartbeat_at > now() - interval '5 s'))"""
 
 # Skips from one client and graph to the next, so a backlog costs no more than its first rows.
 LANES = f"""
@@ -52,7 +55,7 @@ FAIR_SHARE = f"""
 )"""
 SUSPECTS = f"""
 SELECT id, thread_id, graph_id, crashes, lone_crashes FROM consistency_run
-WHERE ready_at <= now() AND crashes >= {SUSPECT_AFTER} AND {IS_SERVED}
+WHERE ready_at <= now() AND crashes >= {SUSPECT_AFTER} AND order_format <= {FORMAT} AND {IS_SERVED}
 """
 CHOSEN = f"candidate AS ({SUSPECTS} AND id = ANY(%(only)s::bigint[]) LIMIT %(most)s)"
 
@@ -102,6 +105,9 @@ class Claim:
     shape_id: int | None
     is_quarantined: bool
     is_archived: bool = False
+    # Some run of the thread has been rolled back, or was displaced before its input was stored.
+    has_rollbacks: bool = False
+    has_inputs_waiting: bool = False
 
     @property
     def hold(self) -> Hold:

@@ -10,22 +10,24 @@ from langgraph.errors import (
     InvalidUpdateError,
     is_invalid_resume,
 )
-from langgraph.graph import END
+from langgraph.graph import END, START
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 from langgraph.types import Command
+from pydantic import ValidationError
 
 from consistency.checkpoints.durable_first import DurableFirst
 from consistency.checkpoints.saver import finished_node
 from consistency.checkpoints.shapes import Shape
 from consistency.connections import postgres
-from consistency.graph import Graph
+from consistency.graph import Graph, without_validation
 from consistency.langgraph_private import (
     CONFIG_KEY_CHECKPOINTER,
     CONFIG_KEY_NODE_FINISHED,
     NULL_TASK_ID,
 )
+from consistency.objects.errors import StoreUnavailable
 from consistency.runs.claims import Claim
 from consistency.runs.conflicts import with_writers_named
 from consistency.runs.loose_ends import with_open_calls_answered
@@ -36,17 +38,30 @@ from consistency.runs.run_saver import RunSaver
 from consistency.runs.stream_modes import RunStream
 from consistency.threads.fork_point import store_fork_point
 from consistency.threads.state import ThreadState
+from consistency.unsaved_subgraphs import allow_unsaved_subgraphs
 from consistency.versions.fitting import fit_order
 
+allow_unsaved_subgraphs()
+
+# How LangGraph's note on an exception begins, if a task raised it.
+IN_TASK = "During task with name"
 PROGRESS = f"""
 SELECT coalesce(bool_or(ns = '' AND source NOT IN ('update', 'fork')), false) AS has_stepped,
+    coalesce(bool_or(ns = '' AND source = 'loop'), false) AS has_looped,
     coalesce(bool_or(source = 'update'), false) AS has_updated,
     max(ns) FILTER (WHERE source = 'fork') AS forked_ns,
     count(*) > 0 AS has_stored,
     EXISTS (
         SELECT FROM consistency_pendingwrite WHERE thread_id = %(thread)s AND ns = ''
             AND task_id = '{NULL_TASK_ID}' AND run_id = ANY(%(runs)s::text[])
-    ) AS has_commanded
+    ) AS has_commanded,
+    EXISTS (
+        SELECT FROM consistency_pendingwrite WHERE thread_id = %(thread)s AND task_path <> ''
+            AND node <> '{START}' AND run_id = ANY(%(runs)s::text[])
+    ) OR EXISTS (
+        SELECT FROM consistency_effectuse AS use JOIN consistency_run AS run ON run.id = use.run_id
+        WHERE use.thread_id = %(thread)s AND run.run_id::text = ANY(%(runs)s::text[])
+    ) AS has_run_nodes
 FROM consistency_checkpoint
 WHERE thread_id = %(thread)s AND run_id = ANY(%(runs)s::text[])
 """
@@ -56,10 +71,13 @@ class Progress(NamedTuple):
     """What the run has stored so far, also in earlier attempts and the runs that it retries."""
 
     has_stepped: bool = False
+    # The input is in the state.
+    has_looped: bool = False
     has_updated: bool = False
     forked_ns: str | None = None
     has_stored: bool = False
     has_commanded: bool = False
+    has_run_nodes: bool = False
 
 
 class Execution:
@@ -133,6 +151,7 @@ class Execution:
         command: Command[Any] = Command(resume=answers or None)
         if order.steers and not (done.has_commanded or done.has_stepped):
             command = Command(resume=answers or None, update=order.update, goto=order.goto)
+            self.saver.going_back.command = Command(update=order.update, goto=order.goto)
         try:
             return await self._stream(command if command != Command() else None)
         except Exception as error:
@@ -143,22 +162,20 @@ class Execution:
             asked_again = await self._stream(None)
             return replace(asked_again, status=RunStatus.ERROR, failure=failure_of(error))
 
-    async def has_spoilt_thread(self) -> bool:
-        """After an error: whether the client's own change is what the graph cannot take.
+    async def is_order_at_fault(self, error: BaseException) -> bool:
+        """After an error: whether the client's own input or command is what the graph cannot take.
 
-        LangGraph stores such a change first, and would trip over it on every later run.
+        LangGraph stores that first, and would trip over it on every later run.
         """
-        if not self.order.steers:
+        has_begun = self.saver.has_run_nodes or self.saver.ledger.has_been_called
+        is_passing = not isinstance(error, Exception) or isinstance(error, StoreUnavailable)
+        if has_begun or is_passing or not (self.order.steers or self.order.input is not None):
             return False
-        head = await self.state.reader.find_step(self.config)
-        try:
-            if head:
-                await self.state.at(head.record.checkpoint_id)
-        except postgres.DatabaseDown:
-            raise
-        except Exception:
-            return True
-        return False
+        # An edge from the start may be the author's own code, and fail for a passing cause.
+        is_from_task = any(note.startswith(IN_TASK) for note in getattr(error, "__notes__", ()))
+        if is_from_task and not isinstance(error, ValidationError | InvalidUpdateError):
+            return False
+        return not (self.is_repeat and (await self._progress()).has_run_nodes)
 
     async def _progress(self) -> Progress:
         row = await postgres.fetch_one(PROGRESS, thread=self.claim.thread, runs=self.own_runs)
@@ -170,13 +187,32 @@ class Execution:
         snapshot = await self.state.current()
         thread = self.claim.thread
         repaired = await with_open_calls_answered(self.graph, thread, snapshot.values, new_input)
-        if len(snapshot.next) < len(snapshot.tasks):
-            # LangGraph would discard what the finished tasks of the unfinished step wrote.
+        # LangGraph would discard what the finished tasks of the unfinished step wrote, and would
+        # raise over a spoilt state before the input could repair it.
+        if len(snapshot.next) < len(snapshot.tasks) or not await self._is_runnable(""):
             await self._update(None, END)
         return repaired
 
     async def _update(self, values: Any, as_node: str | None, ns: str = "") -> None:
-        await self.state.graph_at(ns).aupdate_state(self._edit_config(ns), values, as_node)
+        graph = without_validation(self.state.graph_at(ns))
+        await graph.aupdate_state(self._edit_config(ns), values, as_node)
+
+    async def _check_runnable(self, ns: str) -> None:
+        """Raise what LangGraph would, if the state is not one that the next nodes can be given."""
+        reading = self._edit_config(ns)
+        reading["configurable"][CONFIG_KEY_CHECKPOINTER] = self.state.reader
+        if head := await self.state.reader.find_step(reading):
+            reading["configurable"]["checkpoint_id"] = head.record.checkpoint_id
+            await self.state.graph_at(ns).aget_state(reading)
+
+    async def _is_runnable(self, ns: str) -> bool:
+        try:
+            await self._check_runnable(ns)
+        except postgres.DatabaseDown:
+            raise
+        except Exception:
+            return False
+        return True
 
     def _edit_config(self, ns: str) -> RunnableConfig:
         # Without the run's id, or LangGraph would take the run's input as already applied.

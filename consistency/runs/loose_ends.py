@@ -45,10 +45,7 @@ def _last_calls(messages: list[Any]) -> tuple[list[ToolCall], set[Any]]:
     return [], answered
 
 
-def _result(call: ToolCall, recorded: Mapping[Any, str]) -> ToolMessage:
-    return ToolMessage(
-        recorded.get(call["id"], NO_RESULT),
-        tool_call_id=call["id"],
-        name=call["name"],
-        status="success" if call["id"] in recorded else "error",
-    )
+def _result(call: ToolCall, recorded: Mapping[Any, tuple[str, bool]]) -> ToolMessage:
+    text, is_done = recorded.get(call["id"], (NO_RESULT, False))
+    status = "success" if is_done else "error"
+    return ToolMessage(text, tool_call_id=call["id"], name=call["name"], status=status)

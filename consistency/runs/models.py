@@ -74,10 +74,14 @@ class Run(models.Model):
     metadata = models.BinaryField()
     searchable_metadata = models.JSONField()
     order = models.BinaryField(db_column="work_order")
+    # See `order.FORMAT`.
+    order_format = models.SmallIntegerField(db_default=1)
     # A state edit waits its turn like a run, but clients do not see it as one.
     is_edit = models.BooleanField()
     # It has new input or forks the thread, and is not a retry.
     begins_turn = models.BooleanField(db_default=False)
+    # A later run interrupted it, and is to store its input first if it has not got that far.
+    is_input_waiting = models.BooleanField(db_default=False)
     # Its client has deleted it. The row stays for the questions and effects that refer to it.
     is_deleted = models.BooleanField(db_default=False)
     # Its order names one. A trigger then adds a notice as the run finishes.
@@ -116,6 +120,9 @@ class Run(models.Model):
             models.Index(fields=["thread", "id"], name="runs_of_thread"),
             models.Index(
                 fields=["thread", "fence"], condition=Q(stop="rollback"), name="rolled_back_runs"
+            ),
+            models.Index(
+                fields=["thread", "id"], condition=Q(is_input_waiting=True), name="waiting_inputs"
             ),
             models.Index(
                 fields=["finished_at"],

@@ -1,4 +1,8 @@
-"""What a run is asked to do."""
+"""What a run is asked to do.
+
+Old and new processes read each other's orders during a rolling upgrade. So every field is stored,
+a field that this release does not know is kept, and an order says which format a worker must know.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,6 +10,11 @@ from typing import Any, NotRequired, Self, TypedDict
 
 from consistency import payloads
 from consistency.approvals.question import Answer, GatePass
+
+FORMAT = 2
+# Fields added since format 1, by the format that added them. Each is stored only if it is set, so
+# that older releases can still run every order that does without it.
+ADDED_IN = {"repeat_effects": 2}
 
 
 class Edit(TypedDict):
@@ -54,6 +63,8 @@ class Order:
     is_resumable: bool = False
     # A URL to tell when the run has finished.
     webhook: str = ""
+    # What a later release has stored, with its `format`.
+    unknown: dict[str, Any] = field(default_factory=dict)
 
     @property
     def steers(self) -> bool:
@@ -84,12 +95,21 @@ class Order:
             webhook=self.webhook,
         )
 
+    @property
+    def format(self) -> int:
+        """The earliest that can express it."""
+        needed = [number for name, number in ADDED_IN.items() if getattr(self, name)]
+        return int(max([self.unknown.get("format", 1), *needed]))
+
     def dump(self) -> bytes:
-        blank = vars(Order())
-        return payloads.dump(
-            {key: value for key, value in vars(self).items() if value != blank[key]}
-        )
+        stored = {k: v for k, v in vars(self).items() if v or k not in ADDED_IN}
+        stored |= stored.pop("unknown")
+        return payloads.dump(stored | ({"format": self.format} if self.format > 1 else {}))
 
     @classmethod
     def load(cls, payload: bytes) -> Self:
-        return cls(**payloads.load(payload))
+        stored = payloads.load(payload)
+        if stored.get("format", 1) <= FORMAT:
+            stored.pop("format", None)
+        known = {name: stored.pop(name) for name in cls.__dataclass_fields__.keys() & stored}
+        return cls(**known, unknown=stored)

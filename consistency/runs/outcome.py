@@ -29,9 +29,13 @@ class Outcome:
     is_at_rest: bool = False
     # The state, from which a few fields are kept for searching.
     values: Any = None
-    # Delete what the run wrote.
+    # It was cancelled, and what it wrote is deleted.
+    is_rolled_back: bool = False
+    # The graph cannot take what the client sent, so what the run wrote is deleted.
     is_discarded: bool = False
-    # It was refused before it wrote anything, so its answers are not used up.
+    # What was discarded is an edit or a command. Its caller is told, and the thread has not failed.
+    is_aside: bool = False
+    # It did not fit the code and wrote nothing.
     has_not_begun: bool = False
 
     @classmethod
@@ -43,7 +47,7 @@ class Outcome:
         if stop == Stop.TIMEOUT:
             message = "The run took longer than its graph's timeout. Its finished steps are kept."
             return cls.failed("RunTimeout", message, RunStatus.TIMEOUT)
-        return cls(status=RunStatus.INTERRUPTED, is_discarded=stop == Stop.ROLLBACK)
+        return cls(status=RunStatus.INTERRUPTED, is_rolled_back=stop == Stop.ROLLBACK)
 
     def with_unknown(self, effect: str) -> "Outcome":
         """However the run ended, an effect with no outcome is what its client must hear of."""
@@ -54,8 +58,13 @@ class Outcome:
             f"{effect} may or may not have happened, since the run ended with no result from it. "
             "An operator must settle it in the effect ledger.",
         )
-        outcome.is_discarded = self.is_discarded
+        outcome.is_rolled_back = self.is_rolled_back
         return outcome
+
+    @property
+    def is_refused(self) -> bool:
+        """It leaves the thread as it found it, and its answers are not used up."""
+        return self.is_discarded or self.has_not_begun
 
     @property
     def interrupts(self) -> list[dict[str, Any]]:

@@ -51,6 +51,7 @@ async def retry_run(run: int, by: str, key: RequestKey | None = None) -> RunRow:
 async def add_retry(thread: ThreadRow, failed: RunRow, priority: Priority) -> RunRow:
     """The thread's row must be locked."""
     order = Order.load(failed.work_order)
-    order = replace(order, earlier_runs=[*order.earlier_runs, str(failed.run_id)])
+    if failed.attempt:  # A refused run has done nothing, so its retry still begins the turn.
+        order = replace(order, earlier_runs=[*order.earlier_runs, str(failed.run_id)])
     metadata = payloads.load(failed.metadata) | {"retry_of": str(failed.run_id)}
     return await status.add_run(thread, NewRun(failed.graph_id, order, metadata), priority)

@@ -9,15 +9,19 @@ from langgraph.checkpoint.base import (
     Checkpoint,
     CheckpointMetadata,
     CheckpointTuple,
+    get_checkpoint_id,
 )
+from langgraph.graph import START
 
 from consistency.approvals.grants import PostgresGrants
+from consistency.checkpoints.reader import locate
 from consistency.checkpoints.shapes import Shape
 from consistency.effects.ledger import Ledger
 from consistency.effects.store import PostgresStore
 from consistency.graph import Graph
 from consistency.langgraph_private import ERROR, ERROR_SOURCE_NODE, RESUME
 from consistency.runs.claims import Claim
+from consistency.runs.going_back import GoingBack
 from consistency.runs.skipping import SkippingSaver
 from consistency.versions.heritage import PostgresHeritage
 
@@ -30,10 +34,14 @@ class RunSaver(SkippingSaver):
             store, PostgresGrants(claim.thread), claim.thread, self.raise_if_failed
         )
         self.ledger.heritage = PostgresHeritage(graph, shape, claim.client_id, claim.thread)
+        self.has_run_nodes = False
+        self.going_back = GoingBack(claim, self.ledger.places)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         found = await super().aget_tuple(config)
         self.ledger.places.note_read(config, found.checkpoint if found else None)
+        if not get_checkpoint_id(config):
+            await self.going_back.note_read(locate(config)[1], found)
         return found
 
     async def aput(
@@ -44,6 +52,8 @@ class RunSaver(SkippingSaver):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         self.ledger.check_storable()
+        if metadata.get("source") == "update":
+            await self.going_back.note_edit(locate(config)[1], checkpoint)
         self.ledger.places.stamp(config, checkpoint, metadata)
         stored = await super().aput(config, checkpoint, metadata, new_versions)
         self.ledger.places.note_stored(config, checkpoint)
@@ -56,6 +66,7 @@ class RunSaver(SkippingSaver):
         task_id: str,
         task_path: str = "",
     ) -> None:
+        self.has_run_nodes |= bool(task_path) and not task_path.endswith(START)
         if self.ledger.failure:
             # Only the error: the rest would finish the task, or hand it to an error handler.
             writes = [(channel, value) for channel, value in writes if channel == ERROR]

@@ -16,9 +16,9 @@ from consistency.checkpoints.reader import locate
 from consistency.checkpoints.shapes import Json, Shape
 from consistency.checkpoints.sharing import Cutter, Digest, Pieces
 from consistency.graph import node_path
-from consistency.langgraph_private import TASKS, DeltaSnapshot, TranscriptWrite
+from consistency.langgraph_private import DeltaSnapshot, TranscriptWrite
 from consistency.locks.fence import Hold
-from consistency.versions.tasks import BRANCH, JOIN, arrived_at, join_of
+from consistency.runs.due import nodes_due
 
 # These are rebuilt from every write to them, so none may be left out.
 REPLAYED = ("DeltaChannel", "TranscriptChannel")
@@ -57,7 +57,7 @@ class SkippingSaver(PausingSaver):
     ) -> RunnableConfig:
         if self.may_skip and metadata.get("source") == "loop":
             graph, values = self._graph_at(locate(config)[1]), checkpoint["channel_values"]
-            due = [graph.get("nodes", {}).get(name, {}) for name in _nodes_due(values)]
+            due = [graph.get("nodes", {}).get(name, {}) for name in nodes_due(values)]
             if due and all(node.get("is_pure") for node in due):
                 is_needed = any(
                     isinstance(value, DeltaSnapshot | TranscriptWrite) for value in values.values()
@@ -133,17 +133,6 @@ class SkippingSaver(PausingSaver):
         for node in node_path(ns).split("|") if ns else ():
             graph = graph.get("subgraphs", {}).get(node, {})
         return graph
-
-
-def _nodes_due(values: Json) -> list[str]:
-    """Also those that are only partly due, which errs on the side of storing."""
-    nodes = [send.node for send in values.get(TASKS) or ()]
-    for channel, value in values.items():
-        if channel.startswith(BRANCH):
-            nodes.append(channel.removeprefix(BRANCH))
-        elif channel.startswith(JOIN) and arrived_at(value):
-            nodes.append(join_of(channel)[1])
-    return nodes
 
 
 def _size(blobs: dict[bytes, Pieces]) -> int:

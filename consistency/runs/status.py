@@ -23,14 +23,16 @@ from consistency.runs.rows import NewRun, RunRow
 from consistency.runs.signals import run_ready
 from consistency.threads.rows import ThreadRow, thread_by_key
 from consistency.threads.searchable import searchable, searchable_state
+from consistency.unfinished import due
 
 INSERT = f"""
 INSERT INTO consistency_run AS run (id, thread_id, client_id, ready_at, due_at, run_id, graph_id,
     multitask_strategy, metadata, searchable_metadata, work_order, is_edit, has_webhook, priority,
-    assistant_id, begins_turn, created_at)
+    assistant_id, begins_turn, order_format, created_at)
 SELECT slot.run, slot.thread, %(client)s, CASE WHEN slot.is_first THEN due_at END, due_at,
     %(run_id)s, %(graph_id)s, %(strategy)s, %(metadata)s, %(searchable)s::jsonb, %(order)s,
-    %(is_edit)s, %(has_webhook)s, %(priority)s, %(assistant_id)s, %(begins_turn)s, now()
+    %(is_edit)s, %(has_webhook)s, %(priority)s, %(assistant_id)s, %(begins_turn)s, %(format)s,
+    now()
 FROM slot, LATERAL (SELECT clock_timestamp() + make_interval(secs => %(delay)s) AS due_at) AS due
 RETURNING {rows.COLUMNS}
 """
@@ -59,9 +61,11 @@ WITH RECURSIVE {candidates}, free AS MATERIALIZED (
 ), fenced AS (
     UPDATE consistency_thread AS thread
     SET fence = free.fence, last_run = free.run, graph_id = free.graph_id,
-        (assistant_id, turn_fence) = (
+        (assistant_id, turn_fence, previous_run, previous_turn_fence) = (
             SELECT assistant_id,
-                CASE WHEN begins_turn AND attempt = 0 THEN free.fence ELSE thread.turn_fence END
+                CASE WHEN attempt = 0 AND begins_turn THEN free.fence ELSE turn_fence END,
+                CASE WHEN attempt = 0 THEN last_run ELSE previous_run END,
+                CASE WHEN attempt = 0 THEN turn_fence ELSE previous_turn_fence END
             FROM consistency_run WHERE id = free.run
         ),
         is_at_rest = false,
@@ -80,15 +84,21 @@ FROM fenced WHERE run.id = fenced.run
 RETURNING run.id, run.run_id, run.graph_id, run.attempt, run.failures, run.fence, run.worker_id,
     run.work_order, run.metadata, run.client_id, fenced.thread, fenced.thread_id, fenced.is_at_rest,
     fenced.shape_id, fenced.archive IS NOT NULL AS is_archived,
-    EXISTS (SELECT FROM consistency_quarantine WHERE thread_id = fenced.thread) AS is_quarantined
+    EXISTS (SELECT FROM consistency_quarantine WHERE thread_id = fenced.thread) AS is_quarantined,
+    EXISTS (SELECT FROM consistency_run WHERE thread_id = fenced.thread AND stop = 'rollback')
+        AS has_rollbacks,
+    EXISTS (SELECT FROM consistency_run WHERE thread_id = fenced.thread AND is_input_waiting)
+        AS has_inputs_waiting
 """
 
 FINISH = f"""
 WITH thread AS (
     UPDATE consistency_thread
     SET fence = NULL, head_run = NULL, is_at_rest = %(is_at_rest)s, updated_at = now(),
-        has_failed = %(has_failed)s, status = CASE WHEN %(has_failed)s THEN 'error' ELSE 'idle' END,
-        searchable_values = coalesce(%(values)s::jsonb, searchable_values), state_updated_at = now()
+        has_failed = CASE WHEN %(is_aside)s THEN has_failed ELSE %(has_failed)s END,
+        status = CASE WHEN %(has_failed)s THEN 'error' ELSE 'idle' END,
+        searchable_values = coalesce(%(values)s::jsonb, searchable_values),
+        state_updated_at = CASE WHEN %(is_refused)s THEN state_updated_at ELSE now() END
     WHERE id = %(thread)s AND fence = %(fence)s
         AND (%(is_locked)s OR NOT (is_crowded OR EXISTS ({unsettled.OPEN})))
     RETURNING id
@@ -116,11 +126,29 @@ SET status = 'pending', updated_at = now(), failures = failures + (%(cause)s = '
     deadline = CASE WHEN %(cause)s <> 'error' THEN deadline END
 WHERE id = %(run)s
 """
-UNBEGIN = "UPDATE consistency_run SET attempt = 0 WHERE id = %(run)s"
+# Puts back what starting the run changed. Refused input would hide a failure that can be retried.
+UNBEGIN = """
+WITH run AS (UPDATE consistency_run SET attempt = 0 WHERE id = %(run)s), earlier AS (
+    SELECT run.id, run.graph_id, run.assistant_id FROM consistency_thread AS thread
+    LEFT JOIN consistency_run AS run ON run.id = previous_run
+    WHERE thread.id = %(thread)s AND (%(is_aside)s OR (%(is_discarded)s AND has_failed))
+)
+UPDATE consistency_thread AS thread
+SET turn_fence = previous_turn_fence, (last_run, graph_id, assistant_id) = (
+    SELECT id, coalesce(graph_id, thread.graph_id), assistant_id FROM earlier
+    UNION ALL SELECT thread.last_run, thread.graph_id, thread.assistant_id LIMIT 1
+)
+WHERE id = %(thread)s
+"""
 ASK_TO_STOP = """
 UPDATE consistency_run SET stop = %(stop)s, updated_at = now(),
     deadline = CASE WHEN stop = '' THEN now() + make_interval(secs => %(grace)s) ELSE deadline END
 WHERE id = %(run)s AND (stop = '' OR %(stop)s = 'rollback')
+"""
+# Not one that was scheduled for later: its input was not meant to arrive yet.
+KEEP_INPUTS = """
+UPDATE consistency_run SET is_input_waiting = true
+WHERE id = ANY(%(runs)s::bigint[]) AND stop = '' AND (due_at <= clock_timestamp() OR attempt > 0)
 """
 # Such a run has written nothing, so only its answers have to be put back.
 END_UNSTARTED = """
@@ -140,7 +168,7 @@ WITH open AS (
 ), question AS (
     SELECT FROM consistency_pendingaction WHERE thread_id = %(thread)s AND status = 'pending'
     LIMIT 1
-), unknown AS ({unsettled.FIRST_UNKNOWN}), head AS (
+), unknown AS ({unsettled.FIRST_UNKNOWN}), due AS ({due.OPEN}), head AS (
     SELECT * FROM open WHERE place = 1 AND (priority > 0 OR NOT EXISTS (SELECT FROM question))
         AND (status = 'running' OR NOT EXISTS (SELECT FROM unknown))
 ), overtaken AS (
@@ -156,14 +184,16 @@ WITH open AS (
 UPDATE consistency_thread
 SET head_run = (SELECT id FROM head), updated_at = now(),
     is_crowded = EXISTS (SELECT FROM open WHERE place = 2 OR stop <> '')
-        OR EXISTS (SELECT FROM question) OR EXISTS (SELECT FROM unknown),
+        OR EXISTS (SELECT FROM question) OR EXISTS (SELECT FROM unknown)
+        OR EXISTS (SELECT FROM due),
     status = CASE
         WHEN EXISTS (SELECT FROM head) THEN 'busy'
         WHEN EXISTS (SELECT FROM unknown) THEN 'error'
         WHEN EXISTS (SELECT FROM question) THEN 'interrupted'
         WHEN has_failed THEN 'error' ELSE 'idle' END
 WHERE id = %(thread)s
-RETURNING (SELECT graph_id FROM head WHERE status = 'pending') AS ready_graph
+RETURNING (SELECT graph_id FROM head WHERE status = 'pending') AS ready_graph,
+    EXISTS (SELECT FROM due) AS has_due_effects
 """
 
 # How long a run that is told to stop may take, before it is fenced out.
@@ -259,6 +289,12 @@ async def stop_run(run: int, stop: Stop) -> bool:
     return True
 
 
+async def keep_inputs(runs: list[int]) -> None:
+    """These are about to be interrupted by a new run. See `waiting_inputs.py`."""
+    if runs:
+        await postgres.fetch(KEEP_INPUTS, runs=runs)
+
+
 async def stop_unstarted(runs: list[int], stop: Stop) -> list[Any]:
     """End and return those that have never been started. Their threads' rows must be locked."""
     ended = await postgres.fetch(END_UNSTARTED, runs=runs, stop=stop.value)
@@ -274,6 +310,8 @@ async def advance(thread: int) -> None:
     row = await postgres.fetch_one(ADVANCE, thread=thread)
     if row.ready_graph:
         _announce(row.ready_graph)
+    if row.has_due_effects:
+        await due.review(thread)
 
 
 async def _lock_if_held(hold: Hold) -> bool:
@@ -287,14 +325,16 @@ async def _finish_locked(hold: Hold, run: RunRow, outcome: Outcome) -> Outcome:
         outcome = Outcome.stopped(Stop(run.stop))
     if effect := await unsettled.give_up_on_open_effects(hold.thread):
         outcome = outcome.with_unknown(effect)
-    if outcome.is_discarded:
+    if run.is_edit and outcome.failure:
+        outcome.is_discarded = outcome.is_aside = True
+    if outcome.is_discarded or outcome.is_rolled_back:
         await upkeep.delete_runs(hold, [str(run.run_id)])
+    if outcome.is_refused:
+        kind = {"is_aside": outcome.is_aside, "is_discarded": outcome.is_discarded}
+        await postgres.fetch(UNBEGIN, run=run.id, thread=hold.thread, **kind)
     await _finish(hold, run.id, outcome, is_locked=True)
-    if outcome.is_discarded:
-        await actions.ask_again(run.id)
-    elif outcome.has_not_begun:
-        await postgres.fetch(UNBEGIN, run=run.id)
-        await actions.ask_again(run.id, also_superseded=True)
+    if outcome.is_rolled_back or outcome.is_refused:
+        await actions.ask_again(run.id, also_superseded=outcome.is_refused)
     elif outcome.questions is not None:
         await actions.record_questions(hold.thread, run.id, run.graph_id, outcome.questions)
     return outcome
@@ -310,7 +350,9 @@ async def _finish(hold: Hold, run: int, outcome: Outcome, *, is_locked: bool) ->
         status=outcome.status.value,
         outcome=outcome.dump(),
         error=outcome.failure["error"] if outcome.failure else "",
-        has_failed=outcome.failure is not None and not outcome.is_discarded,
+        has_failed=outcome.failure is not None and not outcome.is_rolled_back,
+        is_aside=outcome.is_aside,
+        is_refused=outcome.is_refused,
         is_at_rest=outcome.is_at_rest,
         values=None if outcome.values is None else searchable_state(outcome.values),
     )
@@ -326,6 +368,7 @@ def _run_params(new: NewRun, priority: Priority) -> dict[str, Any]:
         "metadata": payloads.dump(new.metadata),
         "searchable": searchable(new.metadata),
         "order": new.order.dump(),
+        "format": new.order.format,
         "is_edit": new.order.edit is not None,
         "begins_turn": new.order.begins_turn,
         "has_webhook": bool(new.order.webhook),

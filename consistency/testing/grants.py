@@ -17,6 +17,10 @@ class MemoryGrants:
     def add(self, question: Question, answer: Any) -> None:
         self._answers.append((question, answer))
 
+    def end_turn(self) -> None:
+        self._answers.clear()
+        self._slots.clear()
+
     async def has_spent(self, slot: str) -> bool:
         return slot in self._slots.values()
 

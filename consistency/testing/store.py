@@ -3,9 +3,10 @@
 import itertools
 import time
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from consistency.effects.records import Happening, Intent, Kind, Record, Slot, Status, Use
+from consistency.effects.records import Happening, Intent, Kind, PastCall, Record, Slot, Status, Use
 from consistency.testing.process import Process
 
 
@@ -53,12 +54,13 @@ class MemoryStore:
                 entry.id,
                 entry.status,
                 is_keyed=entry.intent.business_key is not None,
-                is_undone=False,
                 is_followed=any(entry.finished_at and entry.finished_at < at for at in begun),
-                arguments=entry.intent.arguments,
             )
             for slot, entry in here.items()
         ]
+
+    async def past_calls(self, uses: Collection[int]) -> list[PastCall]:
+        return []  # A `LocalThread` has no way to go back.
 
     async def get(self, effect: int) -> Record:
         return self._record(self.entries[effect])
@@ -68,7 +70,7 @@ class MemoryStore:
             for entry in self.entries.values():
                 is_same = intent.business_key and entry.intent.business_key == intent.business_key
                 age = time.monotonic() - (entry.finished_at or 0)
-                if is_same and not (entry.status == Status.DONE and age > entry.intent.ttl):
+                if is_same and not (entry.status == Status.DONE and age > (intent.ttl or age)):
                     return self._record(entry)
             self.process.reach(f"before the intent of {intent.name}")
             entry = self._add(intent, sender)

@@ -24,6 +24,7 @@ from consistency.testing.grants import MemoryGrants
 from consistency.testing.process import Process
 from consistency.testing.saver import MemorySaver
 from consistency.testing.store import Entry, MemoryStore
+from consistency.unsaved_subgraphs import allow_unsaved_subgraphs
 from consistency.values.jsonform import to_plain
 from consistency.values.trust import trust
 
@@ -48,6 +49,7 @@ class LocalThread:
         self, graph: Any, *, config: RunnableConfig | None = None, context: Any = None
     ) -> None:
         trust(folders=[Path.cwd()], names=[])
+        allow_unsaved_subgraphs()
         self.graph = graph.compile() if isinstance(graph, StateGraph) else graph
         self.context = context
         self.process = Process()
@@ -63,6 +65,8 @@ class LocalThread:
         """Return what `graph.invoke` would. With no input, carry on from the last good step."""
         if unknown := self._unknown():
             raise OutcomeUnknown(f"Settle {unknown[0].intent.name} first.")
+        if input is not None and not isinstance(input, Command):
+            self.grants.end_turn()
         try:
             return self.attempt(input)
         finally:

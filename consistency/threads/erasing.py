@@ -18,6 +18,7 @@ from consistency.effects.records import ERASED
 from consistency.refusals import Conflict, Forbidden
 from consistency.runs import events
 from consistency.threads.models import Thread
+from consistency.unfinished.listing import HAS_UNFINISHED
 
 # Each is called inside the transaction, with the names by which other records refer to the
 # thread's parts, such as "action 12".
@@ -37,6 +38,9 @@ HAS_VERDICTS = """EXISTS (
     WHERE action.thread_id = thread.id AND verdict IN ('approved', 'rejected')
 )"""
 IS_JUDGED = f"SELECT FROM consistency_thread AS thread WHERE id = %(thread)s AND {HAS_VERDICTS}"
+IS_UNFINISHED = (
+    f"SELECT FROM consistency_thread AS thread WHERE id = %(thread)s AND {HAS_UNFINISHED}"
+)
 SUBJECTS = """
 SELECT 'action ' || id AS subject FROM consistency_pendingaction WHERE thread_id = %(thread)s
 UNION ALL SELECT 'run ' || run_id FROM consistency_run WHERE thread_id = %(thread)s
@@ -94,6 +98,11 @@ async def erase_thread(thread: int, by: str | None, *, may_erase_verdicts: bool 
             raise Conflict(
                 f"Thread {row.thread_id} cannot be deleted while {effect.name} has no outcome. "
                 "Wait for it, or have an operator settle it in the effect ledger."
+            )
+        if await postgres.fetch(IS_UNFINISHED, thread=thread):
+            raise Conflict(
+                f"Thread {row.thread_id} cannot be deleted while an approved action has not been "
+                "carried out. Retry its run, or have an operator dismiss it under Unfinished."
             )
         guards.refuse_while_governed(await open_actions(thread))
         if not may_erase_verdicts and await postgres.fetch(IS_JUDGED, thread=thread):

@@ -2,7 +2,7 @@
 
 From there on it is a run like any other, also after a crash. The old checkpoint stays as it is,
 since its other children replay deltas from it. The copy has none of its writes, so no answer or
-gate pass is used again, and it begins a turn, so effects are known only by their keys.
+gate pass is used again, and it lists the calls that it goes back over.
 """
 
 from dataclasses import replace
@@ -20,7 +20,9 @@ from consistency.checkpoints.shapes import Shape
 from consistency.checkpoints.sharing import Cutter, pack
 from consistency.checkpoints.steps import Step
 from consistency.connections import postgres
+from consistency.effects.history import fork_rewind
 from consistency.effects.places import ORIGIN
+from consistency.effects.rewind import REWIND
 from consistency.graph import Graph
 from consistency.langgraph_private import PUSH
 from consistency.locks.fence import Hold
@@ -59,6 +61,7 @@ async def store_fork_point(
     frontier.migrate()
     frontier.check(supplied)
 
+    rewind = await fork_rewind(path)
     change, cutter = Change(hold), Cutter({each for s in frontier.before for each in s.blobs})
     parents: dict[str, str] = {}
     task_ids: dict[str, str] = {}
@@ -66,6 +69,8 @@ async def store_fork_point(
         number = stage.position.step + 1
         at = Position(_moved(stage.ns, task_ids), str(uuid6(clock_seq=number)), number)
         record = await _copy_of(stage, at, dict(parents), cutter)
+        if rewind and not at.ns:
+            record.progress[REWIND] = rewind.stamp(hold.thread, at.checkpoint_id)
         place = {"ns": at.ns, "checkpoint_id": at.checkpoint_id}
         place |= {"run_id": hold.run_id}
         columns: dict[str, Any] = {**place, "shape": shape.id}
@@ -115,7 +120,9 @@ async def _copy_of(stage: Stage, at: Position, parents: dict[str, str], cutter: 
             "cannot be forked. Fork from a checkpoint of the graph around it."
         )
     values = stage.stored_values(cutter)
-    progress = {key: value for key, value in stage.progress.items() if key != ALIASES} | {
+    progress = {
+        key: value for key, value in stage.progress.items() if key not in (ALIASES, REWIND)
+    } | {
         "ts": datetime.now(UTC).isoformat(),
         ORIGIN: [at.checkpoint_id, at.step],
         RAN_BEFORE: await nodes_before(stage.step),

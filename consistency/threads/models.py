@@ -51,6 +51,9 @@ class Thread(models.Model):
     last_run = models.BigIntegerField(null=True)
     # The fence of the run that began the present turn. The turn's other runs have higher ones.
     turn_fence = models.BigIntegerField(db_default=0)
+    # `last_run` and `turn_fence` as that run found them. They are put back if it is refused.
+    previous_run = models.BigIntegerField(null=True)
+    previous_turn_fence = models.BigIntegerField(db_default=0)
     # More is going on than the head run, so finishing it takes a transaction, not one statement.
     is_crowded = models.BooleanField(db_default=False)
     # The graph ran to its end, so new input finds no half-done turn.

@@ -10,8 +10,9 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
-from consistency.checkpoints.reader import CheckpointReader, locate
+from consistency.checkpoints.reader import locate
 from consistency.checkpoints.shapes import Json
+from consistency.checkpoints.standing import StandingReader
 from consistency.checkpoints.steps import NO_LIMIT, Step, newest
 from consistency.connections import postgres
 from consistency.graph import Graph, node_path
@@ -46,7 +47,7 @@ class StoredState:
     ) -> None:
         self.graph = graph
         self.thread_id = thread_id
-        self.reader = CheckpointReader({thread_id: Hold(thread)}, as_of)
+        self.reader = StandingReader({thread_id: Hold(thread)}, as_of)
         self.reader.salvages = True
         # What was raised when the graph was given the state. Its text may quote values.
         self.fault: Exception | None = None

@@ -9,8 +9,10 @@ from langgraph.constants import START
 
 from consistency.checkpoints.shapes import Json
 from consistency.langgraph_private import (
+    BRANCH,
     DELTA_COUNTERS,
     INTERRUPT,
+    JOIN,
     NO_WRITES,
     NULL_TASK_ID,
     PUSH,
@@ -24,8 +26,6 @@ from consistency.versions.route import Route
 from consistency.versions.stage import Pending, Stage, is_field, nodes_seen_in
 from consistency.versions.tasks import (
     ALIASES,
-    BRANCH,
-    JOIN,
     RENAMED,
     Task,
     arrived_at,

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from consistency.checkpoints.shapes import Json
-from consistency.langgraph_private import INTERRUPT, NULL_TASK_ID, PULL, TASKS
+from consistency.langgraph_private import BRANCH, INTERRUPT, JOIN, NULL_TASK_ID, PULL, TASKS
 from consistency.spelling import likeliest
 from consistency.values.codec import encode
 from consistency.values.errors import UnstorableValue, label
 from consistency.versions.operations import MISSING, is_same
 from consistency.versions.stage import Stage, is_field
-from consistency.versions.tasks import BRANCH, JOIN, arrived_at, join_of
+from consistency.versions.tasks import arrived_at, join_of
 from consistency.versions.types import expanded, fits, is_needed, spelt
 
 

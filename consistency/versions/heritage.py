@@ -13,7 +13,8 @@ from consistency.checkpoints.shapes import Shape, load_shape
 from consistency.connections import postgres
 from consistency.effects.heritage import KeyOf
 from consistency.effects.intents import is_shortened
-from consistency.effects.records import Slot
+from consistency.effects.records import Intent, Slot
+from consistency.effects.store import HAS_EXPIRED
 from consistency.graph import Graph
 from consistency.versions.errors import StateTooOld
 from consistency.versions.operations import State
@@ -27,13 +28,14 @@ SELECT id FROM consistency_graphshape WHERE graph_id = %(graph_id)s AND generati
 USED_HERE = """
 SELECT use.label, use.digest, use.ordinal, effect.id, effect.shape_id, effect.arguments
 FROM consistency_effectuse AS use JOIN consistency_effect AS effect ON effect.id = effect_id
-WHERE use.thread_id = %(thread)s AND position = %(position)s AND effect.ttl > '0'
+WHERE use.thread_id = %(thread)s AND position = %(position)s
+    AND coalesce(effect.ttl > '0', true)
     AND effect.shape_id = ANY(%(older)s::bigint[]) AND effect.status <> 'not_performed'
 """
 # `{owner}` narrows it to one thread. A key is worked out once for each shape that is deployed.
-UNKEYED = """
-SELECT id, shape_id, arguments, expires_at < now() AS has_expired FROM consistency_effect
-WHERE key_shape_id = ANY(%(older)s::bigint[]) AND client_id = %(client)s AND {owner}
+UNKEYED = f"""
+SELECT id, shape_id, arguments, {HAS_EXPIRED} AS has_expired FROM consistency_effect AS effect
+WHERE key_shape_id = ANY(%(older)s::bigint[]) AND client_id = %(client)s AND {{owner}}
     AND business_key IS NOT NULL AND kind = 'node' AND node = ANY(%(paths)s::text[])
     AND %(nodes)s::jsonb ->> shape_id::text = node
 LIMIT %(limit)s
@@ -42,10 +44,10 @@ REKEY = """
 UPDATE consistency_effect AS effect SET migrated_key = new.key, key_shape_id = %(shape)s
 FROM json_to_recordset(%(keys)s::json) AS new(id bigint, key text) WHERE effect.id = new.id
 """
-BY_MIGRATED_KEY = """
-SELECT id FROM consistency_effect
+BY_MIGRATED_KEY = f"""
+SELECT id FROM consistency_effect AS effect
 WHERE client_id = %(client)s AND migrated_key = %(key)s AND business_key IS NOT NULL
-    AND status <> 'not_performed' AND coalesce(expires_at >= now(), true)
+    AND status <> 'not_performed' AND NOT {HAS_EXPIRED}
 ORDER BY id DESC LIMIT 1
 """
 ARGUMENTS = "SELECT arguments FROM consistency_effect WHERE id = %(effect)s"
@@ -63,8 +65,9 @@ class PostgresHeritage:
         return [Slot(position, *row[:3]) for row in await self._used_at(position)]
 
     async def find(
-        self, slot: Slot, key: str, node_path: str, key_of: KeyOf, *, is_global: bool
+        self, intent: Intent, node_path: str, key_of: KeyOf, *, is_global: bool
     ) -> int | None:
+        slot, key = intent.slot, intent.business_key
         if not await self._older_shapes():
             return None
         for row in await self._used_at(slot.position):
@@ -73,7 +76,7 @@ class PostgresHeritage:
         nodes = await self._paths_by_shape(node_path)
         wanted = {"older": self._older, "nodes": json.dumps(nodes), "paths": [*nodes.values()]}
         unkeyed = UNKEYED.format(owner="true" if is_global else "thread_id = %(thread)s")
-        while rows := await self._fetch(unkeyed, limit=BATCH, **wanted):
+        while rows := await self._fetch(unkeyed, limit=BATCH, ttl=intent.ttl, **wanted):
             keys = [
                 {
                     "id": row.id,
@@ -82,20 +85,30 @@ class PostgresHeritage:
                 for row in rows
             ]
             await self._fetch(REKEY, keys=json.dumps(keys))
-        found = await self._fetch(BY_MIGRATED_KEY, key=key)
+        found = await self._fetch(BY_MIGRATED_KEY, key=key, ttl=intent.ttl)
         return int(found[0].id) if found else None
 
     async def former_paths(self, node_path: str) -> set[str]:
         return set((await self._paths_by_shape(node_path)).values()) - {node_path}
 
-    async def migrated(self, effect: int, shape: int | None, node_path: str, result: Any) -> Any:
+    async def is_migrated(self, shape: int | None) -> bool:
         written_by = await load_shape(shape) if shape else self.shape
         # Another graph's versions say nothing about this one's.
-        is_other_graph = written_by.graph_id != self.shape.graph_id
-        if is_other_graph or written_by.generation == self.shape.generation:
+        is_same_graph = written_by.graph_id == self.shape.graph_id
+        return is_same_graph and written_by.generation != self.shape.generation
+
+    async def migrated_state(self, shape: int | None, node_path: str, arguments: State) -> State:
+        if not (shape and await self.is_migrated(shape)):
+            return arguments
+        large = {name: value for name, value in arguments.items() if is_shortened(value)}
+        small = {name: value for name, value in arguments.items() if name not in large}
+        return large | self._way_to(await load_shape(shape), node_path)[0].view(small, {})
+
+    async def migrated(self, effect: int, shape: int | None, node_path: str, result: Any) -> Any:
+        if not (shape and await self.is_migrated(shape)):
             return result
         (row,) = await self._fetch(ARGUMENTS, effect=effect)
-        route = self._way_to(written_by, node_path)[0]
+        route = self._way_to(await load_shape(shape), node_path)[0]
         return route.update(result, _state_in(row.arguments) if route.has_function else None)
 
     async def _key(self, row: Any, node_path: str, key_of: KeyOf) -> str | None:

@@ -8,9 +8,10 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
 from langgraph.types import PregelTask, StateSnapshot
 
-from consistency.checkpoints.reader import CheckpointReader, address, locate
+from consistency.checkpoints.reader import address, locate
 from consistency.checkpoints.records import Blobs
 from consistency.checkpoints.shapes import Shape
+from consistency.checkpoints.standing import StandingReader
 from consistency.checkpoints.steps import NO_LIMIT, Step
 from consistency.graph import Graph
 from consistency.langgraph_private import INTERRUPT
@@ -24,7 +25,7 @@ from consistency.versions.route import unmigrated_route
 from consistency.versions.stage import Stage, decode_step, open_stage
 
 
-class ShapedReader(CheckpointReader):
+class ShapedReader(StandingReader):
     def __init__(self, thread_id: str, thread: int, graph: Graph, shape: Shape, as_of: int) -> None:
         super().__init__({thread_id: Hold(thread)}, as_of)
         self.graph, self.shape = graph, shape

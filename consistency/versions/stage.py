@@ -12,13 +12,13 @@ from consistency.checkpoints.shapes import Json, Shape
 from consistency.checkpoints.sharing import Cutter, Pieces, join
 from consistency.checkpoints.steps import NO_LIMIT, Step, Write
 from consistency.graph import Graph
-from consistency.langgraph_private import TASKS, replay_channel
+from consistency.langgraph_private import BRANCH, JOIN, TASKS, replay_channel
 from consistency.locks.fence import Hold
 from consistency.values.codec import decode
 from consistency.values.errors import UnreadableValue
 from consistency.versions.operations import State
 from consistency.versions.route import Route, route_at
-from consistency.versions.tasks import BRANCH, JOIN, Position, Task, waiting_tasks
+from consistency.versions.tasks import Position, Task, waiting_tasks
 
 
 class Pending(NamedTuple):

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from consistency.checkpoints.shapes import Json
-from consistency.langgraph_private import PULL, PUSH, TASKS, hash_task, task_path_str
+from consistency.langgraph_private import BRANCH, JOIN, PULL, PUSH, TASKS, hash_task, task_path_str
 
-BRANCH, JOIN = "branch:to:", "join:"
 # Notes in a migrated checkpoint. By the id that LangGraph now gives a question, the one that
 # clients hold; and by a node's earlier name, which older writes still bear, its present one.
 ALIASES, RENAMED = "interrupt_aliases", "renamed_nodes"

@@ -16,6 +16,7 @@ from portal.admin.api_reference import api_reference, api_schema
 from portal.admin.audit_log import audit_entry, audit_log
 from portal.admin.effects.ledger import ledger
 from portal.admin.effects.page import effect_page
+from portal.admin.effects.unfinished import unfinished_list, unfinished_page
 from portal.admin.graphs.listing import graphs
 from portal.admin.graphs.page import graph_page
 from portal.admin.inbox.action import action_page, action_status, next_action
@@ -55,6 +56,12 @@ urlpatterns = [
         "effects/<int:effect_id>/",
         staff_page(effect_page, "consistency.view_effect"),
         name="effect",
+    ),
+    path("unfinished/", staff_page(unfinished_list, VIEW_ACTIONS), name="unfinished"),
+    path(
+        "unfinished/<int:action_id>/",
+        staff_page(unfinished_page, VIEW_ACTIONS),
+        name="unfinished-action",
     ),
     path("locks/", staff_page(locks, VIEW_LOCKS), name="locks"),
     path(

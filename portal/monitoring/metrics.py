@@ -30,6 +30,7 @@ from portal.monitoring.models import BOUNDS
 NEEDS = {
     "approvals": ("pending_actions", "Actions that wait for a decision."),
     "unknown_outcomes": ("unknown_outcomes", "Effects that an operator must settle."),
+    "unfinished": ("unfinished_actions", "Actions that were approved and not carried out."),
     "quarantined": ("quarantined_threads", "Threads whose state does not fit the code."),
     "failed_threads": ("failed_threads", "Threads whose last run failed."),
     "paused_graphs": ("paused_graphs", "Graphs that start no runs."),

@@ -3,6 +3,7 @@
 from typing import Any
 
 from consistency.connections import postgres
+from consistency.unfinished.listing import UNFINISHED
 
 # A worker beats twice a second.
 SILENT_AFTER = 3
@@ -26,6 +27,7 @@ SELECT (SELECT count(*) FROM consistency_pendingaction WHERE closed_at IS NULL) 
     (SELECT created_at FROM consistency_pendingaction WHERE closed_at IS NULL ORDER BY id LIMIT 1)
         AS oldest_approval,
     (SELECT count(*) FROM consistency_effect WHERE status = 'unknown') AS unknown_outcomes,
+    (SELECT count(DISTINCT action_id) {UNFINISHED}) AS unfinished,
     (SELECT count(*) FROM consistency_quarantine) AS quarantined,
     (SELECT count(*) FROM consistency_thread WHERE status = 'error') AS failed_threads,
     (SELECT count(*) FROM consistency_graph WHERE is_paused) AS paused_graphs,

@@ -58,6 +58,7 @@ ERASE = """
 WITH notice AS (DELETE FROM portal_notice WHERE subject = ANY(%(subjects)s::text[]) RETURNING id)
 DELETE FROM portal_delivery WHERE notice_id = ANY(ARRAY(SELECT id FROM notice))
 """
+SENT_AS = {Change.ASSIGNED: Change.OPENED, Change.APPROVED: Change.DECIDED}
 
 
 def body_of(event: str, at: datetime, data: dict[str, Any]) -> bytes:
@@ -66,7 +67,7 @@ def body_of(event: str, at: datetime, data: dict[str, Any]) -> bytes:
 
 async def add_action_notices(change: Change, actions: list[int]) -> None:
     is_assigned = change == Change.ASSIGNED
-    event = f"action.{Change.OPENED if is_assigned else change}"
+    event = f"action.{SENT_AS.get(change, change)}"
     if event not in Event.values:
         return
     for action in await postgres.fetch(

@@ -4,13 +4,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from consistency.threads.erasing import HAS_VERDICTS
+from consistency.unfinished.listing import HAS_UNFINISHED
 from portal.retention import removing
 
 # Conditions on `thread`.
-IS_QUIET = """thread.status IN ('idle', 'error') AND NOT thread.is_temporary
+IS_QUIET = f"""thread.status IN ('idle', 'error') AND NOT thread.is_temporary
     AND NOT EXISTS (SELECT FROM consistency_run WHERE thread_id = thread.id AND finished_at IS NULL)
     AND NOT EXISTS (SELECT FROM consistency_effectuse WHERE thread_id = thread.id AND is_open)
-    AND NOT EXISTS (SELECT FROM consistency_quarantine WHERE thread_id = thread.id)"""
+    AND NOT EXISTS (SELECT FROM consistency_quarantine WHERE thread_id = thread.id)
+    AND NOT {HAS_UNFINISHED}"""
 # A turn that failed or was cancelled can be carried on, and then needs its runs and effects.
 IS_AT_REST = f"thread.is_at_rest AND {IS_QUIET}"
 AWAITS_WEBHOOK = """run.has_webhook AND EXISTS (

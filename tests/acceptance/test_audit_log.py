@@ -61,7 +61,7 @@ def test_users_groups_and_keys_are_recorded_without_their_secrets(pauses, operat
     user, user_path = path_of("user", "audited")
     assert pauses.sql("SELECT is_staff FROM auth_user WHERE id = %s", user) == [(True,)]
     joined = {"date_joined_0": "2026-01-01", "date_joined_1": "00:00"}
-    operator.post(f"{user_path}change/", username="audited", groups=group, **joined)
+    operator.post(f"{user_path}change/", username="audited", groups=group, is_active="on", **joined)
     operator.post(f"{user_path}password/", **passwords)
     operator.post(f"{user_path}password/", password1="does not", password2="match")
     operator.post(

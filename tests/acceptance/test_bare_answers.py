@@ -230,6 +230,16 @@ def test_answer_that_the_node_refused_can_be_corrected(pauses):
     assert turn.wait(command={"resume": {"seats": 4}})["done"] == ["Seats(seats=4)"]
 
 
+@pytest.mark.parametrize("is_sent", [True, False])
+def test_edit_leaves_a_second_question_as_sent_or_unsent_as_it_was(pauses, is_sent):
+    turn = Turn(pauses)
+    (turn.wait if is_sent else turn.blindly)(**YES)
+
+    turn.threads.update_state(turn.id, {"given": 1})
+
+    assert "__interrupt__" not in turn.wait(**YES) if is_sent else turn.refusal(**YES)
+
+
 def test_edit_at_a_second_gate_leaves_it_passable(pauses):
     turn = Turn(pauses, "two_gates")
     turn.wait()

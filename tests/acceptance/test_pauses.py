@@ -393,13 +393,15 @@ def test_queued_run_waits_for_the_answer_which_goes_ahead_of_it(pauses, operator
     assert operator.decide(thread, "approve")["done"] == ["one", True, "after", "two"]
 
 
-def test_state_edit_replaces_the_action_with_one_that_shows_the_new_state(pauses, start, operator):
+def test_state_edit_replaces_the_action_and_the_new_amount_is_asked(pauses, start, operator):
     thread = start("refund")
     (old,) = operator.waiting(thread)
 
     pauses.sdk.threads.update_state(thread, {"given": "7.50"})
 
     assert operator.post(old.path, verdict="approve").status_code == 409
+    assert "edited after this was asked" in operator.read(operator.waiting(thread)[0].path)
+    assert operator.decide(thread, "approve")["done"] == []
     assert "amount 7.50" in operator.read(operator.waiting(thread)[0].path)
     assert operator.decide(thread, "approve")["done"][0][1] == "Decimal('7.50')"
 

@@ -32,7 +32,7 @@ def test_batch_of_failed_runs_is_fixed_with_no_second_refund(page, cases):
     expect(cause.locator("pre").first).to_contain_text("in send_receipt")
 
     cause.get_by_role("button", name="Retry all 3").click()
-    expect(page.get_by_text("would be replayed")).to_have_count(3)
+    expect(page.get_by_role("row", name="refund done")).to_have_count(3)
     page.get_by_role("button", name="Retry").click()
 
     expect(page.get_by_text("3 runs retried.")).to_be_visible()

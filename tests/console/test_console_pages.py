@@ -123,19 +123,19 @@ def test_edit_is_checked_and_the_thread_then_continues(admin, cases):
     ]
 
 
-def test_fork_does_again_what_it_said_it_would_and_only_once(admin, cases):
+def test_fork_shows_what_was_called_after_its_step_and_repeats_none_of_it(admin, cases):
     case = cases.start("idle")
     fork = f"/admin/threads/{case.key}/fork/?checkpoint="
     early, late = (fork + cases.checkpoint_before(case, n) for n in ("refund", "send_receipt"))
     shown = admin.http.get(early)
-    assert "1 effect would happen again. refund would happen again" in text_of(shown)
-    assert "No recorded effect" in admin.read(late)
+    assert "Called after this step refund done in turn 1" in text_of(shown)
+    assert "Called after this step" not in admin.read(late)
 
     admin.post(early, revision=field_in(shown, "revision"))
     cases.wait(case, "idle")
 
     assert admin.post(early, revision=field_in(shown, "revision")).status_code == 409
-    assert (cases.refunds(), cases.audited(case)) == (["84", "84"], [("admin", "thread.forked")])
+    assert (cases.refunds(), cases.audited(case)) == (["84"], [("admin", "thread.forked")])
 
 
 def test_even_a_superuser_cannot_edit_or_fork_round_a_policy(admin, console, cases):

@@ -132,7 +132,7 @@ def test_rolling_back_more_runs_takes_no_more_statements_to_confirm(admin, cases
 
     def confirm(chosen):
         reply = admin.post(RUNS, action="roll_back", _selected_action=[c.run_key for c in chosen])
-        assert text_of(reply).count("refund would happen again") == len(chosen)
+        assert text_of(reply).count("refund done") == len(chosen)
 
     counts = reads_of_state(lambda: confirm(running[:1])), reads_of_state(lambda: confirm(running))
     (cases.world / "slow").unlink()

@@ -1,4 +1,4 @@
-"""The ledger's pages, and what a run's page says will become of its effects."""
+"""The ledger's pages, and what other pages say that a thread has called."""
 
 import re
 import time
@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from tests.effects.threads import OnWorker
 from tests.support.browser import Operator, admin_page, all_at_once, chromium, text_of
+from tests.support.manual import code_in
 from tests.support.waiting import wait_for
 
 LEDGER, RUNS = "/admin/effects/", "/admin/consistency/run/"
@@ -43,8 +44,8 @@ def listed(reply):
     return [int(each) for each in re.findall(r'href="/admin/effects/(\d+)/"', reply.text)]
 
 
-def forecast_in(text):
-    return dict(re.findall(r"(\w+) would (be replayed|happen again)(?! or)", text))
+def called_in(text):
+    return re.findall(r"(\w+) done", text.partition("Called by this run")[2].partition("If the")[0])
 
 
 @pytest.mark.parametrize(
@@ -172,14 +173,14 @@ def test_ledger_finds_an_old_effect_among_a_million(rig):
     rig.sql("DELETE FROM consistency_effect WHERE name = 'many'")
 
 
-def test_retry_replays_what_its_forecast_says_and_erases_nothing(rig):
+def test_retry_shows_what_the_run_called_and_erases_nothing(rig):
     thread = OnWorker(rig, "failing")
     assert thread.run().startswith("FileNotFoundError")
     chosen = {"action": "retry", "_selected_action": thread.last.row().id}
     confirmation = text_of(rig.operator.post(RUNS, index=0, **chosen))
     assert len(rig.sdk.runs.list(thread.id)) == 1
     for text in (confirmation, rig.operator.read(thread.run_page())):
-        assert forecast_in(text) == {"pay": "be replayed", "ship": "be replayed"}
+        assert called_in(text) == ["charge", "pay", "ship"]
     thread.release()
 
     assert "1 run retried." in text_of(rig.operator.post(RUNS, is_confirmed="yes", **chosen))
@@ -188,23 +189,23 @@ def test_retry_replays_what_its_forecast_says_and_erases_nothing(rig):
     assert thread.statuses() == ["done"] * 3
 
 
-def test_rolled_back_turn_repeats_what_its_forecast_says_and_erases_nothing(page, rig):
+def test_rolled_back_turn_is_replayed_and_erases_nothing(page, rig):
     thread = OnWorker(rig, "waiting").start()
     thread.reaches("waiting")
     page.goto(thread.run_page())
     page.get_by_text("Delete its steps as well").click()
-    expect(page.get_by_role("row", name="charge would happen again")).to_be_visible()
-    expect(page.get_by_role("row", name="ship would be replayed")).to_be_visible()
+    called = page.get_by_role("table", name="Called by this run")
+    expect(called.get_by_role("row")).to_contain_text(["charge", "ship"])
 
     page.get_by_role("button", name="Cancel and roll back").click()
 
     expect(page.get_by_text("1 run rolled back.")).to_be_visible()
     assert (thread.ending(), thread.statuses()) == ("interrupted", ["done"] * 2)
     thread.release()
-    assert (thread.run(), thread.log()) == ("success", ["charge-3", "ship-2"])
+    assert (thread.run(), thread.log()) == ("success", ["charge-1", "ship-2"])
 
 
-def test_rolled_back_answer_replays_what_its_forecast_says(page, rig):
+def test_rolled_back_answer_is_replayed(page, rig):
     thread = OnWorker(rig, "asks_then_waits")
     thread.run()
     thread.start(command={"resume": "yes"}).reaches("waiting")
@@ -212,10 +213,80 @@ def test_rolled_back_answer_replays_what_its_forecast_says(page, rig):
     page.locator("input.action-select").check()
     page.locator("select[name=action]").select_option("roll_back")
     page.locator("button[name=index]").click()
-    expect(page.get_by_role("row", name="charge would be replayed")).to_be_visible()
+    expect(page.get_by_role("row", name="charge done")).to_be_visible()
 
     page.get_by_role("button", name="Cancel and roll back").click()
 
     assert (thread.ending(), thread.log()) == ("interrupted", [])
     thread.release()
     assert (thread.resume(), thread.log(), thread.calls()) == ("success", ["charge-1"], ["charge"])
+
+
+def test_fork_page_states_what_was_called_and_sends_again_only_what_is_ticked(page, rig):
+    thread = OnWorker(rig, "booked_and_charged")
+    for order in ("A1", "B2"):
+        thread.run({"order": order})
+    first = rig.sdk.threads.get_history(thread.id, limit=100)[-2]["checkpoint_id"]
+    page.goto(f"/admin/threads/{thread.row().id}/fork/?checkpoint={first}")
+    rows = page.get_by_role("table", name="Called after this step").get_by_role("row")
+    expect(rows).to_have_text(
+        [
+            re.compile(rf'{name}\s+done\s+in turn {turn},.*order "{order}"', re.DOTALL)
+            for turn, order in ((1, "A1"), (2, "B2"))
+            for name in ("book", "charge")
+        ]
+    )
+
+    page.get_by_label("Send charge again").first.check()
+    page.get_by_role("button", name="Fork").click()
+
+    expect(page.get_by_text("The thread was forked")).to_be_visible()
+    assert thread.ending() == "success"
+    assert thread.calls()[4:] == ["charge"]
+
+
+@pytest.mark.parametrize("is_ticked", [False, True])
+def test_continuing_after_an_edit_charges_again_only_if_that_is_ticked(page, rig, is_ticked):
+    thread = OnWorker(rig, "booked_and_charged")
+    thread.run()
+    rig.sdk.threads.update_state(thread.id, {"note": "checked"}, as_node="book")
+    page.goto(f"/admin/consistency/thread/{thread.row().id}/change/")
+
+    page.get_by_label("Send charge again").set_checked(is_ticked)
+    page.get_by_role("button", name="Continue").click()
+
+    expect(page.get_by_text("The thread goes on")).to_be_visible()
+    assert (thread.ending(), thread.calls()[2:]) == ("success", ["charge"] * is_ticked)
+
+
+def test_repeating_effects_needs_the_right_to_steer(rig):
+    thread = OnWorker(rig, "booked_and_charged")
+    thread.run()
+    rig.sdk.threads.update_state(thread.id, {"note": "checked"}, as_node="book")
+    body, path = (
+        {"assistant_id": thread.graph, "repeat_effects": True},
+        f"/threads/{thread.id}/runs",
+    )
+    runner = Operator.with_permissions(rig, "runner", "view_thread", "change_run")
+    key = {"x-api-key": rig.new_key("default", "run", "read")}
+
+    ticked = runner.post(f"/admin/threads/{thread.row().id}/continue/", repeat="1")
+    refused = rig.http.post(path, json=body, headers=key)
+
+    assert (ticked.status_code, refused.status_code) == (403, 403)
+    assert "repeat_effects" in refused.text
+    rig.http.post(f"{path}/wait", json=body | {"config": thread.config}).raise_for_status()
+    assert thread.calls() == ["book", "charge", "charge"]
+
+
+def test_going_back_as_the_manual_shows(rig):
+    thread = OnWorker(rig, "booked_and_charged")
+    thread.run()
+    shop = rig.sdk.assistants.create(thread.graph, thread.config)["assistant_id"]
+    (code,) = code_in("docs/effects.md", under="Going back")
+    exec(code.replace('"shop"', repr(shop)).replace('"quote"', '"book"'), manual := {})
+
+    assert manual["correct_note"](rig.sdk, thread.id)["note"] == "Leave at the door"
+    assert thread.calls() == ["book", "charge"]
+    manual["charge_again"](rig.sdk, thread.id)
+    assert thread.calls() == ["book", "charge", "charge"]

@@ -62,7 +62,7 @@ async def test_jumping_past_the_question_sends_nothing(run, sandbox, node):
     await run(Command(resume={"approved": True}))
     offer = (await run(LISBON))["offer"]
 
-    with pytest.raises(EffectError, match="differs in reference"):
+    with pytest.raises(EffectError, match="this turn has none"):
         await run(Command(update={"approved": offer}, goto=node))
     assert sandbox.outcomes() == [("/bookings", "acted"), ("/charges", "acted")]
 

@@ -1,4 +1,4 @@
-"""The ledger under a graph that runs in this process, where forks and statements can be seen."""
+"""The ledger under a graph that runs in this process, where statements can be seen."""
 
 import re
 import uuid
@@ -9,7 +9,6 @@ import pytest
 
 from consistency.checkpoints.shapes import Shape, record_shape
 from consistency.connections import postgres
-from consistency.effects.forecast import Fate, forecast
 from consistency.runs import status
 from consistency.runs.accept import Caller, accept_run
 from consistency.runs.claims import claim_runs
@@ -46,63 +45,6 @@ class InProcess(Thread):
 
     async def invoke(self, input, **place):
         await self.run(lambda config: self.graph.ainvoke(input, config, durability="sync"), **place)
-
-    def checkpoint(self, number):
-        return sorted(row.checkpoint_id for row in self.stored.rows("consistency_checkpoint"))[
-            number
-        ]
-
-
-@pytest.mark.parametrize(
-    ("number", "again", "replayed"),
-    [
-        (0, ["charge", "pay"], ["ship"]),
-        (1, ["charge", "pay"], ["ship"]),
-        (-1, ["pay"], ["ship"]),
-    ],
-)
-async def test_fork_repeats_what_its_forecast_says(tmp_path, number, again, replayed):
-    thread = InProcess(tmp_path, graphs.forkable)
-    await thread.invoke(ORDER)
-    start, before = thread.checkpoint(number), thread.calls()
-
-    fates = await forecast(thread.row.id, forking_from=start)
-    await thread.invoke(None, checkpoint_id=start)
-
-    assert [each.name for each in fates if each.fate is Fate.AGAIN] == again
-    assert [each.name for each in fates if each.fate is Fate.REPLAYED_BY_KEY] == replayed
-    assert thread.calls() == before + again
-    assert len(thread.stored.rows("consistency_effect")) == len(before + again)
-
-
-async def test_fork_that_begins_with_an_edit_can_run_its_effects(tmp_path):
-    thread = InProcess(tmp_path, graphs.forkable)
-    await thread.invoke(ORDER)
-    start = thread.checkpoint(1)
-
-    def edit(config):
-        return graphs.forkable.aupdate_state(config, {"note": "forked"})
-
-    fates = await forecast(thread.row.id, forking_from=start)
-    await thread.run(edit, checkpoint_id=start)
-    await thread.invoke(None, checkpoint_id=thread.checkpoint(-1))
-
-    assert thread.calls()[3:] == [each.name for each in fates if each.fate is Fate.AGAIN] != []
-
-
-async def test_naming_an_edit_that_is_the_head_replays_as_its_forecast_says(tmp_path):
-    thread = InProcess(tmp_path, graphs.paused)
-    await thread.invoke(ORDER)
-
-    def edit(config):
-        config["configurable"]["__pregel_checkpointer"].ledger.places.is_same_step = True
-        return graphs.paused.aupdate_state(config, {"note": "edited"})
-
-    await thread.run(edit)
-    fates = await forecast(thread.row.id, forking_from=thread.checkpoint(-1))
-    await thread.invoke(None, checkpoint_id=thread.checkpoint(-1))
-
-    assert ([each.fate for each in fates], thread.calls()) == ([Fate.REPLAYED], ["pay"])
 
 
 async def test_effect_adds_two_writes_and_a_model_call_one(tmp_path, monkeypatch):

@@ -254,8 +254,8 @@ def test_effect_takes_neither_a_clients_yes_nor_a_rejection(start):
     answered.resume(True)
     rejected.reject()
 
-    assert "this thread has none" in refusal_of(answered)
-    assert "this thread has none" in refusal_of(rejected)
+    assert "this turn has none" in refusal_of(answered)
+    assert "this turn has none" in refusal_of(rejected)
 
 
 def test_effect_refuses_arguments_other_than_those_approved(start):

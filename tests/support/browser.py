@@ -100,7 +100,7 @@ class Operator:
     def waiting(self, thread):
         """The names and pages of the thread's open actions, oldest first."""
         return self.cluster.sql(
-            """SELECT name, '/admin/inbox/' || action.id || '/' AS path
+            """SELECT action.id, name, '/admin/inbox/' || action.id || '/' AS path
             FROM consistency_pendingaction AS action
             JOIN consistency_thread AS thread ON thread.id = action.thread_id
             WHERE thread.thread_id = %s AND action.status = 'pending' ORDER BY action.id""",

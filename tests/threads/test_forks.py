@@ -8,7 +8,6 @@ import pytest
 from langgraph.channels import DeltaChannel
 
 from consistency import RenameField, versioned
-from consistency.effects.forecast import Fate, forecast
 from consistency.refusals import Conflict, Forbidden
 from consistency.runs import status
 from consistency.runs.accept import NO_RESUME, Caller, accept_run, fork_thread
@@ -136,7 +135,7 @@ async def test_fork_asks_again_and_takes_no_old_answer(graph):
     assert (await thread.values())["done"] == ["second", "after"]
 
 
-async def test_edit_of_a_waiting_subgraph_has_it_ask_anew():
+async def test_edit_of_a_waiting_subgraph_keeps_its_question_open():
     thread = Thread(pauses.nested)
     await thread.run({"given": "Old?"})
     (question,) = await thread.questions()
@@ -144,6 +143,8 @@ async def test_edit_of_a_waiting_subgraph_has_it_ask_anew():
     edit = {"values": {"given": "New?"}, "as_node": None}
     assert await fork(thread, question.place["checkpoint_id"], edit=edit) is None
 
+    assert [each.value for each in await thread.questions()] == ["Old?"]
+    await thread.run()
     assert [each.value for each in await thread.questions()] == ["New?"]
     await thread.run(resume="yes")
     assert (await thread.values())["done"] == ["yes", "after"]
@@ -180,16 +181,15 @@ async def test_fork_from_an_older_shape_is_migrated_or_refused(is_migrated):
 
 
 @pytest.mark.parametrize("node", ["charge", "pays_ships_and_asks"])
-async def test_operators_fork_repeats_what_its_forecast_says(tmp_path, node):
+async def test_operators_fork_sends_nothing_again(tmp_path, node):
     thread, provider = Thread(effects.forkable), Provider(tmp_path, [], {})
     await thread.run(ORDER, config=provider.config)
     start, calls = await before(thread, node), provider.calls()
-    fates = await forecast(thread.key, forking_from=start)
 
     run = await fork_thread(caller(thread), thread.row, start, has_policy=False)
 
     assert await thread.error_of(run) is None
-    assert provider.calls()[len(calls) :] == [f.name for f in fates if f.fate is Fate.AGAIN] != []
+    assert provider.calls() == calls == ["charge", "pay", "ship"]
 
 
 async def test_graph_under_a_policy_is_not_forked():

@@ -59,7 +59,7 @@ def test_local_thread_checks_approvals_as_a_worker_does():
         thread.run({"amount": 5})
 
     assert approved.resume(True)["done"][-1] == ["paid", 5]
-    with pytest.raises(EffectError, match="this thread has none"):
+    with pytest.raises(EffectError, match="this turn has none"):
         rejected.resume(False)
 
 

@@ -70,11 +70,13 @@ class Thread:
         new = NewRun(self.name, order, strategy=strategy)
         return await accept_run(caller, "thread", new, resume=resume)
 
-    async def work(self):
-        """Run whatever is ready."""
+    async def work(self, attempts=None):
+        """Run whatever is ready. `attempts` gains each one as it starts."""
+        attempts = [] if attempts is None else attempts
         graphs = {self.name: self.deployment}
         while claims := [each async for each in claim_runs(uuid.uuid4(), graphs, 1)]:
-            await RunAttempt(claims[0], self.deployment).run()
+            attempts.append(RunAttempt(claims[0], self.deployment))
+            await attempts[-1].run()
 
     async def run(self, input=None, **order):
         """Return the run's error as text, or None."""

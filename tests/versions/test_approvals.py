@@ -97,20 +97,22 @@ async def test_action_whose_review_fails_holds_up_no_other_in_its_batch(admin, c
     assert needed == [0, 1]
 
 
-def payout(field, review, pay, paid):
+def payout(field, review, pay, paid, *, loops=False):
     def ask(state):
         args = {"reference": state.reference, "total": getattr(state, field)}
         request_approval("pay", args, policy=Policy(approvals=2))
 
-    @idempotent_node(key_fields=["reference"], approval="pay")
+    @idempotent_node(key_fields=["reference"], ttl=3600, approval="pay")
     def send(state):
         if paid is None:
             raise NotPerformed
         paid.append(getattr(state, field))
 
     fields = {field: (Decimal, ...), "reference": (str, ...), "skips": (bool, False)}
-    edges = [(START, lambda state: pay if state.skips else review), (review, pay), (pay, END)]
-    return graph_of(create_model("Payout", **fields), {review: ask, pay: send}, edges)
+    edges = [(START, lambda state: pay if state.skips else review), (review, pay)]
+    edges += [(pay, "rest"), ("rest", pay)] if loops else [(pay, END)]
+    nodes = {review: ask, pay: send} | ({"rest": lambda _: interrupt("") and None} if loops else {})
+    return graph_of(create_model("Payout", **fields), nodes, edges)
 
 
 RENAMES = [RenameField("amount", "sum"), RenameNode("review", "check"), RenameNode("pay", "wire")]
@@ -137,13 +139,14 @@ async def test_approvals_from_before_and_after_a_migration_add_up():
 
 async def test_used_approval_is_not_fresh_again_for_a_renamed_node():
     paid = []
-    thread = Thread(payout("amount", "review", "pay", paid))
+    thread = Thread(payout("amount", "review", "pay", paid, loops=True))
     await thread.run({"amount": 5, "reference": "a"})
     await approved_by(thread, 1, 2)
-    sql("UPDATE consistency_effect SET expires_at = '2000-01-01' WHERE thread_id = %s", thread.key)
+    long_ago = "finished_at = '2000-01-01', expires_at = '2000-01-01'"
+    sql(f"UPDATE consistency_effect SET {long_ago} WHERE thread_id = %s", thread.key)
 
-    thread.deploy(versioned(payout("sum", "check", "wire", paid), {1: RENAMES}))
-    error = await thread.run({"sum": 5, "reference": "a", "skips": True})
+    thread.deploy(versioned(payout("sum", "check", "wire", paid, loops=True), {1: RENAMES}))
+    error = await thread.run(resume={(await thread.questions())[0].interrupt_id: True})
 
     assert paid == [5]
     assert "already been used" in error

@@ -1,12 +1,11 @@
-"""An effect's history and forecast in words."""
+"""An effect's history in words."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from consistency.effects.forecast import Fate, Forecast
 from consistency.effects.records import Happening
 from consistency.models import EffectEvent
-from portal.admin.showing import badge, decoded
+from portal.admin.showing import decoded
 
 HAPPENINGS: dict[str, str] = {
     Happening.SENT: "About to be called.",
@@ -17,22 +16,6 @@ HAPPENINGS: dict[str, str] = {
     Happening.UNSTORABLE: "It returned a result that cannot be stored.",
     Happening.SETTLED_DONE: "{by} decided that it happened.",
     Happening.SETTLED_NOT_DONE: "{by} decided that it did not happen.",
-}
-# Label, colour and reason, the most alarming first.
-FATES = {
-    Fate.UNSETTLED: ("unknown", "error", "Nothing runs until it is settled."),
-    Fate.AGAIN: ("would happen again", "error", "It is not undone, and a new turn repeats it."),
-    Fate.TRIED: ("would be tried again", "pending", "It did nothing the last time."),
-    Fate.REPLAYED: (
-        "would be replayed",
-        "success",
-        "If this turn goes on with the same values, its recorded outcome is used.",
-    ),
-    Fate.REPLAYED_BY_KEY: (
-        "would be replayed",
-        "success",
-        "Until its key expires, the same key fields get its recorded result.",
-    ),
 }
 
 
@@ -46,9 +29,3 @@ def history_of(events: Iterable[EffectEvent]) -> list[dict[str, Any]]:
         note = ": ".join(filter(None, parts))
         entries.append({"event": event, "text": text, "note": note, "is_result": is_result})
     return entries
-
-
-def forecast_rows(forecasts: Iterable[Forecast]) -> list[tuple[Forecast, str, str]]:
-    """Each with its badge and its reason."""
-    in_order = sorted(forecasts, key=lambda each: list(FATES).index(each.fate))
-    return [(each, badge(*FATES[each.fate][:2]), FATES[each.fate][2]) for each in in_order]

@@ -28,6 +28,8 @@ class Figure(NamedTuple):
     # Its colour when it is not zero.
     tone: str = "error"
     note: str = ""
+    # Names it on the page, if another figure has the same model.
+    key: str = ""
 
 
 def overview(request: HttpRequest) -> HttpResponse:
@@ -54,6 +56,13 @@ def _figures(needs: Any) -> list[Figure]:
             "Waiting for a decision", needs.approvals, inbox, "pendingaction", "pending", waited
         ),
         Figure("Unknown outcomes", needs.unknown_outcomes, unknown, "effect"),
+        Figure(
+            "Approved and not carried out",
+            needs.unfinished,
+            reverse("unfinished"),
+            "pendingaction",
+            key="unfinished",
+        ),
         Figure("Failed threads", needs.failed_threads, reverse("failures"), "run"),
         Figure("Quarantined threads", needs.quarantined, reverse("quarantine"), "statemigration"),
         Figure("Held by a silent worker", needs.silent_locks, reverse("locks"), "worker"),

@@ -1,4 +1,4 @@
-"""Retrying, cancelling and rolling back runs, after showing what becomes of their effects."""
+"""Retrying, cancelling and rolling back runs, after showing the effects that they called."""
 
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
@@ -11,22 +11,17 @@ from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import pluralize
 
 from consistency.connections.loops import run_sync
-from consistency.effects.forecast import (
-    Fate,
-    Forecast,
-    forecast,
-    retry_forecasts,
-    rollback_forecasts,
-)
-from consistency.models import EffectUse, Run
+from consistency.effects.unsettled import unsettled_effect
+from consistency.models import Run
 from consistency.refusals import Conflict, Refused
 from consistency.runs.cancel import cancel_run
 from consistency.runs.models import RunStatus, Stop
 from consistency.runs.retry import retry_run
 from consistency.runs.rows import run_by_key
 from consistency.values.errors import UnreadableValue
-from portal.admin.effects.wording import forecast_rows
+from portal.admin.effects.past import by_run
 from portal.admin.pages import render_page, require
+from portal.masking import masks_of
 
 OPERATE = "consistency.change_run"
 # A confirmation posts each run that it showed, and Django takes 1,000 fields.
@@ -50,13 +45,13 @@ OPERATIONS: dict[str, tuple[Operation, str]] = {
 
 
 def controls_of(run: Run) -> dict[str, Any]:
-    rows = _forecast(run, "retry") or _forecast(run, "roll_back")
+    may_retry, may_cancel = _may_retry(run), _may_cancel(run)
     return {
         "run": run,
-        "may_retry": _may_retry(run),
-        "may_cancel": _may_cancel(run),
-        "forecast": rows,
-        "is_unsettled": any(each.fate is Fate.UNSETTLED for each, *_ in rows),
+        "may_retry": may_retry,
+        "may_cancel": may_cancel,
+        "past": by_run([run.id]).get(run.id) if may_retry or may_cancel else None,
+        "is_unsettled": may_retry and bool(run_sync(unsettled_effect(run.thread_id))),
     }
 
 
@@ -68,19 +63,21 @@ def operate(request: HttpRequest, runs: QuerySet[Run]) -> None:
 
 
 def confirm(request: HttpRequest, runs: QuerySet[Run], action: str) -> HttpResponse | None:
-    """Show what would become of the runs' effects first. A retry that meets none goes ahead."""
+    """Show the effects that the runs called first. A retry that meets none goes ahead."""
     if "is_confirmed" not in request.POST:
         chosen: list[Run] = list(runs[: MOST_CONFIRMED + 1])
         if len(chosen) > MOST_CONFIRMED:
             messages.warning(request, f"Nothing was done. Choose at most {MOST_CONFIRMED} runs.")
             return None
-        forecasts = _forecasts(chosen, action)
-        unconcerned = sum(not rows for _, rows in forecasts)
-        if action != "retry" or unconcerned < len(forecasts):
+        past = by_run(run.id for run in chosen)
+        if action != "retry" or past:
+            masks = run_sync(masks_of((r.thread_id, r.graph_id) for r in chosen if r.id in past))
+            rows = [(r, past.get(r.id), masks.get((r.thread_id, r.graph_id))) for r in chosen]
             verb = "Retry" if action == "retry" else "Cancel and roll back"
-            title = f"{verb} {len(forecasts)} run{pluralize(len(forecasts))}?"
-            context: dict[str, Any] = {"action": action, "verb": verb, "unconcerned": unconcerned}
-            return render_page(request, "confirm_runs", title, forecasts=forecasts, **context)
+            title = f"{verb} {len(rows)} run{pluralize(len(rows))}?"
+            context: dict[str, Any] = {"action": action, "verb": verb, "chosen": rows}
+            context["unconcerned"] = len(rows) - len(past)
+            return render_page(request, "confirm_runs", title, **context)
     perform(request, runs, action)
     return None
 
@@ -113,30 +110,3 @@ def _may_retry(run: Run) -> bool:
 
 def _may_cancel(run: Run) -> bool:
     return not (run.finished_at or run.is_edit or run.stop)
-
-
-def _forecasts(runs: list[Run], action: str) -> list[tuple[Run, list[tuple[Forecast, str, str]]]]:
-    uses = EffectUse.objects.filter(thread__in=[run.thread_id for run in runs])
-    with_effects = set(uses.values_list("thread_id", flat=True).distinct())
-    concerned = [run for run in runs if run.thread_id in with_effects]
-    if action == "retry":
-        failed = [run for run in concerned if _may_retry(run)]
-        by_thread = run_sync(retry_forecasts([run.thread_id for run in failed]))
-        rows = {run: forecast_rows(by_thread[run.thread_id]) for run in failed}
-    else:
-        rows = _rollback_rows(concerned)
-    return [(run, rows.get(run, [])) for run in runs]
-
-
-def _forecast(run: Run, action: str) -> list[tuple[Forecast, str, str]]:
-    if action == "retry" and _may_retry(run):
-        return forecast_rows(run_sync(forecast(run.thread_id)))
-    return _rollback_rows([run]).get(run, []) if action == "roll_back" else []
-
-
-def _rollback_rows(runs: list[Run]) -> dict[Run, list[tuple[Forecast, str, str]]]:
-    begun = [run for run in runs if run.attempt and not run.finished_at]
-    if not begun:
-        return {}
-    by_run = run_sync(rollback_forecasts({str(run.run_id): run.thread_id for run in begun}))
-    return {run: forecast_rows(by_run[str(run.run_id)]) for run in begun}

@@ -9,6 +9,7 @@ from django.urls import reverse
 
 from consistency.approvals.models import PendingAction
 from consistency.effects.models import Effect
+from portal.admin.effects.unfinished import UNFINISHED_ACTIONS
 from portal.admin.pages import require
 from portal.live.topics import Topic
 
@@ -17,6 +18,7 @@ GROUPS = {
     "": [
         ("Overview", "home", "admin:index", ""),
         ("Inbox", "inbox", "inbox", "consistency.view_pendingaction"),
+        ("Unfinished", "assignment_late", "unfinished", "consistency.view_pendingaction"),
         ("Effects", "receipt_long", "effects", "consistency.view_effect"),
         ("Locks", "lock", "locks", "consistency.view_worker"),
     ],
@@ -45,6 +47,7 @@ GROUPS = {
 # By URL name: what is counted, the count's colour, and the topic that keeps it up to date.
 COUNTS: dict[str, tuple[QuerySet[Any], str, Topic | None]] = {
     "inbox": (PendingAction.objects.filter(closed_at=None), "active", Topic.INBOX),
+    "unfinished": (UNFINISHED_ACTIONS, "error", None),
     "effects": (Effect.objects.filter(status="unknown"), "error", None),
 }
 

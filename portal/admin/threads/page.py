@@ -10,9 +10,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
 from consistency.connections.loops import run_sync
-from consistency.effects.forecast import forecast
 from consistency.models import Run, Thread
-from portal.admin.effects.wording import forecast_rows
+from portal.admin.effects.past import gone_back_over
 from portal.admin.pages import keys_in, render_page
 from portal.admin.runs.operations import controls_of, operate
 from portal.admin.threads.live_output import output_of
@@ -24,6 +23,7 @@ from portal.masking import mask_of
 from portal.text import visible
 
 MOST_MESSAGES = 1000
+STEER = "consistency.change_thread"
 
 
 class PlaceForm(forms.Form):
@@ -71,7 +71,8 @@ def thread_page(request: HttpRequest, thread: Thread) -> HttpResponse:
         is_deployed=thread.graph_id in deployments(),
         is_running=is_running,
         may_continue=may_continue,
-        continuing=forecast_rows(run_sync(forecast(thread.id))) if may_continue else [],
+        called_before=gone_back_over(thread.id) if may_continue else None,
+        may_repeat=request.user.has_perm(STEER),
         output=run_sync(output_of(head.run_id, mask)) if head and is_running else [],
         **(controls_of(run) if run else {}),
     )

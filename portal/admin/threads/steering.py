@@ -14,7 +14,6 @@ from consistency.approvals.governance import is_governed
 from consistency.audit import log
 from consistency.connections import postgres
 from consistency.connections.loops import run_sync
-from consistency.effects.forecast import Fate, forecast
 from consistency.models import Thread
 from consistency.refusals import Refused, Stale
 from consistency.runs.accept import Caller, accept_run, fork_thread, settings_of
@@ -25,10 +24,10 @@ from consistency.threads.state import revision_of
 from consistency.values.errors import UnreadableValue, UnstorableValue
 from consistency.versions.types import fits, spelt
 from portal.admin.acting import access_of
-from portal.admin.effects.wording import forecast_rows
+from portal.admin.effects.past import after_checkpoint
 from portal.admin.fields.typed import read_json
-from portal.admin.pages import render_page, status_of
-from portal.admin.threads.page import place_in
+from portal.admin.pages import keys_in, render_page, require, status_of
+from portal.admin.threads.page import STEER, place_in
 from portal.admin.threads.state import StateView, state_or_fault
 from portal.deployment import deployments, find_deployment
 from portal.edits import finished_edit, prepare_edit
@@ -112,12 +111,11 @@ def fork_page(request: HttpRequest, key: int) -> HttpResponse:
         raise Http404
     if request.method == "POST":
         caller, seen = _caller(request, thread), request.POST.get("revision", "")
-        refusal, status = _tried(_fork(caller, key, seen, checkpoint_id), mask)
+        refusal, status = _tried(_fork(caller, key, seen, checkpoint_id, _ticked(request)), mask)
         if not refusal:
             messages.success(request, "The thread was forked, and runs again from that step.")
             return redirect(THREAD_PAGE, key)
     state = state_or_fault(thread, mask, checkpoint_id)
-    fates = run_sync(forecast(key, forking_from=checkpoint_id)) if state.checkpoint_id else []
     return render_page(
         request,
         "fork",
@@ -125,8 +123,8 @@ def fork_page(request: HttpRequest, key: int) -> HttpResponse:
         status=status,
         thread=thread,
         state=state,
-        forecast=forecast_rows(fates),
-        repeated=sum(each.fate is Fate.AGAIN for each in fates),
+        mask=mask,
+        past=after_checkpoint(key, checkpoint_id) if state.checkpoint_id else None,
         refusal=refusal,
         has_policies=_has_policies(thread),
     )
@@ -137,7 +135,7 @@ def continue_thread(request: HttpRequest, key: int) -> HttpResponse:
     """After an edit or a cancel has left it between two steps."""
     thread, mask = _thread(key)
     caller, seen = _caller(request, thread), request.POST.get("revision", "")
-    if refusal := _tried(_continue(caller, key, seen), mask)[0]:
+    if refusal := _tried(_continue(caller, key, seen, _ticked(request)), mask)[0]:
         messages.error(request, f"It was not continued. {refusal}")
     else:
         messages.success(request, "The thread goes on from where it had stopped.")
@@ -151,6 +149,13 @@ def _thread(key: int) -> tuple[Thread, Mask]:
 
 def _caller(request: HttpRequest, thread: Thread) -> Caller:
     return access_of(request, thread.client_id).caller
+
+
+def _ticked(request: HttpRequest) -> list[int]:
+    """The effects that the operator has chosen to have sent again."""
+    if effects := keys_in(request.POST.getlist("repeat")):
+        require(request, STEER)
+    return effects
 
 
 def _has_policies(thread: Thread) -> bool:
@@ -184,19 +189,22 @@ async def _edit(caller: Caller, key: int, seen: str, edit: Edit, comment: str) -
     await finished_edit(run)
 
 
-async def _fork(caller: Caller, key: int, seen: str, checkpoint_id: str) -> None:
+async def _fork(caller: Caller, key: int, seen: str, checkpoint_id: str, repeat: list[int]) -> None:
     async with postgres.transaction():
         thread = await thread_by_key(key, lock=True)
         # The operator has agreed to the effects of the thread as it then was.
         if await revision_of(key) != seen:
             raise Stale
         has_policy = find_deployment(thread.graph_id).has_policy
-        await fork_thread(caller, thread, checkpoint_id, has_policy=has_policy)
+        await fork_thread(
+            caller, thread, checkpoint_id, has_policy=has_policy, repeat_effects=repeat
+        )
 
 
-async def _continue(caller: Caller, key: int, seen: str) -> None:
+async def _continue(caller: Caller, key: int, seen: str, repeat: list[int]) -> None:
     thread = await thread_by_key(key)
     deployment, order = find_deployment(thread.graph_id), await settings_of(thread)
+    order.repeat_effects = repeat or False
     new = NewRun(deployment.name, order, strategy="reject", has_policy=deployment.has_policy)
     async with postgres.transaction():
         run = await accept_run(caller, thread.thread_id, new, if_match=[seen])

@@ -1,0 +1,137 @@
+"""Which calls a thread made after a given step. Going back and the pages both read this."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from consistency.checkpoints import steps
+from consistency.checkpoints.steps import Step
+from consistency.connections import postgres
+from consistency.effects.places import ORIGIN, parse_position
+from consistency.effects.rewind import Rewind
+from consistency.graph import node_path
+
+# The turn's own calls, and those of the runs since. A position is JSON that begins with its turn.
+SINCE = """
+SELECT use.id, use.effect_id, position FROM consistency_effectuse AS use
+JOIN consistency_run AS run ON run.id = use.run_id
+WHERE use.thread_id = %(thread)s AND label <> '(model)'
+    AND (split_part(position, '"', 2) = %(turn)s OR run.fence >= %(fence)s)
+ORDER BY use.id
+"""
+HAS_CALLS = "SELECT FROM consistency_effectuse WHERE thread_id = %(thread)s LIMIT 1"
+# A checkpoint and its ancestors, newest first, each with the nodes that ran from it.
+LINEAGE = """
+WITH RECURSIVE walk AS (
+    SELECT checkpoint_id, parent_id, source, 0 AS depth FROM consistency_checkpoint
+    WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = %(id)s
+    UNION ALL
+    SELECT parent.*, depth + 1 FROM walk, LATERAL (
+        SELECT checkpoint_id, parent_id, source FROM consistency_checkpoint
+        WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = walk.parent_id OFFSET 0
+    ) AS parent
+)
+SELECT checkpoint_id, source, ARRAY(
+    SELECT DISTINCT node FROM consistency_pendingwrite
+    WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = walk.checkpoint_id
+) AS nodes
+FROM walk ORDER BY depth
+"""
+# Each leaves its slot free for the call that takes its place.
+ROLLED_BACK = """
+WITH undone AS (
+    SELECT use.id, run.id AS run, run.fence FROM consistency_run AS run
+    JOIN consistency_effectuse AS use ON use.run_id = run.id
+    WHERE run.thread_id = %(thread)s AND stop = 'rollback' AND finished_at IS NOT NULL
+), moved AS (
+    UPDATE consistency_effectuse AS use SET position = position || '~' || undone.run
+    FROM undone WHERE use.id = undone.id AND position !~ '~[0-9]+$'
+)
+SELECT id FROM undone WHERE fence > %(fence)s
+"""
+# With each chosen call, its like in other turns. The call would be replayed from those instead.
+OF_EFFECTS = """
+WITH made AS MATERIALIZED (
+    SELECT use.id, effect_id, node, label, digest, split_part(position, '"', 2) AS turn
+    FROM consistency_effectuse AS use JOIN consistency_run AS run ON run.id = use.run_id
+    JOIN consistency_effect AS effect ON effect.id = effect_id
+    WHERE use.thread_id = %(thread)s AND run.fence < %(before)s
+)
+SELECT id FROM made WHERE %(all)s OR effect_id = ANY(%(effects)s::bigint[])
+UNION
+SELECT other.id FROM made AS chosen JOIN made AS other USING (node, label, digest)
+WHERE chosen.effect_id = ANY(%(effects)s::bigint[]) AND other.turn <> chosen.turn
+"""
+
+
+async def calls_after(path: Sequence[Step]) -> list[Any]:
+    """`path` is a checkpoint, after those of the graphs around it. Other branches count too."""
+    return [use for use in await _of_turn_and_since(path[0]) if not _is_before(use.position, path)]
+
+
+async def fork_rewind(path: Sequence[Step]) -> Rewind:
+    """What a fork from the last of these checkpoints goes back over."""
+    stored = Rewind.stored_in(path[0].record.progress, path[0].thread)
+    return stored.undoing(use.id for use in await calls_after(path))
+
+
+async def calls_since_last_run(
+    path: Sequence[Step], nodes: Collection[str], *, is_at_rest: bool
+) -> list[int]:
+    """The uses that a thread goes back over when it is sent to where these nodes last ran.
+
+    A turn that is under way goes back no further than its own start, since an earlier turn's
+    equal call was another order. A finished thread goes back to the start of their last turn.
+    """
+    *outer, head = path
+    if not await postgres.fetch(HAS_CALLS, thread=head.thread):
+        return []
+    place = {"thread": head.thread, "ns": head.ns, "id": head.record.checkpoint_id}
+    turns: list[list[Any]] = [[]]
+    for row in await postgres.fetch(LINEAGE, **place):
+        turns[-1].append(row)
+        if row.source == "input":
+            turns.append([])
+    if is_at_rest:
+        ran_in = (turn for turn in turns if any({*nodes} & {*row.nodes} for row in turn))
+        start = next(ran_in, turns[0])[-1]
+    else:
+        last_runs = [next((row for row in turns[0] if n in row.nodes), None) for n in nodes]
+        start = next((row for row in turns[0][::-1] if row in last_runs), turns[0][-1])
+    (step,) = await steps.lineage(head.thread, head.ns, start.checkpoint_id, or_hidden=True)
+    is_pruned = start == turns[-1][-1] if turns[-1] and not outer else False
+    uses = await (_of_turn_and_since(step) if is_pruned else calls_after([*outer, step]))
+    return [use.id for use in uses]
+
+
+async def rolled_back_calls(thread: int, since: int) -> list[int]:
+    """Those of the runs that were rolled back after that fence."""
+    rows = await postgres.fetch(ROLLED_BACK, thread=thread, fence=since)
+    return [row.id for row in rows]
+
+
+async def uses_of(thread: int, effects: bool | list[int], before: int) -> list[int]:
+    """Of these effects, or with True of all, by the runs before that fence."""
+    chosen = {"all": effects is True, "effects": effects if isinstance(effects, list) else []}
+    rows = await postgres.fetch(OF_EFFECTS, thread=thread, before=before, **chosen)
+    return [row.id for row in rows]
+
+
+async def _of_turn_and_since(root: Step) -> list[Any]:
+    return await postgres.fetch(SINCE, thread=root.thread, turn=_turn_of(root), fence=root.fence)
+
+
+def _turn_of(root: Step) -> str:
+    return str(root.record.progress.get(ORIGIN, ("", 0))[0])
+
+
+def _is_before(position: str, path: Sequence[Step]) -> bool:
+    turn, levels = parse_position(position)
+    if turn != _turn_of(path[0]):
+        return False
+    inner_nodes = node_path(path[-1].ns).split("|")
+    for depth, ((node, number, *_), step) in enumerate(zip(levels, path, strict=False)):
+        first_step = step.record.progress.get(ORIGIN, ("", 0))[1]
+        next_step = step.record.metadata["step"] + 1 - first_step
+        if number != next_step or node not in inner_nodes[depth : depth + 1]:
+            return bool(number < next_step)
+    return False

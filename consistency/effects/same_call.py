@@ -1,0 +1,97 @@
+"""After going back: whether a call is one that the thread has made before."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from langgraph.types import Command
+
+from consistency import payloads
+from consistency.effects.errors import EffectError
+from consistency.effects.intents import matches_recorded
+from consistency.effects.records import Kind, PastCall, Status, Use
+from consistency.effects.replay import Replay
+from consistency.shapes.reads import fields_read
+from consistency.values.errors import UnreadableValue
+from consistency.versions.errors import StateMismatch
+
+
+class CannotTell(Exception):
+    """The call may be the earlier one, and may be a new one. The message says why."""
+
+
+@dataclass(frozen=True)
+class SameCall:
+    replay: Replay
+    # The call's arguments, or the node's state.
+    values: Mapping[str, Any]
+
+    async def find(self) -> Use | None:
+        """The earlier use whose outcome this call gets. Where in doubt, the run ends."""
+        replay, ledger = self.replay, self.replay.ledger
+        if not (uses := ledger.places.rewind.uses):
+            return None
+        doubt = None
+        for past in await replay.style.wait(ledger.past_calls.like(replay.intent.slot, uses)):
+            try:
+                # A refusal that the node acted on is raised again at each try, so it stays.
+                is_refusal = past.use.status == Status.NOT_PERFORMED and past.use.is_followed
+                if await self._is_same(past) and (is_refusal or ledger.past_calls.take(past)):
+                    return past.use
+            except (CannotTell, StateMismatch, UnreadableValue) as error:
+                doubt = doubt or (past.use.status == Status.DONE and error)
+        if doubt:
+            raise ledger.fail(
+                EffectError(
+                    f"Node {replay.task.node!r}: nothing was sent. {replay.declared.label} was "
+                    "done before the thread went back, and it cannot be told whether this is the "
+                    f"same call. {doubt} To send it, continue with repeat_effects. To have such "
+                    "calls told apart, give the effect key_fields."
+                )
+            )
+        return None
+
+    async def _is_same(self, past: PastCall) -> bool:
+        declared = self.replay.declared
+        if declared.kind is Kind.NODE and declared.key_fields is None:
+            return not past.use.is_keyed and await self._has_same_state(past)
+        if past.use.slot.digest == self.replay.intent.slot.digest:
+            return True
+        if declared.kind is Kind.CALL and await self._is_migrated(past):
+            raise CannotTell("A migration since then may have changed its arguments' form.")
+        return False
+
+    async def _has_same_state(self, past: PastCall) -> bool:
+        """A node's arguments are the fields that it reads."""
+        replay, rewind = self.replay, self.replay.ledger.places.rewind
+        recorded = payloads.load(past.arguments)
+        is_old = await self._is_migrated(past)
+        if is_old and (heritage := replay.ledger.heritage):
+            migrating = heritage.migrated_state(past.shape, replay.task.node_path, recorded)
+            recorded = await replay.style.wait(migrating)
+        read = fields_read(replay.declared.function, self.values)
+        differing = {
+            name
+            for name in ({*recorded, *self.values} if read is None else read)
+            if not matches_recorded(self.values.get(name), recorded.get(name))
+        }
+        is_revisited = past.id not in rewind.undone
+        if differing and is_revisited:
+            differing -= await self._written_by(past) - rewind.edited
+        is_meant = bool(differing & rewind.edited) if is_revisited else True
+        if differing and (read is None or is_old or not is_meant):
+            raise CannotTell(f"The state differs in {', '.join(sorted(differing))}.")
+        return not differing
+
+    async def _is_migrated(self, past: PastCall) -> bool:
+        heritage = self.replay.ledger.heritage
+        return bool(heritage and await self.replay.style.wait(heritage.is_migrated(past.shape)))
+
+    async def _written_by(self, past: PastCall) -> set[str]:
+        """The node's own result is still in the state, and is no new argument."""
+        if past.use.status != Status.DONE:
+            return set()
+        record = await self.replay.style.wait(self.replay.ledger.store.get(past.use.effect))
+        result = await self.replay.result_of(record)
+        update = result.update if isinstance(result, Command) else result
+        return set(update if isinstance(update, Mapping) else getattr(update, "__dict__", ()))

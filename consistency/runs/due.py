@@ -1,0 +1,27 @@
+"""Which nodes are due at a checkpoint, told without the graph."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from consistency.langgraph_private import BRANCH, JOIN, NULL_TASK_ID, TASKS
+from consistency.versions.tasks import arrived_at, join_of
+
+
+def nodes_due(values: Mapping[str, Any]) -> list[str]:
+    """Also those that are only partly due, as a join or a deferred node can be."""
+    nodes = [send.node for send in values.get(TASKS) or ()]
+    for channel, value in values.items():
+        if channel.startswith(BRANCH):
+            nodes.append(channel.removeprefix(BRANCH))
+        elif channel.startswith(JOIN) and arrived_at(value):
+            nodes.append(join_of(channel)[1])
+    return nodes
+
+
+def commanded(writes: Iterable[tuple[str, str, Any]]) -> dict[str, Any]:
+    """What a client's `Command` has written beside a checkpoint, in the form of its values."""
+    values: dict[str, Any] = {}
+    for task, channel, value in writes:
+        if task == NULL_TASK_ID:
+            values[channel] = [*values.get(TASKS, ()), value] if channel == TASKS else value
+    return values

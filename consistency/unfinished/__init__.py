@@ -1,0 +1,1 @@
+"""Approved actions, followed until the effects that carry them out are done."""

@@ -1,0 +1,145 @@
+"""Noting which effects an approval makes due, and what becomes of them. The thread is locked."""
+
+import contextlib
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from consistency import payloads
+from consistency.approvals.kind import Kind
+from consistency.approvals.kinds import kind_of
+from consistency.approvals.question import Question
+from consistency.approvals.tool_kinds import ToolBatch, ToolCall
+from consistency.connections import postgres
+from consistency.effects.declaration import Declaration
+from consistency.unfinished.judging import Call, Due, Standing, Turn, judge
+from consistency.values.errors import UnreadableValue
+
+OPEN = "SELECT FROM consistency_dueeffect WHERE thread_id = %(thread)s AND closed_at IS NULL"
+ADD = """
+INSERT INTO consistency_dueeffect (thread_id, turn, action_id, proposal, name, is_declared)
+SELECT id, turn_fence, %(action)s, due.* FROM consistency_thread,
+    unnest(%(proposals)s::int[], %(names)s::text[], %(declared)s::bool[]) AS due
+WHERE id = %(thread)s
+"""
+# The closed ones of the same turn too, since each has taken a call that no other may count.
+OF_OPEN_TURNS = f"""
+SELECT due.*, action.question, decision.detail, decision.run_id, thread.turn_fence,
+    EXISTS (
+        SELECT FROM consistency_pendingaction
+        WHERE thread_id = thread.id AND replaces_id = action.id
+    ) AS is_replaced,
+    thread.status IN ('busy', 'interrupted') AS is_going_on,
+    EXISTS (
+        SELECT FROM consistency_run WHERE thread_id = thread.id AND id >= decision.run_id
+            AND status IN ('error', 'timeout', 'interrupted')
+            AND (attempt > 0 OR id = decision.run_id)
+    ) AS has_stopped,
+    -- The graph has reached its end, or a rejection has ended the turn.
+    EXISTS (
+        SELECT FROM consistency_run AS last
+        WHERE id = thread.last_run AND fence >= turn AND status = 'success' AND NOT is_edit
+            AND (thread.is_at_rest OR thread.status = 'idle' AND EXISTS (
+                SELECT FROM consistency_decision
+                WHERE run_id = last.id AND verdict IN ('rejected', 'expired')
+            ))
+    ) AS has_completed
+FROM consistency_dueeffect AS due
+JOIN consistency_thread AS thread ON thread.id = due.thread_id
+JOIN consistency_pendingaction AS action ON action.id = due.action_id
+JOIN consistency_decision AS decision ON decision.action_id = action.id
+WHERE due.thread_id = %(thread)s AND turn IN ({OPEN.replace("SELECT", "SELECT turn")})
+ORDER BY turn, due.id
+"""
+CALLS_SINCE = """
+SELECT effect.id, effect.name, effect.kind, effect.status, effect.arguments, run.id AS run,
+    run.begins_turn AND run.attempt > 0 AS begins_turn
+FROM consistency_run AS run
+LEFT JOIN consistency_effectuse AS use ON use.run_id = run.id AND label <> '(model)'
+LEFT JOIN consistency_effect AS effect ON effect.id = use.effect_id
+WHERE run.thread_id = %(thread)s AND run.fence IS NOT NULL
+    AND run.fence >= (SELECT coalesce(fence, %(turn)s) FROM consistency_run WHERE id = %(run)s)
+ORDER BY run.fence, use.id
+"""
+UPDATE = """
+UPDATE consistency_dueeffect
+SET effect_id = %(effect)s, closed_at = CASE WHEN %(is_closed)s THEN now() END,
+    listed_at = CASE WHEN %(is_listed)s THEN coalesce(listed_at, now()) END
+WHERE id = %(id)s
+"""
+
+
+async def note_approval(
+    thread: int, action: int, kind: Kind, answer: Any, effects: Sequence[Declaration]
+) -> None:
+    """`effects` are those that the graph's code declares."""
+    named = {
+        (number, effect.label)
+        for effect in effects
+        for number, _ in kind.granted(effect.approval or effect.label, answer)
+    }
+    rows = [(number, name, True) for number, name in sorted(named)]
+    is_about_tools = isinstance(kind, ToolBatch | ToolCall)
+    for number, proposal in enumerate(kind.proposals_in(answer)):
+        if not proposal.is_refused and all(number != each for each, _ in named):
+            name = proposal.name.replace("\0", "") if is_about_tools else ""
+            rows.append((number, name, bool(effects) and not is_about_tools))
+    if rows:
+        proposals, names, declared = map(list, zip(*rows, strict=True))
+        columns = {"proposals": proposals, "names": names, "declared": declared}
+        await postgres.fetch(ADD, thread=thread, action=action, **columns)
+
+
+async def review(thread: int) -> None:
+    """Close those that have been carried out, and list those that their turn has left behind."""
+    rows = await postgres.fetch(OF_OPEN_TURNS, thread=thread)
+    for turn, group in groupby(rows, key=lambda row: row.turn):
+        of_turn = list(group)
+        calls = await _calls_since(thread, turn, of_turn[0].run_id)
+        standings = judge([_due(row) for row in of_turn], calls)
+        for row in of_turn:
+            before = Standing(row.effect_id, row.listed_at is not None, False)
+            if not row.closed_at and standings[row.id] != before:
+                await postgres.fetch(UPDATE, id=row.id, **standings[row.id]._asdict())
+
+
+def approved_arguments(question: bytes, detail: bytes, proposal: int) -> Any:
+    """None if they hold a class that this code lacks, which must not keep a run from ending."""
+    with contextlib.suppress(UnreadableValue):
+        answer = payloads.load(detail)["answer"]
+        return kind_of(Question.load(question)).proposals_in(answer)[proposal].args
+    return None
+
+
+async def _calls_since(thread: int, turn: int, run: int) -> list[Call]:
+    calls: dict[tuple[int, bool], Call] = {}
+    is_later_turn = False
+    for row in await postgres.fetch(CALLS_SINCE, thread=thread, turn=turn + 1, run=run):
+        is_later_turn |= row.begins_turn
+        if row.id:
+            arguments = None
+            with contextlib.suppress(UnreadableValue):
+                arguments = payloads.load(row.arguments)
+            call = Call(row.id, row.name, row.kind, row.status, arguments, row.run, is_later_turn)
+            calls[row.id, is_later_turn] = call
+    return list(calls.values())
+
+
+def _due(row: Any) -> Due:
+    if row.turn != row.turn_fence:
+        turn = Turn.OVER
+    elif row.has_completed:
+        turn = Turn.COMPLETED
+    else:
+        turn = Turn.GOING_ON if row.is_going_on and not row.has_stopped else Turn.STOPPED
+    return Due(
+        id=row.id,
+        proposal=(row.action_id, row.proposal),
+        name=row.name,
+        is_declared=row.is_declared,
+        arguments=approved_arguments(row.question, row.detail, row.proposal),
+        run=row.run_id,
+        is_replaced=row.is_replaced,
+        turn=turn,
+        standing=Standing(row.effect_id, row.listed_at is not None, row.closed_at is not None),
+    )

@@ -1,0 +1,142 @@
+"""Whether approved actions have been carried out, judged from the calls made since."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from consistency.effects.intents import matches_recorded
+from consistency.effects.records import Kind, Status
+from consistency.values.jsonform import to_plain
+
+
+class Turn(Enum):
+    GOING_ON = auto()
+    STOPPED = auto()  # It has failed, or was cancelled or edited. It may yet be carried on.
+    COMPLETED = auto()  # The graph has run to its end.
+    OVER = auto()  # Another turn has begun.
+
+
+class Standing(NamedTuple):
+    effect: int | None
+    is_listed: bool
+    is_closed: bool
+
+
+class Call(NamedTuple):
+    effect: int
+    name: str
+    kind: str
+    status: str
+    arguments: Any
+    run: int
+    is_in_later_turn: bool
+
+    @property
+    def is_done(self) -> bool:
+        return self.status == Status.DONE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Due:
+    """See `DueEffect`."""
+
+    id: int
+    # The action, and the number of its proposal.
+    proposal: tuple[int, int]
+    name: str
+    is_declared: bool
+    arguments: Any
+    # The run that delivers the approval.
+    run: int
+    is_replaced: bool
+    turn: Turn
+    standing: Standing
+
+
+def judge(of_turn: list[Due], calls: list[Call]) -> dict[int, Standing]:
+    """By id, how each of one turn's due effects now stands."""
+    paired = _pair([due for due in of_turn if due.name and not due.is_replaced], calls)
+    carried_out = {due.proposal for due in of_turn if due.id in paired and paired[due.id].is_done}
+    standings = {}
+    for due in of_turn:
+        if due.is_replaced:
+            standings[due.id] = Standing(None, False, True)
+        elif due.name:
+            standings[due.id] = _of_named(due, paired.get(due.id), due.proposal in carried_out)
+        else:
+            standings[due.id] = _of_unnamed(due, calls)
+    return standings
+
+
+def _of_named(due: Due, call: Call | None, has_done_sibling: bool) -> Standing:
+    if call and call.is_done:
+        return Standing(call.effect, False, True)
+    # Effects that share an approval may be alternatives, such as a card and a transfer.
+    is_passed_over = has_done_sibling and due.turn is Turn.COMPLETED and not due.standing.is_listed
+    effect = call.effect if call else due.standing.effect
+    return _left(due, effect, is_due=bool(effect) or (due.is_declared and not is_passed_over))
+
+
+def _of_unnamed(due: Due, calls: list[Call]) -> Standing:
+    """Nothing says which effect carries it out, so all that follow it in its turn must be done."""
+    own = [call for call in calls if call.run >= due.run and not call.is_in_later_turn]
+    # A graph that reaches its end after a refusal and then a success has found another way.
+    counted = own[-1:] if due.turn is Turn.COMPLETED else own
+    for tried in (call for call in counted if not call.is_done):
+        if not any(_is_redo(later, tried) for later in calls):
+            return _left(due, tried.effect, is_due=True)
+    is_passed_over = due.turn is Turn.COMPLETED and not due.standing.is_listed
+    return _left(due, None, is_due=due.is_declared and not (own or is_passed_over))
+
+
+def _left(due: Due, effect: int | None, *, is_due: bool) -> Standing:
+    if is_due:
+        return Standing(effect, due.standing.is_listed or due.turn is not Turn.GOING_ON, False)
+    return Standing(effect, False, due.turn in (Turn.COMPLETED, Turn.OVER))
+
+
+def _pair(named: list[Due], calls: list[Call]) -> dict[int, Call]:
+    """Each call counts for one approval of its effect. The closest arguments are paired first."""
+    by_effect = {call.effect: call for call in calls}
+    closed = [due for due in named if due.standing.is_closed]
+    paired = {due.id: call for due in closed if (call := by_effect.get(due.standing.effect or 0))}
+    fitting = [
+        (misfit, not call.is_done, due.id, number)
+        for due in named
+        for number, call in enumerate(calls)
+        if (misfit := _misfit(due, call, by_effect.get(due.standing.effect or 0))) is not None
+    ]
+    taken = {call.effect for call in paired.values()}
+    for _, _, due_id, number in sorted(fitting):
+        if due_id not in paired and calls[number].effect not in taken:
+            paired[due_id] = calls[number]
+            taken.add(calls[number].effect)
+    return paired
+
+
+def _misfit(due: Due, call: Call, tried: Call | None) -> int | None:
+    """In how many arguments it differs from what was approved, or None if it is another call."""
+    if call.name != due.name or due.standing.is_closed:
+        return None
+    approved = due.arguments if isinstance(due.arguments, Mapping) else {}
+    given = call.arguments or {}
+    shared = approved.keys() & given.keys()
+    differing = sum(not _is_equal(approved[name], given[name]) for name in shared)
+    if call.is_in_later_turn:
+        is_same = bool(approved) and len(shared) == len(approved) and not differing
+        return 0 if call.is_done and (is_same or (tried and _is_redo(call, tried))) else None
+    if call.run < due.run:
+        return None
+    # A node's state may hold other things under the names of the approval's arguments.
+    return differing if call.kind == Kind.NODE or not differing else None
+
+
+def _is_redo(call: Call, tried: Call) -> bool:
+    return call.is_done and (call.name, call.arguments) == (tried.name, tried.arguments)
+
+
+def _is_equal(approved: Any, recorded: Any) -> bool:
+    """A tool converts a model's "500" to the number, and a dict to its model."""
+    plain = to_plain(recorded)
+    return matches_recorded(approved, recorded) or str(to_plain(approved)) == str(plain)

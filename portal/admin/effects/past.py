@@ -1,0 +1,105 @@
+"""What a thread has done to the outside world, as the pages that go back or retry state it."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from django.db.models import QuerySet
+
+from consistency.checkpoints import steps
+from consistency.connections import postgres
+from consistency.connections.loops import run_sync
+from consistency.effects import history
+from consistency.effects.places import parse_position
+from consistency.effects.records import Kind, Status
+from consistency.effects.rewind import Rewind
+from consistency.models import EffectUse
+from consistency.threads.fork_point import path_to
+from portal.admin.showing import decoded
+
+MOST_SHOWN = 200
+# Each checkpoint of the root graph, with the number of inputs on the way to it.
+TURNS = """
+WITH RECURSIVE root AS MATERIALIZED (
+    SELECT checkpoint_id, parent_id, (source = 'input')::int AS inputs FROM consistency_checkpoint
+    WHERE thread_id = %(thread)s AND ns = ''
+), turn AS (
+    SELECT checkpoint_id, inputs FROM root WHERE parent_id = ''
+    UNION ALL
+    SELECT root.checkpoint_id, turn.inputs + root.inputs
+    FROM turn JOIN root ON parent_id = turn.checkpoint_id
+)
+SELECT * FROM turn WHERE checkpoint_id = ANY(%(ids)s::text[])
+"""
+USES = EffectUse.objects.exclude(effect__kind=Kind.MODEL).select_related("effect").order_by("id")
+
+
+class PastEffect(NamedTuple):
+    effect: Any
+    arguments: Any
+    # Counted from 1. None if the steps that would tell have been pruned or rolled back.
+    turn: int | None = None
+
+    @property
+    def may_repeat(self) -> bool:
+        return bool(self.effect.status == Status.DONE and not self.is_keyed)
+
+    @property
+    def is_keyed(self) -> bool:
+        return self.effect.ttl is None or bool(self.effect.ttl)
+
+
+class PastEffects(NamedTuple):
+    rows: list[PastEffect]
+    total: int
+
+
+def after_checkpoint(thread: int, checkpoint_id: str) -> PastEffects:
+    """Those that a fork from there goes back over."""
+    path = run_sync(path_to(thread, checkpoint_id))
+    return _with_turns(thread, run_sync(history.fork_rewind(path)).uses)
+
+
+def gone_back_over(thread: int) -> PastEffects:
+    """Those that a run which continues the thread may come to again."""
+    return _with_turns(thread, run_sync(_uses_ahead(thread)))
+
+
+def by_run(runs: Iterable[int]) -> dict[int, PastEffects]:
+    found: dict[int, list[EffectUse]] = {}
+    for use in _lean(USES.filter(run__in=list(runs))):
+        found.setdefault(use.run_id, []).append(use)
+    return {run: _listed(uses, {}) for run, uses in found.items()}
+
+
+async def _uses_ahead(thread: int) -> set[int]:
+    if not (heads := await steps.heads([thread])):
+        return set()
+    rewinds = [
+        Rewind.stored_in(step.record.progress, thread)
+        for step in (*heads, *await steps.inner_heads(heads))
+    ]
+    return {use.id for use in await history.calls_after(heads)}.union(*(r.uses for r in rewinds))
+
+
+def _with_turns(thread: int, ids: Iterable[int]) -> PastEffects:
+    uses = list(_lean(USES.filter(thread=thread, id__in=list(ids))))
+    starts = list({parse_position(use.position)[0] for use in uses[:MOST_SHOWN]})
+    rows = run_sync(postgres.fetch(TURNS, thread=thread, ids=starts)) if starts else []
+    return _listed(uses, dict(rows))
+
+
+def _lean(uses: QuerySet[EffectUse]) -> QuerySet[EffectUse]:
+    own = ("name", "status", "ttl", "arguments", "created_at")
+    return uses.only("position", "run", *(f"effect__{name}" for name in own))
+
+
+def _listed(uses: list[EffectUse], turns: dict[str, int]) -> PastEffects:
+    first_uses = {use.effect_id: use for use in reversed(uses)}
+    shown = sorted(first_uses.values(), key=lambda use: use.id)[:MOST_SHOWN]
+    rows = [
+        PastEffect(
+            use.effect, decoded(use.effect.arguments), turns.get(parse_position(use.position)[0])
+        )
+        for use in shown
+    ]
+    return PastEffects(rows, len(first_uses))
