@@ -69,11 +69,12 @@ def check_state(thread):
 
 
 def check_history(thread):
-    """No client forks a thread, so the checkpoints of each namespace must form one chain."""
+    """The checkpoints of each namespace must form one chain, but where a client has forked it."""
     known = {(each["ns"], each["id"]) for each in thread.checkpoints}
     children = Counter((each["ns"], each["parent"]) for each in thread.checkpoints)
+    forks = Counter(request.body.get("checkpoint_id", "") for request in thread.accepted)
     for (ns, parent), count in children.items():
-        if count > 1:
+        if count > 1 + forks[parent]:
             yield kinds.FORK, f"checkpoint {parent} has {count} children"
         elif parent and (ns, parent) not in known:
             yield kinds.FORK, f"checkpoint {parent} has a child, and is not in the history"

@@ -44,5 +44,16 @@ class Desk:
                     raise Surprise(f"POST {action.path} got {reply.status_code}")
             await asyncio.sleep(PAUSE)
 
+    async def is_unfinished(self, action):
+        path = f"/admin/unfinished/{action.id}/"
+        while True:
+            with contextlib.suppress(httpx.TransportError):
+                reply = await asyncio.to_thread(self.operators["ann"].http.get, path)
+                if reply.is_success:
+                    return "Approved and not carried out" in reply.text
+                if reply.status_code != 503:
+                    raise Surprise(f"GET {path} got {reply.status_code}")
+            await asyncio.sleep(PAUSE)
+
     async def has_charged(self, op):
         return any(each["booking_id"] == op for each in await charges_at(self.providers))

@@ -20,6 +20,7 @@ http = httpx.AsyncClient(
 class State(TypedDict, total=False):
     op: str
     count: int
+    paid: str
     log: Annotated[list, operator.add]
     receipts: Annotated[list, operator.add]
 

@@ -12,6 +12,7 @@ from tests.chaos.evidence import Evidence, Request, Thread
 from tests.chaos.nodes import PROVIDERS
 from tests.chaos.workloads.cancels import CANCEL_IGNORED
 from tests.chaos.workloads.governed import GOT_ROUND, UNAPPROVED
+from tests.chaos.workloads.unfinished import FALSE_ALARM, VANISHED
 
 TURN = {"input": {}}
 
@@ -95,6 +96,20 @@ def governed():
     return thread
 
 
+def going_back():
+    turn = TURN, "", {"repeats": False, "paid": "forgetful:1"}
+    thread = thread_of("going_back", turn, ({"checkpoint_id": "1"}, "", {}))
+    thread.checkpoints.append(checkpoint("4", "1"))
+    thread.charges = [charge("forgetful", "1")]
+    return thread
+
+
+def unfinished():
+    thread = thread_of("unfinished", *((TURN, "", {"is_listed": each}) for each in (False, True)))
+    thread.charges = [charge("forgetful", "1")]
+    return thread
+
+
 def charge(provider, id):
     return {"provider": provider, "booking_id": "a", "id": id}
 
@@ -156,6 +171,12 @@ DOCTORED = [
     (governed, kinds.MISSING_EFFECT["deduplicating"], lambda t: t.charges.clear()),
     (governed, kinds.WRONG_ANSWER, lambda t: t.log.append("b:approved")),
     (governed, kinds.EXTRA_RUN, lambda t: t.runs.append(run_of("a"))),
+    (going_back, kinds.DUPLICATE_EFFECT["forgetful"], lambda t: t.charges.extend(t.charges)),
+    (going_back, kinds.MISSING_EFFECT["forgetful"], lambda t: t.turns[0].notes.update(repeats=1)),
+    (going_back, kinds.FALSE_SUCCESS, lambda t: t.turns[0].notes.update(paid="")),
+    (going_back, kinds.FORK, lambda t: t.checkpoints.append(checkpoint("5", "1"))),
+    (unfinished, VANISHED, lambda t: t.turns[1].notes.update(is_listed=False)),
+    (unfinished, FALSE_ALARM, lambda t: t.turns[0].notes.update(is_listed=True)),
 ]
 
 
