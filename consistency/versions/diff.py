@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from consistency.checkpoints.shapes import Json, Shape
 from consistency.graph import Graph
+from consistency.langgraph_private import JOIN
 from consistency.spelling import likeliest
 from consistency.versions.drift import are_shifted
 from consistency.versions.errors import StateMismatch
 from consistency.versions.route import Route, root_route, subgraph_route
-from consistency.versions.tasks import JOIN, join_of
+from consistency.versions.tasks import join_of
 from consistency.versions.types import expanded, is_needed, spelt
 
 HARMLESS, COVERED, RISKY = "harmless", "covered", "risky"
