@@ -1,5 +1,6 @@
 import django.db.models.deletion
 from django.db import migrations, models
+from django.db.models.functions import Now
 
 
 class Migration(migrations.Migration):
@@ -53,7 +54,14 @@ class Migration(migrations.Migration):
             name='replaces',
             field=models.ForeignKey(db_constraint=False, db_index=False, null=True, on_delete=django.db.models.deletion.DO_NOTHING, related_name='+', to='consistency.pendingaction'),
         ),
+        # Questions from before this may have been sent, so they count as sent. A default that is
+        # dropped again fills them in without rewriting the table.
         migrations.AddField(
+            model_name='pendingaction',
+            name='sent_at',
+            field=models.DateTimeField(null=True, db_default=Now()),
+        ),
+        migrations.AlterField(
             model_name='pendingaction',
             name='sent_at',
             field=models.DateTimeField(null=True),
