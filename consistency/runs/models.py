@@ -4,6 +4,8 @@ from django.db import models
 from django.db.models import F, Q
 from django.db.models.functions import Now
 
+from consistency.encryption.fields import SealedTermsField
+
 # Crashes after which a run is suspected of causing them, and is kept from the main processes.
 SUSPECT_AFTER = 2
 
@@ -72,7 +74,7 @@ class Run(models.Model):
     status = models.TextField(choices=RunStatus, db_default=RunStatus.PENDING)
     multitask_strategy = models.TextField()
     metadata = models.BinaryField()
-    searchable_metadata = models.JSONField()
+    searchable_metadata = SealedTermsField()
     order = models.BinaryField(db_column="work_order")
     # See `order.FORMAT`.
     order_format = models.SmallIntegerField(db_default=1)

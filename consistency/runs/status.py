@@ -13,6 +13,7 @@ from consistency.approvals import actions
 from consistency.checkpoints import upkeep
 from consistency.connections import postgres
 from consistency.effects import ledger, unsettled
+from consistency.encryption.columns import seal_terms
 from consistency.locks import incidents
 from consistency.locks.fence import Hold
 from consistency.locks.models import Incident
@@ -366,7 +367,7 @@ def _run_params(new: NewRun, priority: Priority) -> dict[str, Any]:
         "assistant_id": new.order.assistant_id,
         "strategy": new.strategy,
         "metadata": payloads.dump(new.metadata),
-        "searchable": searchable(new.metadata),
+        "searchable": seal_terms(searchable(new.metadata)),
         "order": new.order.dump(),
         "format": new.order.format,
         "is_edit": new.order.edit is not None,

@@ -2,6 +2,8 @@ from django.contrib.postgres.indexes import GinIndex
 from django.db import models
 from django.db.models.functions import Now
 
+from consistency.encryption.fields import SealedTermsField
+
 SEARCHED = models.Q(is_temporary=False)
 
 
@@ -35,7 +37,7 @@ class Thread(models.Model):
     status = models.TextField(choices=ThreadStatus, db_default=ThreadStatus.IDLE)
     metadata = models.BinaryField()
     # Small, lossy copies for searching; see `searchable.py`.
-    searchable_metadata = models.JSONField(db_default={})
+    searchable_metadata = SealedTermsField(db_default={})
     searchable_values = models.JSONField(db_default={})
     graph_id = models.TextField(db_default="")
     # That of the last run to start.

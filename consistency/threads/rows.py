@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from consistency import payloads
 from consistency.connections import postgres
+from consistency.encryption.columns import seal_terms
 from consistency.refusals import Conflict, NotFound
 from consistency.threads.request_keys import RequestKey
 from consistency.threads.searchable import searchable_metadata
@@ -64,7 +65,7 @@ async def create_thread(
         client=client,
         thread_id=thread_id,
         metadata=payloads.dump(metadata),
-        searchable=searchable_metadata(metadata),
+        searchable=seal_terms(searchable_metadata(metadata)),
         is_temporary=is_temporary,
         **(ttl or Ttl())._asdict(),
     )
@@ -83,7 +84,7 @@ async def patch_thread(
             PATCH,
             thread=thread.id,
             metadata=payloads.dump(merged),
-            searchable=searchable_metadata(merged),
+            searchable=seal_terms(searchable_metadata(merged)),
             **(ttl or Ttl(thread.ttl, thread.ttl_strategy))._asdict(),
         )
 

@@ -4,13 +4,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from consistency.encryption.columns import forms_of_terms
 from consistency.encryption.keys import keyring
 from consistency.refusals import Invalid
 from consistency.threads import searchable
 from consistency.threads.rows import COLUMNS
 
 # A run stamps these on its thread. Until then, the thread's own metadata counts.
-UNSTAMPED = "graph_id = '' AND searchable_metadata @> jsonb_build_object('{0}', %({0})s::text)"
+UNSTAMPED = "graph_id = '' AND searchable_metadata @> ANY(%(own_{0})s::jsonb[])"
 STAMPED = {
     "graph_id": "graph_id = %(graph_id)s",
     # A graph's default assistant is not stored.
@@ -43,7 +44,7 @@ def thread_query(
     rest = {name: value for name, value in metadata.items() if name not in stamps}
     conditions = {
         "client_id = %(client)s AND NOT is_temporary": True,
-        "searchable_metadata @> %(metadata)s::jsonb": rest,
+        "searchable_metadata @> ANY(%(metadata)s::jsonb[])": rest,
         "searchable_values @> %(values)s::jsonb": values,
         "status = %(status)s": status,
         "thread_id = ANY(%(ids)s::text[])": ids is not None,
@@ -52,7 +53,8 @@ def thread_query(
     where = " AND ".join(condition for condition, is_asked in conditions.items() if is_asked)
     params = {"client": client, "status": status, "ids": ids, **stamps}
     params["default_of"] = default_assistants.get(stamps.get("assistant_id", ""))
-    params |= {"metadata": json.dumps(rest), "values": json.dumps(values)}
+    params |= {f"own_{name}": forms_of_terms(json.dumps({name: stamps[name]})) for name in stamps}
+    params |= {"metadata": forms_of_terms(json.dumps(rest)), "values": json.dumps(values)}
     return f"SELECT {COLUMNS} FROM consistency_thread WHERE {where}", params
 
 

@@ -17,7 +17,8 @@ from tests.support.waiting import wait_for
 
 NEW_MARKER = "written-after-the-upgrade"
 PAUSED = "An admin has paused this cron."
-SEALED = {"portal_assistantversion", "portal_cron", "portal_destination", "portal_storeitem"}
+SEALED = {"consistency_run", "consistency_thread", "portal_assistantversion", "portal_cron"}
+SEALED |= {"portal_destination", "portal_storeitem"}
 
 
 @pytest.fixture
@@ -52,6 +53,21 @@ def secret_of(operator, destination):
     return html.unescape(re.search("whsec_[^<]+", page)[0])
 
 
+def add_other_content(cluster, marker):
+    """Whatever else a client or its graph can put a text in, apart from ids and names."""
+    sdk, settings = cluster.sdk, {"config": {"configurable": {marker: marker}, "tags": [marker]}}
+    sdk.assistants.create("orders", description=marker, context={"card": marker})
+    thread = sdk.threads.create(metadata={"graph_id": "never-run"})["thread_id"]
+    sdk.threads.update(thread, metadata={marker: {"list": [marker]}})
+    assert sdk.threads.count(metadata={"graph_id": "never-run", marker: {"list": [marker]}}) == 1
+    sdk.runs.wait(thread, "orders", input={"card": marker}, **settings)
+    sdk.runs.wait(thread, "orders", command={"resume": marker}, metadata={marker: marker})
+    failing = cluster.new_thread()
+    sdk.runs.wait(failing, "orders", input={"card": f"declined {marker}"}, raise_error=False)
+    sdk.threads.update_state(failing, {"card": marker}, as_node="price")
+    sdk.threads.copy(failing)
+
+
 def check_that_all_opens(cluster, operator, receiver):
     sdk = cluster.sdk
     hooks = cluster.sql("SELECT id FROM portal_destination WHERE channel = 'webhook' ORDER BY id")
@@ -66,6 +82,7 @@ def check_that_all_opens(cluster, operator, receiver):
             assert one["metadata"].items() >= metadata_of(marker).items()
             assert kind.search(metadata={"label": marker, "size": "2"}) == []
         (run,) = sdk.runs.list(one["thread_id"])
+        assert run["run_id"][:8] in operator.read("/admin/consistency/run/?q=size=2")
         assert run["run_id"][:8] in operator.read(f"/admin/consistency/run/?q=label={marker}")
         (post,) = wait_for(lambda: receiver.posts)
         assert post.path == f"/{marker}"
@@ -80,17 +97,18 @@ def check_that_all_opens(cluster, operator, receiver):
 def check_that_nothing_shows(cluster):
     script = dump(cluster)
     for text in (OLD_MARKER, NEW_MARKER, "whsec_", "HTTP 204", PAUSED, cluster.old_cookie):
-        assert tables_in(script, text) <= {"consistency_thread", "consistency_run"}
+        assert tables_in(script, text) == set()
     for row in cluster.sql("SELECT session_key FROM django_session"):
         assert not is_logged_in(cluster, row.session_key)
 
 
 def test_new_rows_are_sealed_at_once_and_those_of_0_1_0_by_reencrypt(cluster, receiver):
     operator = add_credentials(cluster, receiver, NEW_MARKER)
+    add_other_content(cluster, NEW_MARKER)
 
     script = dump(cluster)
     assert tables_in(script, OLD_MARKER) >= SEALED
-    assert tables_in(script, NEW_MARKER).isdisjoint(SEALED)
+    assert tables_in(script, NEW_MARKER) == set()
     assert (script.count("whsec_"), script.count("HTTP 204")) == (len(cluster.old_secrets), 1)
     assert operator.http.cookies["sessionid"] not in script
     assert script.count(PAUSED) == 1

@@ -61,14 +61,14 @@ def test_stored_dump_is_upgraded_and_its_paused_threads_finish(servers, tmp_path
         cluster.command("auditlog", "verify")
 
 
-def use_every_feature(cluster, secret, readable):
+def use_every_feature(cluster, secret, label):
     """Return a paused thread."""
     sdk, given = cluster.sdk, {"card": secret, "messages": [secret]}
     settings = {"config": {"configurable": {"token": secret}}, "context": {"token": secret}}
-    metadata = {"metadata": {"label": readable}}
+    metadata = {"metadata": {"label": label}}
     assistant = sdk.assistants.create("orders", description=secret, **settings, **metadata)
     sdk.crons.create("orders", schedule="0 0 1 1 *", input=given, **settings, **metadata)
-    sdk.store.put_item(["cards"], "one", {"deep": [{"label": readable}]})
+    sdk.store.put_item(["cards"], "one", {"deep": [{"label": label}]})
     cluster.sql(
         """INSERT INTO portal_destination (name, channel, is_active, secret, events, has_arguments,
         url) VALUES ('hook', 'webhook', true, '', '{action.opened}', true, %s)""",
@@ -76,7 +76,7 @@ def use_every_feature(cluster, secret, readable):
     )
 
     long_text = {"note": secret * 20}
-    paused, done = (sdk.threads.create(metadata=long_text | {"label": readable}) for _ in range(2))
+    paused, done = (sdk.threads.create(metadata=long_text | {"label": label}) for _ in range(2))
     paused, done = paused["thread_id"], done["thread_id"]
     for thread in (paused, done):
         key = {"Idempotency-Key": thread}
@@ -99,19 +99,15 @@ def use_every_feature(cluster, secret, readable):
 
 @pytest.mark.soak
 def test_live_dump_shows_only_what_the_manual_says_and_resumes(servers, tmp_path):
-    secret, readable, old, new = (secrets.token_hex(16) for _ in range(4))
+    secret, label, old, new = (secrets.token_hex(16) for _ in range(4))
     with cluster_at(servers, tmp_path, 1, old) as first:
-        paused = use_every_feature(first, secret, readable)
+        paused = use_every_feature(first, secret, label)
         with pytest.raises(UnprocessableEntityError, match="encrypted here"):
             first.sdk.threads.search(values={"messages": [secret]})
         script = dump(first)
 
     assert tables_in(script, secret) == set()
-    assert tables_in(script, readable) == {
-        "consistency_thread",
-        "consistency_run",
-        "portal_cron",
-    }
+    assert tables_in(script, label) == set()
     charges = (tmp_path / "charges").read_text()
 
     second = cluster_at(servers, tmp_path, 3, f"{new},{old}")

@@ -1,6 +1,7 @@
 """Searching and counting a million runs without reading them all."""
 
 import contextlib
+import json
 import re
 import uuid
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any
 from django.core.paginator import Paginator
 from django.db.models import Q, QuerySet
 
+from consistency.encryption.columns import forms_of_terms
 from consistency.models import Run, Thread
 from consistency.values.jsoninput import from_json
 from portal.deployment import deployments
@@ -51,7 +53,8 @@ def _with_metadata(name: str, typed: str) -> Q:
     with contextlib.suppress(ValueError):
         if isinstance(value := from_json(typed.encode()), int | float | None):
             values.append(value)
-    holds = Q(*(Q(searchable_metadata__contains={name: v}) for v in values), _connector=Q.OR)
+    forms = [json.loads(form) for v in values for form in forms_of_terms(json.dumps({name: v}))]
+    holds = Q(*(Q(searchable_metadata__contains=form) for form in forms), _connector=Q.OR)
     # A search would confirm a guess at a secret.
     secretive = [graph for graph in deployments() if name in secret_names(graph)]
     return holds & ~Q(searchable_metadata={}) & ~Q(graph_id__in=secretive)
