@@ -10,7 +10,7 @@ import pytest
 from django.core.management import call_command
 from psycopg import errors
 
-from consistency.approvals.actions import OPEN_IDS
+from consistency.approvals.bare_answers import WAITING
 from consistency.connections.postgres import TUNING
 from consistency.threads.rows import BY_NAME
 from tests.support.holds import new_thread, sql
@@ -87,7 +87,7 @@ def test_plans_made_for_empty_tables_go_straight_to_one_thread(servers):
     """A prepared plan stays in use through a burst, until Postgres next gathers statistics."""
     with psycopg.connect(servers.fresh_urls()[0]) as empty:
         empty.execute(TUNING)
-        for statement in BY_NAME, OPEN_IDS:
+        for statement in BY_NAME, WAITING:
             plan = empty.execute(
                 f"EXPLAIN {statement}", {"client": 1, "thread": 1, "thread_id": ""}
             )
