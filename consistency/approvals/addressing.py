@@ -177,7 +177,7 @@ def _is_for(address: Address, value: Any, stored: Any, has_passed_over: bool) ->
         return False
     is_exact = False
     if crossed := stored.get("crossed"):
-        concerns = stored.get("concerns", _has_args(stored["answer"]))
+        concerns = stored["concerns"] if "concerns" in stored else _may_concern(stored["answer"])
         if (crossed, concerns) == ("conversion", "edit"):
             return False
         # A question whose own answer no longer holds must not get that of the node's next one.
@@ -188,11 +188,14 @@ def _is_for(address: Address, value: Any, stored: Any, has_passed_over: bool) ->
     return to == address["exact"] or (not is_exact and to in (IN_ORDER, address["asker"]))
 
 
-def _has_args(answer: Any) -> bool:
-    """For an answer from release 0.1.0, which did not note what an answer concerns."""
+def _may_concern(answer: Any) -> bool:
+    """An answer that was imported, or that release 0.1.0 stored, does not say what it concerns."""
+    if isinstance(answer, dict) and answer.get("approved") is False:
+        return False
     parts = answer.get("decisions", [answer]) if isinstance(answer, dict) else answer
-    return isinstance(parts, list) and any(
+    has_args = isinstance(parts, list) and any(
         isinstance(each, dict)
         and ("edited_action" in each or each.get("type") in ("accept", "edit"))
         for each in parts
     )
+    return has_args or any(map(str.isdigit, str(answer)))

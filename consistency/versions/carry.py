@@ -7,7 +7,9 @@ from typing import Any
 from langgraph.channels import BaseChannel
 from langgraph.constants import START
 
+from consistency.approvals.addressing import having_crossed
 from consistency.checkpoints.shapes import Json
+from consistency.checkpoints.steps import Write
 from consistency.langgraph_private import (
     BRANCH,
     DELTA_COUNTERS,
@@ -196,7 +198,7 @@ class Carry:
         first = first._replace(node=self.route.node(first.node))
         forgotten = (INTERRUPT, RESUME) if task and self.route.asks_again(task.node) else ()
         notes = [
-            Pending(first._replace(idx=write.idx, channel=write.channel), value)
+            Pending(first._replace(idx=write.idx, channel=write.channel), self._note(write, value))
             for write, value in group
             if write.idx < 0 and write.channel not in forgotten
         ]
@@ -210,6 +212,12 @@ class Carry:
             Pending(first._replace(idx=idx, channel=channel), value)
             for idx, (channel, value) in enumerate(migrated)
         ]
+
+    def _note(self, write: Write, value: Any) -> Any:
+        """A node that waits at a later question is given its earlier answers again."""
+        if write.channel != RESUME or not isinstance(value, list):
+            return value
+        return [having_crossed(answer, self.route.crossing) for answer in value]
 
     def _results(self, results: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
         fields = [pair for pair in results if is_field(pair[0])]

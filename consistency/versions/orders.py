@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from consistency.approvals.addressing import having_crossed
-from consistency.approvals.question import Answer, Crossed, GatePass, Place, Question
+from consistency.approvals.question import Answer, GatePass, Place, Question
 from consistency.graph import node_path
 from consistency.langgraph_private import interrupt_id_of
 from consistency.runs.order import Edit, Order
 from consistency.versions.errors import MigrationFailed, SchemaDrift
 from consistency.versions.frontier import Frontier
-from consistency.versions.operations import ConvertField, State, WholeState
+from consistency.versions.operations import State
 from consistency.versions.route import Route, route_to_node, subgraph_route
 
 
@@ -72,13 +72,6 @@ def moved_question(question: Question, frontier: Frontier) -> Question:
     )
 
 
-def crossing(route: Route) -> Crossed | None:
-    """What an answer from before this route has to be marked with."""
-    if any(isinstance(each, ConvertField | WholeState) for _, each in route.operations):
-        return "conversion"
-    return "migration" if route.migrates else None
-
-
 def moved_position(position: str, route: Route) -> str:
     """See `effects/places.py` for the form."""
     place, bracket, inner_effects = position.rpartition("]")
@@ -134,7 +127,7 @@ def _answer(answer: Answer, frontier: Frontier) -> Answer:
 def _place(place: Place, frontier: Frontier) -> Place:
     for before in frontier.before:
         is_here = before.step.record.checkpoint_id == place["checkpoint_id"]
-        if is_here and place.get("crossed") != "conversion" and (mark := crossing(before.route)):
+        if is_here and place.get("crossed") != "conversion" and (mark := before.route.crossing):
             place = place | {"crossed": mark}
     if place["task_id"] not in frontier.tasks:
         return place

@@ -12,6 +12,7 @@ from langgraph.channels import BaseChannel
 from langgraph.pregel import Pregel
 from langgraph.types import Command, Send
 
+from consistency.approvals.question import Crossed
 from consistency.checkpoints.shapes import Json, Shape
 from consistency.graph import Graph, node_path
 from consistency.versions.chain import UNVERSIONED, VERSION_FIELD, chain_of
@@ -53,6 +54,13 @@ class Route:
     @property
     def has_function(self) -> bool:
         return any(isinstance(each, WholeState) for _, each in self.operations)
+
+    @property
+    def crossing(self) -> Crossed | None:
+        """What an answer from before this route has to be marked with."""
+        if any(isinstance(each, ConvertField | WholeState) for _, each in self.operations):
+            return "conversion"
+        return "migration" if self.migrates else None
 
     def field(self, name: str, start: int = 0) -> str | None:
         for _, operation in self.operations[start:]:

@@ -81,9 +81,12 @@ def answers(answer):
 def across(request):
     """Pauses `old`, and has it decided and migrated to `new`, in either order."""
 
-    async def across(old, new, decide, given=None):
+    async def across(old, new, decide, given=None, earlier=None):
         thread = Thread(old)
         assert await thread.run(given or {"amount": 5}) is None
+        if earlier:
+            await earlier(thread)
+            await thread.work()
         thread.deploy(new)
         if request.param == "migrated first":
             await backfilled(thread)
@@ -117,18 +120,33 @@ async def test_no_holds_and_leaves_the_migrated_amount(across, decide, policy, f
     assert (await thread.values(), await thread.questions()) == ({field: 500, "paid": []}, [])
 
 
-async def test_rejection_that_the_first_release_queued_leaves_the_migrated_amount():
-    thread = await paused(payout("amount"))
+async def queued_by_the_first_release(thread, answer):
     run = await thread.send(resume=False)
     order = payloads.load((await run_by_key(run.id)).work_order)
     stored = order["answers"][0]["value"]
-    answer = {"approved": False, "args": {"amount": 5}, "by": "test", "comment": ""}
     order["answers"][0]["value"] = {"interlock:to": stored["interlock:to"], "answer": answer}
     sql("UPDATE consistency_run SET work_order = %s WHERE id = %s", payloads.dump(order), run.id)
+    return run
+
+
+async def test_rejection_that_the_first_release_queued_leaves_the_migrated_amount():
+    thread = await paused(payout("amount"))
+    answer = {"approved": False, "args": {"amount": 5}, "by": "test", "comment": ""}
+    run = await queued_by_the_first_release(thread, answer)
     thread.deploy(versioned(payout("cents"), {1: TO_CENTS}))
 
     assert await thread.error_of(run) is None
     assert (await thread.values(), await thread.questions()) == ({"cents": 500, "paid": []}, [])
+
+
+@pytest.mark.parametrize(("answer", "holds"), [(4, False), ("Fine.", True)])
+async def test_answer_that_the_first_release_queued_holds_unless_it_has_a_number(answer, holds):
+    thread = await paused(asking("amount", interrupt))
+    run = await queued_by_the_first_release(thread, answer)
+    thread.deploy(versioned(asking("cents", interrupt), {1: TO_CENTS}))
+
+    assert await thread.error_of(run) is None
+    assert (await thread.values())["paid"] == [answer] * holds
 
 
 @pytest.mark.parametrize("amount", [5, 0])
@@ -195,6 +213,36 @@ async def test_tool_whose_arguments_were_migrated_is_asked_about_again(across, a
     assert (await thread.values())["paid"] == [{"cents": 500}]
 
 
+def approval(args):
+    return request_approval("pay", args).args
+
+
+def confirmation(args):
+    return interrupt("Sure?")
+
+
+@pytest.mark.parametrize("ask", [approval, tool_call])
+async def test_edit_that_a_node_holds_at_its_second_question_is_asked_again(across, ask):
+    old = asking("amount", ask, confirmation)
+    new = versioned(asking("amount", ask, confirmation), {1: TIMES_100})
+
+    thread = await across(old, new, answers("yes"), {"amount": 0}, earlier=edits)
+
+    assert ((await thread.values())["paid"], replaced(thread)) == ([], [None, None, 0])
+    await approves(thread)
+    await thread.work()
+    assert (await thread.values())["paid"] == [{"amount": 0}, "yes"]
+
+
+async def test_edit_in_a_subgraph_is_asked_again(across):
+    def outer():
+        return graph_of(state(amount=int, paid=LIST), {"inner": payout("amount")})
+
+    thread = await across(outer(), versioned(outer(), {1: TIMES_100}), edits, {"amount": 0})
+
+    assert ((await thread.values())["paid"], replaced(thread)) == ([], [None, 0])
+
+
 @pytest.mark.parametrize("ask", [inbox_request, tool_call, tool_batch])
 async def test_tool_that_was_refused_stays_refused(across, ask):
     new = versioned(asking("cents", ask), {1: TO_CENTS})
@@ -254,6 +302,17 @@ async def test_second_question_replaces_nothing():
         await thread.work()
 
     assert replaced(thread) == [None, None, None]
+
+
+async def test_question_in_a_fork_does_not_replace_one_whose_approval_was_used():
+    thread = await paused(payout("amount"))
+    (question,) = await thread.questions()
+    await approves(thread)
+    await thread.work()
+
+    assert await thread.run(fork=question.place["checkpoint_id"]) is None
+
+    assert replaced(thread) == [None, None]
 
 
 async def test_question_with_other_arguments_replaces_the_approved_one_each_time():
