@@ -263,6 +263,14 @@ async def ask_again(run: int, *, also_superseded: bool = False) -> None:
         await _ask(row.thread_id, row.asked_by_id, row.graph_id, [asked])
 
 
+async def start_afresh(waiting: list[OpenAction], questions: list[Question], by: str) -> None:
+    """A thread's state was corrected, so each of its open actions gives way to a new one."""
+    await supersede(waiting[0].thread_id, by)
+    for action, question in zip(waiting, questions, strict=True):
+        asked = question, Replaced(action.id, Cause.CORRECTED)
+        await _ask(action.thread_id, action.asked_by_id, action.graph_id, [asked])
+
+
 async def _ask(
     thread: int, run: int, graph_id: str, questions: list[tuple[Question, Replaced | None]]
 ) -> None:

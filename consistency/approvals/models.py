@@ -23,6 +23,7 @@ class Cause(models.TextChoices):
 
     MIGRATED = "migrated"
     CHANGED = "changed"  # The node asked with other arguments.
+    CORRECTED = "corrected"  # An admin corrected the thread's stored values.
     UNDELIVERED = "undelivered"  # The run with the decision ended without using it.
     REFUSED = "refused"  # That run was refused, since the thread did not fit the code.
 

@@ -15,7 +15,7 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name='pendingaction',
             name='asked_again_because',
-            field=models.TextField(choices=[('migrated', 'Migrated'), ('changed', 'Changed'), ('undelivered', 'Undelivered'), ('refused', 'Refused')], db_default=''),
+            field=models.TextField(choices=[('migrated', 'Migrated'), ('changed', 'Changed'), ('corrected', 'Corrected'), ('undelivered', 'Undelivered'), ('refused', 'Refused')], db_default=''),
         ),
         migrations.AddField(
             model_name='pendingaction',

@@ -136,10 +136,7 @@ async def _start_actions_afresh(thread: int, changes: Changes, by: str) -> None:
     """Each is opened anew, with no approvals, edit or claim."""
     if waiting := await actions.open_actions(thread):
         questions = [_after_correction(each.question, changes) for each in waiting]
-        await actions.supersede(thread, by)
-        await actions.record_questions(
-            thread, waiting[-1].asked_by_id, waiting[-1].graph_id, questions
-        )
+        await actions.start_afresh(waiting, questions, by)
 
 
 def _after_correction(question: Question, changes: Changes) -> Question:

@@ -11,6 +11,7 @@ MOST_EARLIER = 5
 CAUSES: dict[str, str] = {
     Cause.MIGRATED: "a migration has changed the thread's state since it was first asked",
     Cause.CHANGED: "the node ran again and asked something different",
+    Cause.CORRECTED: "an admin has corrected the thread's stored values",
     Cause.UNDELIVERED: "the run that carried the decision ended without using it",
     Cause.REFUSED: "the thread did not fit the deployed code, and its run was refused",
 }

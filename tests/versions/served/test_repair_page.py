@@ -69,6 +69,9 @@ def test_admin_corrects_a_value_and_the_action_starts_afresh(cluster, admin, tmp
 
     values = cluster.sdk.threads.get_state(payout.thread)["values"]
     assert values == {"amount": 1000, "card_number": CARD}
+    page = admin.read(admin.waiting(payout.thread)[0].path)
+    assert "because an admin has corrected" in page
+    assert "colleague had approved it" in page
     # The colleague's approval is gone. Those of the old amount only make the node ask again.
     paid = [approve(cluster, person, payout).get("paid") for person in [admin, colleague] * 2]
     assert paid == [None, None, None, 1000]
