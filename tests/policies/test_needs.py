@@ -110,6 +110,7 @@ def test_each_group_that_must_still_approve_is_named(admin, start, rule):
     rule("governed", group="legal")
     thread = start("governed", policy={"group": "finance", "approvals": 2})
     assert "0 of 2 approvals for finance 0 of 1 approval for legal" in admin.read(thread.page())
+    assert "Reject Only members of finance or legal may decide" in admin.read(thread.page())
 
     thread.approve("ann", "legal")
 

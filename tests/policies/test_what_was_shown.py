@@ -84,6 +84,7 @@ def test_quarantine_is_shown_and_stops_approvals_until_the_code_fits(admin, depl
     chosen = {"chosen": f"{deployed.action().id}.0", "is_confirmed": "yes"}
 
     assert "Its thread is quarantined" in admin.read(deployed.page())
+    assert "Tells the agent no" not in admin.read(deployed.page())
     assert "quarantined" in admin.read(f"/admin/inbox/?q={deployed.id}")
     assert admin.post(deployed.page(), verdict="approve").status_code == 409
     assert "1 of 1 did not go through" in text_of(admin.post(BULK, verdict="approve", **chosen))

@@ -65,6 +65,7 @@ def action_page(request: HttpRequest, action_id: int) -> HttpResponse:
         view=view,
         form=form,
         approving=needs and approving_in_words(row.wording, needs, view.operator),
+        is_outsider=needs and not needs.admits(view.operator),
         is_quarantined=row.open and row.open.is_quarantined and not fits_again(row.open),
         earlier=earlier_of(row),
         revised=revision_of(row),
