@@ -12,6 +12,9 @@ from tests.support.waiting import wait_for
 JOIN = """INSERT INTO auth_user_groups (user_id, group_id)
 SELECT id, %s FROM auth_user WHERE username IN ('member-1', 'member-2')"""
 
+CLOSE_ALL = """UPDATE consistency_pendingaction SET status = 'superseded', closed_at = now()
+WHERE status = 'pending'"""
+
 
 class Team:
     """A group with two operators in it."""
@@ -39,6 +42,8 @@ def members(cluster):
 
 @pytest.fixture
 def team(cluster, admin, members):
+    # A rule for the team would also give it the actions that other tests have left waiting.
+    cluster.sql(CLOSE_ALL)
     return Team(cluster, admin, members)
 
 
