@@ -5,6 +5,7 @@ from portal.assistants.models import Assistant, AssistantVersion
 from portal.monitoring.models import Tally, TallyMark
 from portal.notices.models import Delivery, Destination, Notice
 from portal.schedules.models import Cron
+from portal.startup.models import Writer
 from portal.store.models import StoreItem
 
 __all__ = [
@@ -19,4 +20,5 @@ __all__ = [
     "StoreItem",
     "Tally",
     "TallyMark",
+    "Writer",
 ]

@@ -8,6 +8,11 @@ from contextlib import contextmanager
 REMIND_EVERY = 60.0
 
 
+def cause_of(error: BaseException) -> str:
+    # Redis quotes the arguments of a command that it lacks, and HELLO's hold the password.
+    return str(error).partition("\n")[0].partition(", with args")[0] or type(error).__name__
+
+
 class Outage:
     def __init__(self, logger: logging.Logger, subject: str) -> None:
         self._logger, self._subject = logger, subject
@@ -30,8 +35,7 @@ class Outage:
         # A fault that comes and goes is logged at most once a second.
         if time.monotonic() - self._reported_at > (REMIND_EVERY if self._is_reported else 1):
             self._is_reported, self._reported_at = True, time.monotonic()
-            cause = str(error).partition("\n")[0] or type(error).__name__
-            self._logger.warning("%s is failing: %s", self._subject, cause)
+            self._logger.warning("%s is failing: %s", self._subject, cause_of(error))
 
     def end(self) -> None:
         if self._is_reported:

@@ -53,12 +53,20 @@ class Column(NamedTuple):
 
 def check_keys() -> None:
     """Without a key, a process would fail its runs and store new data in the clear."""
-    keys = keyring()
-    known = [key_id.hex() for key_id in keys.by_id]
+    known = [key_id.hex() for key_id in keyring().by_id]
     if missing := KeyInUse.objects.exclude(id__in=known).first():
         raise Conflict(f"Stored data is encrypted with key {missing.id}, which {SETTING} lacks.")
-    if keys.writing:
-        KeyInUse.objects.get_or_create(id=keys.writing.id.hex())
+
+
+def note_key_in_use() -> None:
+    if writing := keyring().writing:
+        KeyInUse.objects.get_or_create(id=writing.id.hex())
+
+
+def forget_other_keys() -> None:
+    """Only after `rewrite_all`, and if no process has written with another key since it began."""
+    writing = keyring().writing
+    KeyInUse.objects.exclude(id=writing.id.hex() if writing else "").delete()
 
 
 def rewrite_all() -> Iterator[int]:
@@ -74,7 +82,6 @@ def rewrite_all() -> Iterator[int]:
     with connection.cursor() as cursor:
         for statement in FORGET_SEARCH_COPIES if writing else ():
             cursor.execute(statement)
-    KeyInUse.objects.exclude(id=writing.id.hex() if writing else "").delete()
 
 
 def _columns() -> Iterator[Column]:

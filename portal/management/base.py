@@ -1,6 +1,5 @@
 """What the commands that need Postgres and Redis have in common."""
 
-import contextlib
 import os
 from argparse import ArgumentParser
 from pathlib import Path
@@ -9,14 +8,14 @@ from typing import Any
 import psutil
 from django.conf import settings
 from django.core.management import BaseCommand, CommandError
-from django.db import OperationalError, ProgrammingError, connection
+from django.db import OperationalError, ProgrammingError
 from psycopg.errors import UndefinedTable
 
 from consistency.connections.postgres import DatabaseDown
 from consistency.encryption.keys import keyring
-from consistency.encryption.rotation import check_keys
 from consistency.refusals import Refused
 from consistency.threads.models import Client
+from portal.startup.checks import checked_and_recorded
 
 
 class ServerCommand(BaseCommand):
@@ -34,8 +33,12 @@ class ServerCommand(BaseCommand):
             settings.INTERLOCK_CONFIG = config.absolute()
             os.environ["INTERLOCK_CONFIG"] = str(settings.INTERLOCK_CONFIG)  # For child processes.
         try:
-            _check_keys()
-            return super().execute(*args, **options)
+            keyring()
+        except ValueError as error:
+            raise CommandError(str(error)) from error
+        try:
+            with checked_and_recorded(self.__module__.rpartition(".")[2], self.check_database):
+                return super().execute(*args, **options)
         except Refused as refusal:
             raise CommandError(str(refusal)) from refusal
         except (OperationalError, DatabaseDown) as error:
@@ -45,17 +48,8 @@ class ServerCommand(BaseCommand):
                 raise
             raise CommandError("The database lacks a table. Run `interlock migrate`.") from error
 
-
-def _check_keys() -> None:
-    try:
-        keyring()
-    except ValueError as error:
-        raise CommandError(str(error)) from error
-    # Web and workers may start before the database, or before its tables.
-    with contextlib.suppress(OperationalError, ProgrammingError):
-        check_keys()
-    if not connection.in_atomic_block:
-        connection.close()  # A worker would hold it for good.
+    def check_database(self) -> None:
+        """A command's own reason to refuse, before its key is marked as in use."""
 
 
 def actor() -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from threading import Thread
 
 import httpx
-from redis import Redis, RedisError
+from redis import Redis, RedisError, ResponseError
 
 from portal.bundled import AGENTS
 from portal.stack import children, demo, ports
@@ -176,5 +176,7 @@ def _check_redis(url: str) -> None:
     try:
         with Redis.from_url(url, socket_connect_timeout=5, socket_timeout=5) as client:
             client.ping()
+    except (ResponseError, TypeError):
+        pass  # `prepare` names what is not supported.
     except (RedisError, ValueError) as error:
         raise StackError(f"Cannot use the Redis at REDIS_URL: {error}") from None

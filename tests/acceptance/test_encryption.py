@@ -70,7 +70,7 @@ def test_data_is_encrypted_later_rotated_and_still_resumes(servers, tmp_path):
         assert (
             "which INTERLOCK_ENCRYPTION_KEYS lacks" in cluster.command("worker", check=False).stderr
         )
-        cluster.env[SETTING] = f"{NEW},{OLD}"
+        restart(cluster, **{SETTING: f"{NEW},{OLD}"})
         assert "No other key is needed" in cluster.command("reencrypt").stdout
         assert not is_in_dump(cluster)
 

@@ -9,21 +9,37 @@ from consistency.refusals import Unavailable
 from consistency.values.errors import UnreadableValue
 from portal.access.sessions import hash_stored_cookies
 from portal.management.base import ServerCommand, actor
+from portal.startup.writers import OtherWriters
 
 
 class Command(ServerCommand):
     help = "Rewrite all stored data under the first key of INTERLOCK_ENCRYPTION_KEYS."
 
+    others: OtherWriters | None = None
+
+    def check_database(self) -> None:
+        self._once_alone()
+
     def handle(self, *args: Any, **options: Any) -> None:
+        others = self._once_alone()
         if keyring().writing:
             hash_stored_cookies()
         total = 0
         try:
             for count in rewrite_all():
+                others.refuse_if_alive()  # Or it could chase that one's writes for ever.
                 total += count
                 if self.stderr.isatty():
                     self.stderr.write(f"\r{total:,}", str, ending="")
         except (UnreadableValue, Unavailable) as error:
             raise CommandError(f"Stopped, so keep all the keys. {error}") from error
+        others.forget_with_their_keys()
         log.record_with_orm(actor(), "data.reencrypted", "all data", values=total)
         self.stdout.write(f"Rewrote {total:,} values. No other key is needed any more.")
+
+    def _once_alone(self) -> OtherWriters:
+        if self.others is None:
+            others = OtherWriters()
+            others.wait_until_silent()
+            self.others = others
+        return self.others

@@ -1,0 +1,1 @@
+"""What a process checks and records before it uses the servers."""
