@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from celery import Celery
-from django.conf import settings
 
 from consistency.connections.batching import Batcher
 from consistency.connections.loops import per_loop
+from consistency.connections.outages import cause_of
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +29,10 @@ def celery_app() -> Celery:
     app = Celery("interlock", set_as_current=False, fixups=[])
     app.conf.update(
         # Not `broker_url`, which a CELERY_BROKER_URL meant for a graph's own tasks would replace.
-        broker_read_url=settings.REDIS_URL,
-        broker_write_url=settings.REDIS_URL,
+        # The transport has the address.
+        broker_read_url="redis://",
+        broker_write_url="redis://",
+        broker_transport="portal.worker.broker:Transport",
         broker_transport_options={
             "global_keyprefix": "interlock:celery:",
             "socket_connect_timeout": 2,
@@ -61,7 +63,7 @@ async def _send(graph_ids: list[str]) -> list[None]:
     try:
         await asyncio.get_running_loop().run_in_executor(_publisher, _publish, set(graph_ids))
     except Exception as error:
-        logger.info("Could not wake a worker: %s", error)
+        logger.info("Could not wake a worker: %s", cause_of(error))
     await asyncio.sleep(PAUSE_AFTER_WAKING)
     return [None] * len(graph_ids)
 
