@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import uuid
 from collections import deque
 from typing import Any, NamedTuple
@@ -12,9 +13,12 @@ from redis.exceptions import RedisError
 from consistency.connections import redis
 from consistency.connections.batching import Batcher
 from consistency.connections.loops import per_loop, spawn
+from consistency.connections.outages import Outage
 from consistency.locks.thread_lock import HeldLock
 from consistency.values.errors import UnstorableValue
 from consistency.values.jsonform import to_json
+
+outage = Outage(logging.getLogger(__name__), "Publishing live events")
 
 NOTICES = "interlock:runs"
 MOVED, ENDED = "+", "!"
@@ -33,7 +37,10 @@ for i, chunk in ipairs(cmsgpack.unpack(ARGV[2])) do
     local token, id, oldest, keep, notice = unpack(chunk)
     results[i] = redis.call('GET', KEYS[2 * i - 1]) == token and 1 or 0
     if results[i] == 1 then
-        redis.pcall('XADD', KEYS[2 * i], 'MINID', oldest, id, 'events', ARGV[2 + i])
+        local added = redis.pcall('XADD', KEYS[2 * i], 'MINID', oldest, id, 'events', ARGV[2 + i])
+        if added.err and not redis.pcall('XRANGE', KEYS[2 * i], id, id)[1] then
+            results[i] = added.err
+        end
         redis.call('EXPIRE', KEYS[2 * i], keep)
         table.insert(notices, notice)
     end
@@ -125,9 +132,13 @@ class EventWriter:
             self._unsent, self._unsent_bytes = [], 0
             chunks = [self._chunk_of(events, MOVED, keep) for events in earlier]
             chunks.append(self._chunk_of(last, notice, keep))
-            with contextlib.suppress(RedisError):
+            try:
                 # Redis may have been emptied, in which case the lock is still ours to take.
-                return await _submit(chunks) or (await self._lock.renew() and await _submit(chunks))
+                if await _submit(chunks) or (await self._lock.renew() and await _submit(chunks)):
+                    outage.end()
+                    return True
+            except RedisError as error:
+                outage.report(error)
             return False
 
     def _chunk_of(self, named: list[tuple[str, bytes]], notice: str, keep: int) -> Chunk:
@@ -161,12 +172,14 @@ async def _submit(chunks: list[Chunk]) -> bool:
     return all(await asyncio.gather(*map(_batcher().submit, chunks)))
 
 
-async def _send(chunks: list[Chunk]) -> list[bool]:
+async def _send(chunks: list[Chunk]) -> list[bool | Exception]:
     keys = [key for chunk in chunks for key in chunk.keys]
     details = ormsgpack.packb([chunk.details for chunk in chunks])
     events = [chunk.events for chunk in chunks]
     results = await redis.client().eval(PUBLISH, len(keys), *keys, NOTICES, details, *events)
-    return [bool(result) for result in results]
+    return [
+        RedisError(each.decode()) if isinstance(each, bytes) else bool(each) for each in results
+    ]
 
 
 @per_loop

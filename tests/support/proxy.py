@@ -13,10 +13,13 @@ def with_port(url, port):
 
 
 class Proxy:
-    """`url` is a test server's. A connection that has lost bytes stays silent for ever."""
+    """`url` is a test server's. A connection that has lost bytes stays silent for ever.
 
-    def __init__(self, url):
-        self._target = url
+    `rewrite` changes what passes, to make a server look like another version.
+    """
+
+    def __init__(self, url, rewrite=bytes):
+        self._target, self._rewrite = url, rewrite
         self.is_dropping = False
         self.dropped = 0
         self._thread = LoopThread("proxy")
@@ -55,5 +58,5 @@ class Proxy:
                     has_lost.set()
                     self.dropped += len(data)
                 else:
-                    writer.write(data)
+                    writer.write(self._rewrite(data))
         self._writers.discard(writer)
