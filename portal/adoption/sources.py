@@ -20,6 +20,7 @@ from typing import Any
 import psycopg
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from psycopg.rows import dict_row
+from psycopg_pool import ConnectionPool
 
 from consistency.archive.converting import Saver, has_async_reads
 from consistency.refusals import Invalid
@@ -54,11 +55,7 @@ async def opened(source: str, only: list[str]) -> AsyncIterator[Source]:
 async def _open(source: str, only: list[str], stack: AsyncExitStack) -> Source:
     scheme, is_url, rest = source.partition("://")
     if is_url and scheme.partition("+")[0] in ("postgres", "postgresql"):
-        saver_class = _langgraph_saver("postgres", "PostgresSaver")
-        connection = psycopg.connect(f"postgresql://{rest}", autocommit=True, row_factory=dict_row)
-        stack.enter_context(connection).execute("SET default_transaction_read_only = on")
-        ids = [row["thread_id"] for row in connection.execute(THREAD_IDS)]
-        return Source(only or ids, saver_class(connection))
+        return _open_postgres(f"postgresql://{rest}", only, stack)
     if is_url and scheme != "sqlite":
         raise Invalid(f"Cannot import from {scheme}://. Give that checkpointer as module:name.")
     path = Path(rest.removeprefix("/") if is_url else source).expanduser()
@@ -81,6 +78,23 @@ async def _open(source: str, only: list[str], stack: AsyncExitStack) -> Source:
         raise Invalid(f"There is no file or folder {path}.")
     saver = await _by_import_path(source, stack)
     return Source(only or await _thread_ids(saver), saver)
+
+
+def _open_postgres(url: str, only: list[str], stack: AsyncExitStack) -> Source:
+    """Nothing is set or prepared for the session, which PgBouncer would pass on to others."""
+
+    def read_only(connection: psycopg.Connection[Any]) -> None:
+        connection.read_only = True  # Each transaction begins with READ ONLY.
+
+    saver_class = _langgraph_saver("postgres", "PostgresSaver")
+    # Not from the pool, which would hide why it cannot connect.
+    with psycopg.connect(url) as connection:
+        read_only(connection)
+        ids = [row[0] for row in connection.execute(THREAD_IDS)]
+    # Given a pool, the saver ends its transaction after each read.
+    options = {"prepare_threshold": None, "row_factory": dict_row}
+    pool = ConnectionPool(url, kwargs=options, configure=read_only, min_size=1, open=False)
+    return Source(only or ids, saver_class(stack.enter_context(pool)))
 
 
 def _langgraph_saver(package: str, name: str) -> Any:
