@@ -93,7 +93,10 @@ async def ok(request: HttpRequest) -> HttpResponse:
 async def ready(request: HttpRequest) -> HttpResponse:
     """200 if a run could succeed now. Otherwise 503, naming what is wrong."""
     problems = await readiness.problems()
-    return respond({"ready": not problems, "problems": problems}, 503 if problems else 200)
+    body = {"ready": not problems, "problems": problems}
+    if "database" not in problems and (warnings := await readiness.warnings()):
+        body["warnings"] = warnings
+    return respond(body, 503 if problems else 200)
 
 
 @api.get("/info", auth=None, tags=["Health"])

@@ -36,6 +36,7 @@ def overview(request: HttpRequest) -> HttpResponse:
     may = request.user.has_perm
     problems = run_sync(readiness.problems())
     context: dict[str, Any] = {"problems": problems.values()}
+    context["warnings"] = run_sync(readiness.warnings()).values()
     if "migrations" not in problems:
         needs = run_sync(present.needs())
         context["figures"] = [f for f in _figures(needs) if may(f"consistency.view_{f.model}")]
