@@ -17,6 +17,7 @@ from portal.admin.site.look import UNFOLD as UNFOLD
 from portal.bundled import TEMPLATES as TEMPLATE_FOLDER
 from portal.stack.data_dir import DataDir
 from portal.stack.errors import StackError
+from portal.time_zones import name_on_this_system
 
 django_stubs_ext.monkeypatch()
 env = environ.Env()
@@ -58,7 +59,7 @@ _config = env.str("INTERLOCK_CONFIG", _up.get("config", ""))
 INTERLOCK_CONFIG = Path(_config) if _config else None
 # Runs that one worker process has in flight at once.
 INTERLOCK_CONCURRENCY = _number("INTERLOCK_CONCURRENCY", 256, least=1)
-# How long a worker that is shutting down waits for its runs to reach a step boundary.
+# How long a stopping worker waits for a step boundary, and a web process for its open waits.
 INTERLOCK_DRAIN_SECONDS = _number("INTERLOCK_DRAIN_SECONDS", 15.0, least=0)
 # How long a worker that is connected but silent keeps its runs. The same for every worker.
 INTERLOCK_LEASE_SECONDS = _number("INTERLOCK_LEASE_SECONDS", 20.0, least=1)
@@ -117,7 +118,7 @@ if (INTERLOCK_ARCHIVE_URL or INTERLOCK_ARCHIVE_DAYS) and not re.match(
     raise ImproperlyConfigured("Give INTERLOCK_ARCHIVE_URL as s3://bucket or s3://bucket/prefix")
 
 _mail_url = env.str("INTERLOCK_EMAIL_URL", "") or "smtp://"
-# A misspelt scheme would otherwise send the password without TLS.
+# A misspelt scheme would otherwise send the mail without TLS.
 if not _mail_url.startswith(("smtp://", "smtp+tls://", "smtp+ssl://")):
     raise ImproperlyConfigured("Start INTERLOCK_EMAIL_URL with smtp+tls://, smtp+ssl:// or smtp://")
 _mail = env.email_url_config(_mail_url)
@@ -125,6 +126,8 @@ EMAIL_HOST, EMAIL_HOST_USER = _mail["EMAIL_HOST"], _mail["EMAIL_HOST_USER"]
 EMAIL_HOST_PASSWORD = _mail["EMAIL_HOST_PASSWORD"]
 EMAIL_USE_TLS, EMAIL_USE_SSL = _mail.get("EMAIL_USE_TLS", False), _mail.get("EMAIL_USE_SSL", False)
 EMAIL_PORT = _mail["EMAIL_PORT"] or (465 if EMAIL_USE_SSL else 587 if EMAIL_USE_TLS else 25)
+# A password goes only over TLS, whatever the scheme.
+EMAIL_USE_TLS = EMAIL_USE_TLS or bool(EMAIL_HOST_PASSWORD and not EMAIL_USE_SSL)
 EMAIL_TIMEOUT = 10
 DEFAULT_FROM_EMAIL = env.str("INTERLOCK_EMAIL_FROM", "")
 
@@ -218,6 +221,7 @@ try:
     ZoneInfo(TIME_ZONE)
 except (KeyError, ValueError, OSError):
     raise ImproperlyConfigured("INTERLOCK_TIME_ZONE is a name such as Europe/Paris.") from None
+TIME_ZONE = name_on_this_system(TIME_ZONE)
 USE_I18N = False
 
 _log_format = _choice("INTERLOCK_LOG_FORMAT", "text", "json")

@@ -9,6 +9,7 @@ from portal.notices.errors import NotDelivered
 from portal.notices.wording import in_words
 
 NOT_SET_UP = "Email is not set up: set INTERLOCK_EMAIL_URL and INTERLOCK_EMAIL_FROM."
+NO_TLS = "The mail server does not offer STARTTLS, and a password is never sent without it."
 
 
 def is_set_up() -> bool:
@@ -27,4 +28,7 @@ def send(recipient: str, body: bytes, message_id: str) -> str:
         ((code, reason),) = refusal.recipients.values()
         message = f"The recipient was refused: {code} {reason.decode(errors='replace')}"
         raise NotDelivered(message, is_final=code >= 500) from refusal
+    except smtplib.SMTPNotSupportedError as error:
+        needs_tls = "STARTTLS" in str(error) and settings.EMAIL_HOST_PASSWORD
+        raise NotDelivered(NO_TLS if needs_tls else str(error)) from error
     return "Accepted by the mail server"

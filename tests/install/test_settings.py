@@ -4,12 +4,17 @@ import os
 import runpy
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import version
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from consistency.checkpoints.commit import LARGEST_COMMIT
-from portal import settings
+from portal import settings, time_zones
+from tests.support.manual import ROOT
 from tests.support.servers import with_path
 
 
@@ -65,3 +70,24 @@ def test_command_before_the_tables_exist_names_the_missing_step(servers):
     result = interlock("keys", "create", "shop", **urls)
 
     assert result.stderr == "CommandError: The database lacks a table. Run `interlock migrate`.\n"
+
+
+def test_old_name_of_a_zone_works_on_a_system_without_it(monkeypatch, tmp_path):
+    monkeypatch.setattr(time_zones, "SYSTEM_ZONES", tmp_path)
+    monkeypatch.setenv("INTERLOCK_TIME_ZONE", "Asia/Calcutta")
+    assert runpy.run_path(settings.__file__)["TIME_ZONE"] == "Asia/Kolkata"
+
+    # With no path to search, Python has only the tzdata package.
+    assert interlock("check", PYTHONTZPATH="").returncode == 0
+
+
+@pytest.mark.parametrize(
+    "name", ["kombu", "langgraph", "langgraph-checkpoint", "psycopg-pool", "uvicorn"]
+)
+def test_package_whose_insides_we_use_is_capped_at_the_tested_version(name):
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (allowed,) = (each.specifier for each in map(Requirement, listed) if each.name == name)
+    tested = Version(version(name))
+
+    assert tested in allowed
+    assert f"{tested.major}.{tested.minor + 1}" not in allowed
