@@ -7,16 +7,25 @@ x-interlock: &interlock
     DATABASE_URL: postgresql://interlock:${POSTGRES_PASSWORD:?Set it in .env}@postgres:5432/interlock
     REDIS_URL: redis://:${REDIS_PASSWORD:?Set it in .env}@redis:6379/0
     INTERLOCK_SECRET_KEY: ${INTERLOCK_SECRET_KEY:?Set it in .env}
-    # Only this machine and these containers can reach the port, so a proxy's headers are trusted.
-    FORWARDED_ALLOW_IPS: "*"
+    # Named, so that a folder without one is an error, and not a reason to serve the examples.
+    INTERLOCK_CONFIG: ${INTERLOCK_CONFIG:-langgraph.json}
+    # Only this machine can reach the port, from an address that Docker chooses. With *, the
+    # client is the last address in X-Forwarded-For: the one that the proxy itself added.
+    FORWARDED_ALLOW_IPS: "${FORWARDED_ALLOW_IPS:-*}"
   volumes:
-    - ${GRAPHS:?Set it in .env to the folder of your langgraph.json}:/graphs:ro
+    - type: bind
+      source: ${GRAPHS:?Set it in .env to the folder of your langgraph.json}
+      target: /graphs
+      read_only: true
+      bind: {create_host_path: false}
 
 services:
   postgres:
     image: postgres:17
     restart: unless-stopped
     command: [postgres, -c, max_connections=300]
+    # Parallel queries and vacuums need more than Docker's 64 MB.
+    shm_size: 256mb
     environment:
       POSTGRES_USER: interlock
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?Set it in .env}
@@ -49,6 +58,8 @@ services:
     <<: *interlock
     restart: unless-stopped
     command: [interlock, web, --host, 0.0.0.0, --port, "8000"]
+    # INTERLOCK_DRAIN_SECONDS for open waits, and 3 seconds more.
+    stop_grace_period: 40s
     ports:
       - 127.0.0.1:8000:8000
     depends_on: &ready

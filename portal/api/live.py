@@ -10,6 +10,9 @@ from portal.api.responses import EVENT_STREAM, LiveResponse
 
 REVOKED = to_json({"error": "KeyRevoked", "message": "The API key was revoked or lost a scope."})
 
+# A process that is stopping gives these time to end.
+open_waits: set[asyncio.Future[None]] = set()
+
 
 async def send_live(
     response: LiveResponse, receive: Callable[[], Awaitable[Any]], send: Any
@@ -23,16 +26,19 @@ async def send_live(
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     sending, disconnect = asyncio.ensure_future(send_parts()), asyncio.ensure_future(receive())
     endings = sending, disconnect, revocations().of(response.key, response.scopes)
+    is_stream = response["Content-Type"] == EVENT_STREAM
+    if not is_stream:
+        open_waits.add(sending)
     try:
         done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     finally:
+        open_waits.discard(sending)
         for ending in endings:
             ending.cancel()
     if sending in done:
         sending.result()
         await send({"type": "http.response.body"})
     elif disconnect not in done:
-        is_stream = response["Content-Type"] == EVENT_STREAM
         form = b"event: error\ndata: %b\n\n" if is_stream else b'{"__error__":%b}'
         await send({"type": "http.response.body", "body": form % REVOKED})
     elif response.on_disconnect:

@@ -44,7 +44,8 @@ class Compose(contextlib.ExitStack):
         text = (ROOT / "docker-compose.yml").read_text()
         text = re.sub(r"\b(5432|6379|8000)\b", lambda port: str(self.ports[port[0]]), text)
         text = re.sub(r"(?<=@)(postgres|redis)|0\.0\.0\.0", "127.0.0.1", text)
-        # Only the form that refuses a missing value is filled in, so none can have a default.
+        text = re.sub(r"\$\{(?:INTERLOCK_CONFIG|FORWARDED_ALLOW_IPS):-([^}]*)\}", r"\1", text)
+        # Only the form that refuses a missing value is filled in, so no secret has a default.
         text = re.sub(r"\$\{(\w+):\?[^}]*\}", lambda name: self.dotenv[name[1]], text)
         assert "${" not in text
         self.services = yaml.safe_load(text)["services"]
@@ -99,6 +100,16 @@ def test_production_settings_pass_the_deploy_check_and_need_a_secret_key(compose
     assert "Set INTERLOCK_SECRET_KEY" in refused.stderr
 
 
+def test_mistyped_graphs_folder_is_an_error(compose, tmp_path):
+    worker = compose.services["worker"]
+    options = compose.options("worker") | {"cwd": tmp_path}
+
+    done = subprocess.run(worker["command"], capture_output=True, text=True, timeout=30, **options)
+
+    assert (done.returncode, "langgraph.json" in done.stderr) == (1, True)
+    assert worker["volumes"][0]["bind"] == {"create_host_path": False}
+
+
 def test_admin_needs_tls_and_locks_out_a_guesser(compose):
     create = ["interlock", "createsuperuser", "--noinput", "--username=ops", "--email="]
     compose.run("web", create, DJANGO_SUPERUSER_PASSWORD="right password").check_returncode()
@@ -117,6 +128,8 @@ def test_admin_needs_tls_and_locks_out_a_guesser(compose):
     assert log_in("right password", token="") == 403
     assert [log_in("guess", name="ops" + " " * n) for n in range(5)] == [200] * 4 + [429]
     assert log_in("right password") == 429
+    # The client sent the first address, and the proxy added the second.
+    assert log_in("right password", address="192.0.2.2, 192.0.2.1") == 429
     assert log_in("right password", address="192.0.2.2") == 302
     compose.run("web", ["interlock", "axes_reset_username", "ops"]).check_returncode()
     assert log_in("right password") == 302

@@ -6,10 +6,15 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
+from portal.api.server import GRACE
 from tests.streams.test_modes import QUESTION
 from tests.support.proxy import Proxy
+from tests.support.waiting import wait_for
 
 CLIENT = Path(__file__).parent / "js" / "client.js"
+RUNNING = "SELECT 1 FROM consistency_run WHERE status = 'running' AND id > %s"
 
 
 @contextlib.contextmanager
@@ -67,3 +72,35 @@ def test_it_reconnects_by_itself_and_misses_nothing(cluster, tmp_path):
                 gate.touch()
 
     assert heard == ["metadata", *range(200), "end"]
+
+
+def test_its_wait_outlasts_the_stop_of_its_web_process(cluster, tmp_path):
+    web, gate = cluster.start_web(), tmp_path / "gate"
+    ((latest,),) = cluster.sql("SELECT coalesce(max(id), 0) FROM consistency_run")
+    given = {"count": 2, "gate": str(gate)}
+    with javascript(cluster, "wait", "counter", {"input": given}, url=web.url) as results:
+        wait_for(lambda: cluster.sql(RUNNING, latest), 60)
+        web.terminate()
+        try:
+            with pytest.raises(subprocess.TimeoutExpired):
+                web.wait(GRACE + 1)
+        finally:
+            gate.touch()
+
+        assert list(results) == [given]
+    web.wait(GRACE + 2)
+    cluster.webs.remove(web)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("path", "seconds"), [("stream", "600"), ("join", "0.5")])
+def test_stop_is_not_held_up_by_a_stream_or_for_longer_than_the_drain(cluster, path, seconds):
+    web, thread = cluster.start_web(env={"INTERLOCK_DRAIN_SECONDS": seconds}), cluster.new_thread()
+    run = cluster.sdk.runs.create(thread, "doubler", input={"n": 1}, after_seconds=3600)["run_id"]
+
+    with cluster.http.stream("GET", f"{web.url}/threads/{thread}/runs/{run}/{path}"):
+        web.terminate()
+        web.wait(GRACE + 5)
+
+    cluster.webs.remove(web)
+    cluster.sdk.runs.cancel(thread, run)

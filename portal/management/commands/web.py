@@ -4,11 +4,10 @@ import resource
 from argparse import ArgumentParser
 from typing import Any
 
-import uvicorn
 from django.conf import settings
 from django.core.management import CommandError
 
-from portal.api.protocol import BoundedProtocol
+from portal.api.server import serve
 from portal.deployment import deployments
 from portal.management.base import ServerCommand, add_config_option
 
@@ -32,21 +31,7 @@ class Command(ServerCommand):
         deployments()
         _allow_many_connections()
         gc.freeze()  # What start-up loaded stays, so the collector need not keep visiting it.
-        uvicorn.run(
-            application,
-            host=host,
-            port=port,
-            http=BoundedProtocol,
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            ws_max_size=1024,  # Pages only listen.
-            # Longer than clients keep an idle connection, or one could send as we close it.
-            timeout_keep_alive=75,
-            # Waits and streams go on for as long as their runs; clients reconnect to them.
-            timeout_graceful_shutdown=3,
-        )
+        serve(application, host, port)
 
 
 def _allow_many_connections() -> None:

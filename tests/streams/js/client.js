@@ -19,6 +19,10 @@ const scenarios = {
     await hear(client.runs.stream(thread, ...JSON.parse(argument)));
   },
 
+  async wait() {
+    say(await client.runs.wait(thread, ...JSON.parse(argument)));
+  },
+
   async answer() {
     const watching = client.threads.joinStream(thread, { streamMode: "lifecycle", lastEventId: "-" });
     const asked = await hear(client.runs.stream(thread, "asker", { input: { n: 1 } }));
