@@ -31,15 +31,21 @@ class SameCall:
         replay, ledger = self.replay, self.replay.ledger
         if not (uses := ledger.places.rewind.uses):
             return None
-        doubt = None
+        doubt, declined = None, []
         for past in await replay.style.wait(ledger.past_calls.like(replay.intent.slot, uses)):
             try:
-                # A refusal that the node acted on is raised again at each try, so it stays.
-                is_refusal = past.use.status == Status.NOT_PERFORMED and past.use.is_followed
-                if await self._is_same(past) and (is_refusal or ledger.past_calls.take(past)):
-                    return past.use
+                if not await self._is_same(past):
+                    continue
             except (CannotTell, StateMismatch, UnreadableValue) as error:
                 doubt = doubt or (past.use.status == Status.DONE and error)
+                continue
+            is_declined = past.use.status == Status.NOT_PERFORMED
+            if is_declined and not past.use.is_followed:
+                # It would be tried again, though a later turn may have done it.
+                declined.append(past)
+            # A refusal that the node acted on is raised again at each try, so it stays.
+            elif is_declined or ledger.past_calls.take(past):
+                return past.use
         if doubt:
             raise ledger.fail(
                 EffectError(
@@ -49,7 +55,7 @@ class SameCall:
                     "calls told apart, give the effect key_fields."
                 )
             )
-        return None
+        return next((past.use for past in declined if ledger.past_calls.take(past)), None)
 
     async def _is_same(self, past: PastCall) -> bool:
         declared = self.replay.declared

@@ -431,6 +431,17 @@ async def test_call_that_was_not_performed_is_tried_again():
     assert (await by_fork(thread), sent) == (None, [100])
 
 
+async def test_declined_call_that_a_later_turn_has_made_is_replayed():
+    thread = Thread(shop(calling))
+    declines.append(100)
+    await thread.run({"amount": 100})
+    declined = await before(thread, "charge")
+    declines.clear()
+    await thread.run({"amount": 100})
+
+    assert (await fork(thread, declined), sent) == (None, [100])
+
+
 async def test_fork_of_a_functional_graph_replays():
     @task
     def charge(amount):
