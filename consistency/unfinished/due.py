@@ -24,11 +24,19 @@ WHERE id = %(thread)s
 """
 # The closed ones of the same turn too, since each has taken a call that no other may count.
 OF_OPEN_TURNS = f"""
-SELECT due.*, action.question, decision.detail, decision.run_id, thread.turn_fence,
+SELECT due.*, action.name AS action_name, action.question, decision.detail, decision.run_id,
+    thread.turn_fence,
     EXISTS (
         SELECT FROM consistency_pendingaction
         WHERE thread_id = thread.id AND replaces_id = action.id
     ) AS is_replaced,
+    edit.id IS NOT NULL AS is_edited,
+    -- The run that delivers another approval of such an action, after that edit.
+    (
+        SELECT min(run_id) FROM consistency_pendingaction AS other
+        JOIN consistency_decision ON action_id = other.id AND verdict = 'approved'
+        WHERE other.thread_id = thread.id AND other.name = action.name AND run_id > edit.id
+    ) AS restarted_by,
     thread.status IN ('busy', 'interrupted') AS is_going_on,
     EXISTS (
         SELECT FROM consistency_run WHERE thread_id = thread.id AND id >= decision.run_id
@@ -47,9 +55,12 @@ SELECT due.*, action.question, decision.detail, decision.run_id, thread.turn_fen
 FROM consistency_dueeffect AS due
 JOIN consistency_thread AS thread ON thread.id = due.thread_id
 JOIN consistency_pendingaction AS action ON action.id = due.action_id
-JOIN consistency_decision AS decision ON decision.action_id = action.id
+JOIN consistency_decision AS decision ON decision.action_id = action.id, LATERAL (
+    SELECT min(id) AS id FROM consistency_run
+    WHERE thread_id = thread.id AND id > decision.run_id AND is_edit AND status = 'success'
+) AS edit
 WHERE due.thread_id = %(thread)s AND turn IN ({OPEN.replace("SELECT", "SELECT turn")})
-ORDER BY turn, due.id
+ORDER BY turn, restarted_by, due.id
 """
 CALLS_SINCE = """
 SELECT effect.id, effect.name, effect.kind, effect.status, effect.arguments, run.id AS run,
@@ -93,14 +104,19 @@ async def note_approval(
 async def review(thread: int) -> None:
     """Close those that have been carried out, and list those that their turn has left behind."""
     rows = await postgres.fetch(OF_OPEN_TURNS, thread=thread)
-    for turn, group in groupby(rows, key=lambda row: row.turn):
-        of_turn = list(group)
-        calls = await _calls_since(thread, turn, of_turn[0].run_id)
-        standings = judge([_due(row) for row in of_turn], calls)
-        for row in of_turn:
-            before = Standing(row.effect_id, row.listed_at is not None, False)
-            if not row.closed_at and standings[row.id] != before:
-                await postgres.fetch(UPDATE, id=row.id, **standings[row.id]._asdict())
+    # An action that is approved again after an edit starts afresh, as it would in another turn.
+    groups = groupby(rows, key=lambda row: (row.turn, row.restarted_by))
+    done_later: list[Due] = []
+    for (turn, restarted_by), of_turn in [(key, list(group)) for key, group in groups][::-1]:
+        calls = await _calls_since(thread, turn, of_turn[0].run_id, restarted_by)
+        dues = [_due(row) for row in of_turn]
+        standings = judge(dues, calls, done_later)
+        done = {call.effect for call in calls if call.is_done}
+        for due in (each for each in dues if not each.standing.is_closed):
+            if standings[due.id] != due.standing:
+                await postgres.fetch(UPDATE, id=due.id, **standings[due.id]._asdict())
+            if standings[due.id].effect in done:
+                done_later.append(due)
 
 
 def approved_arguments(question: bytes, detail: bytes, proposal: int) -> Any:
@@ -111,18 +127,19 @@ def approved_arguments(question: bytes, detail: bytes, proposal: int) -> Any:
     return None
 
 
-async def _calls_since(thread: int, turn: int, run: int) -> list[Call]:
-    calls: dict[tuple[int, bool], Call] = {}
-    is_later_turn = False
+async def _calls_since(thread: int, turn: int, run: int, restarted_by: int | None) -> list[Call]:
+    """An effect that was replayed or tried again is there once for each place that called it."""
+    calls, is_later_turn = [], False
     for row in await postgres.fetch(CALLS_SINCE, thread=thread, turn=turn + 1, run=run):
-        is_later_turn |= row.begins_turn
+        is_later_turn |= row.begins_turn or row.run == restarted_by
         if row.id:
             arguments = None
             with contextlib.suppress(UnreadableValue):
                 arguments = payloads.load(row.arguments)
-            call = Call(row.id, row.name, row.kind, row.status, arguments, row.run, is_later_turn)
-            calls[row.id, is_later_turn] = call
-    return list(calls.values())
+            calls.append(
+                Call(row.id, row.name, row.kind, row.status, arguments, row.run, is_later_turn)
+            )
+    return calls
 
 
 def _due(row: Any) -> Due:
@@ -135,11 +152,13 @@ def _due(row: Any) -> Due:
     return Due(
         id=row.id,
         proposal=(row.action_id, row.proposal),
+        action_name=row.action_name,
         name=row.name,
         is_declared=row.is_declared,
         arguments=approved_arguments(row.question, row.detail, row.proposal),
         run=row.run_id,
         is_replaced=row.is_replaced,
+        is_edited=row.is_edited,
         turn=turn,
         standing=Standing(row.effect_id, row.listed_at is not None, row.closed_at is not None),
     )

@@ -44,23 +44,26 @@ class Due:
     id: int
     # The action, and the number of its proposal.
     proposal: tuple[int, int]
+    action_name: str
     name: str
     is_declared: bool
     arguments: Any
     # The run that delivers the approval.
     run: int
     is_replaced: bool
+    # The thread's state has been edited since.
+    is_edited: bool
     turn: Turn
     standing: Standing
 
 
-def judge(of_turn: list[Due], calls: list[Call]) -> dict[int, Standing]:
-    """By id, how each of one turn's due effects now stands."""
+def judge(of_turn: list[Due], calls: list[Call], done_later: list[Due]) -> dict[int, Standing]:
+    """By id, how each of one turn's due effects now stands. `done_later` are of later turns."""
     paired = _pair([due for due in of_turn if due.name and not due.is_replaced], calls)
     carried_out = {due.proposal for due in of_turn if due.id in paired and paired[due.id].is_done}
     standings = {}
     for due in of_turn:
-        if due.is_replaced:
+        if due.is_replaced or any(_is_approved_again(due, later) for later in done_later):
             standings[due.id] = Standing(None, False, True)
         elif due.name:
             standings[due.id] = _of_named(due, paired.get(due.id), due.proposal in carried_out)
@@ -84,10 +87,13 @@ def _of_unnamed(due: Due, calls: list[Call]) -> Standing:
     # A graph that reaches its end after a refusal and then a success has found another way.
     counted = own[-1:] if due.turn is Turn.COMPLETED else own
     for tried in (call for call in counted if not call.is_done):
-        if not any(_is_redo(later, tried) for later in calls):
+        if not any(_is_redo(due, later, tried) for later in calls):
             return _left(due, tried.effect, is_due=True)
-    is_passed_over = due.turn is Turn.COMPLETED and not due.standing.is_listed
-    return _left(due, None, is_due=due.is_declared and not (own or is_passed_over))
+    if own:
+        return _left(due, own[-1].effect, is_due=False)
+    # A graph that has gone its own way to the end had no effect in mind.
+    is_passed_over = due.turn is Turn.COMPLETED and not (due.standing.is_listed or due.is_edited)
+    return _left(due, None, is_due=due.is_declared and not is_passed_over)
 
 
 def _left(due: Due, effect: int | None, *, is_due: bool) -> Standing:
@@ -99,41 +105,59 @@ def _left(due: Due, effect: int | None, *, is_due: bool) -> Standing:
 def _pair(named: list[Due], calls: list[Call]) -> dict[int, Call]:
     """Each call counts for one approval of its effect. The closest arguments are paired first."""
     by_effect = {call.effect: call for call in calls}
-    closed = [due for due in named if due.standing.is_closed]
-    paired = {due.id: call for due in closed if (call := by_effect.get(due.standing.effect or 0))}
     fitting = [
         (misfit, not call.is_done, due.id, number)
         for due in named
         for number, call in enumerate(calls)
         if (misfit := _misfit(due, call, by_effect.get(due.standing.effect or 0))) is not None
     ]
-    taken = {call.effect for call in paired.values()}
+    paired: dict[int, int] = {}
     for _, _, due_id, number in sorted(fitting):
-        if due_id not in paired and calls[number].effect not in taken:
-            paired[due_id] = calls[number]
-            taken.add(calls[number].effect)
-    return paired
+        if due_id not in paired and number not in paired.values():
+            paired[due_id] = number
+    return {due_id: calls[number] for due_id, number in paired.items()}
 
 
 def _misfit(due: Due, call: Call, tried: Call | None) -> int | None:
     """In how many arguments it differs from what was approved, or None if it is another call."""
-    if call.name != due.name or due.standing.is_closed:
+    if due.standing.is_closed:
+        # It keeps the call that it was closed with, ahead of all others.
+        return -1 if call.effect == due.standing.effect else None
+    if call.name != due.name:
         return None
-    approved = due.arguments if isinstance(due.arguments, Mapping) else {}
-    given = call.arguments or {}
-    shared = approved.keys() & given.keys()
-    differing = sum(not _is_equal(approved[name], given[name]) for name in shared)
     if call.is_in_later_turn:
-        is_same = bool(approved) and len(shared) == len(approved) and not differing
-        return 0 if call.is_done and (is_same or (tried and _is_redo(call, tried))) else None
+        is_same = _is_as_approved(due, call) or (tried and _is_redo(due, call, tried))
+        return 0 if call.is_done and is_same else None
     if call.run < due.run:
         return None
+    differing = _compared(due, call).count(False)
     # A node's state may hold other things under the names of the approval's arguments.
     return differing if call.kind == Kind.NODE or not differing else None
 
 
-def _is_redo(call: Call, tried: Call) -> bool:
-    return call.is_done and (call.name, call.arguments) == (tried.name, tried.arguments)
+def _is_as_approved(due: Due, call: Call) -> bool:
+    compared = _compared(due, call)
+    return bool(compared) and compared.count(True) == len(due.arguments)
+
+
+def _compared(due: Due, call: Call) -> list[bool]:
+    """For each approved argument that the call has too, whether it is equal."""
+    approved = due.arguments if isinstance(due.arguments, Mapping) else {}
+    given = call.arguments or {}
+    return [_is_equal(approved[name], given[name]) for name in approved.keys() & given.keys()]
+
+
+def _is_redo(due: Due, call: Call, tried: Call) -> bool:
+    is_same = call.arguments == tried.arguments or _is_as_approved(due, call)
+    return call.is_done and call.name == tried.name and is_same
+
+
+def _is_approved_again(due: Due, later: Due) -> bool:
+    """An action with no arguments does not say what it is about."""
+    if not (due.arguments and isinstance(due.arguments, Mapping)):
+        return False
+    is_alike = (due.action_name, due.name) == (later.action_name, later.name)
+    return is_alike and matches_recorded(later.arguments, due.arguments)
 
 
 def _is_equal(approved: Any, recorded: Any) -> bool:

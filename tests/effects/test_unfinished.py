@@ -86,6 +86,46 @@ def test_entry_goes_once_its_effect_is_done(rig, graph, how):
     assert (thread.ending(), entries(thread)) == ("success", [])
 
 
+def test_approval_whose_call_is_replayed_is_not_listed(rig):
+    thread = approved(rig, "open_refund")
+    thread.ending()
+
+    thread.start(command={"goto": "asks"}).ending()
+    approve(thread)
+
+    assert (thread.ending(), thread.calls(), entries(thread)) == ("success", ["refund"], [])
+
+
+@pytest.mark.parametrize("graph", ["open_refund", "open_loose_refund"])
+@pytest.mark.parametrize(("order", "stays"), [("A1", False), ("B2", True)])
+@pytest.mark.parametrize("how", ["edit", "new turn"])
+def test_action_that_is_approved_again_and_done_closes_its_entry(rig, graph, order, stays, how):
+    thread = approved(rig, graph, fails="A1")
+    thread.ending()
+    (entry,) = entries(thread)
+    thread.config["configurable"]["fails"] = ""
+
+    if how == "edit":
+        rig.sdk.threads.update_state(thread.id, {"order": order}, as_node="__start__")
+    thread.run({"order": order} if how == "new turn" else None)
+    approve(thread)
+
+    assert (thread.ending(), entries(thread)) == ("success", [entry] * stays)
+
+
+def test_approval_that_an_edit_has_left_behind_is_listed(rig):
+    thread = approved(rig, "confirmed_refund")
+    thread.ending()
+
+    rig.sdk.threads.update_state(thread.id, {"order": "B2"}, as_node="__start__")
+    thread.run(None)
+    approve(thread)
+
+    assert (thread.ending(), thread.calls()) == ("success", ["B2"])
+    (entry,) = entries(thread)
+    assert "order A1" in rig.operator.read(entry)
+
+
 def test_another_orders_refund_does_not_close_an_entry(rig):
     thread = approved(rig, "refund", "decline")
     thread.ending()
