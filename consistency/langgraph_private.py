@@ -4,6 +4,7 @@ from langgraph._internal._constants import (
     CONFIG_KEY_CHECKPOINTER,
     CONFIG_KEY_NODE_FINISHED,
     CONFIG_KEY_REPLAY_STATE,
+    CONFIG_KEY_RESUMING,
     CONFIG_KEY_SCRATCHPAD,
     CONFIG_KEY_SEND,
     CONFIG_KEY_TASK_ID,
@@ -28,6 +29,7 @@ from langgraph.pregel._algo import task_path_str
 from langgraph.pregel._checkpoint import _replay as replay_channel
 from langgraph.pregel._io import map_command
 from langgraph.pregel._loop import PregelLoop
+from langgraph.pregel._runner import PregelRunner
 from langgraph.pregel._write import ChannelWrite, ChannelWriteTupleEntry
 from langgraph.types import _interrupt_id as interrupt_id_of
 
@@ -41,6 +43,7 @@ __all__ = [
     "CONFIG_KEY_CHECKPOINTER",
     "CONFIG_KEY_NODE_FINISHED",
     "CONFIG_KEY_REPLAY_STATE",
+    "CONFIG_KEY_RESUMING",
     "CONFIG_KEY_SCRATCHPAD",
     "CONFIG_KEY_SEND",
     "CONFIG_KEY_TASK_ID",
@@ -60,6 +63,7 @@ __all__ = [
     "ChannelWriteTupleEntry",
     "DeltaSnapshot",
     "PregelLoop",
+    "PregelRunner",
     "Transcript",
     "TranscriptEntry",
     "TranscriptRef",

@@ -24,9 +24,9 @@ from consistency.checkpoints.reader import address, locate
 from consistency.checkpoints.saver import FencedSaver
 from consistency.checkpoints.steps import Step
 from consistency.graph import node_path
-from consistency.langgraph_private import INTERRUPT, NULL_TASK_ID, RESUME
+from consistency.langgraph_private import CONFIG_KEY_RESUMING, INTERRUPT, NULL_TASK_ID, RESUME
 from consistency.locks.fence import Hold
-from consistency.versions.tasks import ALIASES, RENAMED
+from consistency.versions.tasks import ALIASES, RENAMED, has_tasks
 
 # A pass is a pending write by this made-up task, which LangGraph ignores.
 PASS = "gate-pass"
@@ -42,6 +42,8 @@ class PausingSaver(FencedSaver):
         # Set while the graph runs: each graph's `interrupt_after`, by its path of node names.
         self.gates_after: Mapping[str, Collection[str]] | None = None
         self._passed_tasks: list[str] = []
+        # The namespaces that the running graph has gone into.
+        self._entered: set[str] = set()
         self._asked: dict[str, Place] = {}
         self._aliases: dict[str, str] = {}
         self.asked_questions = AskedQuestions()
@@ -52,13 +54,23 @@ class PausingSaver(FencedSaver):
             return None
         found = await self.load_step(config, step)
         self._aliases |= step.record.progress.get(ALIASES, {})
-        if self.gates_after is None or _has_begun(step):
+        if self.gates_after is None:
             return found
+        self._entered.add(step.ns)
+        if _has_begun(step):
+            return found
+        # With `checkpointer=True`, this may be where an earlier call ended or was left.
+        has_own_gate = False
+        if step.ns and step.ns in self.gates_after and _is_from_earlier_call(step, config):
+            is_resumed = bool(config["configurable"].get(CONFIG_KEY_RESUMING))
+            has_own_gate = is_resumed and has_tasks(found.checkpoint["channel_values"])
+            if not has_own_gate:
+                return found
         # A subgraph that a node builds for itself is invisible, so its gate counts as that node's.
         # With `checkpointer=True`, its own namespace has no task ids.
         callers = config.get("metadata", {}).get("langgraph_checkpoint_ns", step.ns)
         is_inside_pass = any(task_id in callers for task_id in self._passed_tasks)
-        if is_inside_pass and step.run_id not in self.own_runs:
+        if is_inside_pass and not has_own_gate and step.run_id not in self.own_runs:
             await self.aput_writes(found.config, [(PASS, True)], PASS)
         elif await self.follows_gate(step, self.gates_after.get(node_path(step.ns), ())):
             raise GraphInterrupt
@@ -151,6 +163,24 @@ class PausingSaver(FencedSaver):
         config = address(self.thread_id, place["ns"], place["checkpoint_id"])
         await self.aput_writes(config, [(INTERRUPT, [asked])], place["task_id"])
 
+    def leave_open(self, question: Question) -> None:
+        """For one that an edit has not touched, being in another subgraph."""
+        if question.place:
+            self._asked[question.interrupt_id] = question.place
+
+    async def hand_up(self, snapshot: StateSnapshot) -> list[Interrupt]:
+        """Store subgraphs' questions with the tasks around them, which is where clients look."""
+        live = []
+        for task in snapshot.tasks:
+            own = [each for each in task.interrupts if each.id in self._asked]
+            if isinstance(task.state, StateSnapshot):
+                inner = await self.hand_up(task.state)
+                if new := [each for each in inner if each.id not in {old.id for old in own}]:
+                    own += new
+                    await self.aput_writes(snapshot.config, [(INTERRUPT, own)], task.id)
+            live += own
+        return live
+
     def questions(self, snapshot: StateSnapshot) -> list[Question]:
         """What the paused graph waits for. An interrupt left by an earlier attempt is not live."""
         questions: list[Question] = []
@@ -158,7 +188,11 @@ class PausingSaver(FencedSaver):
         for task in snapshot.tasks:
             if task.result is not None:
                 continue
-            inner = self.questions(task.state) if isinstance(task.state, StateSnapshot) else []
+            inner = []
+            if isinstance(task.state, StateSnapshot) and not self._is_left_over(
+                task.state, snapshot
+            ):
+                inner = self.questions(task.state)
             found = {question.interrupt_id for question in inner}
             own = [
                 Question(
@@ -193,6 +227,17 @@ class PausingSaver(FencedSaver):
             )
         return questions
 
+    def _is_left_over(self, inner: StateSnapshot, outer: StateSnapshot) -> bool:
+        """With `checkpointer=True`, an earlier call may be unfinished while this one is gated."""
+        parents = (inner.metadata or {}).get("parents", {}).values()
+        is_own = outer.config["configurable"]["checkpoint_id"] in parents
+        ns = inner.config["configurable"].get("checkpoint_ns", "")
+        return bool(self._entered) and not (is_own or ":" in ns or ns in self._entered)
+
+    async def is_shut_after(self, config: RunnableConfig, gated_nodes: Collection[str]) -> bool:
+        step = await self.find_step(config) if gated_nodes else None
+        return bool(step and not _has_begun(step) and await self.follows_gate(step, gated_nodes))
+
     async def follows_gate(self, step: Step, gated_nodes: Collection[str]) -> bool:
         if not gated_nodes:
             return False
@@ -204,6 +249,10 @@ class PausingSaver(FencedSaver):
 def _has_begun(step: Step) -> bool:
     """Whether it holds a pass, or the work of a task that started from it."""
     return any(write.task_id != NULL_TASK_ID for write in step.writes)
+
+
+def _is_from_earlier_call(step: Step, config: RunnableConfig) -> bool:
+    return bool(step.record.metadata.get("parents") != config["configurable"].get("checkpoint_map"))
 
 
 def _schema_of(schema: Any) -> dict[str, Any] | None:

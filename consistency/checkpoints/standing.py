@@ -1,10 +1,15 @@
 """A thread's latest checkpoint, with the tasks that LangGraph's `get_state` would leave out."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from langchain_core.runnables import RunnableConfig
+from langgraph.channels import LastValueAfterFinish
 from langgraph.checkpoint.base import CheckpointTuple, get_checkpoint_id
 
 from consistency.checkpoints.reader import CheckpointReader
 from consistency.checkpoints.steps import Step
+from consistency.graph import Graph
 from consistency.langgraph_private import (
     BRANCH,
     ERROR,
@@ -22,12 +27,16 @@ HANDLER = ", node_error_handler, "
 class StandingReader(CheckpointReader):
     """For showing a thread, never for running it."""
 
+    graph: Graph | None = None
+
     async def load_step(self, config: RunnableConfig, step: Step) -> CheckpointTuple:
         saved = await super().load_step(config, step)
-        return saved if get_checkpoint_id(config) else _with_handlers(step, _with_goto(saved))
+        if get_checkpoint_id(config):
+            return saved
+        return _with_handlers(step, _with_goto(saved, self.graph.channels if self.graph else {}))
 
 
-def _with_goto(saved: CheckpointTuple) -> CheckpointTuple:
+def _with_goto(saved: CheckpointTuple, channels: Mapping[str, Any]) -> CheckpointTuple:
     """A client's `goto` is stored beside the checkpoint until the step that it starts is over."""
     checkpoint, others, sends = saved.checkpoint, [], []
     for task, channel, value in saved.pending_writes or ():
@@ -35,7 +44,9 @@ def _with_goto(saved: CheckpointTuple) -> CheckpointTuple:
             others.append((task, channel, value))
             continue
         sends += [value] if channel == TASKS else []
-        checkpoint["channel_values"][channel] = sends if channel == TASKS else value
+        # A deferred node is not due until the others have finished.
+        held = (value, False) if isinstance(channels.get(channel), LastValueAfterFinish) else value
+        checkpoint["channel_values"][channel] = sends if channel == TASKS else held
         versions = checkpoint["channel_versions"]
         versions[channel] = 1 + max(map(int, versions.values()), default=0)
     return saved._replace(pending_writes=others)
@@ -43,11 +54,13 @@ def _with_goto(saved: CheckpointTuple) -> CheckpointTuple:
 
 def _with_handlers(step: Step, saved: CheckpointTuple) -> CheckpointTuple:
     """A handler is no task of the checkpoint, so the task that failed stands in for it."""
-    by_path = {write.task_path: write.task_id for write in step.writes}
+    # A client's `Send` takes the path of one that it replaces, so the later failure counts.
+    errors = sorted((w for w in step.writes if w.channel == ERROR), key=lambda w: w.fence)
     failed = {
-        task: by_path.get(path.partition(HANDLER)[0])
-        for path, task in by_path.items()
-        if HANDLER in path
+        handler.task_id: error.task_id
+        for handler in step.writes
+        for error in errors
+        if handler.task_path.startswith(error.task_path + HANDLER) and error.fence <= handler.fence
     }
     writes = []
     for task, channel, value in saved.pending_writes or ():

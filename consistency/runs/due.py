@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from consistency.langgraph_private import BRANCH, JOIN, NULL_TASK_ID, TASKS
+from consistency.versions.stage import is_field
 from consistency.versions.tasks import arrived_at, join_of
 
 
@@ -25,3 +26,12 @@ def commanded(writes: Iterable[tuple[str, str, Any]]) -> dict[str, Any]:
         if task == NULL_TASK_ID:
             values[channel] = [*values.get(TASKS, ()), value] if channel == TASKS else value
     return values
+
+
+def is_update(task: str, channel: str) -> bool:
+    """Whether a write is a command's `update`, which is shown as part of its checkpoint's state.
+
+    A decision at a gate is stored in the same way, and holds only for that gate.
+    """
+    is_decision = channel in ("pending_action", "human_approved")
+    return task == NULL_TASK_ID and is_field(channel) and not is_decision

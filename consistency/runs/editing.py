@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from langgraph.types import StateSnapshot, StateUpdate
+from langgraph.channels import LastValue
+from langgraph.types import Command, StateSnapshot, StateUpdate
 
 from consistency.approvals.actions import open_actions
 from consistency.approvals.question import Place, Question
@@ -13,6 +14,7 @@ from consistency.checkpoints import upkeep
 from consistency.effects.intents import matches_recorded
 from consistency.graph import node_path
 from consistency.langgraph_private import interrupt_id_of
+from consistency.runs.due import is_update
 from consistency.runs.execution import Execution, Progress
 from consistency.runs.going_back import EditFacts
 from consistency.runs.models import RunStatus
@@ -53,7 +55,7 @@ class EditExecution(Execution):
             await self.saver.aget_tuple(self._edit_config(""))  # The ledger needs the turn.
         edited = _changed(edit["values"], before.values)
         self.saver.going_back.edit = EditFacts(edit["as_node"], before.next, edited)
-        await self._update(edit["values"], edit["as_node"], ns)
+        await self._update(await self._after_updates(edit["values"], ns), edit["as_node"], ns)
         if was_runnable:
             # A spoilt state may take several edits to repair.
             await self._check_runnable(ns)
@@ -63,9 +65,28 @@ class EditExecution(Execution):
             return await self._edited()
         after = await self.state.current(ns)
         # A stored question shows that its step has begun, which would open the step's gates.
-        for question in [] if await self._is_gated(after, ns) else _carried(waiting, ns, after):
+        is_gated = await self._is_gated(after, ns)
+        for question in [] if is_gated else _carried(waiting, before, after):
             await self.saver.carry_over(question)
-        return await self._standing()
+        if ns:
+            for question in waiting:
+                if question.place and not _is_within(question.place["ns"], ns):
+                    self.saver.leave_open(question)
+            await self.saver.hand_up(await self.state.current(subgraphs=True))
+        return await self._standing(subgraphs=bool(ns) or not is_gated)
+
+    async def _after_updates(self, values: Any, ns: str) -> Any:
+        """LangGraph would drop what a command has written since the last step."""
+        head = await self.state.reader.aget_tuple(self._edit_config(ns))
+        writes = (head and head.pending_writes) or ()
+        updates = [(name, value) for task, name, value in writes if is_update(task, name)]
+        if not updates or not isinstance(values, Mapping | None):
+            return values
+        given, channels = values or {}, self.state.graph_at(ns).channels
+        # A plain field takes one write in a step.
+        replaced = {name for name in given if isinstance(channels.get(name), LastValue)}
+        kept = [each for each in updates if each[0] not in replaced]
+        return Command(update=[*kept, *given.items()])
 
     async def _edited(self) -> Outcome:
         snapshot = await self.state.current()
@@ -94,19 +115,29 @@ def _changed(given: Any, values: Any) -> list[str]:
     return [name for name, new in given.items() if not matches_recorded(new, values.get(name))]
 
 
-def _carried(waiting: list[Question], ns: str, after: StateSnapshot) -> list[Question]:
+def _is_within(inner: str, ns: str) -> bool:
+    """The namespace of a subgraph with `checkpointer=True` has no task ids."""
+    outer = ns if ":" in inner.partition("|")[0] else node_path(ns)
+    return f"{inner}|".startswith(f"{outer}|")
+
+
+def _carried(
+    waiting: list[Question], before: StateSnapshot, after: StateSnapshot
+) -> list[Question]:
     """Each question whose node is still due and will ask it first, as that node's new task's.
 
     Only running the node would tell what it asks now, so the question is marked as being from
     before the edit. Any other due node waits as at a gate, and asks once that is passed.
     """
     asked, due = Counter(node for each in waiting for node in each.nodes), Counter(after.next)
+    # An error handler is none of them. Its node starts again, and may ask something else first.
+    askers = {task.id: task.name for task in before.tasks}
     carried = []
     for task in after.tasks:
         for question in waiting if asked[task.name] == due[task.name] == 1 else ():
             old = question.place
-            if old and question.nodes == [task.name] and old["ns"] == ns and not old["answered"]:
-                checkpoint_id = after.config["configurable"]["checkpoint_id"]
+            if old and askers.get(old["task_id"]) == task.name and not old["answered"]:
+                ns, checkpoint_id = old["ns"], after.config["configurable"]["checkpoint_id"]
                 place = Place(ns=ns, checkpoint_id=checkpoint_id, task_id=task.id, answered=0)
                 place["is_before_edit"] = True
                 if "address" in old:

@@ -22,6 +22,7 @@ from consistency.checkpoints.saver import finished_node
 from consistency.checkpoints.shapes import Shape
 from consistency.connections import postgres
 from consistency.graph import Graph, without_validation
+from consistency.handled_errors import keep_handled_errors
 from consistency.langgraph_private import (
     CONFIG_KEY_CHECKPOINTER,
     CONFIG_KEY_NODE_FINISHED,
@@ -42,6 +43,7 @@ from consistency.unsaved_subgraphs import allow_unsaved_subgraphs
 from consistency.versions.fitting import fit_order
 
 allow_unsaved_subgraphs()
+keep_handled_errors()
 
 # How LangGraph's note on an exception begins, if a task raised it.
 IN_TASK = "During task with name"
@@ -53,7 +55,7 @@ SELECT coalesce(bool_or(ns = '' AND source NOT IN ('update', 'fork')), false) AS
     count(*) > 0 AS has_stored,
     EXISTS (
         SELECT FROM consistency_pendingwrite WHERE thread_id = %(thread)s AND ns = ''
-            AND task_id = '{NULL_TASK_ID}' AND run_id = ANY(%(runs)s::text[])
+            AND task_id = '{NULL_TASK_ID}' AND node = '' AND run_id = ANY(%(runs)s::text[])
     ) AS has_commanded,
     EXISTS (
         SELECT FROM consistency_pendingwrite WHERE thread_id = %(thread)s AND task_path <> ''
@@ -222,7 +224,11 @@ class Execution:
 
     async def _stream(self, graph_input: Any, *, is_new_turn: bool = False) -> Outcome:
         order, graph = self.order, self.graph
-        self.saver.gates_after = self._gates_after(is_new_turn)
+        gates, before = self._gates_after(is_new_turn), order.interrupt_before
+        if order.steers and await self.saver.is_shut_after(self.config, gates.get("", ())):
+            # The saver would stop the graph before it has stored the command.
+            gates[""], before = (), list(graph.nodes)
+        self.saver.gates_after = gates
         try:
             await self.stream.run(
                 graph,
@@ -230,7 +236,7 @@ class Execution:
                 self.config,
                 context=order.context,
                 subgraphs=order.stream_subgraphs,
-                interrupt_before=order.interrupt_before,
+                interrupt_before=before,
                 interrupt_after=order.interrupt_after,
                 durability="sync",
                 control=self.control,
@@ -249,9 +255,9 @@ class Execution:
         values = self.stream.values
         return Outcome(status=RunStatus.SUCCESS, questions=[], is_at_rest=True, values=values)
 
-    async def _standing(self) -> Outcome:
+    async def _standing(self, *, subgraphs: bool = True) -> Outcome:
         """The outcome of a graph that has stopped, judged from its stored state."""
-        snapshot = await self.state.current(subgraphs=True)
+        snapshot = await self.state.current(subgraphs=subgraphs)
         outcome = Outcome(
             status=RunStatus.SUCCESS,
             questions=self.saver.questions(snapshot),

@@ -25,7 +25,8 @@ async def place_run(thread: ThreadRow, new: NewRun, start: Start, *, is_answer: 
     """Note in the order where it starts. Naming the latest checkpoint changes nothing."""
     order = new.order
     path = await path_to(thread.id, start.checkpoint_id)
-    is_latest = all([await _is_head(step) for step in path])
+    # A subgraph with `checkpointer=True` outlasts the step of the graph that called it.
+    is_latest = all([await _is_head(step) for step in (path if ":" in path[-1].ns else path[-1:])])
     is_busy = thread.status == ThreadStatus.BUSY
     # As in LangGraph, an edit or a fork point that nothing has followed is simply gone on from.
     is_fresh = path[-1].record.metadata.get("source") in ("update", "fork")

@@ -19,6 +19,7 @@ from consistency.effects.errors import OutcomeUnknown
 from consistency.effects.ledger import Ledger
 from consistency.effects.records import Status
 from consistency.effects.results import check_result
+from consistency.handled_errors import keep_handled_errors
 from consistency.langgraph_private import CONFIG_KEY_CHECKPOINTER
 from consistency.testing.grants import MemoryGrants
 from consistency.testing.process import Process
@@ -50,6 +51,7 @@ class LocalThread:
     ) -> None:
         trust(folders=[Path.cwd()], names=[])
         allow_unsaved_subgraphs()
+        keep_handled_errors()
         self.graph = graph.compile() if isinstance(graph, StateGraph) else graph
         self.context = context
         self.process = Process()

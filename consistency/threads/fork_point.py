@@ -1,8 +1,8 @@
 """The first thing that a forking run stores: a copy of an old checkpoint, as the thread's head.
 
 From there on it is a run like any other, also after a crash. The old checkpoint stays as it is,
-since its other children replay deltas from it. The copy has none of its writes, so no answer or
-gate pass is used again, and it lists the calls that it goes back over.
+since its other children replay deltas from it. Of its writes the copy has only a command's
+update, so no answer or gate pass is used again. It lists the calls that it goes back over.
 """
 
 from dataclasses import replace
@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from langgraph.checkpoint.base.id import uuid6
+from langgraph.constants import START
 
 from consistency.approvals.pauses import PASS
 from consistency.checkpoints import steps
@@ -24,9 +25,10 @@ from consistency.effects.history import fork_rewind
 from consistency.effects.places import ORIGIN
 from consistency.effects.rewind import REWIND
 from consistency.graph import Graph
-from consistency.langgraph_private import PUSH
+from consistency.langgraph_private import NULL_TASK_ID, PUSH
 from consistency.locks.fence import Hold
 from consistency.refusals import Conflict, NotFound
+from consistency.runs.due import is_update
 from consistency.values.errors import UnreadableValue
 from consistency.versions.errors import SchemaDrift
 from consistency.versions.frontier import Frontier
@@ -52,7 +54,10 @@ async def store_fork_point(
 ) -> None:
     """Raises `StateMismatch`, with nothing stored, if the old state cannot be made to fit."""
     path = [
-        replace(step, writes=[], overruled=[]) for step in await path_to(hold.thread, checkpoint_id)
+        replace(
+            step, writes=[w for w in step.writes if is_update(w.task_id, w.channel)], overruled=[]
+        )
+        for step in await path_to(hold.thread, checkpoint_id)
     ]
     try:
         frontier = Frontier([await open_stage(step, graph, shape) for step in path])
@@ -79,6 +84,11 @@ async def store_fork_point(
         change.checkpoints.append(
             (columns | {"parent_id": parent_id, "source": "fork"}, record.pack())
         )
+        for idx, (write, value) in enumerate(stage.writes):
+            # As the start's, so that a second attempt does not take it for the run's own command.
+            task = {"task_id": NULL_TASK_ID, "task_path": "", "node": START, "idx": idx}
+            packed = pack([cutter.cut(write_field(write.channel, value))])
+            change.writes.append((columns | task | {"channel": write.channel}, packed))
         if stage is not frontier.after[-1]:
             # The fork is inside one of this graph's nodes, so that node has begun.
             task = {"task_id": PASS, "task_path": "", "node": "", "idx": 0, "channel": PASS}

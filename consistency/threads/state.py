@@ -48,7 +48,7 @@ class StoredState:
         self.graph = graph
         self.thread_id = thread_id
         self.reader = StandingReader({thread_id: Hold(thread)}, as_of)
-        self.reader.salvages = True
+        self.reader.graph, self.reader.salvages = graph, True
         # What was raised when the graph was given the state. Its text may quote values.
         self.fault: Exception | None = None
 

@@ -1,7 +1,7 @@
 """Finds a key that a client has sent and the graph would drop, where that is a mistake.
 
 Chat clients send keys that no graph has ever heard of. Those count only for a graph that has
-effects, policies or migrations.
+effects, policies or migrations, or in an edit or a command's update.
 """
 
 from collections.abc import Collection
@@ -63,7 +63,8 @@ class InputCheck:
         if not (others := [key for key in keys if key not in taken]):
             return None
         reasons, former = _reasons(entrance, root), await self._former_fields(shape)
-        refuses_any = entrance.taken is not None and self._is_strict(root)
+        is_edit = entrance.parameter in ("values", "command.update")
+        refuses_any = entrance.taken is not None and (is_edit or self._is_strict(root))
         for key in others:
             if key in reasons:
                 return key, reasons[key]

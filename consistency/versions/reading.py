@@ -26,6 +26,8 @@ from consistency.versions.stage import Stage, decode_step, open_stage
 
 
 class ShapedReader(StandingReader):
+    graph: Graph
+
     def __init__(self, thread_id: str, thread: int, graph: Graph, shape: Shape, as_of: int) -> None:
         super().__init__({thread_id: Hold(thread)}, as_of)
         self.graph, self.shape = graph, shape

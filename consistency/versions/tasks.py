@@ -85,3 +85,8 @@ def has_fired(channel: str, values: Json) -> bool:
     if channel.startswith((BRANCH, JOIN)) and isinstance(value, tuple) and not value[1]:
         return False
     return not channel.startswith(JOIN) or arrived_at(value) == set(join_of(channel)[0])
+
+
+def has_tasks(values: Json) -> bool:
+    triggers = (channel for channel in values if channel.startswith((BRANCH, JOIN)))
+    return bool(values.get(TASKS)) or any(has_fired(channel, values) for channel in triggers)

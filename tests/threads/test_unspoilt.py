@@ -1,18 +1,24 @@
 """Bad input, edits, commands and bursts of messages leave a thread whole and usable."""
 
+import gc
 import operator
+import weakref
 from typing import Annotated
 
 import pytest
 from langgraph.graph import END, START, StateGraph
-from langgraph.types import Send, interrupt
+from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel
 
 from consistency.approvals.actions import open_actions
 from consistency.approvals.decide import Operator, approve
+from consistency.refusals import Invalid
+from consistency.runs.accept import Caller, accept_run
 from consistency.runs.cancel import cancel_run
 from consistency.runs.models import Stop
+from consistency.runs.order import Order
 from consistency.runs.retry import retry_run
+from consistency.runs.rows import NewRun, Start
 from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state
 
@@ -98,7 +104,7 @@ def fails_once(state):
 @pytest.mark.parametrize(
     "order",
     [
-        {"edit": {"values": {"totl": 1}, "as_node": None}},
+        {"edit": {"values": {"log": 5}, "as_node": None}},
         {"edit": {"values": {"total": "x"}, "as_node": "totals"}},
         {"edit": {"values": {"total": 1}, "as_node": "nobody"}},
         {"update": {"log": 5}},
@@ -122,7 +128,7 @@ async def test_refused_edit_leaves_a_finished_thread_at_rest():
     await thread.run({"total": 1})
     before = standing(thread)
 
-    assert await thread.run(edit={"values": {"totl": 1}, "as_node": None})
+    assert await thread.run(edit={"values": {"log": 5}, "as_node": None})
 
     assert standing(thread) == before
 
@@ -300,3 +306,169 @@ async def test_answer_by_id_to_a_question_from_before_an_edit_is_asked_the_new_o
     await answer(thread)
 
     assert ([each.value for each in await thread.questions()], paid) == (["Pay 9000?"], [])
+
+
+@pytest.mark.parametrize(
+    "order", [{"update": {"amuont": 5}}, {"edit": {"values": {"amuont": 5}, "as_node": START}}]
+)
+async def test_misspelt_field_in_an_edit_or_a_command_is_refused(order):
+    thread = Thread(graph_of(Payment, {"asks": asks}))
+    await thread.run({"amount": 1})
+
+    with pytest.raises(Invalid, match=r"'amuont'.*amount"):
+        await thread.run(**order)
+
+
+async def test_deferred_node_that_a_client_goes_to_is_not_shown_as_due_too_early():
+    builder = StateGraph(Payment).add_node(asks).add_node("last", lambda _: None, defer=True)
+    thread = Thread(builder.add_edge(START, "asks").compile())
+    await thread.run({"amount": 1})
+
+    await thread.run(goto=["last"])
+
+    assert [each.nodes for each in await thread.questions()] == [["asks"]]
+
+
+async def test_command_that_meets_a_shut_gate_is_kept_until_the_gate_is_passed():
+    graph = with_spare_node(lambda state: {"log": [state["amount"]]}, interrupt_after=["first"])
+    thread = Thread(graph)
+    await thread.run({"amount": 500})
+
+    await thread.run(goto=["spare"], update={"amount": 5})
+    assert [(each.is_gate, each.nodes) for each in await thread.questions()] == [(True, ["spare"])]
+    await thread.run()
+
+    assert (await thread.values())["log"] == [5]
+
+
+async def corrected_by_command():
+    thread = Thread(graph_of(Payment, {"asks": asks}))
+    await thread.run({"amount": 500})
+    await thread.run(update={"amount": 5, "log": ["corrected"]})
+    return thread
+
+
+@pytest.mark.parametrize(("given", "amount"), [({}, 5), ({"amount": 7}, 7)])
+async def test_edit_keeps_what_a_command_has_updated(given, amount):
+    thread = await corrected_by_command()
+
+    await thread.run(edit={"values": {"log": ["edited"], **given}, "as_node": None})
+
+    assert await thread.values() == {"amount": amount, "log": ["corrected", "edited"]}
+
+
+async def test_fork_starts_from_the_state_that_the_history_shows():
+    thread = await corrected_by_command()
+    corrected = (await thread.reading.current()).config["configurable"]["checkpoint_id"]
+    await answer(thread)
+
+    await thread.run(fork=corrected, update={"log": ["forked"]})
+
+    assert await thread.values() == {"amount": 5, "log": ["corrected", "forked"]}
+
+
+async def edit_inside(thread, node):
+    tasks = (await thread.reading.current(subgraphs=True)).tasks
+    inner = next(task.state for task in tasks if task.name == node)
+    order = Order(edit={"values": {"amount": 5}, "as_node": None})
+    new = NewRun(thread.name, order, start=Start(inner.config["configurable"]["checkpoint_id"]))
+    run = await accept_run(Caller(thread.row.client_id, "test", may_answer=True), "thread", new)
+    assert await thread.error_of(run) is None
+
+
+async def test_edit_inside_a_subgraph_leaves_its_question_and_those_beside_it_open():
+    nodes = {"inner": graph_of(Payment, {"deep": asks}), "beside": asks}
+    thread = Thread(graph_of(Payment, nodes, [(START, "inner"), (START, "beside")]))
+    await thread.run({"amount": 500})
+
+    await edit_inside(thread, "inner")
+
+    questions, shown = await thread.questions(), (await thread.reading.current()).interrupts
+    assert sorted(each.nodes for each in questions) == [["beside"], ["deep"]]
+    assert {each.interrupt_id for each in questions} == {each.id for each in shown}
+
+
+async def test_subgraph_with_its_own_history_can_be_edited_after_the_graph_around_it():
+    inner = graph_of(Payment, {"asks": asks}, checkpointer=True)
+    thread = Thread(graph_of(Payment, {"inner": inner}))
+    await thread.run({"amount": 500})
+    await thread.run(edit={"values": {"log": ["edited"]}, "as_node": None})
+
+    await edit_inside(thread, "inner")
+
+    assert (await thread.reading.current("inner")).values["amount"] == 5
+
+
+async def test_edit_does_not_pass_off_an_error_handlers_question_as_its_nodes():
+    thread = Thread(handled(lambda state, error=None: asks(state)))
+    await thread.run({"amount": 1})
+
+    await thread.run(edit={"values": {"amount": 2}, "as_node": START})
+
+    assert [each.is_gate for each in await thread.questions()] == [True]
+
+
+async def test_gate_before_a_subgraph_that_an_earlier_turn_left_unfinished_is_a_gate_of_its_own():
+    nodes = {"pay": lambda _: paid.append("paid")}
+    inner = graph_of(Payment, nodes, interrupt_before=["pay"], checkpointer=True)
+    thread = Thread(graph_of(Payment, {"inner": inner}, interrupt_before=["inner"]))
+    await thread.run({"amount": 1})
+    await thread.run()
+
+    await thread.run({"amount": 2})
+
+    for gated in ("inner", "pay"):
+        assert ([each.nodes for each in await thread.questions()], paid) == ([[gated]], [])
+        await thread.run()
+    assert paid == ["paid"]
+
+
+async def test_gate_after_a_subgraphs_node_does_not_hold_up_its_next_call():
+    nodes = {"quote": lambda state: paid.append(state["amount"]), "pay": lambda _: None}
+    inner = graph_of(Payment, nodes, interrupt_after=["quote"], checkpointer=True)
+    thread = Thread(graph_of(Payment, {"inner": inner}))
+    await thread.run({"amount": 1})
+
+    await thread.run({"amount": 2})
+
+    assert paid == [1, 2]
+
+
+async def test_handled_error_leaves_no_address_for_a_later_question_to_be_mistaken_by():
+    class Declined(Exception):
+        pass
+
+    raised = weakref.WeakSet()
+
+    async def fails(state):
+        raised.add(error := Declined())
+        raise error
+
+    async def later(state):
+        gc.collect()
+        return {"log": [len(raised)]}
+
+    builder = StateGraph(Payment).add_edge(START, "fails").add_node(later)
+    builder.add_node(fails, error_handler=lambda state, error=None: Command(goto="later"))
+    thread = Thread(builder.compile())
+
+    await thread.run({"amount": 1})
+
+    assert (await thread.values())["log"] == [1]
+
+
+async def test_error_handler_can_ask_for_a_send_that_has_replaced_a_finished_one():
+    def fails(state):
+        raise ConnectionError
+
+    builder = StateGraph(Payment).add_node(asks).add_node("done", lambda _: {"log": ["done"]})
+    builder.add_node(fails, error_handler=lambda state, error=None: interrupt("Again?"))
+    builder.add_conditional_edges(START, lambda state: [Send("done", state), "asks"])
+    # The order of the two tasks' random ids must not matter.
+    for _ in range(6):
+        thread = Thread(builder.compile())
+        await thread.run({"amount": 1})
+
+        await thread.run(goto=[Send("fails", {"amount": 1})])
+
+        assert {each.value for each in await thread.questions()} == {"Again?", "Sure?"}
