@@ -1,6 +1,5 @@
 """Look up a booking's charge, ask two operators, refund."""
 
-import uuid
 from typing import Any, Literal, TypedDict
 
 from langgraph.graph import START, StateGraph
@@ -27,8 +26,6 @@ async def look_up(state: Input) -> Command[Literal["approve"]]:
     if not charge or not charge["refundable_cents"]:
         return Command(update={"status": "nothing_to_refund", "refund": {}, "refund_id": None})
     refund = {
-        # New in each turn, so that an approval left from an earlier one fits nothing here.
-        "reference": uuid.uuid4().hex[:12],
         "charge_id": charge["id"],
         "amount_cents": charge["refundable_cents"],
         "currency": charge["currency"],

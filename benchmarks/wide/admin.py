@@ -19,6 +19,7 @@ PAGES = [
     "/admin/migrations/quarantine/",
     "/admin/locks/{held}/{fence}/",
     "/admin/migrations/quarantine/{quarantined}/",
+    "/admin/migrations/quarantine/{quarantined}/correct/",
     "/admin/migrations/history/",
     "/admin/counts/inbox/",
     "/admin/search/?s=run",
@@ -135,6 +136,13 @@ def time_actions(site):
         thread = failed_delivery(site, "lose_replies")["thread_key"]
         return {"effect": site.value(UNKNOWN_EFFECT, thread)}
 
+    def declined():
+        site.wait_until_quiet()
+        site.sandbox.post("/faults", {"path": "/bookings", "refuse": 1}).raise_for_status()
+        (action,) = site.operator.waiting(thread := site.run("booking", booking()))
+        site.operator.decide(thread, "approve")
+        return {"action": action.id}
+
     def at_rest(edited_as=None):
         settled(site.cluster, thread := site.run("chain5", {"n": 0}))
         if edited_as:
@@ -148,6 +156,8 @@ def time_actions(site):
     in_bulk = {"verdict": "reject", "is_confirmed": "on"}
     press("/admin/inbox/bulk/", "reject 10", in_bulk, "Rejected.", ten_waiting, repeats=1)
     press("/admin/effects/{effect}/", "settle", {"verdict": "not_done"}, "Settled", unknown)
+    time_page(site, "/admin/unfinished/{action}/", **declined())
+    press("/admin/unfinished/{action}/", "dismiss", {"reason": "Done."}, "Dismissed", declined)
     run, retry = "/admin/consistency/run/{run_key}/change/", {"action": "retry"}
     press(run, "retry", retry, "1 run retried", lambda: failed_delivery(site))
     press("/admin/threads/{thread_key}/edit/", "", {"values": '{"n": 9}'}, "was changed", at_rest)
