@@ -19,7 +19,8 @@ WHERE use.thread_id = %(thread)s AND label <> '(model)'
 ORDER BY use.id
 """
 HAS_CALLS = "SELECT FROM consistency_effectuse WHERE thread_id = %(thread)s LIMIT 1"
-# A checkpoint and its ancestors, newest first, each with the nodes that ran from it.
+# A checkpoint and its ancestors, newest first, each with the nodes that ran from it. Not those of
+# the step under way: there a `goto`'s own target has writes as soon as it has asked or failed.
 LINEAGE = """
 WITH RECURSIVE walk AS (
     SELECT checkpoint_id, parent_id, source, 0 AS depth FROM consistency_checkpoint
@@ -33,6 +34,7 @@ WITH RECURSIVE walk AS (
 SELECT checkpoint_id, source, ARRAY(
     SELECT DISTINCT node FROM consistency_pendingwrite
     WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = walk.checkpoint_id
+        AND depth > 0
 ) AS nodes
 FROM walk ORDER BY depth
 """

@@ -383,6 +383,25 @@ async def test_edit_goes_back_to_the_turn_in_which_its_node_last_ran():
     assert (sent, await receipts(thread)) == ([100], ["receipt 1"] * 2)
 
 
+@pytest.mark.parametrize("is_paused", [False, True])
+async def test_goto_a_node_that_asks_goes_back_to_its_earlier_run(is_paused):
+    def route(state):
+        return END if state.get("note") == "thanks" else "asks"
+
+    nodes = {"asks": asks, "charge": calling, "confirms": asks}
+    edges = [(START, route), ("asks", "charge"), ("charge", "confirms")]
+    thread = Thread(graph_of(Order, nodes, edges))
+    await thread.run({"amount": 100})
+    await thread.run(resume=True)
+    if not is_paused:
+        await thread.run({"note": "thanks"})
+
+    await thread.run(goto=["asks"])
+    await thread.run(resume={each.interrupt_id: True for each in await thread.questions()})
+
+    assert (sent, await receipts(thread)) == ([100], ["receipt 1"] * 2)
+
+
 async def test_edit_of_a_pruned_thread_replays():
     thread = Thread(shop(calling))
     await thread.run({"amount": 100})

@@ -22,6 +22,7 @@ from tests.support.waiting import wait_for
 AT_ONCE = 50
 PERMISSIONS = "view_pendingaction", "decide_pendingaction", "view_effect", "settle_effect"
 BUSY = "SELECT thread_id FROM consistency_thread WHERE thread_id = ANY(%s) AND status = 'busy'"
+# A thread with two questions has two rows, of which the last counts.
 VIEWS = """
 SELECT thread.thread_id, thread.status, is_at_rest, run.run_id AS run, run.error_class AS error,
     run.status = 'error' AND NOT is_edit AS can_retry,
@@ -37,7 +38,7 @@ SELECT thread.thread_id, thread.status, is_at_rest, run.run_id AS run, run.error
 FROM consistency_thread AS thread JOIN consistency_run AS run ON run.id = last_run
 LEFT JOIN consistency_pendingaction AS action
     ON action.thread_id = thread.id AND action.status = 'pending'
-WHERE thread.thread_id = ANY(%s)
+WHERE thread.thread_id = ANY(%s) ORDER BY action.kind DESC
 """
 CHECKPOINTS = """
 SELECT checkpoint_id, source, row_number() OVER in_order AS step,

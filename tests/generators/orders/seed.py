@@ -93,12 +93,13 @@ class Seed:
         self._say(f"-> {happened} {view.status} {view.error} listed {sorted(view.listed)}")
         self.covered.update(f"({each.what})" for each in self.events)
         is_approval = self.last_step in (self.approve, self.approve_edited)
+        # Otherwise a receipt may be an old one that is still in the state.
+        has_come_to_pay = is_approval and not (view.error or any("before" in h for h in happened))
         for event in self.events:
             if event.what == "paid":
                 self.oracle.sent(Payment.on(event.receipt))
             elif event.what == "receipt":
-                # After any other step it may be an old one that is still in the state.
-                self.oracle.saw_receipt(Payment.on(event.receipt), is_replay=is_approval)
+                self.oracle.saw_receipt(Payment.on(event.receipt), is_replay=has_come_to_pay)
         may_ask_again = is_approval or self.last_step in (self.roll_back, self.barge_in)
         if view.asked and may_ask_again and view.action not in self.voters:
             self.oracle.asked_again([payment_in(args) for args in view.asked])
