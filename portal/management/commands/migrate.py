@@ -2,10 +2,12 @@ from typing import Any
 
 from django.core.management import CommandError
 from django.core.management.commands import migrate
-from django.db import transaction
+from django.db import connection, transaction
+from django.db.migrations.executor import MigrationExecutor
 
 from consistency.refusals import Refused
 from portal.startup.supported import check_postgres
+from portal.startup.table_locks import lock_tables
 
 
 class Command(migrate.Command):
@@ -14,12 +16,16 @@ class Command(migrate.Command):
     def execute(self, *args: Any, **options: Any) -> Any:
         try:
             check_postgres()
+            return super().execute(*args, **options)
         except Refused as refusal:
             raise CommandError(str(refusal)) from refusal
-        return super().execute(*args, **options)
 
     def handle(self, *args: Any, **options: Any) -> None:
         # Django records some migrations only after committing them. Stopped in between, it would
         # apply that one again the next time, and fail.
         with transaction.atomic():
+            executor = MigrationExecutor(connection)
+            is_dry = options["plan"] or options["check_unapplied"]
+            if not is_dry and executor.migration_plan(executor.loader.graph.leaf_nodes()):
+                lock_tables()
             super().handle(*args, **options)
