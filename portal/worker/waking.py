@@ -29,9 +29,9 @@ def celery_app() -> Celery:
     app = Celery("interlock", set_as_current=False, fixups=[])
     app.conf.update(
         # Not `broker_url`, which a CELERY_BROKER_URL meant for a graph's own tasks would replace.
-        # The transport has the address.
-        broker_read_url="redis://",
-        broker_write_url="redis://",
+        # The transport has the address, and Kombu would warn of a URL with no host.
+        broker_read_url="redis://localhost",
+        broker_write_url="redis://localhost",
         broker_transport="portal.worker.broker:Transport",
         broker_transport_options={
             "global_keyprefix": "interlock:celery:",
