@@ -4,8 +4,9 @@ from consistency.approvals.models import Approval, ApprovalUse, Decision, Pendin
 from consistency.archive.models import Archive
 from consistency.audit.models import AuditDetail, AuditEntry, AuditLink
 from consistency.checkpoints.models import Blob, Checkpoint, GraphShape, PendingWrite
-from consistency.effects.models import Effect, EffectEvent, EffectUse
+from consistency.effects.models import Effect, EffectEvent, EffectUse, KeySeries
 from consistency.encryption.models import KeyInUse
+from consistency.installation.models import Installation
 from consistency.locks.models import IncidentCount
 from consistency.runs.models import Attempt, Graph, Run, Worker
 from consistency.threads.models import Client, RequestKey, Thread
@@ -32,7 +33,9 @@ __all__ = [
     "Graph",
     "GraphShape",
     "IncidentCount",
+    "Installation",
     "KeyInUse",
+    "KeySeries",
     "PendingAction",
     "PendingWrite",
     "Quarantine",

@@ -25,6 +25,7 @@ COMMANDS = {
     "import": "Bring threads in from a LangGraph checkpointer or an export",
     "export": "Write threads to files",
     "expire": "Delete what is past its retention limit",
+    "restore": "See what a restored database would send, and let it",
     "reencrypt": "Rewrite stored data under a new key",
 }
 

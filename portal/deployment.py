@@ -120,7 +120,7 @@ class Deployment:
         store = self.store_of(claim.client_id, claim.hold)
         async with self.deployed.open(config, context=context, for_run=True, store=store) as graph:
             shape = self.shape_of(graph)
-            await record_shape(shape)
+            await record_shape(shape, claim.era)
             ignored_keys.set(self.options.ignore_keys)
             acceptance.set(Acceptance(self.input_check, self.deployed.is_factory, stamp_for))
             yield graph, shape

@@ -11,6 +11,7 @@ from psycopg.errors import DiskFull, Error, ReadOnlySqlTransaction, UndefinedTab
 
 from consistency.connections import postgres, redis
 from consistency.connections.loops import per_loop, spawn
+from consistency.installation import restores
 from consistency.runs.workers import served_graphs
 from portal.deployment import deployments
 
@@ -91,6 +92,8 @@ async def _database_problems() -> dict[str, str]:
             return {"migrations": f"Run `interlock migrate`. Not applied: {', '.join(missing)}."}
         if refused := await _write_probe().result():
             return refused
+        if await restores.held_since():
+            return {"restore": restores.HELD}
         if unserved := sorted(deployments().keys() - await served_graphs()):
             return {"workers": f"No worker is consuming runs of: {', '.join(unserved)}."}
     except postgres.DatabaseDown:

@@ -102,6 +102,8 @@ if not all(re.fullmatch(r"[a-z][a-z+.-]*://[^/*]+", each) for each in INTERLOCK_
 # Where idle threads go, and after how many days. With no days, archives are only restored.
 INTERLOCK_ARCHIVE_URL = env.str("INTERLOCK_ARCHIVE_URL", "").strip()
 INTERLOCK_ARCHIVE_DAYS = _number("INTERLOCK_ARCHIVE_DAYS", 0.0, least=0, most=36_500)
+# How long the archive of a thread that has been brought back is kept for older backups.
+INTERLOCK_ARCHIVE_GRACE_DAYS = _number("INTERLOCK_ARCHIVE_GRACE_DAYS", 35.0, least=0, most=36_500)
 INTERLOCK_ARCHIVE_OPTIONS = {
     option: value
     for option, name in {
@@ -138,7 +140,7 @@ DATABASES = {
         "CONN_MAX_AGE": 0,
         "DISABLE_SERVER_SIDE_CURSORS": True,  # They do not survive PgBouncer.
         "OPTIONS": {"connect_timeout": 3, "tcp_user_timeout": 10_000}
-        | {"keepalives_idle": 5, "keepalives_interval": 2}
+        | {"keepalives_idle": 5, "keepalives_interval": 2, "target_session_attrs": "primary"}
         | _database.get("OPTIONS", {}),
     }
 }

@@ -35,6 +35,7 @@ WRITES: dict[str, dict[str, Any]] = {
     "/chat": {"to": str, "text": str},
 }
 NO_FAULTS: dict[str, Any] = {"refuse": 0, "lose_replies": 0, "delay": 0.0, "honour_keys": True}
+ERRORS_ARE_KEPT = 24 * 3600
 # A booking or a charge is a call that acted, so the two can never disagree.
 SCHEMA = """
     PRAGMA journal_mode = WAL;
@@ -43,6 +44,9 @@ SCHEMA = """
         number INTEGER PRIMARY KEY, path TEXT, key TEXT, body TEXT, outcome TEXT
     );
     CREATE INDEX IF NOT EXISTS calls_by_key ON calls (key);
+    CREATE TABLE IF NOT EXISTS errors (
+        path TEXT, key TEXT, status INTEGER, message TEXT, at REAL, PRIMARY KEY (path, key)
+    );
 """
 
 
@@ -76,11 +80,16 @@ class Provider:
         return None
 
     def write(self, path: str, key: str | None, body: Any) -> Reply:
+        honoured = key if self.faults[path]["honour_keys"] else None
+        if stored := self._stored_error(path, honoured):
+            self._record(path, key, body, "refused")
+            return stored
+        earlier = self.acted(path, key) if honoured else []
         if self.faults[path]["refuse"]:
             self.faults[path]["refuse"] -= 1
             self._record(path, key, body, "refused")
-            return 503, {"error": "The sandbox was told to refuse this call. Try again."}
-        earlier = self.acted(path, key) if key and self.faults[path]["honour_keys"] else []
+            message = "The sandbox was told to refuse this call. Try again under a new key."
+            return self._store_error(path, None if earlier else honoured, 503, message)
         if earlier and earlier[0]["body"] == body:
             self._record(path, key, body, "repeat")
             return 201, receipt(earlier[0])
@@ -90,7 +99,8 @@ class Provider:
             return 422, {"error": problem}
         if path == "/refunds" and not covers(self.refundable(body["charge_id"]), body):
             self._record(path, key, body, "refused")
-            return 409, {"error": "That much is not left of the charge, in that currency."}
+            message = "That much is not left of the charge, in that currency."
+            return self._store_error(path, honoured, 409, message)
         number = self._record(path, key, body, "acted")
         return 201, receipt({"number": number, "path": path, "idempotency_key": key, "body": body})
 
@@ -117,6 +127,18 @@ class Provider:
         lose = faults["lose_replies"] > 0
         faults["lose_replies"] -= lose
         return faults["delay"], lose
+
+    def _store_error(self, path: str, key: str | None, status: int, message: str) -> Reply:
+        """As Stripe does: a key gets its first reply again, also if that was an error."""
+        if key:
+            error = (path, key, status, message, time.time())
+            self.database.execute("REPLACE INTO errors VALUES (?,?,?,?,?)", error)
+        return status, {"error": message}
+
+    def _stored_error(self, path: str, key: str | None) -> Reply | None:
+        query = "SELECT status, message FROM errors WHERE path = ? AND key = ? AND at > ?"
+        row = self.database.execute(query, (path, key, time.time() - ERRORS_ARE_KEPT)).fetchone()
+        return (row[0], {"error": row[1]}) if row else None
 
     def _record(self, path: str, key: str | None, body: Any, outcome: str) -> int | None:
         values = (path, key, json.dumps(body), outcome)

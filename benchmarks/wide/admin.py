@@ -21,6 +21,7 @@ PAGES = [
     "/admin/migrations/quarantine/{quarantined}/",
     "/admin/migrations/quarantine/{quarantined}/correct/",
     "/admin/migrations/history/",
+    "/admin/restore/",
     "/admin/counts/inbox/",
     "/admin/search/?s=run",
     "/admin/consistency/",

@@ -62,6 +62,9 @@ def time_commands(site):
     files = {"folder": cluster.folder / "export", "long": site.real["long"]}
     time("export {folder} --client default --thread {long}", "1 thread exported", **files)
     time("import {folder} --client other", "1 thread imported", **files)
+    time("restore hold", "is a restored copy")
+    time("restore status", "is a restored copy")
+    time("restore confirm", "Confirmed")
     time("reencrypt", "Rewrote 0 values")
     time("expire --config {a_hundredth_due}", "  runs", a_hundredth_due=_with_retention(cluster))
     for name, start in {"web": cluster.start_web, "worker": cluster.start_worker}.items():

@@ -7,6 +7,7 @@ from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
 from consistency.approvals.replies import Reply
 from consistency.connections import postgres
+from consistency.installation.eras import MAY_ACT
 from consistency.refusals import Refused
 from consistency.runs.outcome import origin_of
 from consistency.values.errors import UnreadableValue
@@ -16,9 +17,10 @@ logger = logging.getLogger(__name__)
 EXPIRY, RULES = "expiry", "rules"
 EXPIRY_COMMENT = "No one decided in time."
 # Putting them off claims them, and brings back any that this worker then fails to deal with.
-TAKE_DUE = """
+TAKE_DUE = f"""
 UPDATE consistency_pendingaction SET review_at = now() + interval '10 s' WHERE id = ANY(ARRAY(
     SELECT id FROM consistency_pendingaction WHERE status = 'pending' AND review_at <= now()
+        AND {MAY_ACT}
     ORDER BY review_at LIMIT 50 FOR NO KEY UPDATE SKIP LOCKED
 )) RETURNING id
 """

@@ -6,13 +6,18 @@ import logging
 import uuid
 from datetime import timedelta
 
+from django.db.models import Q
+
 from consistency import payloads
 from consistency.archive import store, tables
 from consistency.archive.models import Archive
 from consistency.connections import postgres
+from consistency.connections.loops import run_sync
+from consistency.installation import restores
+from consistency.installation.eras import MAY_ACT
 from consistency.objects.errors import CorruptObject
 from consistency.objects.format import Segment
-from consistency.refusals import Conflict, NotFound
+from consistency.refusals import Conflict, NotFound, Unavailable
 from consistency.threads.holding import holding
 from consistency.values.errors import UnreadableValue
 
@@ -31,7 +36,7 @@ ORDER BY id LIMIT {BATCH}
 BEGIN = f"""
 INSERT INTO consistency_archive (id, thread, sealed_with, discard_at)
 SELECT gen_random_uuid(), id, %(sealed_with)s, now() + interval '1 hour'
-FROM consistency_thread AS thread WHERE id = %(thread)s AND {IS_IDLE}
+FROM consistency_thread AS thread WHERE id = %(thread)s AND {IS_IDLE} AND {MAY_ACT}
 ON CONFLICT DO NOTHING RETURNING id
 """
 COMMIT = f"""
@@ -81,17 +86,21 @@ async def archive_thread(thread: int, idle: timedelta) -> bool:
 def reseal_archives() -> int:
     """Rewrite those that are under another encryption key than the first. Return how many."""
     sealed_with, count = payloads.prefix().hex(), 0
-    live = Archive.objects.filter(discard_at=None)
-    for archive in list(live.exclude(sealed_with=sealed_with).values_list("id", flat=True)):
+    live = Archive.objects.filter(Q(discard_at=None) | Q(former_thread__isnull=False))
+    stale = list(live.exclude(sealed_with=sealed_with).values_list("id", flat=True))
+    if stale and run_sync(restores.held_since()) is not None:
+        raise Unavailable(f"The original's archives would be rewritten. {restores.HELD}")
+    for archive in stale:
         try:
             _upload_and_check(archive, store.download(archive))
         except CorruptObject:
-            if live.filter(id=archive).exists():
+            if live.filter(id=archive, discard_at=None).exists():
                 raise
+            continue  # No thread needs it any more.
         if live.filter(id=archive).update(sealed_with=sealed_with):
             count += 1
         else:
-            store.remove(archive)  # Restored or erased meanwhile, and perhaps uploaded since.
+            store.remove(archive)  # Discarded meanwhile, and perhaps uploaded since.
     return count
 
 

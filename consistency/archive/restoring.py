@@ -26,7 +26,7 @@ async def restore(thread: int) -> None:
     except CorruptObject:
         if await _archive_of(thread) == archive:
             raise
-        return  # Another has restored or erased it, and deleted the archive.
+        return  # It has been erased, with its archive.
     async with postgres.transaction():
         if await postgres.fetch(TAKE_BACK, thread=thread, archive=archive):
             await tables.insert_rows(thread, rows)

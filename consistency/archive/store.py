@@ -4,23 +4,36 @@ import asyncio
 import contextlib
 import functools
 import uuid
+from datetime import timedelta
 
 from django.conf import settings
 
 from consistency.connections import postgres
 from consistency.connections.loops import spawn
+from consistency.installation.eras import MAY_ACT
 from consistency.objects.bucket import Bucket
 from consistency.objects.errors import CorruptObject, StoreUnavailable
 from consistency.objects.format import Segment
 from consistency.objects.log import Change, ThreadLog
 
+# A backup, or a standby that lags, may still hold the thread as archived.
 RELEASE = """
-UPDATE consistency_archive SET thread = NULL, discard_at = now()
-WHERE thread = %(thread)s RETURNING id
+UPDATE consistency_archive
+SET thread = NULL, former_thread = thread, discard_at = now() + %(grace)s::interval
+WHERE thread = %(thread)s
 """
-DUE = """
-UPDATE consistency_archive SET thread = NULL, discard_at = now() + interval '1 minute'
+ERASE = """
+UPDATE consistency_archive SET thread = NULL, former_thread = NULL, discard_at = now()
 WHERE id = ANY(ARRAY(
+    SELECT id FROM consistency_archive WHERE thread = %(thread)s
+    UNION ALL SELECT id FROM consistency_archive WHERE former_thread = %(thread)s
+)) RETURNING id
+"""
+# A restored copy shares its archives with the original, which may still be running.
+DUE = f"""
+UPDATE consistency_archive
+SET thread = NULL, former_thread = NULL, discard_at = now() + interval '1 minute'
+WHERE {MAY_ACT} AND id = ANY(ARRAY(
     SELECT id FROM consistency_archive WHERE discard_at <= now() LIMIT 50 FOR UPDATE SKIP LOCKED
 )) RETURNING id
 """
@@ -52,8 +65,14 @@ def remove(archive: uuid.UUID) -> None:
 
 
 async def release(thread: int) -> None:
-    """In the transaction that restores or erases the thread. Its archive goes after the commit."""
-    if await postgres.fetch(RELEASE, thread=thread):
+    """In the transaction that restores the thread."""
+    grace = timedelta(days=settings.INTERLOCK_ARCHIVE_GRACE_DAYS)
+    await postgres.fetch(RELEASE, thread=thread, grace=grace)
+
+
+async def erase(thread: int) -> None:
+    """In the transaction that erases the thread. All its archives go after the commit."""
+    if await postgres.fetch(ERASE, thread=thread):
         postgres.after_commit(lambda: spawn(_discard_now()))
 
 

@@ -11,7 +11,8 @@ from consistency.checkpoints.sharing import Packed
 from consistency.connections import postgres
 from consistency.connections.batching import Batcher
 from consistency.connections.loops import per_loop
-from consistency.locks.fence import Hold
+from consistency.installation.eras import ERA
+from consistency.locks.fence import RECEIPT, Hold, Receipts
 from consistency.locks.incidents import stale_write
 
 # Storing and streaming a step takes many times its size in memory.
@@ -21,14 +22,15 @@ SUSPICIOUS_WAIT = 1.0
 
 # FOR SHARE makes a takeover wait for this write, or this write see the takeover. The rows come as
 # JSON and their payloads as one bytea, since the driver is slow to convert many parameters.
-COMMIT = """
+COMMIT = f"""
 WITH held AS MATERIALIZED (
-    SELECT hold
-    FROM json_to_recordset(%(holds)s::json) AS claimed(hold int, thread bigint, fence bigint),
+    SELECT hold FROM json_to_recordset(%(holds)s::json)
+        AS claimed(hold int, thread bigint, fence bigint, era uuid),
     LATERAL (
         SELECT FROM consistency_thread
         WHERE id = claimed.thread AND fence = claimed.fence FOR SHARE
     ) AS thread
+    WHERE coalesce(claimed.era = {ERA}, true)
 ), blobs AS (
     INSERT INTO consistency_blob (thread_id, digest, refs, data)
     SELECT thread, digest, refs, substring(%(data)b::bytea FROM start FOR size)
@@ -59,7 +61,7 @@ WITH held AS MATERIALIZED (
     ON CONFLICT (thread_id, ns, checkpoint_id, task_id, idx, fence)
     DO UPDATE SET refs = excluded.refs, data = excluded.data WHERE excluded.idx < 0
 )
-SELECT hold FROM held
+SELECT hold, {RECEIPT} FROM held
 """
 WRITE_KEY = ("ns", "checkpoint_id", "task_id", "idx")
 
@@ -87,24 +89,32 @@ async def commit(change: Change) -> None:
 
 
 async def _send(changes: list[Change]) -> list[bool | Exception]:
-    numbers = {change.hold: number for number, change in enumerate(changes)}
     try:
-        params = _params(changes, numbers)
-        rows = await postgres.until_it_answers(lambda: postgres.fetch(COMMIT, **params))
+        held = await postgres.until_it_answers(lambda: _store(changes))
     except Exception as error:
         if len(changes) == 1:
             return [error]
         # A change that Postgres refuses must fail alone. Halving finds it in few statements.
         middle = len(changes) // 2
         return await _send(changes[:middle]) + await _send(changes[middle:])
-    held = {row.hold for row in rows}
-    return [numbers[change.hold] in held for change in changes]
+    return [change.hold in held for change in changes]
 
 
-def _params(changes: list[Change], numbers: dict[Hold, int]) -> dict[str, Any]:
+async def _store(changes: list[Change]) -> set[Hold]:
+    """Return the holds whose changes have landed."""
+    sent = {hold: hold.receipts.now() for hold in {change.hold for change in changes}}
+    holds, held = list(sent), set()
+    for row in await postgres.fetch(COMMIT, **_params(changes, sent)):
+        held.add(hold := holds[row.hold])
+        hold.receipts.add(row.receipt, sent[hold])
+    again = {hold for hold in sent.keys() - held if await hold.has_outlasted(sent[hold].era)}
+    return held | await _store([c for c in changes if c.hold in again]) if again else held
+
+
+def _params(changes: list[Change], sent: dict[Hold, Receipts]) -> dict[str, Any]:
     holds = {
         hold: {"hold": number, "thread": hold.thread, "fence": hold.fence}
-        for hold, number in numbers.items()
+        for number, hold in enumerate(sent)
     }
     tables = {
         "blobs": [(change.hold, row) for change in changes for row in change.blobs],
@@ -116,7 +126,8 @@ def _params(changes: list[Change], numbers: dict[Hold, int]) -> dict[str, Any]:
         most, wanted = LARGEST_COMMIT >> 20, math.ceil(size / 2**20)
         raise ValueError(f"One step may store {most} MB, not {wanted} MB.")
     data = bytearray()
-    params = {"holds": to_json(list(holds.values())).decode(), "data": data}
+    claimed = [columns | {"era": sent[hold].era} for hold, columns in holds.items()]
+    params = {"holds": to_json(claimed).decode(), "data": data}
     for table, rows in tables.items():
         records = []
         for hold, (columns, packed) in rows:

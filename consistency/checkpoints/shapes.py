@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import uuid
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -45,10 +46,12 @@ class Shape:
 
 
 _stored: dict[int, Shape] = {}
+_recorded: set[tuple[int, uuid.UUID | None]] = set()
 
 
-async def record_shape(shape: Shape) -> None:
-    if shape.id not in _stored:
+async def record_shape(shape: Shape, era: uuid.UUID | None = None) -> None:
+    """Once in each `era`, since a failover may have lost the row."""
+    if (shape.id, era) not in _recorded:
         text = json.dumps(shape.description)
         await postgres.fetch(
             RECORD,
@@ -59,6 +62,7 @@ async def record_shape(shape: Shape) -> None:
             generation=shape.generation,
         )
         _stored[shape.id] = shape
+        postgres.after_commit(lambda: _recorded.add((shape.id, era)))
 
 
 async def load_shape(shape_id: int) -> Shape:

@@ -9,7 +9,7 @@ from consistency.checkpoints import steps
 from consistency.checkpoints.origins import RAN_BEFORE, nodes_before
 from consistency.connections import postgres
 from consistency.locks.errors import FencedOut
-from consistency.locks.fence import IS_CURRENT, Hold
+from consistency.locks.fence import NO_TRACE, Hold
 from consistency.refusals import Conflict
 
 TABLES = (
@@ -147,10 +147,9 @@ async def copy(source: int, target: Hold) -> None:
 @asynccontextmanager
 async def _fenced(hold: Hold) -> AsyncIterator[None]:
     async with postgres.transaction():
-        if not await postgres.fetch(
-            f"{IS_CURRENT} FOR NO KEY UPDATE", thread=hold.thread, fence=hold.fence
-        ):
+        if not await hold.lock():
             raise FencedOut
+        hold.receipts.add(NO_TRACE)
         yield
 
 

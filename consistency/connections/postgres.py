@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import select
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
@@ -44,6 +45,8 @@ WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)
 SEARCH_TUNING = "SET jit = off; SET plan_cache_mode = force_custom_plan"
 
 _open_transaction: ContextVar[Connection | None] = ContextVar("transaction", default=None)
+# The connections of all pools that were made since one was last found to be read-only.
+_trusted: weakref.WeakSet[Connection] = weakref.WeakSet()
 _after_commit: ContextVar[list[Callable[[], object]]] = ContextVar("after_commit")
 
 
@@ -143,13 +146,17 @@ async def _borrow(connections: Pool) -> AsyncIterator[Connection]:
         if connections.closed:
             await connections.open()
         connection = await connections.getconn()
-        while _was_hung_up_on(connection):
+        while connection not in _trusted or _was_hung_up_on(connection):
             await connection.close()
             await connections.putconn(connection)
             connection = await connections.getconn()
         try:
             with Deadline(connection, settings.INTERLOCK_STATEMENT_SECONDS):
                 yield connection
+        except psycopg.errors.ReadOnlySqlTransaction:
+            # Its server has been demoted. New connections find the one that took its place.
+            _trusted.clear()
+            raise
         finally:
             await connections.putconn(connection)
     except psycopg.Error as error:
@@ -179,6 +186,10 @@ async def _configure(tuning: str, connection: Connection) -> None:
         if row.pid == connection.info.backend_pid:
             await connection.execute(tuning, prepare=False)
             connection.prepare_threshold = 1
+        # So that no lost id is given out again. Behind a pooler, the first claim sees to that.
+        with suppress(psycopg.errors.UndefinedFunction):  # Not migrated yet.
+            await connection.execute("SELECT consistency_era()", prepare=False)
+    _trusted.add(connection)
 
 
 @per_loop

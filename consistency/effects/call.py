@@ -12,7 +12,7 @@ from langgraph.runtime import ExecutionInfo
 from consistency import payloads
 from consistency.effects.declaration import Declaration
 from consistency.effects.errors import EffectError, OutcomeUnknown
-from consistency.effects.intents import intent_for, take_slot
+from consistency.effects.intents import intent_for, likeness_of, take_slot
 from consistency.effects.ledger import Ledger, Scope
 from consistency.effects.permission import use_approval
 from consistency.effects.places import Task
@@ -115,6 +115,7 @@ class EffectCall:
         """With the arguments that it records."""
         declared, task = self.declared, self.task
         slot, key = take_slot(declared, self.ledger.thread, task, self.scope, values)
+        likeness = likeness_of(declared, task, slot, values)
         if key is None:
             self._reserved = slot
         else:
@@ -123,7 +124,7 @@ class EffectCall:
         # An untracked field may be a secret that its author keeps out of the database.
         hidden = () if declared.kind is Kind.CALL else self.ledger.places.unstored_fields(task)
         shown = {name: value for name, value in values.items() if name not in hidden}
-        return intent_for(declared, task, slot, key, shown), shown
+        return intent_for(declared, task, slot, key, likeness, shown), shown
 
     async def _cached(self) -> Any:
         """Repeating a model call only costs money, so it needs no intent."""
@@ -147,9 +148,7 @@ class EffectCall:
                 if record is None:
                     record = await self.style.wait(self.store.claim(self.intent, sender))
                 elif record.status == Status.NOT_PERFORMED:
-                    taking = self.store.take(
-                        record, self.intent, sender, Happening.SENT, not is_own
-                    )
+                    taking = self.store.take(record, self.intent, sender, Happening.SENT, True)
                     record = await self.style.wait(taking)
                 elif record.is_abandoned:
                     return await self.tries.recover(record, "its worker stopped during the call")

@@ -11,7 +11,7 @@ from consistency.effects.declaration import Declaration
 from consistency.effects.errors import EffectError
 from consistency.effects.keys import digest_of
 from consistency.effects.ledger import MODEL_LABEL, NODE_LABEL, Scope
-from consistency.effects.places import Task
+from consistency.effects.places import Task, parse_position
 from consistency.effects.records import Intent, Kind, Slot
 from consistency.values.codec import encode
 
@@ -46,7 +46,12 @@ def take_slot(
 
 
 def intent_for(
-    declared: Declaration, task: Task, slot: Slot, key: str | None, arguments: dict[str, Any]
+    declared: Declaration,
+    task: Task,
+    slot: Slot,
+    key: str | None,
+    likeness: Any,
+    arguments: dict[str, Any],
 ) -> Intent:
     # Key fields stay whole, since a migration works the key out from them again.
     whole = declared.key_fields or ()
@@ -58,9 +63,21 @@ def intent_for(
         node=task.node_path,
         arguments=payloads.dump(shown),
         business_key=key,
+        likeness=likeness,
+        is_global=bool(key) and declared.scope == "global",
         ttl=declared.ttl if key else 0,
         result_schema=declared.result_type.schema,
     )
+
+
+def likeness_of(declared: Declaration, task: Task, slot: Slot, values: dict[str, Any]) -> Any:
+    """See `Intent`. `values` are those that the slot was taken with."""
+    if declared.key_fields is not None:
+        return [declared.identity(task.node_path), digest_of(values, declared.label)]
+    if declared.kind is Kind.NODE:
+        # Not the steps, since a model may take more or fewer of them the next time.
+        return [[node, *which] for node, _, *which in parse_position(slot.position)[1]]
+    return [task.node_path, slot.label, slot.digest]
 
 
 def shortened(value: Any) -> Any:

@@ -16,6 +16,8 @@ class Effect(models.Model):
     kind = models.TextField(choices=choices_of(Kind))
     name = models.TextField()
     provider_key = models.UUIDField(unique=True)
+    # The last try under that key got an error reply, which the provider may repeat for the key.
+    is_key_spent = models.BooleanField(db_default=False)
     arguments = models.BinaryField()
     # A digest of scope, name and key fields. Cleared when a repeat after its `ttl` takes it.
     business_key = models.TextField(null=True)  # noqa: DJ001
@@ -81,6 +83,13 @@ class Effect(models.Model):
         return self.name
 
 
+class KeySeries(models.Model):
+    """See `provider_keys.py`."""
+
+    id = models.UUIDField(primary_key=True)
+    keys_used = models.BigIntegerField()
+
+
 class EffectUse(models.Model):
     """A call in a thread, and the effect that answers it on every replay, however old."""
 
@@ -109,6 +118,8 @@ class EffectEvent(models.Model):
     effect = models.ForeignKey(Effect, models.CASCADE, related_name="events")
     sender = models.UUIDField()
     what = models.TextField(choices=choices_of(Happening))
+    # For a try, the key under which it was made.
+    provider_key = models.UUIDField(null=True)
     # A result, or a description of an error or of an operator's reason.
     detail = models.BinaryField(null=True)
     # From a worker that had been fenced out. It changed nothing, and is kept as evidence.

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 # In place of a result whose thread has been erased.
 ERASED = "(erased with its thread)"
@@ -55,6 +55,10 @@ class Intent:
     arguments: bytes
     # Names the effect across steps, if it has key fields.
     business_key: str | None
+    # Tells it from other calls of its turn, or with key fields from those of its scope. It holds
+    # nothing that would differ if the turn were run again.
+    likeness: Any
+    is_global: bool
     # Seconds for which that key holds. None is for as long as the record is kept.
     ttl: float | None
     # JSON Schema of the result, by which an operator's is checked.
@@ -112,19 +116,19 @@ class EffectStore(Protocol):
         """Store the intent and fill its slot, unless its business key is taken."""
 
     async def take(
-        self, record: Record, intent: Intent, sender: uuid.UUID, why: Happening, is_new: bool
+        self, record: Record, intent: Intent, sender: uuid.UUID, why: Happening, is_undone: bool
     ) -> Record:
         """Make a new try, unless someone else has made one since `record` was read.
 
-        A provider repeats its refusal for the same key, so a declined effect gets a new key
-        if the call `is_new` or its arguments have changed.
+        A provider repeats its error for the same key. So if the effect `is_undone` for certain,
+        and its last try got a reply, this try gets a new key.
         """
 
     async def link(self, record: Record, slot: Slot) -> Record:
         """Fill the slot with another's record, which is returned as it then stands."""
 
     async def conclude(
-        self, record: Record, what: Happening, detail: bytes, status: Status
+        self, record: Record, what: Happening, detail: bytes, status: Status, spends_key: bool
     ) -> None:
         """End the try. If the run has been fenced out, only the history gains the entry."""
 

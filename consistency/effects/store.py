@@ -1,14 +1,19 @@
 """The ledger in Postgres. Each statement is safe to repeat, and so waits out an outage."""
 
+import contextlib
 import time
 import uuid
 from collections.abc import Collection
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
+
+from psycopg.errors import UniqueViolation
 
 from consistency.checkpoints.commit import SUSPICIOUS_WAIT
 from consistency.connections import postgres
+from consistency.effects.provider_keys import NEXT_KEY, series_of
 from consistency.effects.records import Happening, Intent, PastCall, Record, Slot, Status, Use
-from consistency.locks.fence import Hold
+from consistency.locks.fence import HELD, RECEIPT, Hold
 from consistency.locks.incidents import stale_write
 
 RECORD = """effect.id, provider_key, effect.status, sender, result, is_result_typed,
@@ -16,12 +21,11 @@ RECORD = """effect.id, provider_key, effect.status, sender, result, is_result_ty
     effect.status = 'started' AND effect.thread_id = %(thread)s AND effect.fence <> %(fence)s
         AS is_abandoned,
     extract(epoch FROM now() - sent_at)::float AS seconds_since_sent"""
-HELD = """held AS MATERIALIZED (
-    SELECT FROM consistency_thread WHERE id = %(thread)s AND fence = %(fence)s FOR SHARE
-)"""
 # A run that has been told to stop finishes the effects that it has begun, and begins no other.
-MAY_BEGIN = f"""{HELD}, may_begin AS (
-    SELECT FROM held, consistency_run WHERE id = %(run)s AND stop = ''
+# Nor does one in a restored database: it goes back in line, and waits there.
+MAY_BEGIN = f"""{HELD}, may_begin AS MATERIALIZED (
+    SELECT now.name FROM held, consistency_era() AS now, consistency_run
+    WHERE id = %(run)s AND stop = '' AND (held_since IS NULL OR %(label)s = '(model)')
 )"""
 FILL_SLOT = """
     INSERT INTO consistency_effectuse
@@ -33,10 +37,12 @@ FILL_SLOT = """
     SET effect_id = excluded.effect_id, run_id = excluded.run_id, is_open = excluded.is_open
 """
 LOG = """
-    INSERT INTO consistency_effectevent (effect_id, sender, what)
-    SELECT id, sender, %(what)s FROM effect ON CONFLICT DO NOTHING
+    INSERT INTO consistency_effectevent (effect_id, sender, what, provider_key)
+    SELECT id, sender, %(what)s, provider_key FROM effect
 """
-ANSWER = f"SELECT {RECORD} FROM may_begin LEFT JOIN effect ON true"
+ANSWER = f"""
+SELECT {RECORD}, (SELECT {RECEIPT} FROM effect) FROM may_begin LEFT JOIN effect ON true
+"""
 
 USES = """
 SELECT use.id, position, label, digest, ordinal, effect_id, effect.status,
@@ -59,15 +65,23 @@ PAST_CALLS = USES.format(
 )
 GET = f"SELECT {RECORD} FROM consistency_effect AS effect WHERE id = %(effect)s"
 INSERT = f"""
-WITH {MAY_BEGIN}, effect AS (
+WITH {MAY_BEGIN}, wanted AS (
+    SELECT name FROM may_begin WHERE %(kind)s <> 'model' AND NOT EXISTS (
+        SELECT FROM consistency_effect
+        WHERE client_id = %(client)s AND business_key = %(business_key)s
+    )
+), {NEXT_KEY}, effect AS (
     INSERT INTO consistency_effect (client_id, thread_id, run_id, fence, kind, name, node,
         provider_key, arguments, business_key, ttl, result_schema, sender, status, result,
         finished_at, shape_id, key_shape_id)
     SELECT %(client)s, %(thread)s, %(run)s, %(fence)s, %(kind)s, %(name)s, %(node)s,
-        %(sender)s, %(arguments)s, %(business_key)s, make_interval(secs => %(ttl)s::float),
+        key, %(arguments)s, %(business_key)s, make_interval(secs => %(ttl)s::float),
         %(result_schema)s::jsonb, %(sender)s, %(status)s, %(result)s::bytea,
         CASE WHEN %(status)s = 'done' THEN now() END, %(shape)s, %(shape)s
-    FROM may_begin ON CONFLICT DO NOTHING RETURNING *
+    FROM (
+        SELECT key FROM next_key UNION ALL SELECT %(sender)s FROM may_begin WHERE %(kind)s = 'model'
+    ) AS keys
+    ON CONFLICT DO NOTHING RETURNING *
 ), use AS ({FILL_SLOT}), event AS ({LOG})
 {ANSWER}
 """
@@ -79,23 +93,31 @@ HAS_EXPIRED = """coalesce(
 IN_THE_WAY = f"""
 SELECT {RECORD}, {HAS_EXPIRED} AS has_expired FROM consistency_effect AS effect
 WHERE id IN (
-    SELECT id FROM consistency_effect WHERE provider_key = %(sender)s UNION ALL
+    SELECT effect_id FROM consistency_effectevent WHERE sender = %(sender)s UNION ALL
     SELECT id FROM consistency_effect WHERE client_id = %(client)s AND business_key = %(key)s
 )
 """
 FREE_KEY = "UPDATE consistency_effect SET business_key = NULL WHERE id = %(effect)s"
+# Release 0.1.0 did not note that a key was spent.
 TAKE = f"""
-WITH {MAY_BEGIN}, effect AS (
+WITH {MAY_BEGIN}, taken AS MATERIALIZED (
+    SELECT is_key_spent OR (status = 'not_performed' AND settled_by = '') AS is_spent
+    FROM consistency_effect WHERE id = %(effect)s AND EXISTS (SELECT FROM may_begin)
+        AND sender = %(seen_sender)s AND status = %(seen_status)s
+    FOR UPDATE
+), wanted AS (
+    SELECT name FROM may_begin, taken WHERE is_spent AND %(is_undone)s
+), {NEXT_KEY}, effect AS (
     UPDATE consistency_effect
     SET status = 'started', sender = %(sender)s, thread_id = %(thread)s, run_id = %(run)s,
         fence = %(fence)s, settled_by = '', result = NULL, finished_at = NULL,
         is_result_typed = true, arguments = %(arguments)s, node = %(node)s,
         shape_id = %(shape)s, ttl = make_interval(secs => %(ttl)s::float),
-        provider_key = CASE WHEN status = 'not_performed' AND settled_by = ''
-            AND (%(is_new)s OR arguments <> %(arguments)s) THEN %(sender)s ELSE provider_key END,
-        sent_at = CASE WHEN status = 'not_performed' THEN now() ELSE sent_at END
-    WHERE id = %(effect)s AND EXISTS (SELECT FROM may_begin)
-        AND (sender = %(sender)s OR (sender = %(seen_sender)s AND status = %(seen_status)s))
+        provider_key = coalesce((SELECT key FROM next_key), provider_key),
+        is_key_spent = is_key_spent AND %(what)s <> 'sent',
+        sent_at = CASE WHEN status = 'not_performed' OR EXISTS (SELECT FROM wanted) THEN now()
+            ELSE sent_at END
+    WHERE id = %(effect)s AND EXISTS (SELECT FROM taken)
     RETURNING *
 ), use AS ({FILL_SLOT}), event AS ({LOG})
 {ANSWER}
@@ -106,33 +128,51 @@ WITH {MAY_BEGIN}, current AS (
     SELECT * FROM consistency_effect WHERE id = %(effect)s AND EXISTS (SELECT FROM may_begin)
     FOR SHARE
 ), effect AS (SELECT * FROM current WHERE status IN ('done', 'unknown')), use AS ({FILL_SLOT})
-SELECT {RECORD} FROM may_begin LEFT JOIN current AS effect ON true
+SELECT {RECORD}, (SELECT {RECEIPT} FROM effect)
+FROM may_begin LEFT JOIN current AS effect ON true
 """
+# In any era: a result is worth keeping whatever else was lost. Its intent may be gone too.
 CONCLUDE = f"""
 WITH {HELD}, effect AS (
     UPDATE consistency_effect
     SET status = %(status)s, result = %(detail)s, finished_at = now(),
-        expires_at = CASE WHEN %(status)s = 'done' THEN now() + ttl END
+        expires_at = CASE WHEN %(status)s = 'done' THEN now() + ttl END,
+        is_key_spent = %(spends_key)s
     WHERE id = %(effect)s AND sender = %(sender)s AND %(status)s <> 'started'
         AND EXISTS (SELECT FROM held)
     RETURNING id
+), spent AS (
+    UPDATE consistency_effect SET is_key_spent = true
+    WHERE id = %(effect)s AND sender = %(sender)s AND %(status)s = 'started' AND %(spends_key)s
 ), use AS (
     UPDATE consistency_effectuse SET is_open = false
     WHERE effect_id = (SELECT id FROM effect) AND is_open
 ), event AS (
     INSERT INTO consistency_effectevent (effect_id, sender, what, detail, is_late)
-    SELECT %(effect)s, %(sender)s, %(what)s,
+    SELECT id, %(sender)s, %(what)s,
         CASE WHEN NOT EXISTS (SELECT FROM effect) THEN %(detail)s::bytea END,
         NOT EXISTS (SELECT FROM held)
-    ON CONFLICT DO NOTHING
+    FROM consistency_effect WHERE id = %(effect)s AND EXISTS (
+        SELECT FROM consistency_effectevent WHERE sender = %(sender)s
+    ) ON CONFLICT DO NOTHING
 )
 SELECT FROM held
 """
 
 
+class Origin(Protocol):
+    """What a run would still be known by if it were lost, and its client sent it again."""
+
+    thread_id: str
+
+    async def turn_digest(self) -> str: ...
+
+
 class PostgresStore:
-    def __init__(self, hold: Hold, client: int, run: int, shape: int | None = None) -> None:
-        self.hold = hold
+    def __init__(
+        self, hold: Hold, client: int, run: int, shape: int | None, origin: Origin
+    ) -> None:
+        self.hold, self._origin = hold, origin
         self._holder = {"thread": hold.thread, "fence": hold.fence, "client": client, "run": run}
         self._holder["shape"] = shape
 
@@ -162,7 +202,7 @@ class PostgresStore:
         return record
 
     async def take(
-        self, record: Record, intent: Intent, sender: uuid.UUID, why: Happening, is_new: bool
+        self, record: Record, intent: Intent, sender: uuid.UUID, why: Happening, is_undone: bool
     ) -> Record:
         taken = await self._write(
             TAKE,
@@ -171,7 +211,8 @@ class PostgresStore:
             seen_sender=record.sender,
             seen_status=record.status,
             what=why.value,
-            is_new=is_new,
+            is_undone=is_undone,
+            series=await self._series_of(intent),
             arguments=intent.arguments,
             node=intent.node,
             ttl=intent.ttl,
@@ -183,10 +224,11 @@ class PostgresStore:
         return await self._write(LINK, effect=record.id, **slot._asdict()) or record
 
     async def conclude(
-        self, record: Record, what: Happening, detail: bytes, status: Status
+        self, record: Record, what: Happening, detail: bytes, status: Status, spends_key: bool
     ) -> None:
-        params = {"what": what.value, "detail": detail, "status": status.value}
-        if not await self._fetch(CONCLUDE, effect=record.id, sender=record.sender, **params):
+        ending = {"what": what.value, "detail": detail, "status": status.value}
+        which = {"effect": record.id, "sender": record.sender, "era": None}
+        if not await self._fetch(CONCLUDE, spends_key=spends_key, **which, **ending):
             raise stale_write()
 
     async def remember(self, intent: Intent, result: bytes) -> None:
@@ -199,13 +241,22 @@ class PostgresStore:
             (Status.DONE, Happening.RETURNED) if result else (Status.STARTED, Happening.SENT)
         )
         fields = vars(intent) | intent.slot._asdict() | {"kind": intent.kind.value}
-        return await self._write(
-            INSERT, sender=sender, status=status.value, what=what.value, result=result, **fields
-        )
+        fields |= {"status": status.value, "what": what.value, "result": result}
+        fields["series"] = None if result else await self._series_of(intent)
+        # The reply to this very statement was lost, and the intent's history is there already.
+        with contextlib.suppress(UniqueViolation):
+            return await self._write(INSERT, sender=sender, **fields)
+        return None
+
+    async def _series_of(self, intent: Intent) -> uuid.UUID:
+        thread = None if intent.is_global else self._origin.thread_id
+        turn = None if intent.business_key else await self._origin.turn_digest()
+        return series_of(self._holder["client"], thread, turn, intent.likeness)
 
     async def _write(self, statement: str, **params: Any) -> Record | None:
         asked_at = time.monotonic()
-        rows = await self._fetch(statement, **params)
+        write = partial(self.hold.fetch, statement, **self._holder, **params)
+        rows = await postgres.until_it_answers(write)
         may_be_stale = time.monotonic() - asked_at > SUSPICIOUS_WAIT
         if not rows or (may_be_stale and not await self.hold.is_current()):
             raise stale_write()

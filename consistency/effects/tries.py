@@ -12,6 +12,7 @@ from consistency import payloads
 from consistency.effects.declaration import Declaration
 from consistency.effects.errors import NotPerformed, OutcomeUnknown
 from consistency.effects.ledger import Ledger
+from consistency.effects.provider_keys import is_reply
 from consistency.effects.records import Happening, Intent, Record, Status
 from consistency.effects.styles import Style
 from consistency.locks.errors import FencedOut
@@ -24,6 +25,10 @@ RESEND_PAUSES = (0.2, 0.5, 1.0, 2.0, 4.0)
 
 class NoAnswer(Exception):
     """A try ended without showing whether the effect happened."""
+
+    def __init__(self, cause: str, *, is_over: bool = True) -> None:
+        super().__init__(cause)
+        self.is_over = is_over
 
 
 class Overtaken(Exception):
@@ -43,11 +48,14 @@ class Tries:
         try:
             return await self._send(record, is_first=True)
         except NoAnswer as no_answer:
-            cause = str(no_answer)
-        return await self.recover(record, cause)
+            cause, is_over = str(no_answer), no_answer.is_over
+        return await self.recover(record, cause, is_over=is_over)
 
-    async def recover(self, record: Record, cause: str) -> Any:
-        """The effect may have happened. Find out, if the author has said how."""
+    async def recover(self, record: Record, cause: str, *, is_over: bool = False) -> Any:
+        """The effect may have happened. Find out, if the author has said how.
+
+        Unless every try `is_over`, one may yet arrive after a lookup has found nothing.
+        """
         policy = self.declared.on_unknown
         for pause in () if policy == "ask" else RESEND_PAUSES:
             await self.style.sleep(pause)
@@ -59,10 +67,10 @@ class Tries:
                 record = await self._take_over(record, Happening.ASKED)
                 if answer := await self._ask(record, policy):
                     return answer[0]
-                record = await self._take_over(record, Happening.SENT)
+                record = await self._take_over(record, Happening.SENT, is_undone=is_over)
                 return await self._send(record, is_first=True)
             except NoAnswer as no_answer:
-                cause = str(no_answer)
+                cause, is_over = str(no_answer), is_over and no_answer.is_over
         raise self.unknown(cause)
 
     def unknown(self, cause: str) -> OutcomeUnknown:
@@ -76,9 +84,9 @@ class Tries:
         if age > self.declared.provider_memory:
             raise self.unknown(f"{cause}, too long ago for the provider to know its key")
 
-    async def _take_over(self, record: Record, why: Happening) -> Record:
+    async def _take_over(self, record: Record, why: Happening, is_undone: bool = False) -> Record:
         sender = uuid.uuid4()
-        taking = self.ledger.store.take(record, self.intent, sender, why, is_new=False)
+        taking = self.ledger.store.take(record, self.intent, sender, why, is_undone)
         record = await self.style.wait(taking)
         if record.sender != sender:
             raise Overtaken
@@ -93,9 +101,10 @@ class Tries:
                 raise  # From an effect inside this one.
             if is_first and isinstance(error, (NotPerformed, *self.declared.harmless)):
                 detail = _describe(error, keep=True)
-                await self._conclude(record, Happening.DECLINED, detail, Status.NOT_PERFORMED)
+                await self._conclude(record, Happening.DECLINED, detail, Status.NOT_PERFORMED, True)
                 raise
-            await self._conclude(record, Happening.RAISED, _describe(error), Status.STARTED)
+            detail, is_over = _describe(error), is_reply(error)
+            await self._conclude(record, Happening.RAISED, detail, Status.STARTED, is_over)
             if isinstance(error, GraphInterrupt):
                 raise self.unknown(
                     "it paused for a question. interrupt() and request_approval() cannot be used "
@@ -103,7 +112,7 @@ class Tries:
                 ) from None
             if not isinstance(error, Exception | OutcomeUnknown):
                 raise self.unknown("it was stopped during the call") from error
-            raise NoAnswer(f"it raised {_in_words(error)}") from error
+            raise NoAnswer(f"it raised {_in_words(error)}", is_over=is_over) from error
         return await self._record_result(record, result)
 
     async def _ask(self, record: Record, look_up: Any) -> tuple[Any] | None:
@@ -133,8 +142,10 @@ class Tries:
         await self._conclude(record, Happening.RETURNED, payload, Status.DONE)
         return result
 
-    async def _conclude(self, record: Record, what: Happening, detail: bytes, then: Status) -> None:
-        await self.style.wait(self.ledger.store.conclude(record, what, detail, then))
+    async def _conclude(
+        self, record: Record, what: Happening, detail: bytes, then: Status, spends_key: bool = False
+    ) -> None:
+        await self.style.wait(self.ledger.store.conclude(record, what, detail, then, spends_key))
 
 
 def refusal_in(detail: bytes) -> Exception:

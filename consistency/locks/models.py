@@ -5,6 +5,7 @@ class Incident(models.TextChoices):
     TAKEOVER = "takeover"  # An operator fenced the holder out.
     RECOVERY = "recovery"  # A worker did, because the holder was dead or silent.
     STALE_WRITE = "stale_write"  # A former holder tried to write, and the fence refused it.
+    LOST_WRITES = "lost_writes"  # After a failover, a holder did not find what it had written.
 
 
 class IncidentCount(models.Model):

@@ -1,5 +1,6 @@
 """Accepting a client's run. It is in Postgres before the client hears yes."""
 
+import uuid
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -55,6 +56,7 @@ async def accept_run(
     graphs_with_policy: Collection[str] = (),
 ) -> RunRow:
     new.order.requesters = [caller.operator] if caller.operator else []
+    new = replace(new, request_id=uuid.uuid5(uuid.NAMESPACE_OID, key.key)) if key else new
     is_plain_input = new.order.input is not None and not new.goes_round_edges and not new.start
     is_simple = is_plain_input and if_match is None and key is None
     if is_simple and (run := await status.add_run_if_alone(caller.client, thread_id, new)):

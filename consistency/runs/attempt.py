@@ -1,6 +1,7 @@
 """One attempt at a claimed run: lock the thread, run the graph, record how it ended."""
 
 import asyncio
+import contextlib
 import logging
 import uuid
 from contextlib import AbstractAsyncContextManager
@@ -19,11 +20,13 @@ from consistency.checkpoints.shapes import Shape
 from consistency.connections import postgres, redis
 from consistency.graph import Graph
 from consistency.locks.errors import FencedOut
+from consistency.locks.fence import NO_TRACE
 from consistency.locks.thread_lock import (
     HeldLock,
     LockLostError,
     LockTimeoutError,
     RedisThreadLock,
+    lock_key,
 )
 from consistency.runs import refusing, status
 from consistency.runs.claims import Claim
@@ -106,6 +109,10 @@ class RunAttempt:
                 await self._run_locked(held)
         except (LockTimeoutError, RedisError) as error:
             logger.warning("Run %s could not lock its thread: %s", self.claim.run_id, error)
+            # Its holder has lost the fence. One that is cut off from Postgres never hears of that.
+            if isinstance(error, LockTimeoutError) and await self.hold.is_current():
+                with contextlib.suppress(RedisError):
+                    await redis.client().delete(lock_key(self.claim.thread))
             await self._requeue(Attempt.Cause.HANDOVER)
         except (LockLostError, FencedOut):
             logger.warning("Run %s was taken from this worker.", self.claim.run_id)
@@ -149,11 +156,13 @@ class RunAttempt:
             stream.modes, self._is_resumable = order.stream_modes, order.is_resumable
             if claim.is_archived:
                 await restore(claim.thread)
+                claim.receipts.add(NO_TRACE)
             config = self._config(claim, order)
             async with self.deployment.for_run(config, order.context, claim) as (graph, shape):
                 try:
                     if claim.shape_id != shape.id or claim.is_quarantined:
                         await fit_thread(self.hold, graph, shape, order)
+                        claim.receipts.add(NO_TRACE)
                         order = Order.load((await run_by_key(claim.id)).work_order)
                     if claim.has_inputs_waiting and order.input is not None:
                         await self._store_waiting_inputs(graph, shape, stream)

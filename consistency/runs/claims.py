@@ -3,11 +3,12 @@
 import json
 import uuid
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from consistency.connections import postgres
-from consistency.locks.fence import Hold
+from consistency.installation.restores import IS_HELD
+from consistency.locks.fence import Hold, Receipts
 from consistency.runs import status
 from consistency.runs.models import SUSPECT_AFTER
 from consistency.runs.order import FORMAT
@@ -18,7 +19,8 @@ IS_MINE = "graph_id = ANY(ARRAY(SELECT json_object_keys(%(timeouts)s::json)))"
 IS_SERVED = f"""{IS_MINE}
     AND graph_id <> ALL(ARRAY(SELECT graph_id FROM consistency_graph WHERE is_paused))"""
 # An order in a later format waits for a worker of the release that wrote it.
-IS_FOR_ME = f"""order_format <= {FORMAT} AND (
+MAY_START = f"order_format <= {FORMAT} AND NOT {IS_HELD}"
+IS_FOR_ME = f"""{MAY_START} AND (
     only_for IS NULL OR %(worker)s = ANY(only_for) OR NOT EXISTS (
         SELECT FROM consistency_worker
         WHERE id = ANY(only_for) AND heartbeat_at > now() - interval '5 s'))"""
@@ -55,7 +57,7 @@ FAIR_SHARE = f"""
 )"""
 SUSPECTS = f"""
 SELECT id, thread_id, graph_id, crashes, lone_crashes FROM consistency_run
-WHERE ready_at <= now() AND crashes >= {SUSPECT_AFTER} AND order_format <= {FORMAT} AND {IS_SERVED}
+WHERE ready_at <= now() AND crashes >= {SUSPECT_AFTER} AND {MAY_START} AND {IS_SERVED}
 """
 CHOSEN = f"candidate AS ({SUSPECTS} AND id = ANY(%(only)s::bigint[]) LIMIT %(most)s)"
 
@@ -104,14 +106,22 @@ class Claim:
     is_at_rest: bool
     shape_id: int | None
     is_quarantined: bool
+    request_id: uuid.UUID | None = None
+    era: uuid.UUID | None = None
     is_archived: bool = False
     # Some run of the thread has been rolled back, or was displaced before its input was stored.
     has_rollbacks: bool = False
     has_inputs_waiting: bool = False
+    # Shared with every copy of the claim.
+    receipts: Receipts = field(default_factory=Receipts)
+
+    @classmethod
+    def of(cls, row: Any) -> "Claim":
+        return cls(**row._asdict(), receipts=Receipts(row.era))
 
     @property
     def hold(self) -> Hold:
-        return Hold(self.thread, self.fence, str(self.run_id))
+        return Hold(self.thread, self.fence, str(self.run_id), self.receipts)
 
 
 async def claim_runs(
@@ -128,7 +138,7 @@ async def claim_runs(
         params = {"worker": worker, "timeouts": _timeouts(graphs, names), "most": most}
         params["shapes"] = json.dumps({name: graphs[name].fixed_shape for name in names})
         started = await status.start_runs(CHOSEN if only else FAIR_SHARE, only=only, **params)
-        return [Claim(**row._asdict()) for row in started]
+        return [Claim.of(row) for row in started]
 
     async def take_within_limit(name: str, limit: int, most: int) -> list[Claim]:
         async with postgres.transaction():

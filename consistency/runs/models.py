@@ -104,6 +104,9 @@ class Run(models.Model):
     lone_crashes = models.IntegerField(db_default=0)
     worker_id = models.UUIDField(null=True)
     fence = models.BigIntegerField(null=True)
+    # What its request would be known by if it were sent again: from its `Idempotency-Key`, or its
+    # cron and due time. It tells two turns with equal input apart in providers' keys.
+    request_id = models.UUIDField(null=True)
     stop = models.TextField(choices=Stop, db_default="")
     # When it times out or, once told to stop, when it is fenced out.
     deadline = models.DateTimeField(null=True)

@@ -24,11 +24,15 @@ logger = logging.getLogger(__name__)
 # A dead process drops its Redis connection at once, so it gets only a few missed heartbeats. One
 # that is connected but silent may be frozen or holding the interpreter lock, and gets the lease.
 QUIET_IF_DISCONNECTED = 1.5
+# A sweep earlier, so that it has been seen disconnected twice by then.
+WATCHED_AFTER = 0.9
 MOST_LONE_CRASHES = 2
 
-TROUBLED = """
+TROUBLED = f"""
 SELECT run.id, run.run_id, run.thread_id AS thread, run.fence, run.worker_id, run.stop,
-    run.attempt, run.crashes, run.lone_crashes, run.deadline < now() AS is_overdue, silence,
+    run.attempt, run.crashes, run.lone_crashes, silence,
+    deadline < now() AND NOT ({status.IS_LONG_OVERDUE} AND (heartbeat_at > deadline) IS NOT TRUE)
+        AS is_overdue,
     worker.is_spare AND count(*) OVER (PARTITION BY run.worker_id) = 1 AS is_alone,
     EXISTS (
         SELECT FROM consistency_checkpoint WHERE thread_id = run.thread_id AND ns = ''
@@ -55,7 +59,7 @@ class Sweeper:
         After an outage the others need time to be heard again. That is less than a whole lease,
         or hiccups now and then would protect a frozen worker for ever.
         """
-        runs = await postgres.fetch(TROUBLED, quiet=QUIET_IF_DISCONNECTED)
+        runs = await postgres.fetch(TROUBLED, quiet=WATCHED_AFTER)
         disconnected = await _disconnected({run.worker_id for run in runs})
         # Seen twice, since a live worker is without a connection while it reconnects.
         gone, self._disconnected = disconnected & self._disconnected, disconnected

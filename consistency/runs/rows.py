@@ -52,6 +52,8 @@ class NewRun:
     start: Start | None = None
     # The settings that came from its assistant.
     preset: Order = field(default_factory=Order)
+    # See `Run.request_id`.
+    request_id: uuid.UUID | None = None
 
     @property
     def goes_round_edges(self) -> bool:

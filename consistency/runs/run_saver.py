@@ -22,6 +22,7 @@ from consistency.graph import Graph
 from consistency.langgraph_private import ERROR, ERROR_SOURCE_NODE, RESUME
 from consistency.runs.claims import Claim
 from consistency.runs.going_back import GoingBack
+from consistency.runs.origin import RunOrigin
 from consistency.runs.skipping import SkippingSaver
 from consistency.versions.heritage import PostgresHeritage
 
@@ -29,7 +30,7 @@ from consistency.versions.heritage import PostgresHeritage
 class RunSaver(SkippingSaver):
     def __init__(self, claim: Claim, graph: Graph, shape: Shape, own_runs: Collection[str]) -> None:
         super().__init__(claim.thread_id, claim.hold, shape, own_runs)
-        store = PostgresStore(claim.hold, claim.client_id, claim.id, shape.id)
+        store = PostgresStore(claim.hold, claim.client_id, claim.id, shape.id, RunOrigin(claim))
         self.ledger = Ledger(
             store, PostgresGrants(claim.thread), claim.thread, self.raise_if_failed
         )

@@ -14,6 +14,7 @@ from consistency.checkpoints import upkeep
 from consistency.connections import postgres
 from consistency.effects import ledger, unsettled
 from consistency.encryption.columns import seal_terms
+from consistency.installation.eras import ERA
 from consistency.locks import incidents
 from consistency.locks.fence import Hold
 from consistency.locks.models import Incident
@@ -22,18 +23,18 @@ from consistency.runs.models import Attempt, Priority, RunStatus, Stop
 from consistency.runs.outcome import Outcome
 from consistency.runs.rows import NewRun, RunRow
 from consistency.runs.signals import run_ready
-from consistency.threads.rows import ThreadRow, thread_by_key
+from consistency.threads.rows import ThreadRow
 from consistency.threads.searchable import searchable, searchable_state
 from consistency.unfinished import due
 
 INSERT = f"""
 INSERT INTO consistency_run AS run (id, thread_id, client_id, ready_at, due_at, run_id, graph_id,
     multitask_strategy, metadata, searchable_metadata, work_order, is_edit, has_webhook, priority,
-    assistant_id, begins_turn, order_format, created_at)
+    assistant_id, begins_turn, order_format, request_id, created_at)
 SELECT slot.run, slot.thread, %(client)s, CASE WHEN slot.is_first THEN due_at END, due_at,
     %(run_id)s, %(graph_id)s, %(strategy)s, %(metadata)s, %(searchable)s::jsonb, %(order)s,
     %(is_edit)s, %(has_webhook)s, %(priority)s, %(assistant_id)s, %(begins_turn)s, %(format)s,
-    now()
+    %(request_id)s::uuid, now()
 FROM slot, LATERAL (SELECT clock_timestamp() + make_interval(secs => %(delay)s) AS due_at) AS due
 RETURNING {rows.COLUMNS}
 """
@@ -53,12 +54,13 @@ WITH slot AS (
 # `{candidates}` selects run `id`s. A thread whose row is locked is left for whoever holds it.
 START = """
 WITH RECURSIVE {candidates}, free AS MATERIALIZED (
-    SELECT candidate.id AS run, candidate.graph_id, thread.*, nextval('consistency_fence') AS fence
+    SELECT candidate.id AS run, candidate.graph_id, thread.*, now.era,
+        nextval('consistency_fence') AS fence
     FROM candidate, LATERAL (
         SELECT id AS thread, thread_id, is_at_rest, archive FROM consistency_thread
         WHERE id = candidate.thread_id AND head_run = candidate.id AND fence IS NULL
         FOR NO KEY UPDATE SKIP LOCKED
-    ) AS thread
+    ) AS thread, (SELECT (SELECT era FROM consistency_era()) OFFSET 0) AS now
 ), fenced AS (
     UPDATE consistency_thread AS thread
     SET fence = free.fence, last_run = free.run, graph_id = free.graph_id,
@@ -84,7 +86,7 @@ SET status = 'running', priority = 2, ready_at = NULL, attempt = attempt + 1,
 FROM fenced WHERE run.id = fenced.run
 RETURNING run.id, run.run_id, run.graph_id, run.attempt, run.failures, run.fence, run.worker_id,
     run.work_order, run.metadata, run.client_id, fenced.thread, fenced.thread_id, fenced.is_at_rest,
-    fenced.shape_id, fenced.archive IS NOT NULL AS is_archived,
+    run.request_id, fenced.era, fenced.shape_id, fenced.archive IS NOT NULL AS is_archived,
     EXISTS (SELECT FROM consistency_quarantine WHERE thread_id = fenced.thread) AS is_quarantined,
     EXISTS (SELECT FROM consistency_run WHERE thread_id = fenced.thread AND stop = 'rollback')
         AS has_rollbacks,
@@ -100,7 +102,7 @@ WITH thread AS (
         status = CASE WHEN %(has_failed)s THEN 'error' ELSE 'idle' END,
         searchable_values = coalesce(%(values)s::jsonb, searchable_values),
         state_updated_at = CASE WHEN %(is_refused)s THEN state_updated_at ELSE now() END
-    WHERE id = %(thread)s AND fence = %(fence)s
+    WHERE id = %(thread)s AND fence = %(fence)s AND coalesce(%(era)s::uuid = {ERA}, true)
         AND (%(is_locked)s OR NOT (is_crowded OR EXISTS ({unsettled.OPEN})))
     RETURNING id
 )
@@ -108,11 +110,13 @@ UPDATE consistency_run SET status = %(status)s, outcome = %(outcome)s, error_cla
     ready_at = NULL, finished_at = now(), updated_at = now()
 WHERE id = %(run)s AND EXISTS (SELECT FROM thread) RETURNING id
 """
-TAKE_FENCE = """
-UPDATE consistency_thread SET fence = nextval('consistency_fence') WHERE id = %(thread)s
-RETURNING fence
+TAKE_FENCE = f"""
+UPDATE consistency_thread SET fence = nextval('consistency_fence')
+WHERE id = %(thread)s AND {ERA} IS NOT NULL RETURNING fence
 """
-REQUEUE = """
+# No worker was there to enforce its timeout, as in a backup. Its next attempt gets a new one.
+IS_LONG_OVERDUE = "deadline < now() - interval '1 minute'"
+REQUEUE = f"""
 WITH thread AS (UPDATE consistency_thread SET fence = NULL WHERE id = %(thread)s),
 attempt AS (
     INSERT INTO consistency_attempt (run_id, number, worker_id, cause, outcome)
@@ -124,7 +128,7 @@ SET status = 'pending', updated_at = now(), failures = failures + (%(cause)s = '
     crashes = coalesce(%(crashes)s, crashes), lone_crashes = coalesce(%(lone)s, lone_crashes),
     due_at = CASE WHEN %(cause)s = 'error' THEN now() + make_interval(secs => %(delay)s)
         ELSE due_at END,
-    deadline = CASE WHEN %(cause)s <> 'error' THEN deadline END
+    deadline = CASE WHEN %(cause)s <> 'error' AND NOT {IS_LONG_OVERDUE} THEN deadline END
 WHERE id = %(run)s
 """
 # Puts back what starting the run changed. Refused input would hide a failure that can be retried.
@@ -227,7 +231,7 @@ async def finish(hold: Hold, run: int, outcome: Outcome) -> Outcome | None:
     if is_simple and await _finish(hold, run, outcome, is_locked=False):
         return outcome
     async with postgres.transaction():
-        if not await _lock_if_held(hold):
+        if not await hold.lock():
             return None
         outcome = await _finish_locked(hold, await rows.run_by_key(run), outcome)
         await advance(hold.thread)
@@ -248,7 +252,7 @@ async def requeue(
     """Let any worker make the next attempt. A run told to stop ends, with the outcome returned."""
     ended = None
     async with postgres.transaction():
-        if not await _lock_if_held(hold):
+        if not await hold.lock():
             return None
         if incident := INCIDENTS.get(cause):
             postgres.after_commit(lambda: incidents.count_soon(incident))
@@ -315,11 +319,6 @@ async def advance(thread: int) -> None:
         await due.review(thread)
 
 
-async def _lock_if_held(hold: Hold) -> bool:
-    thread = await thread_by_key(hold.thread, lock=True)
-    return thread is not None and thread.fence == hold.fence
-
-
 async def _finish_locked(hold: Hold, run: RunRow, outcome: Outcome) -> Outcome:
     # A graph that reached its end before it heard of the stop has really done its work.
     if run.stop == Stop.ROLLBACK or (run.stop and not outcome.is_at_rest):
@@ -346,6 +345,7 @@ async def _finish(hold: Hold, run: int, outcome: Outcome, *, is_locked: bool) ->
         FINISH,
         thread=hold.thread,
         fence=hold.fence,
+        era=hold.receipts.era,
         is_locked=is_locked,
         run=run,
         status=outcome.status.value,
@@ -370,6 +370,7 @@ def _run_params(new: NewRun, priority: Priority) -> dict[str, Any]:
         "searchable": seal_terms(searchable(new.metadata)),
         "order": new.order.dump(),
         "format": new.order.format,
+        "request_id": new.request_id,
         "is_edit": new.order.edit is not None,
         "begins_turn": new.order.begins_turn,
         "has_webhook": bool(new.order.webhook),

@@ -13,6 +13,7 @@ from langgraph.graph.state import CompiledStateGraph
 from consistency.checkpoints import upkeep
 from consistency.connections import postgres
 from consistency.locks.errors import FencedOut
+from consistency.locks.fence import HELD
 from consistency.runs.claims import Claim
 from consistency.runs.execution import Execution, Progress
 from consistency.runs.models import RunStatus
@@ -26,11 +27,9 @@ SELECT id, run_id, work_order, metadata, graph_id, stop = 'interrupt' AS is_inte
 FROM consistency_run WHERE thread_id = %(thread)s AND is_input_waiting AND finished_at IS NOT NULL
 ORDER BY id
 """
-STORED = """
-UPDATE consistency_run SET is_input_waiting = false
-WHERE id = %(run)s AND EXISTS (
-    SELECT FROM consistency_thread WHERE id = %(thread)s AND fence = %(fence)s FOR SHARE
-) RETURNING id
+STORED = f"""
+WITH {HELD}
+UPDATE consistency_run SET is_input_waiting = false FROM held WHERE id = %(run)s RETURNING id
 """
 
 
@@ -62,5 +61,5 @@ async def store_waiting_inputs(
             except Exception as error:
                 logger.warning("The input of run %s raised %s.", run.run_id, origin_of(error))
                 await upkeep.delete_runs(claim.hold, [str(run.run_id)])
-        if not await postgres.fetch(STORED, run=run.id, thread=claim.thread, fence=claim.fence):
+        if not await claim.hold.fetch(STORED, run=run.id):
             raise FencedOut

@@ -107,7 +107,7 @@ def _complete(thread: LocalThread, next_input: Callable[[], Any]) -> bool:
             for entry in thread.store.entries.values():
                 if entry.status == Status.STARTED:
                     truth = Status.DONE if entry.lost_result else Status.NOT_PERFORMED
-                    entry.finish(truth, entry.lost_result, is_settled=True)
+                    entry.finish(truth, entry.lost_result)
 
 
 def _answers(thread: LocalThread) -> list[Any]:

@@ -25,11 +25,10 @@ class Entry:
     sends: int = 1
     sent_at: float = field(default_factory=time.monotonic)
     finished_at: float | None = None
-    is_settled: bool = False
+    is_key_spent: bool = False
 
-    def finish(self, status: str, result: bytes | None, *, is_settled: bool = False) -> None:
+    def finish(self, status: str, result: bytes | None) -> None:
         self.status, self.result, self.finished_at = status, result, time.monotonic()
-        self.is_settled = is_settled
 
 
 class MemoryStore:
@@ -79,7 +78,7 @@ class MemoryStore:
             return self._record(entry)
 
     async def take(
-        self, record: Record, intent: Intent, sender: uuid.UUID, why: Happening, is_new: bool
+        self, record: Record, intent: Intent, sender: uuid.UUID, why: Happening, is_undone: bool
     ) -> Record:
         with self.process.lock:
             entry = self.entries[record.id]
@@ -87,9 +86,9 @@ class MemoryStore:
                 self.process.reach(f"before another try of {intent.name}")
                 if entry.status == Status.NOT_PERFORMED:
                     entry.sent_at = time.monotonic()
-                    is_other = is_new or entry.intent.arguments != intent.arguments
-                    if is_other and not entry.is_settled:
-                        entry.provider_key = sender
+                if is_undone and entry.is_key_spent:
+                    entry.provider_key = sender
+                entry.is_key_spent &= why != Happening.SENT
                 entry.intent, entry.sender, entry.attempt = intent, sender, self.process.attempt
                 entry.status, entry.result, entry.finished_at = Status.STARTED, None, None
                 entry.is_result_typed = True
@@ -102,12 +101,13 @@ class MemoryStore:
         return await self.get(record.id)
 
     async def conclude(
-        self, record: Record, what: Happening, detail: bytes, status: Status
+        self, record: Record, what: Happening, detail: bytes, status: Status, spends_key: bool
     ) -> None:
         with self.process.lock:
             entry = self.entries[record.id]
             entry.lost_result = detail if status == Status.DONE else entry.lost_result
             self.process.reach(f"before the result of {entry.intent.name}")
+            entry.is_key_spent |= spends_key
             if status != Status.STARTED:
                 entry.finish(status, detail)
             self.process.reach(f"after the result of {entry.intent.name}")

@@ -107,9 +107,9 @@ class LocalThread:
         entry, plain = unknown[0], to_plain(result)
         if happened:
             check_result(plain, json.loads(entry.intent.result_schema or "null"), None)
-            entry.finish(Status.DONE, payloads.dump(plain), is_settled=True)
+            entry.finish(Status.DONE, payloads.dump(plain))
         else:
-            entry.finish(Status.NOT_PERFORMED, None, is_settled=True)
+            entry.finish(Status.NOT_PERFORMED, None)
         entry.is_result_typed = False
         return None if unknown[1:] else self.run()
 

@@ -25,7 +25,7 @@ from consistency.unfinished.listing import HAS_UNFINISHED
 erasers: list[Callable[[list[str]], Awaitable[None]]] = []
 
 # Every write of a run, and every claim of an effect, takes a share of this row to check its fence.
-LOCK = "SELECT thread_id, archive FROM consistency_thread WHERE id = %(thread)s FOR UPDATE"
+LOCK = "SELECT thread_id FROM consistency_thread WHERE id = %(thread)s FOR UPDATE"
 OPEN_EFFECT = """
 SELECT name FROM consistency_effectuse AS use
 JOIN consistency_effect AS effect ON effect.id = effect_id
@@ -113,8 +113,7 @@ async def erase_thread(thread: int, by: str | None, *, may_erase_verdicts: bool 
         await supersede(thread, by or "the server")
         subjects = [each.subject for each in await postgres.fetch(SUBJECTS, thread=thread)]
         await erase_mentions(subjects)
-        if row.archive:
-            await store.release(thread)
+        await store.erase(thread)
         if by:
             await log.record(by, "thread.erased", f"thread {thread}", thread=thread)
         effects = [each.id for each in await postgres.fetch(EFFECTS, thread=thread)]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from consistency import payloads
 from consistency.connections import postgres
 from consistency.encryption.columns import seal_terms
+from consistency.installation.eras import ERA
 from consistency.refusals import Conflict, NotFound
 from consistency.threads.request_keys import RequestKey
 from consistency.threads.searchable import searchable_metadata
@@ -13,11 +14,13 @@ from consistency.threads.searchable import searchable_metadata
 COLUMNS = """id, client_id, thread_id, status, metadata, graph_id, fence, head_run, last_run,
     assistant_id, is_at_rest, ttl, ttl_strategy, created_at, updated_at, state_updated_at,
     turn_fence, archive"""
+# Asking for the era keeps it from getting the key of a thread that a failover has lost.
 CREATE = f"""
 INSERT INTO consistency_thread (client_id, thread_id, metadata, searchable_metadata, ttl,
     ttl_strategy, is_temporary)
-VALUES (%(client)s, %(thread_id)s, %(metadata)s, %(searchable)s::jsonb, %(ttl)s::interval,
-    %(strategy)s, %(is_temporary)s)
+SELECT %(client)s, %(thread_id)s, %(metadata)s, %(searchable)s::jsonb, %(ttl)s::interval,
+    %(strategy)s, %(is_temporary)s
+WHERE {ERA} IS NOT NULL
 ON CONFLICT DO NOTHING RETURNING {COLUMNS}
 """
 BY_NAME = f"""

@@ -24,6 +24,7 @@ from portal.admin.inbox.bulk import bulk
 from portal.admin.inbox.listing import inbox
 from portal.admin.monitoring.locks import locks, take_over_page
 from portal.admin.monitoring.overview import overview
+from portal.admin.monitoring.restore import restore_page
 from portal.admin.pages import staff_page
 from portal.admin.runs.failures import failures_page
 from portal.admin.runs.operations import OPERATE
@@ -69,6 +70,7 @@ urlpatterns = [
         staff_page(take_over_page, VIEW_LOCKS, "consistency.change_run"),
         name="take-over",
     ),
+    path("restore/", staff_page(restore_page, "consistency.change_installation"), name="restore"),
     path("counts/<slug:page>/", staff_page(count_fragment), name="count"),
     path("graphs/", staff_page(graphs, "consistency.view_graph"), name="graphs"),
     path("migrations/", staff_page(migrations_page, VIEW_MIGRATIONS), name="migrations"),

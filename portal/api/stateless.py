@@ -9,7 +9,7 @@ from ninja import Body, Router
 from pydantic import Field
 
 from consistency.connections import postgres
-from consistency.refusals import Invalid
+from consistency.refusals import Conflict, Invalid
 from consistency.runs.rows import NewRun, RunRow, run_by_key
 from consistency.threads.request_keys import RequestKey
 from consistency.threads.rows import create_thread, thread_by_key
@@ -60,10 +60,12 @@ async def _start(
     access, key = request.access, headers.request_key(request)
     prepared = []
     for number, body in enumerate(batch):
-        thread_id = str(uuid.uuid4())
-        new = await prepare_run(access, thread_id, body, has_events=has_events)
         # No header holds a line break, so this is no other request's key.
         own_key = replace(key, key=f"{key.key}\n{number}") if key and number else key
+        # If a failover loses the run, its repeat gets the same thread, and so the same keys.
+        seed = own_key and f"{access.client} {own_key.fingerprint.hex()} {own_key.key}"
+        thread_id = str(uuid.uuid5(uuid.NAMESPACE_OID, seed) if seed else uuid.uuid4())
+        new = await prepare_run(access, thread_id, body, has_events=has_events)
         prepared.append((thread_id, body, new, own_key))
     async with postgres.transaction():
         return [await _accept(access, *each) for each in prepared]
@@ -74,7 +76,12 @@ async def _accept(
 ) -> tuple[RunRow, str]:
     if key and (earlier := await key.earlier_use()):
         return await run_by_key(earlier.run_id), (await thread_by_key(earlier.thread_id)).thread_id
-    await create_thread(access.client, thread_id, {}, is_temporary=body.on_completion == "delete")
+    is_temporary = body.on_completion == "delete"
+    try:
+        await create_thread(access.client, thread_id, {}, is_temporary=is_temporary)
+    except Conflict:  # The key has expired, and its first thread was kept.
+        thread_id = str(uuid.uuid4())
+        await create_thread(access.client, thread_id, {}, is_temporary=is_temporary)
     run = await accept_prepared(access, thread_id, body, new)
     if key:
         await key.record(run.thread, run.id)

@@ -14,6 +14,7 @@ from consistency import payloads
 from consistency.connections import postgres
 from consistency.connections.loops import spawn
 from consistency.encryption.columns import seal_text, unseal_text
+from consistency.installation.eras import MAY_ACT
 from portal.notices import mail, run_webhooks, webhooks
 from portal.notices.errors import NotDelivered
 from portal.notices.models import Channel, NoticeStatus
@@ -31,13 +32,13 @@ LEASE = 60
 LANES = 4
 LONGEST_RESULT = 300
 
-DUE = """
+DUE = f"""
 SELECT id, (SELECT count(*) FROM (
     SELECT FROM portal_notice
     WHERE destination_id = destination.id AND status = 'pending' AND due_at <= now()
     LIMIT %(lanes)s
 ) AS due) AS count
-FROM portal_destination AS destination WHERE is_active
+FROM portal_destination AS destination WHERE is_active AND {MAY_ACT}
 """
 CLAIM = """
 WITH notice AS (

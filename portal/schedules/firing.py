@@ -4,11 +4,13 @@ import asyncio
 import json
 import logging
 import uuid
+from dataclasses import replace
 from datetime import timedelta
 
 from consistency import payloads
 from consistency.connections import postgres
 from consistency.encryption.columns import seal_text
+from consistency.installation.eras import MAY_ACT
 from consistency.refusals import Conflict, Refused
 from consistency.runs.outcome import origin_of
 from consistency.threads.rows import create_thread
@@ -30,6 +32,7 @@ CLAIM = f"""
 UPDATE portal_cron SET claimed_until = now() + interval '{CLAIM_SECONDS} seconds' WHERE id = (
     SELECT id FROM portal_cron AS cron
     WHERE next_run_date <= now() AND (claimed_until IS NULL OR claimed_until < now())
+        AND {MAY_ACT}
         AND (assistant_id IN (SELECT value FROM json_each_text(%(defaults)s::json)) OR EXISTS (
             SELECT FROM portal_assistant AS assistant JOIN portal_assistantversion AS saved
                 ON saved.assistant_id = assistant.id AND saved.version = assistant.version
@@ -102,10 +105,13 @@ async def _start_run(cron: CronRow, access: Access) -> None:
     payload = payloads.load(cron.payload)
     payload["metadata"] = payload.get("metadata", {}) | {"cron_id": str(cron.cron_id)}
     is_temporary = payload.pop("on_completion", "delete") == "delete"
-    body, thread_id = RunCreate.model_validate(payload), cron.thread_id or str(uuid.uuid4())
+    # A firing that a failover loses is made again on the same thread, and so with the same keys.
+    firing = uuid.uuid5(cron.cron_id, str(cron.next_run_date.timestamp()))
+    body, thread_id = RunCreate.model_validate(payload), cron.thread_id or str(firing)
     # A factory that hangs must not hold up every other cron.
     async with asyncio.timeout(CLAIM_SECONDS):
         new = await prepare_run(access, thread_id, body)
+    new = replace(new, request_id=firing)
     async with postgres.transaction():
         if cron.thread_id is None:
             await create_thread(access.client, thread_id, {}, is_temporary=is_temporary)

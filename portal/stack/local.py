@@ -129,7 +129,9 @@ class LocalStack:
     def _wait_for_http(self, url: str) -> None:
         def answers() -> bool:
             with suppress(httpx.HTTPError):
-                return client.get(url).is_success
+                reply = client.get(url)
+                # A restored database is confirmed in the admin, so that has to be up first.
+                return reply.is_success or '"restore":' in reply.text
             return False
 
         with httpx.Client(timeout=2, trust_env=False) as client:  # No proxy can reach loopback.

@@ -11,7 +11,7 @@ from consistency import payloads
 from consistency.connections import postgres
 from consistency.encryption.columns import seal_document
 from consistency.encryption.keys import keyring
-from consistency.locks.fence import Hold
+from consistency.locks.fence import HELD, NO_TRACE, Hold
 from consistency.locks.incidents import stale_write
 from consistency.refusals import Invalid
 from portal.searching import as_jsonb
@@ -25,10 +25,8 @@ MOST_SCANS = 3
 NO_INDEX = "semantic search is not supported, and the store has no index."
 
 AT_ADDRESS = "namespace = %(namespace)s AND key = %(key)s"
-# FOR SHARE makes a takeover wait for this write, or this write see the takeover.
-ALLOWED = """allowed AS MATERIALIZED (
-    SELECT WHERE %(thread)s::bigint IS NULL OR EXISTS (
-        SELECT FROM consistency_thread WHERE id = %(thread)s AND fence = %(fence)s FOR SHARE)
+ALLOWED = f"""{HELD}, allowed AS MATERIALIZED (
+    SELECT WHERE %(thread)s::bigint IS NULL OR EXISTS (SELECT FROM held)
 )"""
 READ = f"""
 WITH {ALLOWED}, found AS (
@@ -89,8 +87,9 @@ class Items:
     """One client's items. With a `hold`, nothing is written once its fence is out of date."""
 
     def __init__(self, client: int, hold: Hold | None) -> None:
-        self.client = client
+        self.client, self.hold = client, hold
         self.who = {"client": client, "thread": hold and hold.thread, "fence": hold and hold.fence}
+        self.who["era"] = None  # It matters only to writes.
 
     async def get(self, op: GetOp) -> Item | None:
         row = await postgres.fetch_one(GET, refresh=op.refresh_ttl, **self.who, **_address(op))
@@ -131,7 +130,11 @@ class Items:
 
     async def put(self, op: PutOp) -> None:
         statement, content = (DELETE, {}) if op.value is None else (PUT, _content(op))
-        if not await postgres.fetch(statement, **self.who, **_address(op), **content):
+        if self.hold is None:
+            await postgres.fetch(statement, **self.who, **_address(op), **content)
+        elif await self.hold.fetch(statement, client=self.client, **_address(op), **content):
+            self.hold.receipts.add(NO_TRACE)
+        else:
             raise stale_write()
 
     async def namespaces(self, op: ListNamespacesOp) -> list[tuple[str, ...]]:

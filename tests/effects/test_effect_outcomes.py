@@ -27,6 +27,29 @@ def test_no_handler_or_model_gets_round_an_unknown_outcome(thread_of, graph, inp
     assert (len(thread.calls()), thread.log()) == (1, ["found"])
 
 
+@pytest.mark.parametrize(
+    ("graph", "script", "keys"),
+    [
+        ("once", ["decline"], 2),
+        ("once", ["error"], 2),
+        ("once", ["wrapped timeout"], 1),
+        ("once", ["error", "lose"], 2),
+        ("looked_up", ["error", "decline"], 2),
+        ("looked_up", ["gateway", "decline"], 1),
+        ("looked_up", ["lose", "decline", "error", "decline"], 1),
+        ("resent", ["error"], 1),
+    ],
+)
+def test_try_gets_a_new_key_only_after_one_that_is_known_to_be_over(thread_of, graph, script, keys):
+    thread = thread_of(graph, *script)
+
+    ending = thread.run()
+    while ending != "success":
+        ending = thread.settle(False) if ending.startswith(UNKNOWN) else thread.run(None)
+
+    assert len({*thread.calls("key")}) == keys
+
+
 def test_effect_that_did_not_happen_is_run_under_the_same_key(thread_of):
     thread = thread_of("once", "lose")
     thread.run()

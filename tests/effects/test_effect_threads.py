@@ -78,13 +78,17 @@ def test_effect_before_a_question_is_not_repeated_after_state_edits(rig, graph):
     assert thread.values()["note"] == "two"
 
 
-def test_declined_effect_gets_a_new_key_only_once_its_arguments_are_edited(rig):
-    thread = OnWorker(rig, "once", "decline", "decline")
+def test_reused_thread_id_and_copy_and_equal_turn_each_get_a_key_of_their_own(rig):
+    thread = OnWorker(rig, "failing")
+    thread.release()
+    for _ in range(2):
+        thread.run()
+    copy = rig.sdk.threads.copy(thread.id)["thread_id"]
+    rig.sdk.threads.delete(thread.id)
+
     thread.run()
-    thread.run(None)
+    thread.id = copy
+    thread.run()
 
-    rig.sdk.threads.update_state(thread.id, {"order": "B2"})
-
-    assert thread.run(None) == "success"
-    first, second, third = thread.calls("key")
-    assert first == second != third
+    assert thread.calls().count("ship") == 3
+    assert len({*thread.calls("key")}) == len(thread.calls()) == 11

@@ -1,3 +1,4 @@
+import statistics
 import time
 from dataclasses import dataclass
 
@@ -130,8 +131,11 @@ def test_a_killed_workers_node_starts_elsewhere_without_waiting_for_the_lease(ri
 
 
 @pytest.mark.soak
-def test_takeover_after_a_kill_is_always_within_five_seconds(rig):
-    assert max(take_over(rig.with_workers(2)) for _ in range(10)) < 5
+def test_takeover_after_a_kill_takes_two_seconds_at_the_median_and_never_five(rig):
+    seconds = [take_over(rig.with_workers(2)) for _ in range(11)]
+
+    assert statistics.median(seconds) <= 2, seconds
+    assert max(seconds) < 5
 
 
 @pytest.mark.soak

@@ -15,6 +15,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal, TypedDict
 
+import httpx
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware
 from langchain_core.language_models import BaseChatModel
@@ -74,6 +75,12 @@ def send(what):
         raise ConnectionError("No reply <b>\0\ud83d")
     if how == "decline":
         raise NotPerformed("Declined.")
+    if how == "error":
+        raise RuntimeError("500 Internal Server Error")
+    if how == "gateway":
+        httpx.Response(504, request=httpx.Request("POST", "/")).raise_for_status()
+    if how == "wrapped timeout":
+        raise RuntimeError("No reply") from TimeoutError()
     if how == "refuse":
         raise PermissionError
     if how == "ask":

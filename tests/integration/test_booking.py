@@ -182,3 +182,12 @@ def test_sandbox_can_stop_honouring_keys(sandbox):
 def test_sandbox_refuses_a_bad_request(sandbox, path, body):
     assert sandbox.post(path, body).status_code == 422
     assert sandbox.get("/bookings") == sandbox.get("/charges") == []
+
+
+def test_sandbox_repeats_an_error_for_its_key(sandbox):
+    message = {"to": "ann", "text": "Hello"}
+    sandbox.post("/faults", {"path": "/chat", "refuse": 1})
+
+    statuses = [sandbox.post("/chat", message, key).status_code for key in "aab"]
+
+    assert statuses == [503, 503, 201]

@@ -19,7 +19,9 @@ from consistency.archive.store import discard_due_archives
 from consistency.checkpoints.shapes import record_shape
 from consistency.connections.loops import run_sync
 from consistency.encryption.keys import SETTING, keyring
+from consistency.installation import restores
 from consistency.objects.errors import StoreUnavailable
+from consistency.refusals import Unavailable
 from consistency.runs.accept import Caller, fork_thread
 from consistency.threads.copying import copy_thread
 from consistency.threads.erasing import erase_thread
@@ -38,6 +40,7 @@ NOW = timedelta(0)
 TEXT = noise("archived")
 SCHEMA = state(n=int, text=str, log=Annotated[list, DeltaChannel(extend)])
 DONE = {"n": 2, "text": TEXT, "log": [1, 2]}
+TIME_PASSES = "UPDATE consistency_archive SET discard_at = discard_at - %s WHERE former_thread = %s"
 
 
 def diary():
@@ -47,6 +50,11 @@ def diary():
 
 def all_rows(thread):
     return [sorted(map(repr, thread.stored.rows(table))) for table in TABLES]
+
+
+def reseal():
+    with contextlib.closing(connections["default"]):
+        return reseal_archives()
 
 
 @pytest.fixture
@@ -66,7 +74,7 @@ async def archived(thread):
     return thread
 
 
-async def test_read_restores_every_row_and_the_archive_goes(s3, archive, archived):
+async def test_read_restores_every_row_and_the_archive_goes_after_its_grace(s3, archive, archived):
     as_saved = {"configurable": {"thread_id": str(archived.row.archive)}}
     graph = diary()
     graph.checkpointer = s3.saver(archive)
@@ -76,6 +84,37 @@ async def test_read_restores_every_row_and_the_archive_goes(s3, archive, archive
     assert await asyncio.gather(*(archived.values() for _ in range(4))) == [DONE] * 4
     assert all_rows(archived) == archived.rows_before
     assert archived.row.updated_at == updated_at
+    for days, is_kept in ((34, True), (2, False)):
+        sql(TIME_PASSES, timedelta(days), archived.key)
+        await discard_due_archives()
+        assert bool(s3.objects(archive)) == is_kept
+
+
+async def test_erasing_deletes_archives_in_their_grace_period_too(s3, archive, archived):
+    await archived.values()
+    assert await archive_thread(archived.key, NOW)
+
+    await erase_thread(archived.key, "test")
+
+    await asyncio.to_thread(wait_for, lambda: not s3.objects(archive))
+
+
+async def test_restored_copy_changes_no_archive_until_it_is_confirmed(s3, archive, archived):
+    stored = s3.objects(archive)
+    sql("UPDATE consistency_archive SET sealed_with = 'old' WHERE thread = %s", archived.key)
+    await restores.hold("test")
+    try:
+        with pytest.raises(Unavailable, match="restored copy"):
+            await sync_to_async(reseal)()
+        assert await archived.values() == DONE
+        assert not await archive_thread(archived.key, NOW)
+        await erase_thread(archived.key, "test")
+        await discard_due_archives()
+        assert s3.objects(archive) == stored
+    finally:
+        await restores.confirm("test")
+
+    await discard_due_archives()
     await asyncio.to_thread(wait_for, lambda: not s3.objects(archive))
 
 
@@ -188,10 +227,6 @@ async def test_erasing_deletes_the_archive_also_after_an_outage(s3, archive, arc
 
 
 async def test_archives_follow_a_change_of_key(s3, archive, archived, monkeypatch):
-    def reseal():
-        with contextlib.closing(connections["default"]):
-            return reseal_archives()
-
     assert TEXT.encode() in b"".join(s3.objects(archive).values())
     try:
         monkeypatch.setenv(SETTING, uuid.uuid4().hex)

@@ -41,6 +41,7 @@ PAGES = {
     "unfinished/<action_id>/": (VIEWER, OPERATOR),
     "locks/": (VIEWER, VIEWER),
     "locks/<thread>/<fence>/": (OPERATOR, OPERATOR),
+    "restore/": (ADMIN, ADMIN),
     "counts/<page>/": (VIEWER, VIEWER),
     "graphs/": (VIEWER, ADMIN),
     "graphs/<name>/": (VIEWER, OPERATOR),

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -37,6 +38,22 @@ class Disk:
             yield fill
         finally:
             filler.unlink()
+
+    @contextlib.contextmanager
+    def shrunk(self):
+        """Full at once, however large it is, and also while its users free what they can."""
+
+        def resize(size):
+            command = ["mount", "-o", f"remount,size={size}", self.folder]
+            return subprocess.run(command, capture_output=True).returncode == 0
+
+        whole = shutil.disk_usage(self.folder).total
+        while not resize(shutil.disk_usage(self.folder).used):
+            pass  # It has grown meanwhile.
+        try:
+            yield
+        finally:
+            assert resize(whole)
 
     @contextlib.contextmanager
     def holding(self, database_url):

@@ -34,6 +34,10 @@ class Proxy:
         for each in (self._server, *self._writers):
             self._thread.loop.call_soon_threadsafe(each.close)
 
+    def point_at(self, url):
+        """New connections go there."""
+        self._target = url
+
     def cut(self):
         """Break every open connection, so that both sides notice."""
         for writer in [*self._writers]:

@@ -21,7 +21,9 @@ def with_path(url, path):
 
 
 class Servers:
-    def __init__(self, folder):
+    def __init__(self, folder, env=None):
+        """`env` is added to the environment in which the tables are made."""
+        self._env = env or {}
         self.postgres = PrivatePostgres(folder / "postgres", secrets.token_hex(8), free_port())
         self.redis = PrivateRedis(folder / "redis", secrets.token_hex(8), free_port())
         self._numbers = itertools.count(1)
@@ -31,7 +33,7 @@ class Servers:
             self.postgres.start()
             self.redis.start()
             # It stays unused after this, as the template of the others.
-            environment = os.environ | {"DATABASE_URL": self.postgres.url}
+            environment = os.environ | self._env | {"DATABASE_URL": self.postgres.url}
             subprocess.run([*INTERLOCK, "migrate", "-v0"], env=environment, check=True)
         except BaseException:
             self.__exit__()

@@ -52,6 +52,18 @@ class PastEffects(NamedTuple):
     rows: list[PastEffect]
     total: int
 
+    @property
+    def has_done(self) -> bool:
+        return any(each.effect.status == Status.DONE for each in self.rows)
+
+    @property
+    def has_declined(self) -> bool:
+        return any(each.effect.status == Status.NOT_PERFORMED for each in self.rows)
+
+    @property
+    def has_repeatable(self) -> bool:
+        return any(each.may_repeat for each in self.rows)
+
 
 def after_checkpoint(thread: int, checkpoint_id: str) -> PastEffects:
     """Those that a fork from there goes back over."""

@@ -89,12 +89,13 @@ def _condition(worker: Any) -> tuple[str, str]:
 
 async def _charts(period: past.Period) -> list[Chart]:
     waiters = (await past.runs_over(period))["waiters"]
-    kinds = Incident.TAKEOVER, Incident.RECOVERY, Incident.STALE_WRITE
-    takeovers, recoveries, stale = await past.incidents_over(period, list(kinds))
+    kinds = Incident.TAKEOVER, Incident.RECOVERY, Incident.STALE_WRITE, Incident.LOST_WRITES
+    takeovers, recoveries, stale, lost = await past.incidents_over(period, list(kinds))
     audited = reverse("audit", query={"event": "lock"})
     return [
         Chart("Runs waiting for a lock", period, waiters, max, "running"),
         Chart("Takeovers by operators", period, takeovers, tone="pending", link=audited),
         Chart("Automatic takeovers", period, recoveries, tone="pending"),
         Chart("Stale writes refused", period, stale, tone="error"),
+        *([Chart("Runs set back by a failover", period, lost, tone="error")] if any(lost) else []),
     ]

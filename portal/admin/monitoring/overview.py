@@ -35,7 +35,7 @@ class Figure(NamedTuple):
 def overview(request: HttpRequest) -> HttpResponse:
     may = request.user.has_perm
     problems = run_sync(readiness.problems())
-    context: dict[str, Any] = {"problems": problems.values()}
+    context: dict[str, Any] = {"problems": problems.items()}
     context["warnings"] = run_sync(readiness.warnings()).values()
     if "migrations" not in problems:
         needs = run_sync(present.needs())

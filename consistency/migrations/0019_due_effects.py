@@ -5,7 +5,7 @@ from django.db import migrations, models
 class Migration(migrations.Migration):
 
     dependencies = [
-        ('consistency', '0019_quarantine'),
+        ('consistency', '0018_decisions'),
     ]
 
     operations = [

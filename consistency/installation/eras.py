@@ -1,0 +1,14 @@
+"""An era is a stretch of time in which Postgres has lost no commit.
+
+Its id is in an unlogged table. Postgres keeps such a table over a clean restart, and empties it
+after a crash, on a standby and in a physical backup. The SQL function `consistency_era()` returns
+the id, and first begins a new era if there is none. That moves every sequence far ahead, since
+workers, Redis and open pages may still hold ids that were given out and lost.
+
+The function also returns the installation's `name` and `held_since`. See the migration `eras`.
+"""
+
+ERA = "(SELECT era FROM consistency_era())"
+HELD_SINCE = "(SELECT held_since FROM consistency_era())"
+# A condition for whatever reaches the outside world. A restored copy does none of that.
+MAY_ACT = f"{HELD_SINCE} IS NULL"

@@ -1,0 +1,43 @@
+"""Where a run comes from, in its client's own terms. Providers' keys are derived from this."""
+
+import hashlib
+import uuid
+
+from consistency.connections import postgres
+from consistency.effects.errors import EffectError
+from consistency.effects.keys import digest_of
+from consistency.runs.claims import Claim
+from consistency.runs.order import Order
+from consistency.values.codec import encode, salvaging
+
+FIRST_OF_TURN = """
+SELECT work_order, request_id FROM consistency_run
+WHERE thread_id = %(thread)s AND begins_turn AND attempt > 0 AND fence <= %(fence)s
+ORDER BY id DESC LIMIT 1
+"""
+
+
+class RunOrigin:
+    def __init__(self, claim: Claim) -> None:
+        self.claim, self.thread_id = claim, claim.thread_id
+        self._turn_digest = ""
+
+    async def turn_digest(self) -> str:
+        """Of the request that began the turn. Only a run that calls an effect works it out."""
+        if not self._turn_digest:
+            order, request_id = await self._first_of_turn()
+            request = {"input": order.input, "fork": order.fork, "id": request_id}
+            try:
+                self._turn_digest = digest_of(request, "")
+            except EffectError:  # It holds NaN.
+                self._turn_digest = hashlib.sha256(encode(request)).hexdigest()
+        return self._turn_digest
+
+    async def _first_of_turn(self) -> tuple[Order, uuid.UUID | None]:
+        claim = self.claim
+        if (own := Order.load(claim.work_order)).begins_turn:
+            return own, claim.request_id
+        place = {"thread": claim.thread, "fence": claim.fence}
+        run = await postgres.until_it_answers(lambda: postgres.fetch_one(FIRST_OF_TURN, **place))
+        with salvaging():
+            return (Order.load(run.work_order), run.request_id) if run else (own, None)
