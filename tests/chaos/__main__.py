@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tests.chaos import checker, experiment
 from tests.chaos.evidence import Evidence
+from tests.chaos.plan import EVERY, GUARDS
 
 
 def positive(text):
@@ -28,7 +29,10 @@ def main():
     add("--workers", type=positive, default=3, help="worker processes, at least 2")
     add("--threads", type=positive, default=24, help="threads in use at once")
     add("--folder", help="keep logs and evidence here, even if the run passes")
-    add("--without-fence", action="store_true", help="remove the fence: the check must then fail")
+    add(
+        "--faults", nargs="+", choices=[*EVERY], default=[*EVERY], metavar="KIND", help="only these"
+    )
+    add("--without", choices=GUARDS, default="", help="remove a guard: the check must then fail")
     options = parser.parse_args()
     if options.workers < 2:
         parser.error("--workers: a frozen worker needs another to take its runs.")

@@ -18,17 +18,37 @@ EXAMPLES = 3
 def violations(evidence):
     """A list of `(kind, detail)`."""
     found = [(kinds.SURPRISE, surprise) for surprise in evidence.surprises]
+    found += [(kinds.SENT_WHILE_HELD, op) for op in evidence.sent_while_held]
     for thread in evidence.threads:
         found += [(kind, f"{thread.id}: {detail}") for kind, detail in check_thread(thread)]
     return found + list(check_coverage(evidence))
 
 
 def check_thread(thread):
+    if thread.fault:
+        yield kinds.UNREADABLE, thread.fault
+    if thread.is_set_back:
+        yield from check_set_back(thread)
+        return
     yield from check_runs(thread)
     yield from check_state(thread)
     yield from check_history(thread)
     if thread.is_played_out:  # Otherwise it is reported as stuck, and is bound to lack things.
         yield from WORKLOADS[thread.workload].check(thread)
+
+
+def check_set_back(thread):
+    """What holds even though acknowledged commits were lost."""
+    if thread.status == "busy" or not thread.is_played_out:
+        yield kinds.STUCK_RUN, f"the thread is {thread.status}, and has not come to rest"
+    yield from check_doubles(thread)
+    yield from check_history(thread)
+    keyed = Counter(c["booking_id"] for c in thread.charges if c["provider"] == "deduplicating")
+    for op, times in keyed.items():
+        if times > 1:
+            yield kinds.DUPLICATE_EFFECT["deduplicating"], f"{op} was charged {times} times"
+    if check := getattr(WORKLOADS[thread.workload], "check_set_back", None):
+        yield from check(thread)
 
 
 def check_runs(thread):
@@ -58,11 +78,15 @@ def check_runs(thread):
         yield kinds.EXTRA_RUN, f"{op} has a run too many"
 
 
-def check_state(thread):
+def check_doubles(thread):
     for field in ("log", "receipts"):
         for entry, times in Counter(thread.values.get(field, [])).items():
             if times > 1:
                 yield kinds.DOUBLED_UPDATE, f"{entry} is in the state {times} times"
+
+
+def check_state(thread):
+    yield from check_doubles(thread)
     for request in thread.ended:
         if gone := set(request.told_log) - set(thread.log):
             yield kinds.FALSE_SUCCESS, f"{request.op} was shown {sorted(gone)}, which did not last"
@@ -72,7 +96,7 @@ def check_history(thread):
     """The checkpoints of each namespace must form one chain, but where a client has forked it."""
     known = {(each["ns"], each["id"]) for each in thread.checkpoints}
     children = Counter((each["ns"], each["parent"]) for each in thread.checkpoints)
-    forks = Counter(request.body.get("checkpoint_id", "") for request in thread.accepted)
+    forks = Counter(request.body.get("checkpoint_id", "") for request in thread.requests)
     for (ns, parent), count in children.items():
         if count > 1 + forks[parent]:
             yield kinds.FORK, f"checkpoint {parent} has {count} children"
@@ -124,6 +148,7 @@ def report(evidence):
     print(f"Endings: {listed(endings)}")
     print(f"Completed: {listed(completed(evidence))}")
     print(f"Charges: {listed(charges)}")
+    print(f"Threads set back by lost commits: {sum(thread.is_set_back for thread in threads)}")
     print(f"Unknown outcomes settled: {len(evidence.verdicts)} ({sum(evidence.verdicts)} happened)")
     print("\nFaults that struck (and the runs or requests that they caught in flight)")
     for kind in evidence.wanted_faults:

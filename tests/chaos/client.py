@@ -32,6 +32,21 @@ class Api:
         self.session = None
         self.open_requests = Counter()
         self.runs_completed = 0
+        self.is_upgraded = True
+        # By id, all so far, and those that a client is using.
+        self.threads, self.in_use = {}, set()
+        self.is_losing_commits, self.losses = False, 0
+
+    @contextlib.contextmanager
+    def losing_commits(self):
+        """What is committed inside may be lost by its end."""
+        self.is_losing_commits, self.losses = True, self.losses + 1
+        for name in [*self.in_use]:
+            self.threads[name].is_set_back = True
+        try:
+            yield
+        finally:
+            self.is_losing_commits = False
 
     @contextlib.asynccontextmanager
     async def connected(self, api_key):
@@ -66,13 +81,13 @@ class Client:
 
         `meanwhile` is awaited with the request once it is accepted. `notes` are for the checker.
         """
-        request = Request(self._next_op(), body, notes)
-        self.thread.requests.append(request)
         way = "" if meanwhile else self.random.choice(["", "/wait", "/stream"])
+        request = Request(self._next_op(), body, notes | {"way": way})
+        self.thread.requests.append(request)
         reply = await self._send(
             "POST",
             f"/threads/{self.thread.id}/runs{way}",
-            {"assistant_id": self.thread.workload, "metadata": {"op": request.op}, **body},
+            self._body_of(request),
             {"Idempotency-Key": request.op, **({"If-Match": if_match} if if_match else {})},
             allow=[412] if if_match else allow,
             request=request,
@@ -91,6 +106,20 @@ class Client:
         self.api.runs_completed += not (request.error or meanwhile)
         return request
 
+    async def send_again(self, request):
+        """409: an unknown outcome has yet to be settled."""
+        path, request.run_id = f"/threads/{self.thread.id}/runs{request.notes['way']}", None
+        body, key = self._body_of(request), {"Idempotency-Key": request.op}
+        while not request.run_id:
+            await self._send("POST", path, body, key, allow=[409], request=request)
+            await asyncio.sleep(0.2)
+
+    async def until_at_rest(self):
+        while (reply := await self.call("GET", "", allow=[404])).status != 404:
+            if reply.body["status"] != "busy":
+                return
+            await asyncio.sleep(0.5)
+
     async def until_settled(self):
         """Wait for the operator, and for the run that carries on after the verdict."""
         while (await self.call("GET", "")).body["status"] in ("error", "busy"):
@@ -99,7 +128,11 @@ class Client:
     async def read_back(self):
         """Note what the API says about the thread now."""
         thread = self.thread
-        shown = (await self.call("GET", "")).body
+        reply = await self.call("GET", "", allow=[404] if thread.is_set_back else [])
+        if reply.status == 404:
+            return
+        shown = reply.body
+        await self.call("GET", "/state")
         thread.status, thread.values = shown["status"], shown["values"] or {}
         thread.runs = [
             {"run_id": run["run_id"], "status": run["status"], "op": run["metadata"].get("op")}
@@ -115,6 +148,10 @@ class Client:
                     t["checkpoint"]["checkpoint_ns"] for t in state["tasks"] if t["checkpoint"]
                 }
                 namespaces += inner.difference(namespaces)
+
+    def _body_of(self, request):
+        own = {"assistant_id": self.thread.workload, "metadata": {"op": request.op}}
+        return own | request.body
 
     def _next_op(self):
         return f"{self.thread.id}/{len(self.thread.requests)}"

@@ -27,6 +27,8 @@ WRONG_ANSWER = Violation("answers given to the wrong question")
 GATE_PASSED = Violation("gates passed unasked")
 DUPLICATE_EFFECT = {name: Violation(f"duplicate effects, {name} provider") for name in PROVIDERS}
 MISSING_EFFECT = {name: Violation(f"missing effects, {name} provider") for name in PROVIDERS}
+UNREADABLE = Violation("threads that cannot be read")
+SENT_WHILE_HELD = Violation("effects sent by a restored database before it was confirmed")
 SURPRISE = Violation("unexpected replies or exits")
 TOO_LITTLE = Violation("too little work or too few faults")
 
@@ -59,6 +61,10 @@ class Thread:
     requests: list[Request] = field(default_factory=list)
     surprises: list[str] = field(default_factory=list)
     is_played_out: bool = False
+    # It was in use while the database lost commits, so what its clients were told may be undone.
+    is_set_back: bool = False
+    # Why it could not be read at the end.
+    fault: str = ""
     # What the API returns at the end.
     status: str = ""
     values: dict = field(default_factory=dict)
@@ -120,6 +126,7 @@ class Evidence:
     faults: list[dict] = field(default_factory=list)
     # The operator's verdicts: whether each unknown effect had happened.
     verdicts: list[bool] = field(default_factory=list)
+    sent_while_held: list[str] = field(default_factory=list)
     surprises: list[str] = field(default_factory=list)
 
     def save(self, path):

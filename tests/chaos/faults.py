@@ -1,6 +1,7 @@
-"""The faults, and a seeded plan for them. Each waits until it can catch something in flight."""
+"""Faults of processes, in a seeded order. Each waits until it can catch something in flight."""
 
 import contextlib
+import math
 import os
 import random
 import signal
@@ -11,14 +12,10 @@ from pathlib import Path
 import httpx
 import psycopg
 
-# Lanes run side by side, so faults overlap. The number is how many runs go to one such fault.
-LANES = [
-    {"freeze_worker_past_lease": 400},
-    {"kill_worker": 150, "terminate_worker": 400, "freeze_worker_briefly": 300},
-    {"kill_web": 300, "terminate_web": 600},
-    {"flush_redis": 200, "restart_redis": 400, "restart_postgres": 600, "kill_postgres": 600},
-    {"lose_provider_replies": 80},
-]
+from tests.support.proxy import Proxy
+
+# By how many runs a fault strikes at the latest.
+LATEST = {"rolling_upgrade": 150}
 RUNNING = """
 SELECT run.id, pid FROM consistency_run AS run
 JOIN consistency_worker AS worker ON worker.id = worker_id WHERE status = 'running'
@@ -35,10 +32,6 @@ class OutOfTime(Exception):
     pass
 
 
-def wanted_faults(runs):
-    return {kind: max(1, runs // every) for lane in LANES for kind, every in lane.items()}
-
-
 class Faults:
     """Each kind is a method that returns how many runs or requests it caught in flight."""
 
@@ -52,11 +45,12 @@ class Faults:
     def strike(self, lane):
         """Spread the lane's faults over the runs, so that a slow machine gets the same number."""
         evidence, dice = self.evidence, random.Random(f"{self.evidence.seed}/{[*lane]}")
-        plan = [kind for kind in lane for _ in range(evidence.wanted_faults[kind])]
+        plan = [kind for kind in lane for _ in range(evidence.wanted_faults.get(kind, 0))]
         dice.shuffle(plan)
         with contextlib.suppress(OutOfTime):
             for number, kind in enumerate(plan):
-                due = evidence.wanted_runs * (number + dice.uniform(0.1, 0.6)) / len(plan)
+                share = (number + dice.uniform(0.1, 0.6)) / len(plan)
+                due = min(evidence.wanted_runs * share, LATEST.get(kind, math.inf))
                 self._until(lambda due=due: self.api.runs_completed >= due)
                 at = time.strftime("%X", time.gmtime())
                 in_flight = getattr(self, kind)(random.Random(dice.random()))
@@ -112,6 +106,12 @@ class Faults:
     def kill_postgres(self, dice):
         return self._restart(self.cluster.servers.postgres, signal.SIGKILL, dice)
 
+    def cut_worker_from_postgres(self, dice):
+        return self._partition("DATABASE_URL", dice)
+
+    def cut_worker_from_redis(self, dice):
+        return self._partition("REDIS_URL", dice)
+
     def lose_provider_replies(self, dice):
         """Each provider acts on its next charge, and hangs up without answering."""
         with httpx.Client(trust_env=False, timeout=60) as http:
@@ -124,6 +124,32 @@ class Faults:
             lost = still_to_lose(lose_replies=1)
             self._until(lambda: not still_to_lose())
         return lost
+
+    def _partition(self, setting, dice):
+        """A further worker, whose packets to that server vanish while it is inside nodes."""
+        with Proxy(self.cluster.env[setting]) as proxy:
+            with self._choosing:
+                worker = self.cluster.start_worker(env={setting: proxy.url}, wait=False)
+                self._victims.add(worker)
+
+            def cut_off():
+                runs = [row.id for row in self._running() if row.pid == worker.pid]
+                proxy.is_dropping = bool(runs) and self._steps_of(worker) >= 2
+                return proxy.is_dropping and runs
+
+            runs = self._until(cut_off)
+            time.sleep(self.lease * dice.uniform(0.3, 1.2))
+            if setting == "DATABASE_URL":
+                self._until(lambda: not self.cluster.sql(UNFINISHED, runs))
+            proxy.is_dropping, healed_at = False, time.time()
+            proxy.cut()
+            self._until(lambda: self.cluster.sql(HAS_HAD_ITS_CHANCE, worker.pid, healed_at))
+            worker.terminate()
+            self._see_out(worker)
+        return len(runs)
+
+    def _steps_of(self, worker):
+        return len(list(Path(self.cluster.env["CHAOS_STEPS"]).glob(f"{worker.pid}.*")))
 
     def _restart(self, server, stop_signal, dice):
         runs = self._until(self._running)
@@ -156,8 +182,7 @@ class Faults:
         """Yield a worker that no other fault is using, and the runs that it was stopped with."""
 
         def is_busy(worker):
-            steps = Path(self.cluster.env["CHAOS_STEPS"]).glob(f"{worker.pid}.*")
-            return worker.poll() is None and len(list(steps)) >= fewest_steps
+            return worker.poll() is None and self._steps_of(worker) >= fewest_steps
 
         def catch():
             free = [each for each in self.cluster.workers if each not in self._victims]

@@ -1,11 +1,16 @@
 """What the web and worker processes load: each workload's graph, under the workload's name."""
 
 import os
+import uuid
 from types import SimpleNamespace
 
+from consistency import payloads
 from consistency.checkpoints import commit
+from consistency.connections import postgres
 from consistency.effects import store
 from consistency.locks import fence
+from consistency.runs import claims, events
+from consistency.runs.order import Order
 from portal.worker.runner import Runner
 from tests.chaos.workloads import workloads
 
@@ -34,7 +39,36 @@ def remove_fence():
     Runner.on_heartbeat = keep_lost_runs
 
 
-if os.environ.get("CHAOS_WITHOUT_FENCE"):
-    remove_fence()
+def remove_eras():
+    """A write no longer proves that the ones before it are there."""
+    claims.Claim.of = classmethod(lambda cls, row: cls(**row._asdict()))
+
+
+def remove_derived_keys():
+    store.series_of = lambda *_: uuid.uuid4()
+
+
+def remove_hold():
+    for name in ("INSERT", "TAKE", "LINK"):
+        assert "held_since IS NULL" in getattr(store, name)
+        setattr(store, name, getattr(store, name).replace("held_since IS NULL", "true"))
+
+
+def remove_waiting_for_disk():
+    postgres.PASSING_FAULTS = tuple(code for code in postgres.PASSING_FAULTS if code != "53")
+
+
+def remove_spare_events():
+    """An event that Redis does not take ends its run."""
+    events.RedisError = ()
+
+
+def remove_old_orders():
+    """Store every field, as a release would that took no care of the one before it."""
+    Order.dump = lambda order: payloads.dump(vars(order))
+
+
+if guard := os.environ.get("CHAOS_WITHOUT"):
+    globals()[f"remove_{guard.replace('-', '_')}"]()
 
 globals().update({name: workload.build() for name, workload in workloads().items()})

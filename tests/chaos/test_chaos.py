@@ -5,11 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.chaos import evidence as kinds
 from tests.chaos.checker import violations
-from tests.chaos.evidence import FORK, Evidence
+from tests.chaos.evidence import Evidence
+from tests.chaos.plan import EVERY
 
 # Only a bound: a slow machine takes longer over the same faults.
 pytestmark = pytest.mark.timeout(900)
+SLOW = {"rolling_upgrade", "cut_worker_from_postgres", "cut_worker_from_redis", "restore_dump"}
+SLOW |= {"fail_over", "fill_disk"}
 
 
 def chaos(folder, *arguments):
@@ -26,14 +30,33 @@ def chaos(folder, *arguments):
             process.terminate()
 
 
-def test_nothing_is_lost_or_doubled_under_every_kind_of_fault(tmp_path):
-    assert chaos(tmp_path) == 0
+def test_nothing_is_lost_or_doubled_under_the_quick_faults(tmp_path):
+    assert chaos(tmp_path, "--faults", *EVERY.keys() - SLOW) == 0
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("seed", [1, 2, 3])
-def test_the_checker_finds_forks_once_the_fence_is_removed(tmp_path, seed):
-    assert chaos(tmp_path, "--without-fence", f"--seed={seed}") == 1
+def test_nothing_is_lost_or_doubled_under_every_kind_of_fault(tmp_path):
+    assert chaos(tmp_path, "--runs=300", "--seconds=600") == 0
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("fault", "guard", "kind"),
+    [
+        ("freeze_worker_past_lease", "fence", kinds.FORK),
+        ("cut_worker_from_postgres", "fence", kinds.FORK),
+        ("cut_worker_from_redis", "spare-events", kinds.FAILED_RUN),
+        ("fail_over", "eras", kinds.FORK),
+        ("fail_over", "derived-keys", kinds.DUPLICATE_EFFECT["deduplicating"]),
+        ("restore_dump", "derived-keys", kinds.DUPLICATE_EFFECT["deduplicating"]),
+        ("restore_dump", "hold", kinds.SENT_WHILE_HELD),
+        ("fill_disk", "waiting-for-disk", kinds.SURPRISE),
+        ("rolling_upgrade", "old-orders", kinds.FAILED_RUN),
+    ],
+)
+def test_the_checker_finds_what_a_fault_does_once_its_guard_is_removed(
+    tmp_path, fault, guard, kind
+):
+    assert chaos(tmp_path, "--runs=40", "--faults", fault, "--without", guard) == 1
     (saved,) = tmp_path.glob("*/evidence.json")
-    forks = [detail for kind, detail in violations(Evidence.load(saved)) if kind == FORK]
-    assert forks
+    assert kind in {found for found, _ in violations(Evidence.load(saved))}

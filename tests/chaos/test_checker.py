@@ -110,6 +110,14 @@ def unfinished():
     return thread
 
 
+def set_back():
+    """A turn whose client was told of it is gone, and the provider without keys acted twice."""
+    thread = governed()
+    thread.is_set_back, thread.runs = True, []
+    thread.charges += [charge("forgetful", "1"), charge("forgetful", "2")]
+    return thread
+
+
 def charge(provider, id):
     return {"provider": provider, "booking_id": "a", "id": id}
 
@@ -175,6 +183,12 @@ DOCTORED = [
     (going_back, kinds.MISSING_EFFECT["forgetful"], lambda t: t.turns[0].notes.update(repeats=1)),
     (going_back, kinds.FALSE_SUCCESS, lambda t: t.turns[0].notes.update(paid="")),
     (going_back, kinds.FORK, lambda t: t.checkpoints.append(checkpoint("5", "1"))),
+    (set_back, kinds.UNREADABLE, lambda t: setattr(t, "fault", "GET /state got 409")),
+    (set_back, kinds.FORK, lambda t: t.checkpoints.pop(0)),
+    (set_back, kinds.STUCK_RUN, lambda t: setattr(t, "status", "busy")),
+    (set_back, kinds.DOUBLED_UPDATE, lambda t: t.log.append("a:draft")),
+    (set_back, kinds.DUPLICATE_EFFECT["deduplicating"], lambda t: t.charges.extend(t.charges)),
+    (set_back, UNAPPROVED, lambda t: t.charges[0].update(booking_id="b")),
     (unfinished, VANISHED, lambda t: t.turns[1].notes.update(is_listed=False)),
     (unfinished, FALSE_ALARM, lambda t: t.turns[0].notes.update(is_listed=True)),
 ]

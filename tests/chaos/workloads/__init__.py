@@ -3,6 +3,9 @@
 - `build()` returns its graph. Import the product inside it, so that the checker does not.
 - `async play(client)` is what clients do on one new thread.
 - `check(thread)` yields `(kind, detail)` for each violation in that thread's evidence.
+
+A thread that was in use while commits were lost is judged by fewer rules. A workload may add
+`async recover(client)` and `check_set_back(thread)` for those.
 """
 
 import importlib

@@ -6,6 +6,7 @@ from tests.chaos.evidence import DUPLICATE_EFFECT, FALSE_SUCCESS, MISSING_EFFECT
 from tests.chaos.nodes import chain, charge, duration
 
 PROVIDER = "forgetful"
+NEEDS_UPGRADE = True
 
 
 def build():

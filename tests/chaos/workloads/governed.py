@@ -54,6 +54,13 @@ async def play(client):
         await client.until_settled()
 
 
+def check_set_back(thread):
+    for turn in thread.requests:
+        is_approved = set(turn.notes.get("votes", ())) == {"ann approve", "bob approve"}
+        if thread.charges_of(turn, PROVIDER) and not is_approved:
+            yield UNAPPROVED, f"{turn.op} was paid, and its votes were {turn.notes.get('votes')}"
+
+
 def check(thread):
     for request in thread.accepted:
         if request.notes.get("is_way_round"):

@@ -24,6 +24,21 @@ async def play(client):
             await client.until_settled()
 
 
+async def recover(client):
+    """The client cannot tell which of its turns were lost, and sends them all again."""
+    await client.create_thread()
+    for request in client.thread.requests:
+        await client.send_again(request)
+        await client.until_settled()
+
+
+def check_set_back(thread):
+    yield from thread.each_turn_logged("confirm", are_told=False)
+    for turn in thread.turns:
+        for provider in (each for each in PROVIDERS if not thread.charges_of(turn, each)):
+            yield MISSING_EFFECT[provider], f"{turn.op} was never charged"
+
+
 def check(thread):
     yield from thread.each_turn_logged("confirm")
     for provider in PROVIDERS:

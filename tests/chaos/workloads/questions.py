@@ -26,10 +26,13 @@ def build():
 
 
 async def play(client):
+    # A web process of release 0.1.0 does not note that it has sent a question.
+    may_be_bare = client.api.is_upgraded
     request = await client.turn()
     while questions := request.result.get("__interrupt__"):
         answer = questions[0]["value"]
-        resume = client.random.choice([answer, {questions[0]["id"]: answer}])
+        is_bare = may_be_bare and client.random.randrange(2)
+        resume = answer if is_bare else {questions[0]["id"]: answer}
         request = await client.run({"command": {"resume": resume}})
 
 

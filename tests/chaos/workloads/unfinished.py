@@ -9,6 +9,7 @@ VANISHED = Violation("approved actions neither done nor listed as unfinished")
 FALSE_ALARM = Violation("actions that are done and listed as unfinished")
 
 PROVIDER = "forgetful"
+NEEDS_UPGRADE = True
 HELLO, PAYS, DECLINES = range(3)
 
 
