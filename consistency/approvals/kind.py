@@ -89,6 +89,15 @@ class Kind(ABC):
     def is_refusal(self, answer: Any) -> bool:
         return all(proposal.is_refused for proposal in self.proposals_in(answer))
 
+    def refuses_any(self, answer: Any) -> bool:
+        return self.is_refusal(answer) or any(p.is_refused for p in self.proposals_in(answer))
+
+    def ends_turn(self, answer: Any) -> bool:
+        """A node whose state has changed may no longer ask, and then does what a no forbids."""
+        place = self.question.place
+        is_before_edit = bool(place and place.get("is_before_edit"))
+        return answer is END_TURN or (is_before_edit and self.refuses_any(answer))
+
     def concerns(self, answer: Any) -> Concerns:
         """It decides whether the answer still holds after a migration."""
         if self.is_refusal(answer):

@@ -129,6 +129,11 @@ class PlainQuestion(Kind):
     def rejection(self, comment: str) -> Any:
         return END_TURN
 
+    def refuses_any(self, answer: Any) -> bool:
+        """As far as anyone but the node can tell."""
+        said = answer.get("approved") if isinstance(answer, dict) else answer
+        return said is False or (isinstance(said, str) and said.strip().lower() == "no")
+
     def concerns(self, answer: Any) -> Concerns:
         """A yes, a no or words mean the same in any shape. A number or a field may not."""
         given, shown = list(_parts_of(to_plain(answer))), _parts_of(to_plain(self.value))

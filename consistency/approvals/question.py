@@ -34,7 +34,7 @@ class Place(TypedDict):
     resume_id: NotRequired[str]
     is_withdrawn: NotRequired[bool]
     crossed: NotRequired[Crossed]
-    # The state has been edited since the node asked this, and the node has not run again.
+    # The state has been edited or corrected since the node asked this, and it has not run again.
     is_before_edit: NotRequired[bool]
 
 

@@ -47,12 +47,17 @@ class Reply:
 
     @property
     def ends_turn(self) -> bool:
-        return self.answer is END_TURN
+        return self.action.kind.ends_turn(self.answer)
 
     def add_to(self, order: Order) -> None:
         question, kind = self.action.question, self.action.kind
         has_pending_action = question.is_gate and question.value is not None
         if self.ends_turn:
+            if order.steers:
+                raise Conflict(
+                    "A no to a question from before an edit ends the turn. "
+                    "Send it without an update or a goto."
+                )
             cleared = {"pending_action": None, "human_approved": False}
             order.end_turn = cleared if has_pending_action else {}
         elif question.gate:
@@ -75,7 +80,7 @@ class Reply:
             )
 
     async def record(self, run: int) -> None:
-        answer = {} if self.ends_turn else {"answer": self.answer}
+        answer = {} if self.answer is END_TURN else {"answer": self.answer}
         await postgres.fetch(
             RECORD,
             action=self.action.id,

@@ -106,7 +106,8 @@ async def accept_run(
         # An edit closes questions only once it has worked.
         is_forking_run = bool(new.order.fork) and not new.order.edit
         changes_state = new.order.input is not None or new.order.steers or is_forking_run
-        if changes_state and (is_paused or has_made_way or replies):
+        ends_turn = any(reply.ends_turn for reply in replies)
+        if ends_turn or (changes_state and (is_paused or has_made_way or replies)):
             await supersede(thread.id, caller.name)
         await status.advance(thread.id)
         if key:

@@ -146,6 +146,7 @@ def _after_correction(question: Question, changes: Changes) -> Question:
                 return replace(question, value=None if value is MISSING else value)
     if not (place := question.place):
         return question
+    place = place | {"is_before_edit": True}
     # Only its node can put it in terms of the corrected values. An answer counts if the node then
     # asks the very same. It cannot if the node starts again with an earlier question.
     if place["answered"] or not (address := place.get("address")):

@@ -5,7 +5,7 @@ from itertools import zip_longest
 from typing import Any
 
 from consistency import payloads
-from consistency.approvals.kind import END_TURN, Kind, Proposal
+from consistency.approvals.kind import Kind, Proposal
 from consistency.approvals.kinds import Gate, PlainQuestion, kind_of
 from consistency.approvals.models import PendingAction
 from consistency.approvals.needs import Needs, Operator
@@ -109,7 +109,7 @@ def _approving(kind: Kind, *, is_edited: bool) -> str:
 
 
 def _rejecting(kind: Kind) -> str:
-    if kind.rejection("") is END_TURN:
+    if kind.ends_turn(kind.rejection("")):
         return "ends this turn. Nothing more runs, and the thread's other questions are closed."
     if not isinstance(kind, AgentInbox):
         return "tells the agent no, with your comment. The agent decides what to do next."
