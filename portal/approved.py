@@ -19,5 +19,5 @@ async def note_due_effects(change: Change, actions: list[int]) -> None:
     for row in await postgres.fetch(APPROVED, actions=actions) if change == Change.APPROVED else ():
         deployment = deployments().get(row.graph_id)
         kind, answer = kind_of(Question.load(row.question)), payloads.load(row.detail)["answer"]
-        effects = deployment.effects if deployment else []
+        effects = await deployment.effects_of(row.thread_id) if deployment else []
         await note_approval(row.thread_id, row.id, kind, answer, effects)

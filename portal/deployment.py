@@ -1,5 +1,6 @@
 """The graphs of the configured `langgraph.json`, as the API and the worker use them."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Mapping
@@ -16,6 +17,7 @@ from consistency.approvals import addressing
 from consistency.checkpoints.shapes import Shape, record_shape
 from consistency.checkpoints.steps import NO_LIMIT
 from consistency.connections.postgres import DatabaseDown
+from consistency.effects.declaration import Declaration
 from consistency.graph import Graph
 from consistency.locks.fence import Hold
 from consistency.refusals import Invalid, NotFound, Refused
@@ -24,7 +26,7 @@ from consistency.runs.order import Order
 from consistency.runs.outcome import origin_of
 from consistency.runs.rows import run_by_key
 from consistency.shapes.description import describe
-from consistency.threads.rows import ThreadRow
+from consistency.threads.rows import ThreadRow, thread_by_key
 from consistency.threads.state import ThreadState
 from consistency.versions.chain import renamed_fields
 from consistency.versions.input_check import InputCheck
@@ -36,6 +38,9 @@ from portal.graphs.config import ConfigError
 from portal.graphs.factories import Factory
 from portal.graphs.governance import declared_effects, uses_policy
 from portal.store.client_store import ClientStore
+
+# A decision holds its thread's lock while it waits for the factory.
+FACTORY_SECONDS = 10
 
 
 class Deployment:
@@ -50,6 +55,8 @@ class Deployment:
         self.input_check = InputCheck(
             self.options.ignore_keys, acts=self.has_policy or bool(self.effects)
         )
+        # Of the graphs that a factory has made so far.
+        self.effects_by_shape: dict[int, list[Declaration]] = {}
         # Those of the options, and their other names in the graphs that have been seen so far.
         self.secret_fields = frozenset(self.options.secret_fields)
         self.seen_shapes: set[int] = set()
@@ -61,6 +68,11 @@ class Deployment:
 
     def shape_of(self, graph: Graph) -> Shape:
         shape = self.shape or Shape.of(self.name, describe(graph))
+        if self.deployed.is_factory and shape.id not in self.effects_by_shape:
+            # What a factory declares as it runs is only in the graph that it makes.
+            effects = self.effects_by_shape[shape.id] = declared_effects(graph)
+            self.has_policy |= uses_policy(graph)
+            self.input_check.acts |= self.has_policy or bool(effects)
         if self.secret_fields and shape.id not in self.seen_shapes:
             renames = renamed_fields(graph)
             # Each pass follows one more rename, forwards or back.
@@ -69,6 +81,19 @@ class Deployment:
                     self.secret_fields |= {*pair}
             self.seen_shapes.add(shape.id)
         return shape
+
+    async def effects_of(self, thread: int) -> list[Declaration]:
+        """Those of the thread's own graph, or of the factory's code if that cannot be made."""
+        if not self.deployed.is_factory:
+            return self.effects
+        row = await thread_by_key(thread)
+        try:
+            async with asyncio.timeout(FACTORY_SECONDS), self.for_thread(row) as graph:
+                return self.effects_by_shape[self.shape_of(graph).id] or self.effects
+        except DatabaseDown:
+            raise
+        except Exception:
+            return self.effects
 
     async def stamp(self, thread_id: str, order: Order, metadata: Mapping[str, Any] = {}) -> None:
         """Refuse a key that the graph would drop, and note which shape the order was made for."""

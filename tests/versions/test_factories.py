@@ -2,11 +2,19 @@
 
 import pytest
 
-from consistency import ConvertField, RenameField, versioned
+from consistency import (
+    ConvertField,
+    RenameField,
+    idempotent_node,
+    request_approval,
+    versioned,
+)
 from consistency.refusals import Invalid
 from consistency.versions.survey import survey
+from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state
 from tests.versions.test_backfill import Fleet, command  # noqa: F401
+from tests.versions.test_old_decisions import approves
 
 pytestmark = pytest.mark.usefixtures("database")
 
@@ -127,3 +135,29 @@ async def test_oldest_threads_version_is_not_taken_for_the_deployed_one(command)
     assert (await survey(fleet.code)).behind == 1
     assert await fleet.backfill() == ("finished", 1, 0, 0)
     assert (await command(fleet, "check", "--json"))[1]["version"] == 3
+
+
+def declares_inside():
+    @idempotent_node
+    def pay(state):
+        return {}
+
+    nodes = {"ask": lambda state: request_approval("pay", state) and None, "pay": pay}
+    return graph_of(state(amount=int), nodes)
+
+
+async def test_effect_declared_inside_a_factory_makes_its_input_strict():
+    with pytest.raises(Invalid, match="amuont"):
+        await Thread(declares_inside).send({"amuont": 5})
+
+
+async def test_effect_declared_inside_a_factory_is_due_after_an_approval(monkeypatch):
+    thread = Thread(declares_inside)
+    await thread.run({"amount": 5})
+    thread.deploy(declares_inside)  # As a process that has not made the graph yet.
+    monkeypatch.setattr("portal.approved.deployments", lambda: {thread.name: thread.deployment})
+
+    await approves(thread)
+
+    due = sql("SELECT is_declared FROM consistency_dueeffect WHERE thread_id = %s", thread.key)
+    assert [each.is_declared for each in due] == [True]
