@@ -93,6 +93,7 @@ class Order:
             stream_subgraphs=self.stream_subgraphs,
             is_resumable=self.is_resumable,
             webhook=self.webhook,
+            unknown=self.unknown,
         )
 
     @property

@@ -27,6 +27,10 @@ def test_order_keeps_what_a_later_release_has_stored():
     order = Order.load(payloads.dump(stored))
 
     assert (order.input, order.format, payloads.load(order.dump())) == (1, FORMAT + 1, stored)
+    assert payloads.load(order.follow_up().dump()) == stored | {
+        "input": None,
+        "stream_modes": ["values"],
+    }
 
 
 @pytest.fixture(scope="module")
