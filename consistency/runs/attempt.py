@@ -38,7 +38,7 @@ from consistency.runs.order import Order
 from consistency.runs.outcome import Outcome, failure_of, origin_of
 from consistency.runs.rows import run_by_key
 from consistency.runs.stream_modes import RunStream
-from consistency.runs.waiting_inputs import InputExecution, store_waiting_inputs
+from consistency.runs.waiting_inputs import InputExecution, comes_after_inputs, store_waiting_inputs
 from consistency.versions.errors import StateMismatch
 from consistency.versions.fitting import fit_thread
 
@@ -164,7 +164,7 @@ class RunAttempt:
                         await fit_thread(self.hold, graph, shape, order)
                         claim.receipts.add(NO_TRACE)
                         order = Order.load((await run_by_key(claim.id)).work_order)
-                    if claim.has_inputs_waiting and order.input is not None:
+                    if claim.has_inputs_waiting and await comes_after_inputs(claim, order):
                         await self._store_waiting_inputs(graph, shape, stream)
                         claim = self.claim = replace(claim, is_at_rest=False)
                     kind = EditExecution if order.edit else Execution

@@ -10,15 +10,17 @@ from dataclasses import replace
 from langgraph.errors import GraphDrained
 from langgraph.graph.state import CompiledStateGraph
 
+from consistency.approvals.actions import open_actions
 from consistency.checkpoints import upkeep
 from consistency.connections import postgres
 from consistency.locks.errors import FencedOut
 from consistency.locks.fence import HELD
 from consistency.runs.claims import Claim
 from consistency.runs.execution import Execution, Progress
-from consistency.runs.models import RunStatus
+from consistency.runs.models import RunStatus, Stop
 from consistency.runs.order import Order
 from consistency.runs.outcome import Outcome, origin_of
+from consistency.runs.rows import run_by_key
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +44,16 @@ class InputExecution(Execution):
             self.order.interrupt_before = "*"
             await super()._apply(done)
         return Outcome(status=RunStatus.INTERRUPTED)
+
+
+async def comes_after_inputs(claim: Claim, order: Order) -> bool:
+    """Stored input begins a turn, so it waits on if the run is meant for the turn under way."""
+    if order.input is not None:
+        return True
+    if order.answers or order.passes or order.end_turn is not None or order.edit:
+        return False
+    has_displaced = (await run_by_key(claim.id)).multitask_strategy == Stop.INTERRUPT
+    return has_displaced and not order.earlier_runs and not await open_actions(claim.thread)
 
 
 async def store_waiting_inputs(

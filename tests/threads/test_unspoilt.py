@@ -255,6 +255,16 @@ async def test_messages_that_interrupt_each_other_are_all_kept_in_order():
     ]
 
 
+@pytest.mark.parametrize(("order", "total"), [({}, 1), ({"update": {"total": 2}}, 2)])
+async def test_message_that_a_run_without_input_interrupts_is_kept(order, total):
+    thread = Thread(graph_of(Cart, {"totals": totals}))
+    await thread.send({"total": 1, "log": ["a"]})
+
+    assert await thread.run(strategy="interrupt", **order) is None
+
+    assert (await thread.values())["log"] == ["a", total]
+
+
 async def test_interrupted_message_outlasts_a_cancel_of_the_run_that_displaced_it():
     thread = Thread(graph_of(Cart, {"totals": totals}))
     _, second = await burst(thread, {"total": 1, "log": ["a"]}, {"log": ["b"]})
