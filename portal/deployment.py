@@ -14,7 +14,7 @@ from langgraph.pregel import Pregel
 
 from consistency import payloads
 from consistency.approvals import addressing
-from consistency.checkpoints.shapes import Shape, record_shape
+from consistency.checkpoints.shapes import Shape, load_shape, record_shape
 from consistency.checkpoints.steps import NO_LIMIT
 from consistency.connections.postgres import DatabaseDown
 from consistency.effects.declaration import Declaration
@@ -95,12 +95,24 @@ class Deployment:
         except Exception:
             return self.effects
 
-    async def stamp(self, thread_id: str, order: Order, metadata: Mapping[str, Any] = {}) -> None:
+    async def stamp(
+        self,
+        thread_id: str,
+        order: Order,
+        metadata: Mapping[str, Any] = {},
+        *,
+        written_for: int | None = None,
+    ) -> None:
         """Refuse a key that the graph would drop, and note which shape the order was made for."""
         has_names = order.steers or order.edit or order.interrupt_before or order.interrupt_after
         if self.deployed.is_factory and order.input is None and not has_names:
             return
         graph, stamp = await self._graph_and_stamp(thread_id, order, metadata)
+        earlier = await load_shape(written_for) if written_for else None
+        is_own = earlier and earlier.graph_id == self.name
+        if earlier and is_own and (stamp is None or stamp.generation != earlier.generation):
+            order.shape = earlier.id  # The worker migrates the input, and then checks it.
+            return
         if graph is None or stamp is None:
             return
         # Otherwise the context may choose another graph, and the worker checks the order.

@@ -64,6 +64,7 @@ async def fit_order(order: Order, thread: int, graph: Graph, shape: Shape) -> Or
         order = await _migrated(order, thread, graph, stamp, shape)
     # The web process may have had another graph than this one to check it against, or none.
     is_unchecked = acceptance.get().is_factory and (not stamp or is_guess(stamp))
+    is_unchecked |= bool(stamp and stamp.generation != shape.generation)
     if order.edit:
         await _check_edit(order, order.edit, thread, graph, shape)
     elif is_unchecked and (mistake := await acceptance.get().check.mistake_in(order, graph, shape)):

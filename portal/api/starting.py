@@ -35,9 +35,17 @@ async def start_run(
 
 
 async def prepare_run(
-    access: Access, thread_id: str, body: bodies.RunCreate, *, has_events: bool = True
+    access: Access,
+    thread_id: str,
+    body: bodies.RunCreate,
+    *,
+    has_events: bool = True,
+    shape: int | None = None,
 ) -> NewRun:
-    """Check it against the key and the graph. This may call a factory, so hold no transaction."""
+    """Check it against the key and the graph. This may call a factory, so hold no transaction.
+
+    `shape` is the one that a stored body was written for.
+    """
     deployment, preset = await find_preset(access.client, body.assistant_id)
     command = body.command
     order = Order(
@@ -69,7 +77,7 @@ async def prepare_run(
     if body.webhook is not None:
         await run_webhooks.admit(access.client, body.webhook)
     named = body.checkpoint_id or body.checkpoint.checkpoint_id
-    await deployment.stamp(thread_id, order, body.metadata)
+    await deployment.stamp(thread_id, order, body.metadata, written_for=shape)
     return NewRun(
         deployment.name,
         order,

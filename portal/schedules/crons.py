@@ -1,5 +1,6 @@
 """Creating, finding, changing and deleting a client's crons."""
 
+import asyncio
 import uuid
 from dataclasses import replace
 from typing import Any
@@ -9,12 +10,14 @@ from consistency.approvals import guards
 from consistency.connections import postgres
 from consistency.encryption.columns import seal_terms
 from consistency.refusals import Conflict, Invalid, NotFound
+from consistency.runs.order import Order
 from consistency.threads.request_keys import RequestKey
 from consistency.threads.rows import find_thread
 from portal.access.keys import Access
 from portal.api.bodies import RunCreate
 from portal.api.starting import prepare_run
 from portal.assistants.changes import lock_assistant
+from portal.assistants.presets import apply_preset, find_preset
 from portal.assistants.rows import canonical_id
 from portal.schedules.timing import Timing
 from portal.searching import as_jsonb
@@ -23,7 +26,7 @@ CRONS = """
 SELECT * FROM (
     SELECT cron.id, cron.client_id, cron_id, key_id, cron.assistant_id, thread.thread_id, schedule,
         timezone, end_time, enabled, payload, cron.searchable_metadata, is_paused, next_run_date,
-        last_run_id, last_error, cron.created_at, cron.updated_at, now() AS now
+        cron.shape_id, last_run_id, last_error, cron.created_at, cron.updated_at, now() AS now
     FROM portal_cron AS cron LEFT JOIN consistency_thread AS thread ON thread.id = cron.thread_id
 ) AS crons
 """
@@ -35,10 +38,10 @@ WHERE client_id = %(client)s AND searchable_metadata @> ANY(%(metadata)s::jsonb[
     AND (%(thread_id)s::text IS NULL OR thread_id = %(thread_id)s)"""
 CREATE = """
 INSERT INTO portal_cron (client_id, cron_id, key_id, assistant_id, own_assistant_id, thread_id,
-    schedule, timezone, end_time, enabled, payload, searchable_metadata, next_run_date)
+    schedule, timezone, end_time, enabled, payload, searchable_metadata, next_run_date, shape_id)
 VALUES (%(client)s, %(cron_id)s, %(key)s, %(assistant_id)s, %(own_assistant)s, %(thread)s,
     %(schedule)s, %(timezone)s, %(end_time)s, %(enabled)s, %(payload)s, %(searchable)s::jsonb,
-    %(next)s)
+    %(next)s, %(shape)s)
 ON CONFLICT DO NOTHING
 """
 # A firing that is due, and still wanted, stays due.
@@ -47,13 +50,19 @@ UPDATE portal_cron
 SET key_id = %(key)s, schedule = %(schedule)s, timezone = %(timezone)s, end_time = %(end_time)s,
     enabled = %(enabled)s, payload = %(payload)s, searchable_metadata = %(searchable)s::jsonb,
     next_run_date = CASE WHEN %(is_retimed)s THEN %(next)s ELSE next_run_date END,
-    claimed_until = NULL, updated_at = clock_timestamp()
+    shape_id = %(shape)s, claimed_until = NULL, updated_at = clock_timestamp()
 WHERE id = %(id)s AND updated_at = %(seen)s RETURNING id
 """
 DELETE = """
 DELETE FROM portal_cron WHERE client_id = %(client)s AND cron_id = %(cron_id)s RETURNING id
 """
+UNPINNED = f"{CRONS} WHERE shape_id IS NULL AND id > %(after)s ORDER BY id LIMIT 100"
+PIN = """
+UPDATE portal_cron SET shape_id = %(shape)s
+WHERE id = %(id)s AND shape_id IS NULL AND updated_at = %(seen)s
+"""
 NOW = "SELECT now()"
+FACTORY_SECONDS = 30
 MOST_TRIES = 10
 
 # A row of `CRONS`.
@@ -81,7 +90,7 @@ async def create_cron(
     client, name = access.client, payload["assistant_id"]
     if thread_id:
         await find_thread(client, thread_id)
-    is_own_assistant = await _check_run(access, thread_id, payload)
+    order = await _check_run(access, thread_id, payload)
     async with postgres.transaction():
         is_repeat = key and await replace(key, is_for_thread=False).earlier_use()
         columns = _columns(timing, payload, (await postgres.fetch_one(NOW)).now)
@@ -93,7 +102,8 @@ async def create_cron(
             cron_id=cron_id,
             key=access.key,
             assistant_id=canonical_id(name),
-            own_assistant=await lock_assistant(client, name) if is_own_assistant else None,
+            own_assistant=await lock_assistant(client, name) if order.assistant_id else None,
+            shape=order.shape,
             thread=(await find_thread(client, thread_id, lock=True)).id if thread_id else None,
             **columns,
         )
@@ -110,14 +120,17 @@ async def update_cron(
         payload = old | changes
         if "metadata" in changes:
             payload["metadata"] = old.get("metadata", {}) | changes["metadata"]
+        shape = None if "input" in changes else await shape_of(cron)
         # Switching it off must work even if its run has since become impossible.
         if timing.enabled or changes:
-            await _check_run(access, cron.thread_id, payload)
+            order = await _check_run(access, cron.thread_id, payload, shape)
+            shape = shape or order.shape
         if await postgres.fetch(
             UPDATE,
             id=cron.id,
             seen=cron.updated_at,
             key=access.key,
+            shape=shape,
             is_retimed=timing != timing_of(cron),
             **_columns(timing, payload, cron.now),
         ):
@@ -130,15 +143,42 @@ async def delete_cron(client: int, cron_id: uuid.UUID) -> None:
         raise NotFound(f"Cron {cron_id} not found.")
 
 
-async def _check_run(access: Access, thread_id: str | None, payload: dict[str, Any]) -> bool:
-    """Refuse now what each firing would refuse. Return whether the assistant is the client's."""
+async def shape_of(cron: CronRow) -> int | None:
+    """That of its input. A cron that release 0.1.0 stored has none, and gets today's for good."""
+    if cron.shape_id:
+        return int(cron.shape_id)
+    payload = payloads.load(cron.payload)
+    order = Order(input={}, config=payload.get("config") or {}, context=payload.get("context"))
+    try:
+        deployment, preset = await find_preset(cron.client_id, payload["assistant_id"])
+        apply_preset(preset, order)
+        async with asyncio.timeout(FACTORY_SECONDS):
+            await deployment.stamp(cron.thread_id or "", order, payload.get("metadata", {}))
+    except (NotFound, TimeoutError):
+        return None
+    await postgres.fetch(PIN, id=cron.id, seen=cron.updated_at, shape=order.shape)
+    return order.shape
+
+
+async def pin_shapes() -> None:
+    """For a worker that starts, since a migration may be deployed before a cron next fires."""
+    after = 0
+    while crons := await postgres.fetch(UNPINNED, after=after):
+        for cron in crons:
+            await shape_of(cron)
+        after = crons[-1].id
+
+
+async def _check_run(
+    access: Access, thread_id: str | None, payload: dict[str, Any], shape: int | None = None
+) -> Order:
+    """Refuse now what each firing would refuse."""
     if thread_id and "on_completion" in payload:
         raise Invalid("on_run_completed: a cron on a thread always keeps that thread.")
-    new = await prepare_run(
-        access, thread_id or "", RunCreate.model_validate(payload | {"on_completion": None})
-    )
+    body = RunCreate.model_validate(payload | {"on_completion": None})
+    new = await prepare_run(access, thread_id or "", body, shape=shape)
     await guards.refuse_steering(new)
-    return new.order.assistant_id is not None
+    return new.order
 
 
 def _columns(timing: Timing, payload: dict[str, Any], now: Any) -> dict[str, Any]:

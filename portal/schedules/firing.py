@@ -20,7 +20,7 @@ from portal.api.bodies import RunCreate
 from portal.api.limits import TooMany
 from portal.api.starting import accept_prepared, prepare_run
 from portal.deployment import deployments
-from portal.schedules.crons import CRONS, CronRow, timing_of
+from portal.schedules.crons import CRONS, CronRow, shape_of, timing_of
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ async def _start_run(cron: CronRow, access: Access) -> None:
     body, thread_id = RunCreate.model_validate(payload), cron.thread_id or str(firing)
     # A factory that hangs must not hold up every other cron.
     async with asyncio.timeout(CLAIM_SECONDS):
-        new = await prepare_run(access, thread_id, body)
+        new = await prepare_run(access, thread_id, body, shape=await shape_of(cron))
     new = replace(new, request_id=firing)
     async with postgres.transaction():
         if cron.thread_id is None:

@@ -24,6 +24,10 @@ class Cron(models.Model):
     enabled = models.BooleanField()
     # The body of each run's request.
     payload = models.BinaryField()
+    # The graph's shape when the input was set. Each firing migrates the input from it.
+    shape = models.ForeignKey(
+        "consistency.GraphShape", models.DO_NOTHING, null=True, db_constraint=False, db_index=False
+    )
     searchable_metadata = SealedTermsField()
     is_paused = models.BooleanField(
         "paused",

@@ -13,6 +13,7 @@ from portal.chores.retention import expire_old_data
 from portal.chores.temporary_threads import erase_temporary_threads
 from portal.monitoring.tallying import tally_runs
 from portal.notices.delivery import deliver_due_notices, forget_old_notices
+from portal.schedules.crons import pin_shapes
 from portal.schedules.firing import fire_due_crons
 from portal.store.items import sweep_expired_items
 
@@ -34,7 +35,16 @@ CHORES: dict[str, Callable[[], Awaitable[None]]] = {
 
 
 async def do_chores() -> None:
-    await asyncio.gather(*(_repeat(name, chore) for name, chore in CHORES.items()))
+    repeated = (_repeat(name, chore) for name, chore in CHORES.items())
+    await asyncio.gather(_once("Noting the shapes of crons", pin_shapes), *repeated)
+
+
+async def _once(name: str, chore: Callable[[], Awaitable[None]]) -> None:
+    outage = Outage(logger, name)
+    while True:
+        with outage.surviving(postgres.DatabaseDown):
+            return await chore()
+        await asyncio.sleep(INTERVAL)
 
 
 async def _repeat(name: str, chore: Callable[[], Awaitable[None]]) -> None:
