@@ -7,7 +7,7 @@ from django.db import migrations, models
 class Migration(migrations.Migration):
 
     dependencies = [
-        ('consistency', '0020_due_effects'),
+        ('consistency', '0001_initial'),
         ('portal', '0011_writers'),
     ]
 
