@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from langgraph.pregel import Pregel
@@ -29,7 +29,8 @@ WHERE finished_at IS NULL AND graph_id = %(graph_id)s AND id > %(after)s ORDER B
 """
 # A node's effect may be replayed while its key lasts, or a thread that used it is unfinished.
 LIVE_EFFECTS = """
-SELECT shape_id, count(*) AS effects FROM consistency_effect AS effect
+SELECT shape_id, count(*) AS effects, count(*) FILTER (WHERE thread_id IS NULL) AS erased
+FROM consistency_effect AS effect
 WHERE shape_id = ANY(%(shapes)s::bigint[]) AND kind = 'node' AND status <> 'not_performed' AND (
     business_key IS NOT NULL AND coalesce(expires_at >= now(), true)
     OR EXISTS (
@@ -76,6 +77,8 @@ class Need:
     subgraph: str
     number: int
     counts: Counter[str] = field(default_factory=Counter)
+    # Effects whose key fields went with their thread, so that their keys cannot be migrated.
+    erased: int = 0
 
 
 async def survey(code: Code) -> Survey:
@@ -91,10 +94,12 @@ async def survey(code: Code) -> Survey:
     return found
 
 
-async def needs(code: Code) -> list[Need]:
-    """One for each migration in the code."""
+async def needs(code: Code, crons: Mapping[int, int]) -> list[Need]:
+    """One for each migration in the code. `crons` counts them by the shape of their input."""
     threads = {row.id: row.threads for row in await postgres.fetch(THREADS, graph_id=code.name)}
-    effects = dict(await postgres.fetch(LIVE_EFFECTS, shapes=list(threads)))
+    live = await postgres.fetch(LIVE_EFFECTS, shapes=list(threads))
+    effects = {row.shape_id: row.effects for row in live}
+    erased = {row.shape_id: row.erased for row in live}
     runs = await _open_runs(code.name)
     async with typical_graph(code) as graph:
         new = code.shape_of(graph)
@@ -106,8 +111,10 @@ async def needs(code: Code) -> list[Need]:
         }
         for shape, count in threads.items():
             users = Counter(threads=count, runs=runs[shape], effects=effects.get(shape, 0))
+            users["crons"] = crons.get(shape, 0)
             for key in _steps_from(graph, await load_shape(shape), new) & found.keys():
                 found[key].counts += users
+                found[key].erased += erased.get(shape, 0)
     return list(found.values())
 
 

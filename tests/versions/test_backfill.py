@@ -9,6 +9,7 @@ from django.core.management import call_command
 
 from consistency import AddField, ConvertField, RenameNode, idempotent_node, versioned
 from consistency.refusals import Invalid, Unavailable
+from consistency.threads.erasing import erase_thread
 from consistency.versions.backfill import pause_backfill, retry_thread, start_backfill
 from consistency.versions.batches import do_next_batch
 from consistency.versions.undo import Selection, undo
@@ -284,6 +285,16 @@ async def test_check_says_which_migrations_nothing_needs(command):
     assert await needed() == [(0, 0, 1)]
     sql("UPDATE consistency_effect SET expires_at = now() WHERE thread_id = %s", fleet.first.key)
     assert "Migration 1 is not needed any more" in (await command(fleet, "check"))[1]
+
+
+async def test_check_names_the_global_keys_that_erasure_keeps_from_being_migrated(command):
+    charge = idempotent_node(key_fields=["amount"], scope="global")(lambda _: None)
+    graph = graph_of(state(amount=int), {"charge": charge})
+    fleet = await Fleet().fill([1, 2], graph)
+    await erase_thread(fleet.first.key, None)
+    fleet.deploy(versioned(graph, {1: ConvertField("amount", lambda amount: amount * 100)}))
+
+    assert "1 effect of erased threads" in (await command(fleet, "check"))[1]
 
 
 async def test_rehearsal_groups_failures_and_shows_a_diff(command):

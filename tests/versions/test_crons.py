@@ -1,11 +1,14 @@
 """A cron's input stays in the shape in which it was given, and each firing migrates it."""
 
+import asyncio
 import uuid
 
 import pytest
 
 from consistency import versioned
+from consistency.versions.survey import needs
 from portal.access.keys import access_of_key
+from portal.management.state.checking import crons_by_shape
 from portal.schedules import crons, firing
 from portal.schedules.timing import Timing
 from tests.support.holds import sql
@@ -43,6 +46,8 @@ async def test_input_is_migrated_until_it_is_set_again(
         sql("UPDATE portal_cron SET shape_id = NULL WHERE cron_id = %s", cron_id)
         await crons.pin_shapes()
     thread.deploy(versioned(paying(field), {1: change}))
+    (need,) = await needs(thread.deployment, await asyncio.to_thread(crons_by_shape))
+    assert need.counts["crons"] == 1
 
     for changes in ({}, {"metadata": {"team": "a"}}, {"input": {field: 700}}):
         await crons.update_cron(access, cron_id, {}, changes)

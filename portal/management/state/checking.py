@@ -1,6 +1,7 @@
 """`check` and `rehearse`, which only read."""
 
 from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 from django.db.models import Count
@@ -15,9 +16,10 @@ from consistency.versions.survey import Need, StoredShape, needs, survey
 from portal.deployment import Deployment, deployments
 from portal.management.state.report import Report, chosen, counted, progress_bar
 from portal.masking import mask_of
+from portal.schedules.models import Cron
 from portal.text import shortened
 
-NOUNS = {"threads": "thread", "runs": "queued run", "effects": "recorded effect"}
+NOUNS = {"threads": "thread", "runs": "queued run", "effects": "recorded effect", "crons": "cron"}
 LONGEST_VALUE = 120
 
 
@@ -33,7 +35,8 @@ def check(names: list[str], options: dict[str, Any]) -> Report:
         tried = _rehearse(code, [each for each in found.stored if each.is_risky], samples=0)
         report.say(f"{counted(tried.failed)} would be refused.", 1)
         causes = _say_causes(report, code, tried)
-        migrations = [_say_need(report, need) for need in run_sync(needs(code))]
+        needed = run_sync(needs(code, crons_by_shape()))
+        migrations = [_say_need(report, code, need) for need in needed]
         shapes = [
             {"version": each.shape.version, "threads": each.threads, "is_current": each.is_current}
             | {"changes": list(map(asdict, each.differences))}
@@ -118,11 +121,23 @@ def _say_sample(report: Report, code: Deployment, sample: Sample, depth: int) ->
     return {"thread_id": sample.thread_id, "before": before, "after": after}
 
 
-def _say_need(report: Report, need: Need) -> dict[str, Any]:
+def crons_by_shape() -> dict[int, int]:
+    return dict(Cron.objects.values_list("shape_id").annotate(Count("id")))
+
+
+def _say_need(report: Report, code: Deployment, need: Need) -> dict[str, Any]:
     name = f"Migration {need.number}" + (f" of subgraph {need.subgraph!r}" if need.subgraph else "")
     users = ", ".join(counted(number, NOUNS[kind]) for kind, number in need.counts.items())
     report.say(f"{name} is needed by {users}." if users else f"{name} is not needed any more.", 1)
-    counts = {kind: need.counts[kind] for kind in NOUNS}
+    effects = chain(code.effects, *code.effects_by_shape.values())
+    erased = need.erased if any(each.scope == "global" for each in effects) else 0
+    if erased:
+        report.say(
+            f"Warning: if it changes a global key's fields, {counted(erased, 'effect')} of erased "
+            "threads would no longer be recognised, and could be sent again.",
+            2,
+        )
+    counts = {kind: need.counts[kind] for kind in NOUNS} | {"erased_effects": erased}
     return {"number": need.number, "subgraph": need.subgraph, "is_needed": bool(users), **counts}
 
 
