@@ -17,6 +17,10 @@ LAST_PAYMENT = "SELECT coalesce(max(id), 0) FROM consistency_effect WHERE name =
 IS_PAID_SINCE = """
 SELECT 1 FROM consistency_effect WHERE id > %s AND name = 'pay_and_resend' AND status = 'done'
 """
+HAS_JUST_BEGUN = """
+SELECT 1 FROM consistency_run WHERE status = 'running' AND graph_id = 'long_runs'
+    AND updated_at > now() - interval '0.5 s'
+"""
 # A run that began in the restored database, and has come to an effect.
 IS_HELD_OR_SENT = """
 SELECT 1 FROM consistency_run AS run WHERE id > %s AND graph_id = 'payments' AND attempt > 0
@@ -32,10 +36,12 @@ class Disasters(Faults):
         self.disk = disk
 
     def fail_over(self, dice):
-        with Standby(self.cluster.servers.postgres) as standby, self.api.losing_commits():
-            standby.fall_behind()
-            runs = self._until_more_is_paid(dice)
-            standby.take_over()
+        with Standby(self.cluster.servers.postgres) as standby:
+            self._until(lambda: self.cluster.sql(HAS_JUST_BEGUN))
+            with self.api.losing_commits():
+                standby.fall_behind()
+                runs = self._until_more_is_paid(dice)
+                standby.take_over()
         return len(runs)
 
     def restore_dump(self, dice):
@@ -103,7 +109,7 @@ class Disasters(Faults):
         """So that the commits which are about to be lost hold a payment."""
         ((last,),) = self.cluster.sql(LAST_PAYMENT)
         self._until(lambda: self.cluster.sql(IS_PAID_SINCE, last))
-        time.sleep(dice.uniform(0, 0.5))
+        time.sleep(dice.uniform(0.3, 0.8))
         return self._until(self._running)
 
 

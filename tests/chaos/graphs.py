@@ -9,7 +9,7 @@ from consistency.checkpoints import commit
 from consistency.connections import postgres
 from consistency.effects import store
 from consistency.locks import fence
-from consistency.runs import claims, events
+from consistency.runs import claims, watch
 from consistency.runs.order import Order
 from portal.worker.runner import Runner
 from tests.chaos.workloads import workloads
@@ -58,9 +58,9 @@ def remove_waiting_for_disk():
     postgres.PASSING_FAULTS = tuple(code for code in postgres.PASSING_FAULTS if code != "53")
 
 
-def remove_spare_events():
-    """An event that Redis does not take ends its run."""
-    events.RedisError = ()
+def remove_asking_for_ends():
+    """A web process learns of a run's end only from Redis."""
+    watch.CHECK_EVERY = 10**6
 
 
 def remove_old_orders():

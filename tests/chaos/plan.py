@@ -23,7 +23,15 @@ LANES = [
 ]
 EVERY = {kind: runs for lane in (UPGRADE, *LANES) for kind, runs in lane.items()}
 # What `--without` can take away from the product. See `graphs.py`.
-GUARDS = ["fence", "eras", "derived-keys", "hold", "waiting-for-disk", "spare-events", "old-orders"]
+GUARDS = [
+    "fence",
+    "eras",
+    "derived-keys",
+    "hold",
+    "waiting-for-disk",
+    "asking-for-ends",
+    "old-orders",
+]
 
 
 def wanted_faults(runs, kinds):

@@ -45,7 +45,7 @@ def test_nothing_is_lost_or_doubled_under_every_kind_of_fault(tmp_path):
     [
         ("freeze_worker_past_lease", "fence", kinds.FORK),
         ("cut_worker_from_postgres", "fence", kinds.FORK),
-        ("cut_worker_from_redis", "spare-events", kinds.FAILED_RUN),
+        ("cut_worker_from_redis", "asking-for-ends", kinds.STUCK_RUN),
         ("fail_over", "eras", kinds.FORK),
         ("fail_over", "derived-keys", kinds.DUPLICATE_EFFECT["deduplicating"]),
         ("restore_dump", "derived-keys", kinds.DUPLICATE_EFFECT["deduplicating"]),
