@@ -65,7 +65,9 @@ def remove_asking_for_ends():
 
 def remove_old_orders():
     """Store every field, as a release would that took no care of the one before it."""
-    Order.dump = lambda order: payloads.dump(vars(order))
+    Order.dump = lambda order: payloads.dump(
+        {name: value for name, value in vars(order).items() if name != "unknown"}
+    )
 
 
 if guard := os.environ.get("CHAOS_WITHOUT"):

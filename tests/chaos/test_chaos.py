@@ -51,7 +51,7 @@ def test_nothing_is_lost_or_doubled_under_every_kind_of_fault(tmp_path):
         ("restore_dump", "derived-keys", kinds.DUPLICATE_EFFECT["deduplicating"]),
         ("restore_dump", "hold", kinds.SENT_WHILE_HELD),
         ("fill_disk", "waiting-for-disk", kinds.SURPRISE),
-        ("rolling_upgrade", "old-orders", kinds.FAILED_RUN),
+        ("rolling_upgrade", "old-orders", kinds.SURPRISE),
     ],
 )
 def test_the_checker_finds_what_a_fault_does_once_its_guard_is_removed(
