@@ -4,16 +4,11 @@ A failover can keep a run's fence and lose the steps that the run stored under i
 names its era. In another era it is refused, until all earlier writes have been found again.
 """
 
-import logging
 import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
 from consistency.connections import postgres
-from consistency.locks import incidents
-from consistency.locks.models import Incident
-
-logger = logging.getLogger(__name__)
 
 HELD_ROW = """FROM consistency_thread WHERE id = %(thread)s AND fence = %(fence)s
     AND (SELECT era = coalesce(%(era)s::uuid, era) FROM consistency_era())"""
@@ -100,7 +95,4 @@ class Hold:
             receipts.era = found.era
         elif receipts == sought:
             receipts.are_lost = True
-            incidents.count_soon(Incident.LOST_WRITES)
-            message = "Postgres may have lost writes of run %s. It goes on from what is stored."
-            logger.warning(message, self.run_id)
         return not receipts.are_lost

@@ -19,8 +19,10 @@ from consistency.archive.restoring import restore
 from consistency.checkpoints.shapes import Shape
 from consistency.connections import postgres, redis
 from consistency.graph import Graph
+from consistency.locks import incidents
 from consistency.locks.errors import FencedOut
 from consistency.locks.fence import NO_TRACE
+from consistency.locks.models import Incident
 from consistency.locks.thread_lock import (
     HeldLock,
     LockLostError,
@@ -116,6 +118,10 @@ class RunAttempt:
             await self._requeue(Attempt.Cause.HANDOVER)
         except (LockLostError, FencedOut):
             logger.warning("Run %s was taken from this worker.", self.claim.run_id)
+        if self.claim.receipts.are_lost:
+            incidents.count_soon(Incident.LOST_WRITES)
+            message = "Postgres may have lost writes of run %s. It goes on from what is stored."
+            logger.warning(message, self.claim.run_id)
 
     async def give_up(self, error: Exception) -> None:
         """Fail the run because its real outcome could not be recorded."""

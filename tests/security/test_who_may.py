@@ -95,7 +95,7 @@ OPEN_ROUTES = {"ok", "info", "ready"}
 # What the buttons send. Someone who may only look sends it all, to every page.
 PRESSED = {"verdict": "approve", "action": "retry", "pause": "support", "post": "yes"}
 # They change by themselves, or with any visit.
-RESTLESS = "session|axes_|worker|tally|portal_apikey"
+RESTLESS = "portal_writer|session|axes_|worker|tally|portal_apikey"
 
 
 def routes(patterns, prefix=""):

@@ -123,7 +123,7 @@ async def test_a_thousand_idle_streams_leave_the_pools_to_other_calls(cluster, t
     database = cluster.servers.postgres.port
     sockets = psutil.Process(web.pid).net_connections()
     connections = sum(each.raddr[1:] == (database,) for each in sockets)
-    assert 1 <= connections <= POOL_SIZE + SEARCH_POOL_SIZE
+    assert 1 <= connections <= POOL_SIZE + SEARCH_POOL_SIZE + 1  # One records its keys.
     gate.touch()
     for path, (reader, writer) in zip(paths, streams, strict=True):
         await reader.readuntil(b"event: end" if path == run else b"run_done")

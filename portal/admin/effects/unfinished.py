@@ -41,12 +41,13 @@ def unfinished_list(request: HttpRequest) -> HttpResponse:
 
 
 def unfinished_page(request: HttpRequest, action_id: int) -> HttpResponse:
+    if request.method == "POST":
+        require(request, "consistency.decide_pendingaction")
     actions = PendingAction.objects.select_related("thread__client", "decision")
     action = get_object_or_404(actions.filter(decision__verdict="approved"), id=action_id)
     mask = run_sync(mask_of(action.thread_id, action.graph_id, action.asked_by_id))
     form, status = DismissForm(), 200
     if request.method == "POST":
-        require(request, "consistency.decide_pendingaction")
         form, status = DismissForm(request.POST), 422
         try:
             if form.is_valid():
