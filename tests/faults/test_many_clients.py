@@ -128,7 +128,8 @@ async def test_three_hundred_idle_streams_and_joins_leave_the_pool_to_other_call
         rig.start("steps").assert_ran_once()
         assert rig.start("steps", "hold").cancel().is_success
     # A pool of 5 for the web process, and three for each worker: runs, pulse and chores.
-    assert rig.sql(SESSIONS)[0].open <= 39
+    # Each process has one more, to record its keys.
+    assert rig.sql(SESSIONS)[0].open <= 38
     for run in runs:
         run.release()
     for reader, writer in followers:

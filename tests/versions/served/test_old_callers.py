@@ -44,7 +44,7 @@ def test_null_ignored_and_chat_keys_are_let_by(cluster):
     assert cluster.sdk.runs.wait(None, "chat", input={"text": "hi", "ui": 1}) == {"text": "hi"}
 
 
-def test_cron_that_a_rename_has_outdated_starts_no_run_and_says_why(cluster):
+def test_cron_from_before_a_rename_still_starts_its_run(cluster):
     sent = {"amount": 5, "card": CARD}
     cron = cluster.sdk.crons.create("payout", schedule=YEARLY, input=sent)["cron_id"]
     deploy_version_2(cluster)
@@ -53,7 +53,8 @@ def test_cron_that_a_rename_has_outdated_starts_no_run_and_says_why(cluster):
 
     fired = "SELECT * FROM portal_cron WHERE cron_id = %s AND last_fired_at IS NOT NULL"
     (row,) = wait_for(lambda: cluster.sql(fired, cron))
-    assert (row.last_run_id, "Use 'card_number'" in row.last_error) == (None, True)
+    ended = "SELECT status FROM consistency_run WHERE run_id = %s AND finished_at IS NOT NULL"
+    assert wait_for(lambda: cluster.sql(ended, row.last_run_id)) == [("success",)]
 
 
 def test_request_accepted_before_a_rename_gets_its_run_when_repeated(cluster):
