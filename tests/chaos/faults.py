@@ -126,7 +126,7 @@ class Faults:
         return lost
 
     def _partition(self, setting, dice):
-        """A further worker, whose packets to that server vanish while it is inside nodes."""
+        """A further worker's packets to that server vanish, until its runs have ended."""
         with Proxy(self.cluster.env[setting]) as proxy:
             with self._choosing:
                 worker = self.cluster.start_worker(env={setting: proxy.url}, wait=False)
@@ -138,9 +138,9 @@ class Faults:
                 return proxy.is_dropping and runs
 
             runs = self._until(cut_off)
-            time.sleep(self.lease * dice.uniform(0.3, 1.2))
-            if setting == "DATABASE_URL":
-                self._until(lambda: not self.cluster.sql(UNFINISHED, runs))
+            self._until(lambda: not self.cluster.sql(UNFINISHED, runs))
+            # Until it has given up on announcing their ends.
+            time.sleep(dice.uniform(5, 7) if setting == "REDIS_URL" else 0)
             proxy.is_dropping, healed_at = False, time.time()
             proxy.cut()
             self._until(lambda: self.cluster.sql(HAS_HAD_ITS_CHANCE, worker.pid, healed_at))
