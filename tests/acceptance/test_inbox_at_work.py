@@ -385,6 +385,7 @@ def test_socket_needs_our_own_page_and_the_permission_for_as_long_as_it_is_open(
         wait_for(is_closed)
 
 
+@pytest.mark.soak
 def test_pages_work_without_redis_and_are_live_again_when_it_is_back(browser, tmp_path):
     with Servers(tmp_path) as servers, Cluster(servers, tmp_path, GRAPHS / "desk.json") as desk:
         desk.ann = Operator(desk)

@@ -218,6 +218,7 @@ def test_whatever_dies_is_restarted_and_the_printed_request_works(demo):
     assert "__interrupt__" in demo.try_the_printed_request()
 
 
+@pytest.mark.soak
 def test_start_after_kill_9_recovers_and_ctrl_c_through_make_leaves_nothing(tmp_path):
     with ExitStack() as starts:
         first = starts.enter_context(Up(tmp_path, "--demo")).ready()

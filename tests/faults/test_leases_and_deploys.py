@@ -134,6 +134,7 @@ def test_sigterm_hands_over_at_the_next_step_boundary(paced):
     measured("next step after a drain", runs[0].entered(node="last").at - released_at)
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(300)
 def test_a_node_longer_than_the_drain_period_outlasts_more_deploys_than_any_limit(paced):
     rig = paced.with_workers(1)

@@ -172,6 +172,7 @@ def test_a_postgres_frozen_for_longer_than_the_lease_gives_503_and_unseats_no_ru
     run.release().assert_ran_once()
 
 
+@pytest.mark.soak
 def test_a_sweep_that_waited_out_a_frozen_postgres_unseats_no_run(own_servers, tmp_path):
     with Rig(own_servers, tmp_path, env=BRISK, workers=2) as rig:
         run = rig.start("steps", "hold")

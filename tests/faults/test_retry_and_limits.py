@@ -2,6 +2,8 @@ import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.faults.rig import ALL_STEPS, Rig, Run, beats, frozen, in_parallel
 from tests.support.waiting import wait_for
 
@@ -79,6 +81,7 @@ def test_a_delayed_run_waits_without_holding_up_its_thread(rig):
     assert delayed.entered(2).at >= asked_at + 2
 
 
+@pytest.mark.soak
 def test_a_paused_graph_starts_nothing_and_the_wait_is_no_part_of_the_timeout(rig):
     edited = rig.start("pausable")
     edited.join()
@@ -159,6 +162,7 @@ def test_neither_a_busy_client_nor_a_busy_thread_starves_the_rest(rig):
     assert backlog[-1].row().started_at < same_thread[-1].row().started_at
 
 
+@pytest.mark.soak
 def test_runs_wait_for_a_worker_of_their_queue_and_readiness_names_what_is_missing(
     servers, tmp_path
 ):

@@ -2,6 +2,7 @@ import os
 import subprocess
 
 import psycopg
+import pytest
 
 from tests.support.servers import INTERLOCK
 from tests.support.waiting import wait_for
@@ -24,6 +25,7 @@ INSERT INTO consistency_thread (client_id, thread_id, metadata) SELECT id, 'kept
 APPLIED = "SELECT app, name FROM django_migrations ORDER BY app, name"
 
 
+@pytest.mark.soak
 def test_upgrade_that_is_cut_short_can_be_repeated(servers):
     url, _ = servers.fresh_urls()
     migrate, env = [*INTERLOCK, "migrate", "-v0"], os.environ | {"DATABASE_URL": url}

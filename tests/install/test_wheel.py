@@ -38,6 +38,7 @@ def programs(tmp_path_factory):
     return folder / "venv" / "bin"
 
 
+@pytest.mark.soak
 def test_wheel_serves_the_bundled_agents_beside_openai_agents(programs, tmp_path):
     subprocess.run(
         [programs / "python", "-c", "from agents import Runner"], cwd=tmp_path, check=True

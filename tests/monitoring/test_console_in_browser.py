@@ -122,6 +122,7 @@ def test_axe_notices_faint_text_and_a_nameless_button(cluster, admin, browser):
     assert rules == {("light", "button-name"), ("dark", "color-contrast")}
 
 
+@pytest.mark.soak
 def test_axe_finds_nothing_serious_in_light_or_dark(cluster, admin, browser, tmp_path):
     paid, waiting = cluster.new_thread(), cluster.new_thread()
     for thread in paid, waiting:

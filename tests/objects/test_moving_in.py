@@ -2,6 +2,7 @@
 
 import httpx
 import psycopg
+import pytest
 from langgraph.checkpoint.postgres import PostgresSaver
 
 from tests.graphs import pauses
@@ -10,6 +11,7 @@ from tests.support.servers import with_path
 from tests.support.waiting import wait_for
 
 
+@pytest.mark.soak
 def test_thread_paused_under_plain_langgraph_is_finished_archived_and_exported(
     servers, tmp_path, s3, url
 ):

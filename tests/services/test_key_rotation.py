@@ -55,6 +55,7 @@ def test_it_refuses_beside_the_old_key_and_one_that_wakes_up_keeps_its_key_in_us
     wait_for(lambda: keys_in_use(cluster) == 2)
 
 
+@pytest.mark.soak
 def test_it_refuses_if_a_command_came_and_went_with_another_key_meanwhile(cluster):
     options = {"env": cluster.env, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with psycopg.connect(cluster.database_url, application_name="test") as holder:
@@ -72,6 +73,7 @@ def test_it_refuses_if_a_command_came_and_went_with_another_key_meanwhile(cluste
     assert keys_in_use(cluster) == 2
 
 
+@pytest.mark.soak
 def test_it_refuses_beside_the_first_release_which_records_no_key(cluster, tmp_path):
     first = release_env(tmp_path / "release") | {SETTING: OLD}
     worker = cluster.start_worker(env=first, wait=False)

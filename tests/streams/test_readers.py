@@ -89,9 +89,11 @@ def test_stalled_readers_cost_little_memory_and_are_told_what_they_missed(cluste
         assert cluster.redis().memory_usage(key, samples=0) < 45 * 2**20
         heard = numbers_in(readers[0])
 
-    gap = heard.index("gap")
-    assert heard[:gap] == ["metadata", *range(gap - 1)]
-    assert heard[gap + 1 :] == [*range(heard[gap + 1], 1200), "end"]
+    # Sockets go on filling while the run writes, so it may fall behind more than once.
+    assert (heard[0], "gap" in heard, heard[-2:]) == ("metadata", True, [1199, "end"])
+    assert heard[1] in (0, "gap")
+    for before, after in itertools.pairwise(heard[1:-1]):
+        assert "gap" in (before, after) or after == before + 1
 
 
 @pytest.mark.parametrize("route", ["join", "stream"])

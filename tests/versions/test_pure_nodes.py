@@ -105,7 +105,10 @@ class Commits:
         return await thread.values(), positions, Counter(name for name, _ in keys)
 
 
-@pytest.mark.parametrize("build", [chain, branches, deltas, subgraphs])
+@pytest.mark.parametrize(
+    "build",
+    [chain, *(pytest.param(b, marks=pytest.mark.soak) for b in (branches, deltas, subgraphs))],
+)
 async def test_crash_at_every_commit_ends_as_without_skipping(build, monkeypatch):
     commits = Commits(monkeypatch)
     expected, unskipped = await commits.play(build, lambda node: node), commits.count
