@@ -102,7 +102,6 @@ def check_that_nothing_shows(cluster):
         assert not is_logged_in(cluster, row.session_key)
 
 
-@pytest.mark.soak
 def test_new_rows_are_sealed_at_once_and_those_of_0_1_0_by_reencrypt(cluster, receiver):
     operator = add_credentials(cluster, receiver, NEW_MARKER)
     add_other_content(cluster, NEW_MARKER)

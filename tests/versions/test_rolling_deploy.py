@@ -44,7 +44,6 @@ def test_old_worker_leaves_newer_runs_to_a_new_one_which_is_killed_mid_migration
     assert old_worker.poll() is None
 
 
-@pytest.mark.soak
 def test_operator_backfills_watches_pauses_and_retries(cluster):
     with chromium() as browser, admin_page(browser, cluster, Operator(cluster)) as page:
         page.goto("/admin/migrations/")
