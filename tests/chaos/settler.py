@@ -13,6 +13,7 @@ from tests.chaos.nodes import http
 from tests.support.browser import Operator
 
 UNKNOWN = "SELECT id, provider_key, sender FROM consistency_effect WHERE status = 'unknown'"
+EXISTS = "SELECT 1 FROM consistency_effect WHERE id = %s"
 PAUSE = 0.25
 # A frozen worker may yet send its call when it wakes. So "it did not happen" is the truth only once
 # every worker has been seen awake or dead this many times since the outcome became unknown.
@@ -55,6 +56,8 @@ class Settler:
         reply = await asyncio.to_thread(self.operator.post, path, seen_try=seen, **form)
         if reply.is_redirect:
             self.evidence.verdicts.append(form["verdict"] == "done")
+        elif reply.status_code == 404 and not self.cluster.sql(EXISTS, effect.id):
+            pass  # A failover or a restore has lost it since it was read.
         elif reply.status_code not in (409, 503):
             self.evidence.surprises.append(f"POST {path} got {reply.status_code}")
 
