@@ -10,6 +10,7 @@ from consistency.refusals import Conflict
 # A condition on a pending run. One that the copy came with may have been finished by the original.
 # One that has been started here went back in line when it came to an effect.
 IS_HELD = f"({HELD_SINCE} IS NOT NULL AND (attempt > 0 OR created_at < {HELD_SINCE}))"
+HELD_RUN = f"SELECT FROM consistency_run WHERE id = %(run)s AND {IS_HELD}"
 SET_HOLD = """
 UPDATE consistency_installation
 SET held_since = CASE WHEN %(is_held)s THEN now() END, written_by = pg_current_xact_id()::xid::text
@@ -26,6 +27,10 @@ HELD = (
 async def held_since() -> datetime | None:
     since: datetime | None = (await postgres.fetch_one(f"SELECT {HELD_SINCE} AS since")).since
     return since
+
+
+async def is_held(run: int) -> bool:
+    return bool(await postgres.fetch(HELD_RUN, run=run))
 
 
 async def confirm(by: str, **about_to_send: int) -> None:

@@ -10,7 +10,7 @@ from django.urls import reverse
 
 from consistency.approvals.actions import open_actions_among
 from consistency.connections.loops import run_sync
-from consistency.installation.restores import held_since
+from consistency.installation.restores import is_held
 from consistency.models import Effect, Graph, PendingAction, Quarantine, Run, Thread, Worker
 from consistency.runs.workers import served_graphs
 from consistency.values.errors import UnreadableValue
@@ -102,7 +102,7 @@ def _queued(run: Any) -> Waiting:
         return Waiting(f"It waits for the graph {name}, which is not deployed.", "error")
     if Graph.objects.filter(graph_id=name, is_paused=True).exists():
         return Waiting(f"It waits for the graph {name} to be resumed.", "pending", remedy=graph)
-    if (since := run_sync(held_since())) and (run.attempt or run.created_at < since):
+    if run_sync(is_held(run.id)):
         remedy = Remedy("See what is held", reverse("restore"), "consistency.change_installation")
         return Waiting("It waits for an admin to confirm the restore.", "error", remedy=remedy)
     if run.due_at > run.now:
