@@ -35,12 +35,12 @@ lint:
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Beside Aegra, which gets an environment of its own. See docs/performance.md.
+# Beside Aegra, which gets an environment of its own. See docs/explanation/performance.md.
 bench:
 	@scripts/setup bench
 	exec $(BIN)/python -m benchmarks --aegra .bench $(ARGS)
 
-# Every route, page and command, on a small and on a large database. See docs/performance.md.
+# Every route, page and command, on a small and on a large database. See docs/explanation/performance.md.
 wide:
 	@scripts/setup test
 	exec $(BIN)/python -m benchmarks.wide $(ARGS)

@@ -1,4 +1,4 @@
-# See docs/deploying.md. Secrets and further INTERLOCK_* settings go in .env, beside this file.
+# See docs/how-to/deploy.md. Secrets and further INTERLOCK_* settings go in .env, beside this file.
 x-interlock: &interlock
   build: .
   init: true

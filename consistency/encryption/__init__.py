@@ -1,1 +1,1 @@
-"""Optional encryption of what is stored. See docs/encryption.md."""
+"""Optional encryption of what is stored. See docs/reference/encryption.md."""

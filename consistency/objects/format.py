@@ -1,4 +1,4 @@
-"""The bytes of heads, segments and export files. See docs/object-store.md."""
+"""The bytes of heads, segments and export files. See docs/reference/object-store.md."""
 
 import hashlib
 import struct

@@ -1,1 +1,1 @@
-"""Deleting what has been kept for as long as configured. See docs/retention.md."""
+"""Deleting what has been kept for as long as configured. See docs/reference/retention.md."""

@@ -141,9 +141,9 @@ def test_how_to_runs(hotel, name, asked, tmp_path, monkeypatch):
     up = {"url": hotel.url, "api_key": hotel.api_key}
     (tmp_path / ".interlock/up.json").write_text(json.dumps(up))
     names = {}
-    exec(code_in("docs/examples.md")[0], names)
+    exec(code_in("docs/tutorial/examples.md")[0], names)
 
-    for step in code_in("docs/examples.md", under=f"`{name}`"):
+    for step in code_in("docs/tutorial/examples.md", under=f"`{name}`"):
         if "client." in step:
             exec(step, names)
             waiting = [action.name for action in hotel.operator.waiting(names["thread"])]

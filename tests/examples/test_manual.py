@@ -71,7 +71,9 @@ def test_settings_in_the_code_and_in_the_reference_are_the_same():
     files = [*ROOT.glob("portal/**/*.py"), *ROOT.glob("consistency/**/*.py")]
     source = "".join(path.read_text() for path in files)
     read = set(re.findall(r'"(INTERLOCK_\w+)"', source)) - INTERNAL
-    assert read == {name for name in spelt_in("docs/commands.md") if name.startswith("INTERLOCK_")}
+    assert read == {
+        name for name in spelt_in("docs/reference/commands.md") if name.startswith("INTERLOCK_")
+    }
 
 
 def test_every_command_is_in_the_help_and_the_reference():
@@ -79,11 +81,13 @@ def test_every_command_is_in_the_help_and_the_reference():
     shown = subprocess.run([*INTERLOCK, "--help"], capture_output=True, text=True, check=True)
 
     assert own - set(re.findall(r"(?m)^  (\w+)", shown.stdout)) == set()
-    assert COMMANDS.keys() - (get_commands().keys() & spelt_in("docs/commands.md")) == set()
+    assert (
+        COMMANDS.keys() - (get_commands().keys() & spelt_in("docs/reference/commands.md")) == set()
+    )
 
 
 def test_every_public_name_is_in_the_reference():
-    assert set(consistency.__all__) - spelt_in("docs/python.md") == set()
+    assert set(consistency.__all__) - spelt_in("docs/reference/python.md") == set()
 
 
 def test_all_code_parses_and_imports_names_that_exist():
@@ -106,7 +110,7 @@ def defined_by(code, **names):
 
 @pytest.mark.usefixtures("database")
 async def test_first_agent_waits_for_two_people_and_is_migrated(capsys):
-    (example,), (start, migration) = code_in("README.md"), code_in("docs/first-agent.md")
+    (example,), (start, migration) = code_in("README.md"), code_in("docs/tutorial/first-agent.md")
     request = ast.literal_eval(re.search(r"input=(\{.*\})", start)[1])
     paid, waiting = (Thread(defined_by(example)["graph"]) for _ in range(2))
     for thread in (paid, waiting):
@@ -125,7 +129,7 @@ async def test_first_agent_waits_for_two_people_and_is_migrated(capsys):
 
 
 def test_refund_in_the_approvals_page_returns_what_was_approved():
-    review = defined_by(code_in("docs/approvals.md")[0])["review_refund"]
+    review = defined_by(code_in("docs/reference/approvals.md")[0])["review_refund"]
     thread = LocalThread(graph_of(state(amount=Decimal, refund=Decimal), {"review": review}))
     thread.run({"amount": Decimal("5.10")})
 
@@ -141,7 +145,7 @@ async def test_chain_in_the_migrations_page_leads_to_version_4():
     builder = StateGraph(state(cents=int, budget=float, currency=str))
     builder.add_node("confirm", lambda _: None).add_edge(START, "confirm")
 
-    thread.deploy(defined_by(code_in("docs/migrations.md")[0], builder=builder)["graph"])
+    thread.deploy(defined_by(code_in("docs/reference/migrations.md")[0], builder=builder)["graph"])
 
     assert await thread.values() == {"cents": 500, "budget": 0.0, "currency": "USD"}
 
@@ -171,7 +175,9 @@ def test_effects_page_charges_under_a_key_and_refunds_only_if_approved():
     given = {"Booking": order, "Order": order, "payments": SimpleNamespace(charge=charge)}
     given |= dict.fromkeys(["search", "refund", "send_email"], tool)
     given["model"] = GenericFakeChatModel(messages=iter([]))
-    names = defined_by("\n".join(code_in("docs/effects.md")), create_agent=create_agent, **given)
+    names = defined_by(
+        "\n".join(code_in("docs/reference/effects.md")), create_agent=create_agent, **given
+    )
     thread = LocalThread(graph_of(order, {name: names[name] for name in ("charge", "refund")}))
 
     with pytest.raises(EffectError, match="approv"):
@@ -197,7 +203,7 @@ def test_agent_in_the_examples_page_asks_before_it_emails():
     model = Model(messages=iter([AIMessage("", tool_calls=[call]), "Sent."]))
     given = [create_agent, idempotent_tools, HumanInTheLoopMiddleware, find_hotels, email_guest]
     names = {each.__name__: each for each in given} | {"model": model}
-    thread = LocalThread(eval(code_in("docs/examples.md", under="`support`")[0], names))
+    thread = LocalThread(eval(code_in("docs/tutorial/examples.md", under="`support`")[0], names))
 
     thread.run({"messages": ["Write to Ann."]})
     assert sent == []
@@ -207,13 +213,13 @@ def test_agent_in_the_examples_page_asks_before_it_emails():
 
 def test_pure_node_in_the_graphs_page_adds_tax():
     order = state(net=int, total=float)
-    add_tax = defined_by(*code_in("docs/graphs.md"), Order=order)["add_tax"]
+    add_tax = defined_by(*code_in("docs/reference/graphs.md"), Order=order)["add_tax"]
 
     assert LocalThread(graph_of(order, {"add_tax": add_tax})).run({"net": 10})["total"] == 12
 
 
 async def test_node_in_the_store_page_remembers():
-    remember, store = defined_by(code_in("docs/store.md")[0])["remember"], InMemoryStore()
+    remember, store = defined_by(code_in("docs/reference/store.md")[0])["remember"], InMemoryStore()
     await graph_of(state(seat=str), {"remember": remember}, store=store).ainvoke({})
 
     assert store.get(("users", "ann"), "seat").value == {"side": "window"}

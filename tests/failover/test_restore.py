@@ -30,7 +30,7 @@ HELD_SINCE = "SELECT held_since FROM consistency_era()"
 
 def follow_manual(block, folder, env):
     """Run one of the procedure's blocks, and return what it printed."""
-    script = code_in("docs/restoring.md", "sh", under="Restoring a backup")[block]
+    script = code_in("docs/how-to/restore-a-backup.md", "sh", under="Restoring a backup")[block]
     env = env | {"PATH": f"{Path(INTERLOCK[0]).parent}:{os.environ['PATH']}"}
     command = ["sh", "-ec", script]
     return subprocess.check_output(

@@ -146,11 +146,11 @@ def test_services_serve_the_requests_in_the_manual(compose):
         exec(code, names | {"client": client})
         return thread
 
-    answered = send(code_in("docs/approvals.md")[1])
+    answered = send(code_in("docs/reference/approvals.md")[1])
     assert client.threads.get(answered)["values"] == {"said": True}
     for page in ("crons", "http", "retention", "store", "threads"):
-        send(code_in(f"docs/{page}.md")[-1])
-    for alternative in code_in("docs/guarantees.md")[0].splitlines():
+        send(code_in(f"docs/reference/{page}.md")[-1])
+    for alternative in code_in("docs/explanation/guarantees.md")[0].splitlines():
         # A stream is not asked for until it is read.
         send(f"[*{alternative}]" if ".stream(" in alternative else alternative)
 

@@ -235,7 +235,7 @@ def test_model_result_is_not_paid_for_twice_once_recorded():
 
 
 def test_example_in_the_docs_passes(tmp_path):
-    (tmp_path / "example.py").write_text(code_in("docs/testing-graphs.md")[0])
+    (tmp_path / "example.py").write_text(code_in("docs/how-to/test-graphs.md")[0])
 
     example = runpy.run_path(str(tmp_path / "example.py"))
 
