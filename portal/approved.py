@@ -1,23 +1,13 @@
-"""Noting, as an action is approved, which of its graph's effects are due to carry it out."""
+"""Finding the effects of an action's graph, which may be due to carry out its approval."""
 
-from consistency import payloads
-from consistency.approvals.kinds import kind_of
-from consistency.approvals.listeners import Change
-from consistency.approvals.question import Question
 from consistency.connections import postgres
-from consistency.unfinished.due import note_approval
+from consistency.effects.declaration import Declaration
 from portal.deployment import deployments
 
-APPROVED = """
-SELECT id, thread_id, graph_id, question, detail FROM consistency_pendingaction AS action
-JOIN consistency_decision ON action_id = action.id
-WHERE id = ANY(%(actions)s::bigint[])
-"""
+ACTION = "SELECT thread_id, graph_id FROM consistency_pendingaction WHERE id = %(action)s"
 
 
-async def note_due_effects(change: Change, actions: list[int]) -> None:
-    for row in await postgres.fetch(APPROVED, actions=actions) if change == Change.APPROVED else ():
-        deployment = deployments().get(row.graph_id)
-        kind, answer = kind_of(Question.load(row.question)), payloads.load(row.detail)["answer"]
-        effects = await deployment.effects_of(row.thread_id) if deployment else []
-        await note_approval(row.thread_id, row.id, kind, answer, effects)
+async def find_effects(action: int) -> list[Declaration]:
+    row = await postgres.fetch_one(ACTION, action=action)
+    deployment = deployments().get(row.graph_id) if row else None
+    return await deployment.effects_of(row.thread_id) if deployment else []

@@ -10,8 +10,9 @@ class PortalConfig(AppConfig):
         from consistency.approvals.listeners import listeners
         from consistency.runs.signals import run_ready
         from consistency.threads.erasing import erasers
+        from consistency.unfinished.due import effect_finders
         from portal.access.roles import sync_roles
-        from portal.approved import note_due_effects
+        from portal.approved import find_effects
         from portal.live.topics import announce_inbox
         from portal.notices.outbox import add_action_notices, erase_notices
         from portal.worker.waking import wake_worker
@@ -20,5 +21,5 @@ class PortalConfig(AppConfig):
         erasers.append(erase_notices)
         listeners.append(announce_inbox)
         listeners.append(add_action_notices)
-        listeners.append(note_due_effects)
+        effect_finders.append(find_effects)
         post_migrate.connect(sync_roles, sender=self)

@@ -39,7 +39,7 @@ from portal.graphs.factories import Factory
 from portal.graphs.governance import declared_effects, uses_policy
 from portal.store.client_store import ClientStore
 
-# A decision holds its thread's lock while it waits for the factory.
+# How long an approval waits for the factory.
 FACTORY_SECONDS = 10
 
 

@@ -38,6 +38,8 @@ class Mask:
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.names = frozenset(names)
+        # The thread may hold a secret under an old name that this process has yet to learn.
+        self.may_lack_names = False
         self._texts: set[str] = set()
         self._pattern: re.Pattern[str] | None = None
 
@@ -191,12 +193,12 @@ async def masks_of(pairs: Iterable[tuple[int, str]]) -> dict[tuple[int, str], Ma
     pairs = list(pairs)
     threads = list({thread for thread, graph_id in pairs if secret_names(graph_id)})
     rows = await postgres.fetch(LAST_ORDERS, threads=threads) if threads else []
-    for row in rows:
-        await _learn_renames(row)
+    unlearnt = [row.id for row in rows if not await _learn_renames(row)]
     masks = {(thread, graph_id): Mask(secret_names(graph_id)) for thread, graph_id in pairs}
     wanted: dict[int, list[Mask]] = {}
     for (thread, _), mask in masks.items():
         if mask:
+            mask.may_lack_names = thread in unlearnt
             wanted.setdefault(thread, []).append(mask)
     if not wanted:
         return masks
@@ -209,14 +211,20 @@ async def masks_of(pairs: Iterable[tuple[int, str]]) -> dict[tuple[int, str], Ma
     return masks
 
 
-async def _learn_renames(thread: Any) -> None:
-    """A quarantined thread holds its secrets under old names, which only a made graph can tell."""
+async def _learn_renames(thread: Any) -> bool:
+    """A quarantined thread holds its secrets under old names, which only a made graph can tell.
+
+    False if that had to be left, since Postgres ends a transaction that waits for a slow factory.
+    """
     deployment = deployments().get(thread.graph_id)
     is_factory = deployment and deployment.deployed.is_factory
     if deployment and is_factory and thread.refused_by not in (None, *deployment.seen_shapes):
+        if postgres.is_in_transaction():
+            return False
         with contextlib.suppress(Exception):  # A page must open even if the factory fails.
             async with deployment.for_thread(thread) as graph:
                 deployment.shape_of(graph)
+    return True
 
 
 def _learn_order(mask: Mask, order: bytes) -> None:

@@ -7,9 +7,11 @@ from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
 from consistency.approvals.replies import Reply
 from consistency.connections import postgres
+from consistency.effects.declaration import Declaration
 from consistency.installation.eras import MAY_ACT
 from consistency.refusals import Refused
 from consistency.runs.outcome import origin_of
+from consistency.unfinished.due import effects_for
 from consistency.values.errors import UnreadableValue
 
 logger = logging.getLogger(__name__)
@@ -30,7 +32,8 @@ async def review_due_actions() -> None:
     while due := await postgres.fetch(TAKE_DUE):
         for row in due:
             try:
-                await _review(row.id)
+                if not await _review(row.id):
+                    await _review(row.id, await effects_for(row.id))
             except Refused:
                 pass  # It has just been decided, or its thread is being edited.
             except UnreadableValue as error:
@@ -42,7 +45,8 @@ async def review_due_actions() -> None:
                 logger.error("Reviewing action %s raised %s.", row.id, origin_of(error))
 
 
-async def _review(action_id: int) -> None:
+async def _review(action_id: int, effects: list[Declaration] | None = None) -> bool:
+    """False if it is to be approved and lacks `effects`, which are slow to find."""
     async with locked_action(action_id) as action:
         needs = action.needs
         await action.store(needs)
@@ -51,12 +55,15 @@ async def _review(action_id: int) -> None:
             answer = action.kind.rejection(EXPIRY_COMMENT)
             await deliver(Reply.checked(action, Verdict.EXPIRED, answer, EXPIRY, EXPIRY_COMMENT))
         elif needs.is_met and action.rules.are_steady and not action.is_quarantined:
+            if effects is None:
+                return False
             # A rule now asks for no more than the operators have already given to these arguments.
             detail = {"saw": action.proposals, "approved_by": needs.approvers}
             await action.audit(RULES, "action.completed", **detail)
-            await deliver_approval(action, needs, action.standing_answer)
+            await deliver_approval(action, needs, action.standing_answer, effects)
         elif needs.is_escalated and not action.is_escalated:
             await action.audit("escalation", "action.escalated", groups=needs.named_groups)
             await announce(Change.ESCALATED, [action.id])
         else:
             await action.announce_update(needs)
+    return True

@@ -13,6 +13,7 @@ from consistency.approvals.needs import Needs
 from consistency.approvals.needs import Operator as Operator
 from consistency.approvals.replies import Reply
 from consistency.connections import postgres
+from consistency.effects.declaration import Declaration
 from consistency.refusals import Conflict, Forbidden, Invalid, NotFound
 from consistency.runs import status
 from consistency.runs.accept import refuse_during_edit
@@ -20,6 +21,7 @@ from consistency.runs.models import Priority
 from consistency.runs.order import Order
 from consistency.runs.rows import NewRun, run_by_key
 from consistency.threads.rows import thread_by_key
+from consistency.unfinished.due import effects_for, note_approval
 from consistency.values.codec import encode
 from consistency.values.jsonform import to_json, to_plain
 
@@ -60,6 +62,7 @@ async def approve(
     `fits_again` says that the deployed code fits the thread, even if it is still in quarantine.
     The delivering run then takes it out.
     """
+    effects = await effects_for(action_id)
     async with locked_action(action_id) as action:
         _check_is_as_seen(action, revision)
         kind, standing = action.kind, action.standing_answer
@@ -91,7 +94,7 @@ async def approve(
         if needs.policies:
             await action.store(needs)
         if needs.is_met:
-            await deliver_approval(action, needs, answer, comment)
+            await deliver_approval(action, needs, answer, effects, comment)
         else:
             await postgres.fetch(CLAIM, action=action.id, by="")
             await action.announce_update(needs)
@@ -163,10 +166,11 @@ async def deliver(reply: Reply) -> None:
 
 
 async def deliver_approval(
-    action: OpenAction, needs: Needs, answer: Any, comment: str = ""
+    action: OpenAction, needs: Needs, answer: Any, effects: list[Declaration], comment: str = ""
 ) -> None:
-    by = ", ".join(needs.approvers)
-    await deliver(Reply.checked(action, Verdict.APPROVED, answer, by, comment))
+    reply = Reply.checked(action, Verdict.APPROVED, answer, ", ".join(needs.approvers), comment)
+    await note_approval(action.thread_id, action.id, action.kind, reply.answer, effects)
+    await deliver(reply)
 
 
 async def _store_edit(action: OpenAction, answer: Any) -> None:

@@ -11,14 +11,13 @@ class Change(StrEnum):
     # An edit or a rule has given it to a group that it was not for when it opened.
     ASSIGNED = "assigned"
     ESCALATED = "escalated"
-    APPROVED = "approved"
-    # Rejected by an operator, or answered by a client.
+    # Approved or rejected by an operator, or answered by a client.
     DECIDED = "decided"
     EXPIRED = "expired"
     SUPERSEDED = "superseded"
 
 
-# Each is called inside the change's transaction, with the ids of the actions.
+# Each is called inside the change's transaction, with the ids of the actions, and must be quick.
 listeners: list[Callable[[Change, list[int]], Awaitable[None]]] = []
 
 

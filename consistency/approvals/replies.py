@@ -15,7 +15,7 @@ from consistency.refusals import Conflict, Invalid
 from consistency.runs.order import Order
 
 INTERRUPT_ID = re.compile("[0-9a-f]{32}")
-CHANGES = {Verdict.APPROVED: Change.APPROVED, Verdict.EXPIRED: Change.EXPIRED}
+CHANGES = {Verdict.EXPIRED: Change.EXPIRED}
 
 RECORD = """
 WITH action AS (

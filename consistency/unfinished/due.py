@@ -1,7 +1,7 @@
 """Noting which effects an approval makes due, and what becomes of them. The thread is locked."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -78,6 +78,14 @@ SET effect_id = %(effect)s, closed_at = CASE WHEN %(is_closed)s THEN now() END,
     listed_at = CASE WHEN %(is_listed)s THEN coalesce(listed_at, now()) END
 WHERE id = %(id)s
 """
+
+# Each is given an action's id, and returns the effects that its graph's code declares.
+effect_finders: list[Callable[[int], Awaitable[list[Declaration]]]] = []
+
+
+async def effects_for(action: int) -> list[Declaration]:
+    """Call it before the thread is locked: it may import graphs, or wait for a factory."""
+    return [effect for find in effect_finders for effect in await find(action)]
 
 
 async def note_approval(

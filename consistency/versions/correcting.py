@@ -87,20 +87,22 @@ async def correct(
         raise Invalid(f"That cannot be stored. In {error}") from error
     await require_worker(code, seen.shape)
     await record_shape(seen.shape)
-    async with graph_for(code, row) as graph, postgres.transaction():
-        locked = await postgres.fetch_one(LOCK, thread=row.id)
-        if locked and locked.is_busy:
-            raise Conflict("A run is using the thread. Try again when it has ended.")
-        is_as_seen = locked and locked.is_quarantined and code.shape_of(graph) == seen.shape
-        if not (is_as_seen and await rewrite.apply([correction])):
-            raise Stale(HAS_CHANGED)
-        await _start_actions_afresh(row.id, changes, by)
-        (stored,) = await load_threads([row.id])
-        try:
-            await rewrite.apply([await plan_for(stored, graph, seen.shape)])
-        except StateMismatch as error:
-            raise Invalid(f"The thread still would not fit. {error}") from error
-        await _audit(seen, changes, by, reason)
+    async with graph_for(code, row) as graph:
+        is_same_code = code.shape_of(graph) == seen.shape  # Too slow for a transaction.
+        async with postgres.transaction():
+            locked = await postgres.fetch_one(LOCK, thread=row.id)
+            if locked and locked.is_busy:
+                raise Conflict("A run is using the thread. Try again when it has ended.")
+            is_as_seen = locked and locked.is_quarantined and is_same_code
+            if not (is_as_seen and await rewrite.apply([correction])):
+                raise Stale(HAS_CHANGED)
+            await _start_actions_afresh(row.id, changes, by)
+            (stored,) = await load_threads([row.id])
+            try:
+                await rewrite.apply([await plan_for(stored, graph, seen.shape)])
+            except StateMismatch as error:
+                raise Invalid(f"The thread still would not fit. {error}") from error
+            await _audit(seen, changes, by, reason)
 
 
 def _corrected(seen: Examined, changes: Changes) -> Contents:

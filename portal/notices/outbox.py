@@ -58,7 +58,7 @@ ERASE = """
 WITH notice AS (DELETE FROM portal_notice WHERE subject = ANY(%(subjects)s::text[]) RETURNING id)
 DELETE FROM portal_delivery WHERE notice_id = ANY(ARRAY(SELECT id FROM notice))
 """
-SENT_AS = {Change.ASSIGNED: Change.OPENED, Change.APPROVED: Change.DECIDED}
+SENT_AS = {Change.ASSIGNED: Change.OPENED}
 
 
 def body_of(event: str, at: datetime, data: dict[str, Any]) -> bytes:
@@ -74,7 +74,7 @@ async def add_action_notices(change: Change, actions: list[int]) -> None:
         WANTED, event=event, actions=actions, is_assigned=is_assigned
     ):
         mask = await mask_of(action.thread, action.graph_id)
-        proposals = _proposals(action, mask)
+        proposals = None if mask.may_lack_names else _proposals(action, mask)
         site = settings.INTERLOCK_PUBLIC_URL
         data = {
             "action_id": action.id,

@@ -6,15 +6,18 @@ from consistency import (
     ConvertField,
     RenameField,
     idempotent_node,
+    payloads,
     request_approval,
     versioned,
 )
+from consistency.connections import postgres
 from consistency.refusals import Invalid
 from consistency.versions.survey import survey
+from portal.notices.models import Destination
 from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state
 from tests.versions.test_backfill import Fleet, command  # noqa: F401
-from tests.versions.test_old_decisions import approves
+from tests.versions.test_old_decisions import approves, rejects
 
 pytestmark = pytest.mark.usefixtures("database")
 
@@ -138,6 +141,8 @@ async def test_oldest_threads_version_is_not_taken_for_the_deployed_one(command)
 
 
 def declares_inside():
+    assert not postgres.is_in_transaction()  # Postgres would end it while a slow factory works.
+
     @idempotent_node
     def pay(state):
         return {}
@@ -161,3 +166,32 @@ async def test_effect_declared_inside_a_factory_is_due_after_an_approval(monkeyp
 
     due = sql("SELECT is_declared FROM consistency_dueeffect WHERE thread_id = %s", thread.key)
     assert [each.is_declared for each in due] == [True]
+
+
+async def test_notice_of_a_decision_neither_waits_for_a_factory_nor_shows_a_secret(monkeypatch):
+    made = []
+
+    def renamed():
+        made.append(postgres.is_in_transaction())
+        changes = [RenameField("amount", "cents"), ConvertField("cents", lambda _: 1 / 0)]
+        return versioned(graph_with("cents"), {1: changes})
+
+    thread = Thread(declares_inside)
+    await thread.run({"amount": 987654321})
+    thread.deploy(renamed)
+    assert "MigrationFailed" in await thread.run(resume=True)
+    thread.deploy(renamed, secret_fields=["cents"])  # As a process that has not made the graph yet.
+    monkeypatch.setattr("portal.masking.deployments", lambda: {thread.name: thread.deployment})
+    hook = await Destination.objects.acreate(
+        name=thread.name,
+        channel="webhook",
+        graph_id=thread.name,
+        events=["action.decided"],
+        has_arguments=True,
+    )
+
+    await rejects(thread)
+
+    (notice,) = sql("DELETE FROM portal_notice WHERE destination_id = %s RETURNING body", hook.id)
+    assert not any(made)
+    assert b"987654321" not in payloads.load(notice.body)
