@@ -74,7 +74,9 @@ class EffectCall:
             is_first_try = slot not in self.scope.filled
             past = await SameCall(self.replay, shown).find() if is_first_try else None
             await self._use_approval(values, is_needed=not (past and past.status == Status.DONE))
-            return await self._once(None, past)
+            is_new = is_first_try and not past
+            erased = await self.replay.erased_record(values) if is_new else None
+            return await self._once(erased, past)
         except BaseException as error:
             self.release()
             if isinstance(error, FencedOut | OutcomeUnknown):

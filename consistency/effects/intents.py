@@ -19,10 +19,10 @@ from consistency.values.codec import encode
 LARGEST_SHOWN_FIELD = 2048
 
 
-def business_key(declared: Declaration, thread: int, task: Task, digest: str) -> str:
+def business_key(declared: Declaration, thread: int, node_path: str, digest: str) -> str:
     """`digest` is that of the key fields."""
     owner = thread if declared.scope == "thread" else None
-    return _hash([owner, declared.identity(task.node_path), digest])
+    return _hash([owner, declared.identity(node_path), digest])
 
 
 def take_slot(
@@ -32,7 +32,7 @@ def take_slot(
     label = {Kind.NODE: NODE_LABEL, Kind.MODEL: MODEL_LABEL}.get(declared.kind, declared.label)
     if declared.key_fields is not None:
         digest = digest_of(values, declared.label)
-        key = business_key(declared, thread, task, digest)
+        key = business_key(declared, thread, task.node_path, digest)
         # Two functions of one name may be called in one node.
         slot = Slot(scope.position, label, digest if label == NODE_LABEL else key, 0)
         scope.reached.add(slot)

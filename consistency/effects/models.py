@@ -1,6 +1,6 @@
 from django.db import models
 from django.db.models import Q
-from django.db.models.functions import Now
+from django.db.models.functions import Coalesce, Now
 
 from consistency.effects.records import Happening, Kind, Status
 
@@ -26,6 +26,10 @@ class Effect(models.Model):
         "GraphShape", models.DO_NOTHING, "+", null=True, db_constraint=False, db_index=False
     )
     key_shape = models.ForeignKey(
+        "GraphShape", models.DO_NOTHING, "+", null=True, db_constraint=False, db_index=False
+    )
+    # Takes the place of `key_shape` at an erasure, after which the key cannot be worked out again.
+    erased_key_shape = models.ForeignKey(
         "GraphShape", models.DO_NOTHING, "+", null=True, db_constraint=False, db_index=False
     )
     migrated_key = models.TextField(null=True)  # noqa: DJ001
@@ -63,6 +67,13 @@ class Effect(models.Model):
                 fields=["key_shape", "client", "node"],
                 condition=Q(business_key__isnull=False, kind="node"),
                 name="keys_by_shape",
+            ),
+            models.Index(
+                Coalesce("erased_key_shape", "shape"),
+                "client",
+                "node",
+                condition=Q(thread=None, business_key__isnull=False, kind="node", status="done"),
+                name="erased_keys",
             ),
             models.Index(
                 fields=["client", "migrated_key"],

@@ -112,6 +112,9 @@ class EffectStore(Protocol):
 
     async def get(self, effect: int) -> Record: ...
 
+    async def may_send_in_doubt(self, intent: Intent) -> bool:
+        """Whether a record under its key decides, or someone has chosen to risk a repeat."""
+
     async def claim(self, intent: Intent, sender: uuid.UUID) -> Record:
         """Store the intent and fill its slot, unless its business key is taken."""
 

@@ -1,5 +1,6 @@
 """Recognising a call that has been made before, and reading its recorded result."""
 
+import shlex
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -41,7 +42,7 @@ class Replay:
 
         def key_of(state: dict[str, Any]) -> str:
             digest = digest_of(declared.key_in(state), declared.label)
-            return business_key(declared, self.ledger.thread, self.task, digest)
+            return business_key(declared, self.ledger.thread, self.task.node_path, digest)
 
         path, is_global = self.task.node_path, declared.scope == "global"
         try:
@@ -52,6 +53,38 @@ class Replay:
                 f"{declared.label} and it cannot be told whether that was this effect. {error}"
             ) from error
         return await self.style.wait(self.ledger.store.get(effect)) if effect else None
+
+    async def erased_record(self, key: dict[str, Any]) -> Record | None:
+        """The same for an erased thread's effect, whose key fields are gone. So the call's own
+        are taken back through the migrations instead. Where they cannot be, the run ends.
+        """
+        declared, intent, heritage = self.declared, self.intent, self.ledger.heritage
+        if not (heritage and intent.is_global and declared.kind is Kind.NODE):
+            return None
+        formers = await self.style.wait(heritage.erased_versions(intent, self.task.node_path, key))
+        keys = [
+            business_key(declared, self.ledger.thread, path, digest_of(fields, declared.label))
+            for path, fields in formers
+            if fields is not None
+        ]
+        if effect := await self.style.wait(heritage.by_keys(intent, keys)):
+            return await self.style.wait(self.ledger.store.get(effect))
+        if len(keys) < len(formers):
+            await self.stop_in_doubt(
+                "in a thread that has been erased, under a key that a migration may have changed",
+                " To let all such calls through, run `interlock state accept-erased "
+                f"--effect {shlex.quote(declared.label)}`.",
+            )
+        return None
+
+    async def stop_in_doubt(self, where: str, advice: str = "") -> None:
+        """The call may repeat one that no record can be matched with, so a person decides."""
+        if not await self.style.wait(self.ledger.store.may_send_in_doubt(self.intent)):
+            raise self._fail(
+                f"Node {self.task.node!r}: nothing was sent. This call of {self.declared.label} "
+                f"may have been made before, {where}. Check with the provider. To send it, "
+                f"continue with repeat_effects.{advice}"
+            )
 
     async def earlier_record(self, use: Use | None) -> Record | None:
         """`use` is that of the same call in an earlier execution, if there was one."""

@@ -112,7 +112,8 @@ WITH {MAY_BEGIN}, taken AS MATERIALIZED (
     SET status = 'started', sender = %(sender)s, thread_id = %(thread)s, run_id = %(run)s,
         fence = %(fence)s, settled_by = '', result = NULL, finished_at = NULL,
         is_result_typed = true, arguments = %(arguments)s, node = %(node)s,
-        shape_id = %(shape)s, ttl = make_interval(secs => %(ttl)s::float),
+        shape_id = %(shape)s, key_shape_id = coalesce(key_shape_id, %(shape)s),
+        ttl = make_interval(secs => %(ttl)s::float),
         provider_key = coalesce((SELECT key FROM next_key), provider_key),
         is_key_spent = is_key_spent AND %(what)s <> 'sent',
         sent_at = CASE WHEN status = 'not_performed' OR EXISTS (SELECT FROM wanted) THEN now()
@@ -167,6 +168,8 @@ class Origin(Protocol):
 
     async def turn_digest(self) -> str: ...
 
+    async def repeats_effects(self) -> bool: ...
+
 
 class PostgresStore:
     def __init__(
@@ -189,6 +192,11 @@ class PostgresStore:
 
     async def get(self, effect: int) -> Record:
         return _record((await self._fetch(GET, effect=effect))[0])
+
+    async def may_send_in_doubt(self, intent: Intent) -> bool:
+        rows = await self._fetch(IN_THE_WAY, sender=None, key=intent.business_key, ttl=intent.ttl)
+        is_known = any(row.status != Status.NOT_PERFORMED and not row.has_expired for row in rows)
+        return is_known or await self._origin.repeats_effects()
 
     async def claim(self, intent: Intent, sender: uuid.UUID) -> Record:
         while not (record := await self._insert(intent, sender, None)):

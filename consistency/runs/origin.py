@@ -15,6 +15,12 @@ SELECT work_order, request_id FROM consistency_run
 WHERE thread_id = %(thread)s AND begins_turn AND attempt > 0 AND fence <= %(fence)s
 ORDER BY id DESC LIMIT 1
 """
+RUNS_OF_TURN = """
+SELECT work_order FROM consistency_run
+WHERE thread_id = %(thread)s AND stop <> 'rollback' AND attempt > 0
+    AND fence >= (SELECT turn_fence FROM consistency_thread WHERE id = %(thread)s)
+ORDER BY fence DESC
+"""
 
 
 class RunOrigin:
@@ -32,6 +38,17 @@ class RunOrigin:
             except EffectError:  # It holds NaN.
                 self._turn_digest = hashlib.sha256(encode(request)).hexdigest()
         return self._turn_digest
+
+    async def repeats_effects(self) -> bool:
+        """Whether a run has had `repeat_effects` in this turn, since the thread last went back."""
+        thread = self.claim.thread
+        runs = await postgres.until_it_answers(lambda: postgres.fetch(RUNS_OF_TURN, thread=thread))
+        for run in runs:
+            with salvaging():
+                order = Order.load(run.work_order)
+            if order.repeat_effects is True or order.edit or order.goto:
+                return order.repeat_effects is True
+        return False
 
     async def _first_of_turn(self) -> tuple[Order, uuid.UUID | None]:
         claim = self.claim

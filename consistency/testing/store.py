@@ -64,6 +64,9 @@ class MemoryStore:
     async def get(self, effect: int) -> Record:
         return self._record(self.entries[effect])
 
+    async def may_send_in_doubt(self, intent: Intent) -> bool:
+        return False  # Nothing here is erased, copied or imported, so no doubt arises.
+
     async def claim(self, intent: Intent, sender: uuid.UUID) -> Record:
         with self.process.lock:
             for entry in self.entries.values():

@@ -69,6 +69,7 @@ WITH own AS (
 )
 UPDATE consistency_effect AS effect
 SET thread_id = NULL, run_id = NULL, key_shape_id = NULL, arguments = %(nothing)s,
+    erased_key_shape_id = coalesce(key_shape_id, erased_key_shape_id),
     result = CASE WHEN is_shared THEN result WHEN status = 'done' THEN %(erased)s END
 FROM own WHERE effect.id = own.id
 """

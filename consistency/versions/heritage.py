@@ -11,11 +11,12 @@ from typing import Any
 from consistency import payloads
 from consistency.checkpoints.shapes import Shape, load_shape
 from consistency.connections import postgres
-from consistency.effects.heritage import KeyOf
+from consistency.effects.heritage import FormerKey, KeyOf
 from consistency.effects.intents import is_shortened
 from consistency.effects.records import Intent, Slot
 from consistency.effects.store import HAS_EXPIRED
 from consistency.graph import Graph
+from consistency.versions.erased_keys import ERASED_KEY_SHAPE, HOLDS_ERASED_KEY, former_fields
 from consistency.versions.errors import StateTooOld
 from consistency.versions.operations import State
 from consistency.versions.route import Route, root_route, route_to_node
@@ -42,13 +43,28 @@ LIMIT %(limit)s
 """
 REKEY = """
 UPDATE consistency_effect AS effect SET migrated_key = new.key, key_shape_id = %(shape)s
-FROM json_to_recordset(%(keys)s::json) AS new(id bigint, key text) WHERE effect.id = new.id
+FROM json_to_recordset(%(keys)s::json) AS new(id bigint, key text)
+WHERE effect.id = new.id AND thread_id IS NOT NULL
 """
 BY_MIGRATED_KEY = f"""
 SELECT id FROM consistency_effect AS effect
 WHERE client_id = %(client)s AND migrated_key = %(key)s AND business_key IS NOT NULL
     AND status <> 'not_performed' AND NOT {HAS_EXPIRED}
 ORDER BY id DESC LIMIT 1
+"""
+WITH_ERASED_KEYS = f"""
+SELECT shape FROM unnest(%(older)s::bigint[]) AS shape, LATERAL (
+    SELECT FROM consistency_effect AS effect
+    WHERE {HOLDS_ERASED_KEY} AND {ERASED_KEY_SHAPE} = shape AND client_id = %(client)s
+        AND node = ANY(%(paths)s::text[]) AND NOT {HAS_EXPIRED}
+    LIMIT 1
+) AS found
+"""
+BY_ERASED_KEY = f"""
+SELECT id FROM consistency_effect AS effect
+WHERE client_id = %(client)s AND {HOLDS_ERASED_KEY} AND NOT {HAS_EXPIRED}
+    AND (business_key = ANY(%(keys)s::text[]) OR migrated_key = ANY(%(keys)s::text[]))
+    AND coalesce(migrated_key, business_key) = ANY(%(keys)s::text[])
 """
 ARGUMENTS = "SELECT arguments FROM consistency_effect WHERE id = %(effect)s"
 
@@ -86,6 +102,18 @@ class PostgresHeritage:
             ]
             await self._fetch(REKEY, keys=json.dumps(keys))
         found = await self._fetch(BY_MIGRATED_KEY, key=key, ttl=intent.ttl)
+        return int(found[0].id) if found else None
+
+    async def erased_versions(self, intent: Intent, node_path: str, key: State) -> list[FormerKey]:
+        if not (paths := await self._paths_by_shape(node_path)):
+            return []
+        wanted = {"older": [*paths], "paths": [*paths.values()], "ttl": intent.ttl}
+        rows = await self._fetch(WITH_ERASED_KEYS, **wanted)
+        ways = [self._way_to(await load_shape(row.shape), node_path) for row in rows]
+        return [FormerKey(path, former_fields(route, key)) for route, path in ways]
+
+    async def by_keys(self, intent: Intent, keys: list[str]) -> int | None:
+        found = await self._fetch(BY_ERASED_KEY, keys=keys, ttl=intent.ttl) if keys else []
         return int(found[0].id) if found else None
 
     async def former_paths(self, node_path: str) -> set[str]:

@@ -9,7 +9,6 @@ from django.core.management import call_command
 
 from consistency import AddField, ConvertField, RenameNode, idempotent_node, versioned
 from consistency.refusals import Invalid, Unavailable
-from consistency.threads.erasing import erase_thread
 from consistency.versions.backfill import pause_backfill, retry_thread, start_backfill
 from consistency.versions.batches import do_next_batch
 from consistency.versions.undo import Selection, undo
@@ -18,6 +17,7 @@ from portal.management import output
 from portal.management.state import checking, report
 from tests.support.holds import sql, take
 from tests.versions.deploys import Thread, graph_of, state
+from tests.versions.test_effects import start_afresh
 from tests.versions.test_migrating import LIST, TO_CENTS, nested, one_node, paying, siblings
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -287,14 +287,20 @@ async def test_check_says_which_migrations_nothing_needs(command):
     assert "Migration 1 is not needed any more" in (await command(fleet, "check"))[1]
 
 
-async def test_check_names_the_global_keys_that_erasure_keeps_from_being_migrated(command):
+async def test_check_names_erased_threads_global_keys_and_accepting_them_lets_calls_by(command):
     charge = idempotent_node(key_fields=["amount"], scope="global")(lambda _: None)
     graph = graph_of(state(amount=int), {"charge": charge})
     fleet = await Fleet().fill([1, 2], graph)
-    await erase_thread(fleet.first.key, None)
+    await start_afresh(fleet.first)
     fleet.deploy(versioned(graph, {1: ConvertField("amount", lambda amount: amount * 100)}))
 
     assert "1 effect of erased threads" in (await command(fleet, "check"))[1]
+    for effect, count in (("other", 0), ("<lambda>", 1)):
+        assert "nothing was sent" in await fleet.first.run({"amount": 7})
+        _, said = await command(fleet, "accept-erased", "--json", "--effect", effect)
+        assert said["accepted"] == count
+    assert await fleet.first.run({"amount": 7}) is None
+    assert fleet.events() == ["effects.erased_accepted"]
 
 
 async def test_rehearsal_groups_failures_and_shows_a_diff(command):

@@ -10,6 +10,8 @@ from consistency import (
     idempotent_node,
     versioned,
 )
+from consistency.threads.erasing import erase_thread
+from consistency.threads.rows import create_thread
 from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state
 
@@ -61,6 +63,62 @@ async def test_business_key_holds_across_the_migration(scope):
     for cents in (600, 500, 5):
         assert await thread.run({"cents": cents}) is None
     assert calls == [5, 600, 5]
+
+
+def payer(calls, field="invoice", migrations=None):
+    def pay(state):
+        calls.append(state[field])
+
+    graph = graph_of(state(**{field: str}), {"pay": idempotent_node([field], scope="global")(pay)})
+    return versioned(graph, migrations) if migrations else graph
+
+
+async def start_afresh(thread):
+    """Erase the thread, and go on with another of its client's."""
+    client = thread.row.client_id
+    await erase_thread(thread.key, None)
+    thread.key = (await create_thread(client, "thread", {})).id
+
+
+async def test_erased_threads_key_follows_a_rename():
+    thread = Thread(payer(calls := []))
+    await thread.run({"invoice": "a"})
+    await start_afresh(thread)
+    thread.deploy(payer(calls, "bill", {1: RenameField("invoice", "bill")}))
+
+    assert "has already happened" in await thread.run({"bill": "a"})
+    assert (await thread.run({"bill": "b"}), calls) == (None, ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    "migration",
+    [ConvertField("invoice", str.upper), lambda old: {"invoice": old["invoice"].upper()}],
+)
+async def test_erased_threads_key_that_cannot_follow_stops_calls_until_one_is_chosen(migration):
+    thread = Thread(payer(calls := []))
+    await thread.run({"invoice": "a"})
+    await start_afresh(thread)
+    thread.deploy(payer(calls, migrations={1: migration}))
+
+    for invoice in ("A", "B"):
+        assert "in a thread that has been erased" in await thread.run({"invoice": invoice})
+    assert (await thread.run(repeat_effects=True), calls) == (None, ["a", "B"])
+    assert await thread.run({"invoice": "B"}) is None
+    assert "state accept-erased" in await thread.run({"invoice": "A"})
+    assert calls == ["a", "B"]
+
+
+async def test_key_that_was_converted_before_its_thread_was_erased_stops_no_other():
+    thread = Thread(payer(calls := []))
+    await thread.run({"invoice": "a"})
+    migrations = {1: ConvertField("invoice", str.upper)}
+    thread.deploy(payer(calls, migrations=migrations))
+    await thread.run({"invoice": "B"})
+    await start_afresh(thread)
+    thread.deploy(payer(calls, "bill", migrations | {2: RenameField("invoice", "bill")}))
+
+    assert "has already happened" in await thread.run({"bill": "A"})
+    assert (await thread.run({"bill": "C"}), calls) == (None, ["a", "B", "C"])
 
 
 async def test_call_whose_key_changed_with_the_migration_stops_the_run():

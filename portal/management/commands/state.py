@@ -9,7 +9,7 @@ from django.core.management import CommandError
 from consistency.versions.backfill import DEFAULT_RATE
 from portal.management.base import ServerCommand, add_config_option
 from portal.management.output import load_graphs_aside
-from portal.management.state import backfilling, checking, undoing
+from portal.management.state import accepting, backfilling, checking, undoing
 from portal.management.state.report import Report
 
 VERBS = {
@@ -17,6 +17,10 @@ VERBS = {
     "rehearse": (checking.rehearse, "migrate real threads in memory, and change nothing"),
     "migrate": (backfilling.migrate, "migrate all threads, on the workers"),
     "undo": (undoing.undo, "restore the threads that have not moved since their migration"),
+    "accept-erased": (
+        accepting.accept_erased,
+        "stop holding calls back for erased threads' keys that a migration may have changed",
+    ),
 }
 SOME_THREADS_FAIL, CANNOT_BE_DONE = 1, 2
 
@@ -45,6 +49,9 @@ class Command(ServerCommand):
         waiting.add_argument("--pause", action="store_true", help="pause it; run again to resume")
         verbs["undo"].add_argument(
             "--to", type=_count, metavar="VERSION", help="undo every migration above this version"
+        )
+        verbs["accept-erased"].add_argument(
+            "--effect", required=True, metavar="NAME", help="as the ledger names it"
         )
 
     def execute(self, *args: Any, **options: Any) -> Any:

@@ -133,8 +133,9 @@ def _say_need(report: Report, code: Deployment, need: Need) -> dict[str, Any]:
     erased = need.erased if any(each.scope == "global" for each in effects) else 0
     if erased:
         report.say(
-            f"Warning: if it changes a global key's fields, {counted(erased, 'effect')} of erased "
-            "threads would no longer be recognised, and could be sent again.",
+            f"Warning: {counted(erased, 'effect')} of erased threads cannot be migrated. If it "
+            "converts or adds a key field, removes a field or is a function, new calls under "
+            "those global keys stop until `interlock state accept-erased` is run.",
             2,
         )
     counts = {kind: need.counts[kind] for kind in NOUNS} | {"erased_effects": erased}

@@ -1,0 +1,59 @@
+"""Global keys of erased threads. Only digests are left of them, which no migration can convert."""
+
+from consistency.audit import log
+from consistency.checkpoints.shapes import Shape, record_shape
+from consistency.connections import postgres
+from consistency.versions.operations import (
+    AddField,
+    ConvertField,
+    MoveClass,
+    RemoveField,
+    RenameField,
+    State,
+    WholeState,
+)
+from consistency.versions.route import Route
+
+# These two are the index `erased_keys`. Release 0.1.0 did not note the shape at an erasure.
+HOLDS_ERASED_KEY = (
+    "thread_id IS NULL AND business_key IS NOT NULL AND kind = 'node' AND status = 'done'"
+)
+ERASED_KEY_SHAPE = "coalesce(erased_key_shape_id, shape_id)"
+ACCEPT = f"""
+WITH accepted AS (
+    UPDATE consistency_effect SET erased_key_shape_id = %(shape)s
+    WHERE {HOLDS_ERASED_KEY} AND name = %(name)s AND {ERASED_KEY_SHAPE} IN (
+        SELECT id FROM consistency_graphshape
+        WHERE graph_id = %(graph_id)s AND generation < %(generation)s
+    ) RETURNING id
+)
+SELECT count(*) AS effects FROM accepted
+"""
+
+
+def former_fields(route: Route, key: State) -> State | None:
+    """Today's key fields as they were before the route. None if they may have had other values."""
+    for _, operation in reversed(route.operations):
+        match operation:
+            case RenameField(old, new):
+                key = {old if name == new else name: value for name, value in key.items()}
+            case ConvertField(name) | AddField(name) if name in key:
+                return None
+            case MoveClass(old, new) if old.rpartition(".")[2] != new.__name__:
+                return None
+            # A field that is gone may have been part of the key.
+            case RemoveField() | WholeState():
+                return None
+    return key
+
+
+async def accept_erased_keys(shape: Shape, effect: str, by: str) -> int:
+    """Take them as unchanged up to this shape, so that they stop only a call with an equal key."""
+    await record_shape(shape)
+    deployed = {"shape": shape.id, "graph_id": shape.graph_id, "generation": shape.generation}
+    async with postgres.transaction():
+        count = int((await postgres.fetch_one(ACCEPT, name=effect, **deployed)).effects)
+        if count:
+            subject = f"graph {shape.graph_id}"
+            await log.record(by, "effects.erased_accepted", subject, effect=effect, count=count)
+    return count
