@@ -6,6 +6,7 @@ from typing import Any
 from consistency.checkpoints import steps
 from consistency.checkpoints.steps import Step
 from consistency.connections import postgres
+from consistency.effects.foreign_steps import has_foreign_steps, has_foreign_steps_after, is_foreign
 from consistency.effects.places import ORIGIN, parse_position
 from consistency.effects.rewind import Rewind
 from consistency.graph import node_path
@@ -73,20 +74,22 @@ async def calls_after(path: Sequence[Step]) -> list[Any]:
 async def fork_rewind(path: Sequence[Step]) -> Rewind:
     """What a fork from the last of these checkpoints goes back over."""
     stored = Rewind.stored_in(path[0].record.progress, path[0].thread)
-    return stored.undoing(use.id for use in await calls_after(path))
+    undone = stored.undoing(use.id for use in await calls_after(path))
+    return undone.blinded(await has_foreign_steps_after(path[0]))
 
 
 async def calls_since_last_run(
     path: Sequence[Step], nodes: Collection[str], *, is_at_rest: bool
-) -> list[int]:
-    """The uses that a thread goes back over when it is sent to where these nodes last ran.
+) -> Rewind:
+    """What a thread goes back over when it is sent to where these nodes last ran.
 
     A turn that is under way goes back no further than its own start, since an earlier turn's
     equal call was another order. A finished thread goes back to the start of their last turn.
     """
     *outer, head = path
-    if not await postgres.fetch(HAS_CALLS, thread=head.thread):
-        return []
+    may_be_blind = await has_foreign_steps(head.thread)
+    if not (may_be_blind or await postgres.fetch(HAS_CALLS, thread=head.thread)):
+        return Rewind()
     place = {"thread": head.thread, "ns": head.ns, "id": head.record.checkpoint_id}
     turns: list[list[Any]] = [[]]
     for row in await postgres.fetch(LINEAGE, **place):
@@ -102,7 +105,8 @@ async def calls_since_last_run(
     (step,) = await steps.lineage(head.thread, head.ns, start.checkpoint_id, or_hidden=True)
     is_pruned = start == turns[-1][-1] if turns[-1] and not outer else False
     uses = await (_of_turn_and_since(step) if is_pruned else calls_after([*outer, step]))
-    return [use.id for use in uses]
+    is_blind = may_be_blind and await is_foreign(step)
+    return Rewind(revisited=frozenset(use.id for use in uses), is_blind=is_blind)
 
 
 async def rolled_back_calls(thread: int, since: int) -> list[int]:

@@ -23,9 +23,11 @@ class Rewind:
     edited: frozenset[str] = frozenset()
     # No node has run since the fork or rollback, so new input takes the undone turn's place.
     is_fresh: bool = False
+    # It has gone back over steps that were copied or imported, whose calls it has no record of.
+    is_blind: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.undone or self.revisited)
+        return bool(self.undone or self.revisited or self.is_blind)
 
     @property
     def uses(self) -> frozenset[int]:
@@ -37,6 +39,9 @@ class Rewind:
     def revisiting(self, uses: Iterable[int], edited: Iterable[str]) -> Self:
         return replace(self, revisited=self.revisited.union(uses), edited=self.edited.union(edited))
 
+    def blinded(self, is_blind: bool) -> Self:
+        return replace(self, is_blind=self.is_blind or is_blind)
+
     def without(self, uses: Iterable[int]) -> Self:
         gone = frozenset(uses)
         return replace(self, undone=self.undone - gone, revisited=self.revisited - gone)
@@ -44,21 +49,26 @@ class Rewind:
     def after(self, source: str | None) -> "Rewind":
         """What remains at a checkpoint of the root graph with this source."""
         if source == "input":
-            return Rewind(self.undone, is_fresh=True) if self.is_fresh else Rewind()
+            kept = Rewind(self.undone, is_fresh=True, is_blind=self.is_blind)
+            return kept if self.is_fresh else Rewind()
         return replace(self, is_fresh=False) if source == "loop" and self.is_fresh else self
 
     def stamp(self, thread: int, turn: str) -> dict[str, Any]:
         lists = {name: sorted(getattr(self, name)) for name in ("undone", "revisited", "edited")}
-        return {"thread": thread, "turn": turn, "is_fresh": self.is_fresh, **lists}
+        flags = {"is_fresh": self.is_fresh, "is_blind": self.is_blind}
+        return {"thread": thread, "turn": turn, **flags, **lists}
 
     @classmethod
     def stored_in(cls, checkpoint: Mapping[str, Any], thread: int, turn: str = "") -> Self:
-        """A copied or imported thread has none of its source's calls, so it ignores their ids.
+        """A copied or imported thread has none of its source's calls, so it is blind to them.
 
         Give `turn` for a subgraph, whose last checkpoint may be from an earlier one.
         """
         stamp = checkpoint.get(REWIND)
-        if not stamp or stamp["thread"] != thread or turn not in ("", stamp["turn"]):
+        if not stamp or turn not in ("", stamp["turn"]):
             return cls()
+        if stamp["thread"] != thread:
+            return cls(is_fresh=stamp["is_fresh"], is_blind=True)
         undone, revisited = frozenset(stamp["undone"]), frozenset(stamp["revisited"])
-        return cls(undone, revisited, frozenset(stamp["edited"]), stamp["is_fresh"])
+        is_blind = stamp.get("is_blind", False)
+        return cls(undone, revisited, frozenset(stamp["edited"]), stamp["is_fresh"], is_blind)

@@ -10,6 +10,7 @@ from consistency.checkpoints import steps
 from consistency.checkpoints.origins import nodes_before
 from consistency.connections import postgres
 from consistency.effects import history
+from consistency.effects.foreign_steps import is_foreign
 from consistency.effects.places import Places
 from consistency.effects.rewind import Rewind
 from consistency.langgraph_private import TASKS, map_command
@@ -47,7 +48,8 @@ class GoingBack:
         if ns and head and self._has_read_root:
             # An edit inside a subgraph stores nothing in the graph around it.
             inner = Rewind.stored_in(head.checkpoint, thread, self.places.turn)
-            rewind = rewind.revisiting(inner.revisited, inner.edited) if inner else rewind
+            if inner:
+                rewind = rewind.revisiting(inner.revisited, inner.edited).blinded(inner.is_blind)
         elif not ns and not self._has_read_root:
             self._has_read_root = True
             rewind = await self._at_start(head)
@@ -65,14 +67,18 @@ class GoingBack:
         self.places.is_same_step = not newly_due
         if newly_due and (path := await self._path(ns)):
             writers = [edit.as_node] if edit.as_node else await nodes_before(path[-1])
-            uses = await history.calls_since_last_run(
+            since = await history.calls_since_last_run(
                 path, {*writers, *newly_due}, is_at_rest=not edit.waiting
             )
-            self.places.rewind = self.places.rewind.revisiting(uses, edit.edited)
+            rewind = self.places.rewind.revisiting(since.uses, edit.edited)
+            self.places.rewind = rewind.blinded(since.is_blind)
 
     async def _at_start(self, head: CheckpointTuple | None) -> Rewind:
         thread = self.claim.thread
         rewind = Rewind.stored_in(head.checkpoint if head else {}, thread)
+        if rewind.uses:
+            # Another installation may have given an imported thread the same key as this one.
+            rewind = rewind.blinded(await is_foreign((await steps.newest(thread, "", 1))[0]))
         if self.claim.has_rollbacks:
             undone = await history.rolled_back_calls(thread, await self._head_fence())
             rewind = rewind.undoing(undone) if undone else rewind
@@ -88,7 +94,8 @@ class GoingBack:
         # The calls of the step that is under way are still known by their position.
         under_way = {use.id for use in await history.calls_after(path)}
         sent = [send.arg for send in given.get(TASKS, ()) if isinstance(send.arg, Mapping)]
-        return rewind.revisiting({*since} - under_way, [n for each in (given, *sent) for n in each])
+        edited = [name for each in (given, *sent) for name in each]
+        return rewind.revisiting(since.uses - under_way, edited).blinded(since.is_blind)
 
     async def _to_repeat(self) -> list[int]:
         if self._repeated is None:

@@ -24,6 +24,7 @@ from portal.adoption.importing import Importer, Result
 from portal.adoption.sources import opened
 from tests.graphs import pauses
 from tests.support.holds import extend, noise, sql
+from tests.threads import test_going_back as back
 from tests.versions.deploys import Thread, graph_of, state
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -268,3 +269,19 @@ def test_stored_objects_of_format_1_open(s3, url):
 
     assert graph.get_state(PLACE).values["note"] == "note" * 100
     assert graph.invoke(Command(resume="!"), PLACE) == {"note": "note!", "log": [1]}
+
+
+@pytest.mark.parametrize("go_back", [back.by_edit, back.by_goto, back.by_fork])
+async def test_going_back_over_imported_steps_sends_an_effect_only_if_that_is_chosen(go_back):
+    paid = []
+
+    def charge(state):
+        paid.append(state["amount"])
+
+    adopted = Adopter(back.shop(idempotent_node(charge)))
+    await adopted.take(elsewhere(back.shop(charge), {"amount": 100}))
+
+    assert "copied or imported" in await go_back(adopted)
+    assert paid == [100]
+    assert await adopted.run(repeat_effects=True) is None
+    assert (await adopted.run({"amount": 5}), paid) == (None, [100, 100, 5])

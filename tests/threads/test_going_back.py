@@ -26,6 +26,7 @@ from consistency.runs.cancel import cancel_run
 from consistency.runs.models import Stop
 from consistency.runs.rows import run_by_key
 from consistency.threads.copying import copy_thread
+from consistency.threads.erasing import erase_thread
 from consistency.threads.pruning import prune_thread
 from tests.support.holds import sql
 from tests.threads.test_forks import before, fork, history
@@ -494,18 +495,67 @@ async def test_node_is_replayed_across_a_migration_and_a_call_in_other_units_sto
     assert sent == [5, 5]
 
 
-async def test_copy_goes_back_over_none_of_its_sources_calls():
+async def go_on_with_a_copy(thread):
+    copy = await copy_thread(thread.key, "test", has_policy=False)
+    await erase_thread(thread.key, None)
+    sql("UPDATE consistency_thread SET thread_id = 'thread' WHERE id = %s", copy.id)
+    thread.key = thread.stored.key = copy.id
+
+
+@pytest.mark.parametrize(
+    ("charge", "go_back"),
+    [
+        *((charging, way) for way in WAYS.args[1]),
+        (graph_of(Order, {"inner": calling}), by_fork),
+        (idempotent_node(["amount"])(lambda state: {"log": [send(state["amount"])]}), by_edit),
+    ],
+)
+async def test_copy_sends_nothing_over_its_sources_steps_unless_that_is_chosen(charge, go_back):
+    thread = Thread(shop(charge))
+    await thread.run({"amount": 100})
+    await go_on_with_a_copy(thread)
+
+    assert "copied or imported" in await go_back(thread)
+    assert "copied or imported" in await thread.run()
+    assert sent == [100]
+
+    assert await thread.run(repeat_effects=True) is None
+    assert (await go_back(thread), sent) == (None, [100, 100])
+
+
+async def test_copy_of_a_thread_that_has_gone_back_has_gone_back_too():
+    thread = Thread(shop(calling))
+    await thread.run({"amount": 100})
+    await fork(thread, await before(thread, "charge"), edit={"values": {}, "as_node": "quote"})
+    await go_on_with_a_copy(thread)
+    await thread.work()
+
+    assert "copied or imported" in await thread.run()
+    assert sent == [100]
+
+
+async def test_copy_goes_back_over_its_own_turns_like_any_thread():
     thread = Thread(shop(calling))
     await thread.run({"amount": 100})
     await by_fork(thread)
+    await go_on_with_a_copy(thread)
 
+    assert await thread.run({"amount": 100}) is None
+    await edit(thread, {"amount": 200}, "quote")
+
+    assert (await thread.run(), sent) == (None, [100, 100, 200])
+
+
+async def test_global_key_is_replayed_in_a_copy():
+    payout = idempotent_call(["amount"], scope="global", name="out")(lambda amount: send(amount))
+    thread = Thread(shop(lambda state: {"log": [payout(state["amount"])]}))
+    await thread.run({"amount": 100})
     copy = await copy_thread(thread.key, "test", has_policy=False)
     sql("UPDATE consistency_thread SET thread_id = 'source' WHERE id = %s", thread.key)
     sql("UPDATE consistency_thread SET thread_id = 'thread' WHERE id = %s", copy.id)
     thread.key = copy.id
-    await thread.run({"amount": 100})
 
-    assert sent == [100, 100]
+    assert (await by_fork(thread), sent) == (None, [100])
 
 
 @pytest.mark.parametrize(("options", "calls"), [({}, 1), ({"ttl": 86_400}, 2)])
