@@ -42,6 +42,8 @@ class Answer(TypedDict):
     interrupt_id: str
     value: Any
     place: Place
+    # It refuses something, so the graph may go on only if the node takes it.
+    is_no: NotRequired[bool]
 
 
 class GatePass(TypedDict):

@@ -10,6 +10,7 @@ from consistency.approvals.addressing import addressed, having_crossed
 from consistency.approvals.kind import END_TURN
 from consistency.approvals.listeners import Change, announce
 from consistency.approvals.models import Verdict
+from consistency.approvals.question import Answer
 from consistency.connections import postgres
 from consistency.refusals import Conflict, Invalid
 from consistency.runs.order import Order
@@ -75,9 +76,10 @@ class Reply:
                 place = place | {"is_withdrawn": True}  # Nothing could tell if it is still asked.
             value = addressed(self.answer, address, is_exact=is_exact, concerns=concerns)
             value = having_crossed(value, place.get("crossed"))
-            order.answers.append(
-                {"interrupt_id": question.interrupt_id, "value": value, "place": place}
-            )
+            answer = Answer(interrupt_id=question.interrupt_id, value=value, place=place)
+            if kind.refuses_any(self.answer):
+                answer["is_no"] = True
+            order.answers.append(answer)
 
     async def record(self, run: int) -> None:
         answer = {} if self.answer is END_TURN else {"answer": self.answer}

@@ -17,7 +17,9 @@ from langgraph.runtime import RunControl
 from langgraph.types import Command
 from pydantic import ValidationError
 
+from consistency.approvals.question import Place
 from consistency.checkpoints.durable_first import DurableFirst
+from consistency.checkpoints.reader import address
 from consistency.checkpoints.saver import finished_node
 from consistency.checkpoints.shapes import Shape
 from consistency.connections import postgres
@@ -29,24 +31,30 @@ from consistency.langgraph_private import (
     NULL_TASK_ID,
 )
 from consistency.objects.errors import StoreUnavailable
+from consistency.refusals import Conflict
 from consistency.runs.claims import Claim
 from consistency.runs.conflicts import with_writers_named
 from consistency.runs.loose_ends import with_open_calls_answered
 from consistency.runs.models import RunStatus
 from consistency.runs.order import Order
 from consistency.runs.outcome import Outcome, failure_of
-from consistency.runs.run_saver import RunSaver
+from consistency.runs.run_saver import RunSaver, UnheardNo
 from consistency.runs.stream_modes import RunStream
 from consistency.threads.fork_point import store_fork_point
 from consistency.threads.state import ThreadState
 from consistency.unsaved_subgraphs import allow_unsaved_subgraphs
 from consistency.versions.fitting import fit_order
+from consistency.versions.noes import may_go_unheard
 
 allow_unsaved_subgraphs()
 keep_handled_errors()
 
 # How LangGraph's note on an exception begins, if a task raised it.
 IN_TASK = "During task with name"
+NO_WITH_COMMAND = (
+    "The node may no longer ask this question, so a no ends the turn. "
+    "Send it without an update or a goto."
+)
 PROGRESS = f"""
 SELECT coalesce(bool_or(ns = '' AND source NOT IN ('update', 'fork')), false) AS has_stepped,
     coalesce(bool_or(ns = '' AND source = 'loop'), false) AS has_looped,
@@ -133,29 +141,41 @@ class Execution:
 
     async def _apply(self, done: Progress) -> Outcome:
         order = self.order
-        if order.end_turn is not None:
-            if not done.has_updated:
-                await self.saver.write_fields(self.config, order.end_turn)
-                await self._update(None, END)
-            return await self._standing()
+        answers = [
+            answer
+            for answer in order.answers
+            if not self.is_repeat or await self.saver.is_unused(answer)
+        ]
+        noes = [answer["place"] for answer in answers if answer.get("is_no")]
+        if order.end_turn is not None or (noes and done.has_updated):
+            return await self._end_turn(done)
+        if any([await self._may_go_unheard(place) for place in noes]):
+            if order.steers:
+                raise Conflict(NO_WITH_COMMAND)
+            return await self._end_turn(done)
 
         for gate in order.passes:
             await self.saver.pass_gate(gate)
         if order.input is not None and not done.has_stepped:
             return await self._stream(await self._new_turn(order.input), is_new_turn=True)
-        answers = {
+        resume = {
             answer["place"].get("resume_id", answer["interrupt_id"]): answer["value"]
-            for answer in order.answers
+            for answer in answers
             if not answer["place"].get("is_withdrawn")
-            and (not self.is_repeat or await self.saver.is_unused(answer))
         }
+        # With no address, a remote or unsaved subgraph asked, and the task itself takes nothing.
+        self.saver.noes = {each["task_id"]: each["answered"] for each in noes if "address" in each}
         # Always by id: a bare answer goes to whichever question comes next.
-        command: Command[Any] = Command(resume=answers or None)
+        command: Command[Any] = Command(resume=resume or None)
         if order.steers and not (done.has_commanded or done.has_stepped):
-            command = Command(resume=answers or None, update=order.update, goto=order.goto)
+            command = Command(resume=resume or None, update=order.update, goto=order.goto)
             self.saver.going_back.command = Command(update=order.update, goto=order.goto)
         try:
             return await self._stream(command if command != Command() else None)
+        except UnheardNo:
+            # Nothing of the node has been stored, and what comes after it must not run.
+            self.saver.ledger.failure, self.saver.noes = None, {}
+            return await self._end_turn(done)
         except Exception as error:
             if not is_invalid_resume(error):
                 raise
@@ -163,6 +183,19 @@ class Execution:
             # LangGraph has not kept the answer, and the node asks again.
             asked_again = await self._stream(None)
             return replace(asked_again, status=RunStatus.ERROR, failure=failure_of(error))
+
+    async def _may_go_unheard(self, place: Place) -> bool:
+        asked_at = address(self.claim.thread_id, place["ns"], place["checkpoint_id"])
+        step = await self.saver.find_step(asked_at)
+        if step is None or place.get("is_withdrawn"):
+            return True
+        return await may_go_unheard(place, step, self.graph, self.shape)
+
+    async def _end_turn(self, done: Progress) -> Outcome:
+        if not done.has_updated:
+            await self.saver.write_fields(self.config, self.order.end_turn or {})
+            await self._update(None, END)
+        return await self._standing()
 
     async def is_order_at_fault(self, error: BaseException) -> bool:
         """After an error: whether the client's own input or command is what the graph cannot take.

@@ -19,12 +19,16 @@ from consistency.checkpoints.shapes import Shape
 from consistency.effects.ledger import Ledger
 from consistency.effects.store import PostgresStore
 from consistency.graph import Graph
-from consistency.langgraph_private import ERROR, ERROR_SOURCE_NODE, RESUME
+from consistency.langgraph_private import ERROR, ERROR_SOURCE_NODE, INTERRUPT, RESUME
 from consistency.runs.claims import Claim
 from consistency.runs.going_back import GoingBack
 from consistency.runs.origin import RunOrigin
 from consistency.runs.skipping import SkippingSaver
 from consistency.versions.heritage import PostgresHeritage
+
+
+class UnheardNo(Exception):
+    """A node has finished without asking the question that was refused."""
 
 
 class RunSaver(SkippingSaver):
@@ -36,6 +40,8 @@ class RunSaver(SkippingSaver):
         )
         self.ledger.heritage = PostgresHeritage(graph, shape, claim.client_id, claim.thread)
         self.has_run_nodes = False
+        # By task, the number of its answer that is a no.
+        self.noes: dict[str, int] = {}
         self.going_back = GoingBack(claim, self.ledger.places)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -68,6 +74,8 @@ class RunSaver(SkippingSaver):
         task_path: str = "",
     ) -> None:
         self.has_run_nodes |= bool(task_path) and not task_path.endswith(START)
+        if task_id in self.noes and _has_finished_without(self.noes[task_id], dict(writes)):
+            self.ledger.fail(UnheardNo())
         if self.ledger.failure:
             # Only the error: the rest would finish the task, or hand it to an error handler.
             writes = [(channel, value) for channel, value in writes if channel == ERROR]
@@ -77,3 +85,8 @@ class RunSaver(SkippingSaver):
             writes = [each for each in writes if each[0] in (ERROR, ERROR_SOURCE_NODE, RESUME)]
         if writes:
             await super().aput_writes(config, writes, task_id, task_path)
+
+
+def _has_finished_without(answer: int, writes: dict[str, Any]) -> bool:
+    """A task stores the answers that it has taken."""
+    return not writes.keys() & {ERROR, INTERRUPT} and len(writes.get(RESUME, ())) <= answer

@@ -11,10 +11,41 @@ from typing import Any
 from consistency.shapes.source import ASKING, called_name, definition_of
 from consistency.values.trust import in_trusted_folder
 
+# What is inside these may be skipped.
+BRANCHING = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
 
 def questions_in(function: Any) -> list[str]:
     """A digest of each asking call, in source order. Calls of global functions are followed."""
     return list(_questions(function, ()))
+
+
+def is_sure_to_ask(function: Any, count: int) -> bool:
+    """Whether it has that many questions at least, and its own body asks each in any state."""
+    function = inspect.unwrap(function) if inspect.isfunction(function) else function
+    code = getattr(function, "__code__", None)
+    if not isinstance(code, CodeType) or (tree := definition_of(code)) is None:
+        return False
+    sure = 0
+    for statement in [ast.Expr(tree.body)] if isinstance(tree, ast.Lambda) else tree.body:
+        match statement:
+            case ast.If(first) | ast.Match(first) | ast.Expr(first) | ast.Return(first):
+                sure += _sure_questions(first)
+            case ast.Assign(value=first) | ast.AnnAssign(value=first):
+                sure += _sure_questions(first)
+        if any(isinstance(each, ast.Return) for each in ast.walk(statement)):
+            break
+    return count <= sure == len(questions_in(function))
+
+
+def _sure_questions(part: ast.AST | None) -> int:
+    match part:
+        case ast.BoolOp(values=[first, *_]) | ast.IfExp(test=first):
+            return _sure_questions(first)
+    if part is None or isinstance(part, BRANCHING):
+        return 0
+    is_question = isinstance(part, ast.Call) and called_name(part) in ASKING
+    return is_question + sum(map(_sure_questions, ast.iter_child_nodes(part)))
 
 
 def _questions(function: Any, callers: tuple[Any, ...]) -> Iterator[str]:

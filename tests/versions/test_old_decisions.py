@@ -124,6 +124,7 @@ async def queued_by_the_first_release(thread, answer):
     run = await thread.send(resume=False)
     order = payloads.load((await run_by_key(run.id)).work_order)
     stored = order["answers"][0]["value"]
+    del order["answers"][0]["is_no"]
     order["answers"][0]["value"] = {"interlock:to": stored["interlock:to"], "answer": answer}
     sql("UPDATE consistency_run SET work_order = %s WHERE id = %s", payloads.dump(order), run.id)
     return run
@@ -249,7 +250,81 @@ async def test_tool_that_was_refused_stays_refused(across, ask):
 
     thread = await across(asking("amount", ask), new, rejects)
 
-    assert (await thread.values())["paid"] == [None]
+    assert ((await thread.values())["paid"], await thread.questions()) == ([], [])
+
+
+sent = []
+
+
+def always_asks(state):
+    if not request_approval("pay", {"amount": state["amount"]}):
+        return {"paid": ["declined"]}
+    return sent.append(state["amount"])
+
+
+def asks_if_small(state):
+    if state["amount"] > 100 or request_approval("pay", {"amount": state["amount"]}):
+        sent.append(state["amount"])
+
+
+def never_asks(state):
+    sent.append(state["amount"])
+
+
+def paying(review, is_nested=False):
+    graph = graph_of(state(amount=int, paid=LIST), {"review": review})
+    return paying(graph) if is_nested else graph
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize(
+    ("review", "change", "result"),
+    [
+        (always_asks, TIMES_100, ["declined"]),
+        (asks_if_small, TIMES_100, []),
+        (never_asks, AskAgain("review"), []),
+        (never_asks, None, []),
+    ],
+)
+async def test_no_runs_its_node_only_if_the_new_code_is_sure_to_ask(
+    across, review, change, result, is_nested
+):
+    sent.clear()
+    new = paying(review, is_nested)
+    new = versioned(new, {1: change}) if change else new
+
+    thread = await across(paying(always_asks, is_nested), new, rejects)
+
+    assert (sent, (await thread.values())["paid"], thread.row.status) == ([], result, "idle")
+    assert await thread.run() is None
+    assert sent == []
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_no_that_its_node_does_not_ask_for_ends_the_turn(is_nested):
+    sent.clear()
+    limits = [1]
+
+    def review(state):
+        is_allowed = state["amount"] < limits[-1] or request_approval("pay", {})
+        return Command(goto="pay" if is_allowed else END)
+
+    nodes = {"review": review, "pay": never_asks}
+    graph = graph_of(state(amount=int, paid=LIST), nodes, [(START, "review")])
+    thread = await paused(paying(graph) if is_nested else graph)
+    limits.append(100)
+
+    assert await thread.run(resume=False) is None
+    assert await thread.run() is None
+    assert (sent, thread.row.status) == ([], "idle")
+
+
+async def test_no_that_would_end_the_turn_is_refused_with_an_update():
+    thread = await paused(paying(always_asks))
+    thread.deploy(paying(never_asks))
+
+    assert "without an update" in await thread.run(resume=False, update={"amount": 1})
+    assert len(await thread.questions()) == 1
 
 
 @pytest.mark.parametrize(
