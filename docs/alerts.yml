@@ -1,4 +1,4 @@
-# Example Prometheus rules. reference/monitoring.md says what to do about each alert.
+# Example Prometheus rules. how-to/runbook.md says what to do about each alert.
 # Every web process reports the same figures, hence `max`.
 groups:
   - name: interlock

@@ -283,7 +283,7 @@ def test_going_back_as_the_manual_shows(rig):
     thread = OnWorker(rig, "booked_and_charged")
     thread.run()
     shop = rig.sdk.assistants.create(thread.graph, thread.config)["assistant_id"]
-    (code,) = code_in("docs/reference/effects.md", under="Going back")
+    (code,) = code_in("docs/how-to/protect-effects.md", under="Send an effect again")
     exec(code.replace('"shop"', repr(shop)).replace('"quote"', '"book"'), manual := {})
 
     assert manual["correct_note"](rig.sdk, thread.id)["note"] == "Leave at the door"

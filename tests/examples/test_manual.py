@@ -18,7 +18,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.store.memory import InMemoryStore
 
 import consistency
-from consistency import EffectError, idempotent_tools
+from consistency import EffectError, NotPerformed, idempotent_tools
 from consistency.testing import LocalThread
 from portal.cli import COMMANDS
 from portal.graphs.config import read_config
@@ -62,8 +62,9 @@ def test_every_link_leads_somewhere():
     assert broken == []
 
 
-def test_readme_leads_to_every_page():
-    listed = {target for target, _ in links(ROOT / "README.md")}
+def test_index_leads_to_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index} | {target for target, _ in links(index)}
     assert set(ROOT.glob("docs/**/*.md")) - listed == set()
 
 
@@ -72,7 +73,7 @@ def test_settings_in_the_code_and_in_the_reference_are_the_same():
     source = "".join(path.read_text() for path in files)
     read = set(re.findall(r'"(INTERLOCK_\w+)"', source)) - INTERNAL
     assert read == {
-        name for name in spelt_in("docs/reference/commands.md") if name.startswith("INTERLOCK_")
+        name for name in spelt_in("docs/reference/settings.md") if name.startswith("INTERLOCK_")
     }
 
 
@@ -129,7 +130,7 @@ async def test_first_agent_waits_for_two_people_and_is_migrated(capsys):
 
 
 def test_refund_in_the_approvals_page_returns_what_was_approved():
-    review = defined_by(code_in("docs/reference/approvals.md")[0])["review_refund"]
+    review = defined_by(code_in("docs/how-to/ask-for-approval.md")[0])["review_refund"]
     thread = LocalThread(graph_of(state(amount=Decimal, refund=Decimal), {"review": review}))
     thread.run({"amount": Decimal("5.10")})
 
@@ -145,7 +146,7 @@ async def test_chain_in_the_migrations_page_leads_to_version_4():
     builder = StateGraph(state(cents=int, budget=float, currency=str))
     builder.add_node("confirm", lambda _: None).add_edge(START, "confirm")
 
-    thread.deploy(defined_by(code_in("docs/reference/migrations.md")[0], builder=builder)["graph"])
+    thread.deploy(defined_by(code_in("docs/how-to/migrate-state.md")[0], builder=builder)["graph"])
 
     assert await thread.values() == {"cents": 500, "budget": 0.0, "currency": "USD"}
 
@@ -176,13 +177,50 @@ def test_effects_page_charges_under_a_key_and_refunds_only_if_approved():
     given |= dict.fromkeys(["search", "refund", "send_email"], tool)
     given["model"] = GenericFakeChatModel(messages=iter([]))
     names = defined_by(
-        "\n".join(code_in("docs/reference/effects.md")), create_agent=create_agent, **given
+        "\n".join(code_in("docs/how-to/protect-effects.md")), create_agent=create_agent, **given
     )
     thread = LocalThread(graph_of(order, {name: names[name] for name in ("charge", "refund")}))
 
     with pytest.raises(EffectError, match="approv"):
         thread.run({"booking_id": "b-1", "reference": "r-1", "amount": 5})
     assert (thread.values["charge_id"], keys) == ("c-1", [thread.effects[0].key])
+
+
+def effect_under(heading, **names):
+    (code,) = code_in("docs/how-to/protect-effects.md", under=heading)
+    imported = {name: getattr(consistency, name) for name in consistency.__all__}
+    return defined_by(code, **imported, **names)
+
+
+def test_refused_reservation_in_the_effects_page_is_made_by_a_retry():
+    replies = [SimpleNamespace(status_code=status, text="r-1") for status in (429, 200)]
+    hotel = SimpleNamespace(reserve=lambda room: replies.pop(0))
+    reserve = effect_under("Say when a call did nothing", hotel=hotel)["reserve"]
+    thread = LocalThread(graph_of(state(room=str), {"book": lambda _: {"room": reserve("12")}}))
+
+    with pytest.raises(NotPerformed):
+        thread.run({})
+    assert thread.run() == {"room": "r-1"}
+
+
+@pytest.mark.parametrize("first_has_arrived", [True, False])
+def test_lookup_in_the_effects_page_ships_one_parcel(first_has_arrived):
+    parcels, tries = [], []
+
+    def ship(order_id, reference):
+        tries.append(reference)
+        if first_has_arrived or tries[1:]:
+            parcels.append(reference)
+        if not tries[1:]:
+            raise TimeoutError
+        return "p-1"
+
+    carrier = SimpleNamespace(ship=ship, find=lambda key: key in parcels and "p-1")
+    protected = effect_under("Ask the provider", carrier=carrier)["ship"]
+    graph = graph_of(state(parcel=str), {"send": lambda _: {"parcel": protected("o-1")}})
+
+    assert LocalThread(graph).run({}) == {"parcel": "p-1"}
+    assert len(parcels) == 1
 
 
 def test_agent_in_the_examples_page_asks_before_it_emails():
@@ -213,13 +251,16 @@ def test_agent_in_the_examples_page_asks_before_it_emails():
 
 def test_pure_node_in_the_graphs_page_adds_tax():
     order = state(net=int, total=float)
-    add_tax = defined_by(*code_in("docs/reference/graphs.md"), Order=order)["add_tax"]
+    add_tax = defined_by(*code_in("docs/how-to/serve-graphs.md"), Order=order)["add_tax"]
 
     assert LocalThread(graph_of(order, {"add_tax": add_tax})).run({"net": 10})["total"] == 12
 
 
 async def test_node_in_the_store_page_remembers():
-    remember, store = defined_by(code_in("docs/reference/store.md")[0])["remember"], InMemoryStore()
+    remember, store = (
+        defined_by(code_in("docs/how-to/use-the-store.md")[0])["remember"],
+        InMemoryStore(),
+    )
     await graph_of(state(seat=str), {"remember": remember}, store=store).ainvoke({})
 
     assert store.get(("users", "ann"), "seat").value == {"side": "window"}

@@ -27,7 +27,7 @@ from typing import TypedDict
 from langgraph.graph import StateGraph
 from langgraph.types import interrupt
 
-graph = StateGraph(TypedDict("State", {"said": object}))
+graph = StateGraph(TypedDict("State", {"said": object, "note": str}))
 graph.add_node("ask", lambda _: {"said": interrupt("Go on?")}).set_entry_point("ask")
 """
 # The names that the manual's requests use.
@@ -135,10 +135,13 @@ def test_admin_needs_tls_and_locks_out_a_guesser(compose):
     assert log_in("right password") == 302
 
 
-def test_services_serve_the_requests_in_the_manual(compose):
-    create = ["interlock", "keys", "create", "shop", "--scopes", "read", "run", "answer"]
-    client = get_sync_client(url=compose.url, api_key=compose.run("web", create).stdout.strip())
+@pytest.fixture(scope="module")
+def client(compose):
+    create = ["interlock", "keys", "create", "shop", "--scopes", "read", "run", "answer", "steer"]
+    return get_sync_client(url=compose.url, api_key=compose.run("web", create).stdout.strip())
 
+
+def test_services_serve_the_requests_in_the_manual(client):
     def send(code):
         thread = client.threads.create()["thread_id"]
         delayed = client.runs.create(thread, "agent", input={}, after_seconds=3600)
@@ -146,13 +149,35 @@ def test_services_serve_the_requests_in_the_manual(compose):
         exec(code, names | {"client": client})
         return thread
 
-    answered = send(code_in("docs/reference/approvals.md")[1])
+    answered = send(*code_in("docs/how-to/answer-questions.md"))
     assert client.threads.get(answered)["values"] == {"said": True}
-    for page in ("crons", "http", "retention", "store", "threads"):
-        send(code_in(f"docs/reference/{page}.md")[-1])
-    for alternative in code_in("docs/explanation/guarantees.md")[0].splitlines():
+    for page in ("schedule-runs", "control-runs", "expire-data", "use-the-store"):
+        send(code_in(f"docs/how-to/{page}.md")[-1])
+    for alternative in code_in("docs/how-to/control-runs.md")[0].splitlines():
         # A stream is not asked for until it is read.
         send(f"[*{alternative}]" if ".stream(" in alternative else alternative)
+
+
+def test_streams_in_the_manual_show_the_question(client, capsys):
+    for code in code_in("docs/how-to/stream-a-run.md"):
+        thread = client.threads.create()["thread_id"]
+        exec(code, {"client": client, "thread": thread, "request": {}})
+        assert "Go on?" in capsys.readouterr().out
+
+
+def test_thread_in_the_manual_is_edited_forked_copied_and_deleted(client):
+    search, edit, fork, copy_and_delete = code_in("docs/how-to/manage-threads.md")
+    thread = client.threads.create()["thread_id"]
+    client.runs.wait(thread, "agent", input={})
+    names = {"client": client, "thread": thread}
+
+    exec(search + edit, names)
+    assert client.threads.get(thread)["values"] == {"note": "Leave at the door"}
+    exec(fork + copy_and_delete, names)
+
+    history = client.threads.get_history(names["copy"]["thread_id"])
+    assert "fork" in [step["metadata"]["source"] for step in history]
+    assert client.threads.search(ids=[thread]) == []
 
 
 def test_services_stop_on_sigterm(compose):

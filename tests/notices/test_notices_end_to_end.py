@@ -221,7 +221,7 @@ def test_notice_outlives_a_worker_killed_while_sending_it(cluster, receiver):
 
 
 def test_run_webhook_in_the_manual_is_sent_and_verified(cluster, receiver):
-    verify, create = code_in("docs/reference/notices.md")
+    verify, create = code_in("docs/how-to/send-notices.md")
     ((client,),) = cluster.sql("SELECT min(id) FROM consistency_client")
     path = add(cluster, "runs", client=client, allowed_networks="127.0.0.1")
     create = re.sub('https://[^"]+', receiver.url, create).replace('"support"', '"plain"')

@@ -314,7 +314,7 @@ def test_fork_from_a_checkpoint_of_an_earlier_version_is_migrated(s3, url):
 
 
 def test_example_in_the_manual_stores_its_thread(s3):
-    (example,) = code_in("docs/reference/object-store.md")
+    (example,) = code_in("docs/how-to/checkpoint-to-s3.md")
     example, count = re.subn('endpoint_url="[^"]+"', "**options", example)
     assert count == 1
     s3.client.create_bucket(Bucket="agents")

@@ -300,7 +300,7 @@ def test_finding_names_the_line_and_a_silencer_covers_only_its_rule():
 
 
 def test_comment_in_the_manual_silences_its_line(tmp_path):
-    (line,) = code_in("docs/reference/graph-audit.md")
+    (line,) = code_in("docs/how-to/audit-graphs.md")
     trust(folders=[tmp_path])
 
     def rules_of(name, body):
