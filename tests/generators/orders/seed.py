@@ -112,7 +112,7 @@ class Seed:
         self.oracle.check(view.listed, view.status, bool(view.unknown))
 
     def _may_be_in_doubt(self):
-        """The cases in which docs/reference/effects.md says that a run stops rather than send."""
+        """The cases in which a run stops rather than send. See docs/explanation/going-back.md."""
         is_plain_node = self.design.effect == "node" and not self.design.is_keyed
         has_gone_back = self.covered["edit"] or self.covered["goto"]
         return not self.oracle.is_in_euros or (is_plain_node and has_gone_back)
