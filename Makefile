@@ -16,7 +16,7 @@ test:
 # The tests that are too slow for every run. They print what they measure.
 soak:
 	@scripts/setup test
-	exec $(BIN)/pytest -m soak -rP --show-capture=stdout $(ARGS)
+	exec $(BIN)/pytest -m soak --no-shortcuts -rP --show-capture=stdout $(ARGS)
 
 # Runs under random faults, judged by an independent checker. See docs/development.md.
 chaos:
@@ -26,7 +26,7 @@ chaos:
 # 50,000 paused threads, migrated under load with a kill midway. See docs/development.md.
 backfill:
 	@scripts/setup test
-	exec $(BIN)/pytest -m soak -rP --show-capture=stdout tests/versions/test_backfill_at_scale.py
+	exec $(BIN)/pytest -m soak --no-shortcuts -rP --show-capture=stdout tests/versions/test_backfill_at_scale.py
 
 lint:
 	@scripts/setup lint

@@ -1,3 +1,5 @@
+import gc
+
 import environ
 import pytest
 from django.conf import settings
@@ -9,6 +11,17 @@ from tests.support.servers import Servers, with_path
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+
+
+def pytest_collection():
+    """What collection imports stays for good, so the garbage collector need never visit it."""
+    gc.disable()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)  # Before xdist reads the marks.

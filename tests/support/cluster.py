@@ -15,6 +15,7 @@ from langgraph_sdk import get_client, get_sync_client
 from psycopg.rows import namedtuple_row
 
 from portal.stack.ports import free_port
+from tests.support.forking import Fork, is_client
 from tests.support.servers import INTERLOCK
 from tests.support.waiting import wait_for
 
@@ -89,7 +90,7 @@ class Cluster:
         def answers():
             assert web.poll() is None, "The web process has exited."
             with contextlib.suppress(httpx.TransportError):
-                return httpx.get(f"{web.url}/ok").is_success
+                return httpx.get(f"{web.url}/ok", verify=False).is_success
 
         wait_for(answers, 60, "the web process answers")
 
@@ -136,8 +137,9 @@ class Cluster:
         return redis.Redis.from_url(self.redis_url)
 
     def _spawn(self, arguments, env):
+        start = Fork if is_client(self.program) else subprocess.Popen
         with self.log.open("ab") as log:
-            process = subprocess.Popen(
+            process = start(
                 [*self.program, *arguments],
                 env=self.env | (env or {}),
                 stdout=log,

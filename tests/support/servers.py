@@ -1,10 +1,14 @@
 """A real Postgres and Redis, from which each user gets a freshly migrated database."""
 
+import base64
+import fcntl
+import hashlib
+import hmac
 import itertools
 import os
 import secrets
+import shutil
 import subprocess
-import sys
 from urllib.parse import urlsplit
 
 import psycopg
@@ -12,8 +16,9 @@ import psycopg
 from portal.stack.ports import free_port
 from portal.stack.postgres import PrivatePostgres
 from portal.stack.redis import PrivateRedis
+from tests.support import shortcuts
 
-INTERLOCK = [sys.executable, "-P", "-m", "portal"]
+INTERLOCK = shortcuts.interlock()
 
 
 def with_path(url, path):
@@ -30,11 +35,14 @@ class Servers:
 
     def __enter__(self):
         try:
-            self.postgres.start()
             self.redis.start()
-            # It stays unused after this, as the template of the others.
-            environment = os.environ | self._env | {"DATABASE_URL": self.postgres.url}
-            subprocess.run([*INTERLOCK, "migrate", "-v0"], env=environment, check=True)
+            if shortcuts.folder() and not self._env:
+                _copy_template(self.postgres)
+                self.postgres.start()
+            else:
+                self.postgres.start()
+                # Its database stays unused after this, as the template of the others.
+                _migrate(self.postgres, self._env)
         except BaseException:
             self.__exit__()
             raise
@@ -54,3 +62,43 @@ class Servers:
         return with_path(self.postgres.url, f"test_{number}"), with_path(
             self.redis.url, 1 + number % 15
         )
+
+
+def _migrate(postgres, env):
+    environment = os.environ | env | {"DATABASE_URL": postgres.url}
+    subprocess.run([*INTERLOCK, "migrate", "-v0"], env=environment, check=True)
+
+
+def _copy_template(postgres):
+    """Give it the data and the password of a migrated Postgres, which the first caller makes."""
+    folder = shortcuts.folder()
+    password = folder / "password"
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not password.exists():
+            _make_template(PrivatePostgres(folder / "postgres", postgres.password, free_port()))
+            password.write_text(postgres.password)
+    postgres.password = password.read_text()
+    shutil.copytree(folder / "postgres" / "data", postgres.data)
+
+
+def _make_template(postgres):
+    postgres.start()
+    try:
+        with psycopg.connect(postgres.url, autocommit=True) as admin:
+            # Tests kill Postgres and never the machine, so nothing written is lost.
+            admin.execute("ALTER SYSTEM SET fsync = off")
+            admin.execute(f"ALTER ROLE CURRENT_USER PASSWORD '{_cheap_hash(postgres.password)}'")
+        _migrate(postgres, {})
+    finally:
+        postgres.stop()
+
+
+def _cheap_hash(password):
+    """For SCRAM, with one round. Each new connection would otherwise compute 4,096."""
+    salt = secrets.token_bytes(16)
+    salted = hashlib.pbkdf2_hmac("sha256", password.encode(), salt, iterations=1)
+    stored_key = hashlib.sha256(hmac.digest(salted, b"Client Key", "sha256")).digest()
+    server_key = hmac.digest(salted, b"Server Key", "sha256")
+    parts = (base64.b64encode(part).decode() for part in (salt, stored_key, server_key))
+    return "SCRAM-SHA-256$1:{}${}:{}".format(*parts)
