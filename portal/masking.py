@@ -19,8 +19,8 @@ from consistency.values.layout import layout_of
 from portal.deployment import deployments
 
 MASKED = "**********"
-# A shorter secret is not looked for in other text, where it would match by chance.
-SHORTEST_SOUGHT = 6
+# A shorter secret would match other text by chance, so it is looked for only as a whole word.
+SHORTEST_SOUGHT, SHORTEST_WORD = 6, 3
 # Where pydantic, for one, has left out the middle of a value that it quotes.
 CUT = re.compile(r"(\.{3}|\N{HORIZONTAL ELLIPSIS})")
 # The keywords under which a JSON Schema gives values.
@@ -41,6 +41,7 @@ class Mask:
         # The thread may hold a secret under an old name that this process has yet to learn.
         self.may_lack_names = False
         self._texts: set[str] = set()
+        self._words: set[str] = set()
         self._pattern: re.Pattern[str] | None = None
 
     def __bool__(self) -> bool:
@@ -82,11 +83,12 @@ class Mask:
         return bool(self.names) and self.hide(value) != to_plain(value)
 
     def _without_copies(self, text: str) -> str:
-        if not self._texts:
+        if not (self._texts or self._words):
             return text
         if self._pattern is None:
             longest_first = sorted(self._texts, key=len, reverse=True)
-            self._pattern = re.compile("|".join(map(re.escape, longest_first)))
+            words = [rf"(?<!\w){re.escape(word)}(?!\w)" for word in self._words]
+            self._pattern = re.compile("|".join([*map(re.escape, longest_first), *words]))
         parts = CUT.split(self._pattern.sub(MASKED, text))
         for cut in range(1, len(parts), 2):
             parts[cut - 1] = _without_start(parts[cut - 1], self._texts)
@@ -103,9 +105,12 @@ class Mask:
         elif isinstance(plain, list):
             for inner in plain:
                 self._note(inner, is_secret=is_secret)
-        elif is_secret and len(text := str(plain)) >= SHORTEST_SOUGHT and text not in self._texts:
-            # An error message usually quotes a text, which escapes some of its characters.
-            self._texts |= {text, repr(text)[1:-1], json.dumps(text)[1:-1]}
+        elif is_secret and (text := str(plain)) not in self._texts:
+            if len(text) >= SHORTEST_SOUGHT:
+                # An error message usually quotes a text, which escapes some of its characters.
+                self._texts |= {text, repr(text)[1:-1], json.dumps(text)[1:-1]}
+            elif len(text) >= SHORTEST_WORD and type(plain) in (str, int):
+                self._words.add(text)
             self._pattern = None
 
     def _without_values(self, schema: Any, *, is_secret: bool) -> Any:

@@ -8,7 +8,7 @@ import pytest
 
 from consistency.values.codec import encode
 from consistency.values.errors import UnstorableValue
-from portal.masking import Mask
+from portal.masking import MASKED, Mask
 from tests.console.cases import RUNS
 from tests.support.browser import text_of
 from tests.support.waiting import wait_for
@@ -86,6 +86,15 @@ def test_secret_that_an_error_cuts_short_as_a_key_is_masked():
         encode({token: object()})
 
     assert "tok_0123" not in mask.text(str(refused.value))
+
+
+def test_short_secret_is_masked_where_it_is_a_whole_word():
+    mask = Mask(["pin", "cvv", "note"])
+    mask.learn({"pin": "4711", "cvv": 123, "note": None})
+
+    shown = mask.text("PIN '4711', code 123: None of order 47112")
+
+    assert shown == f"PIN '{MASKED}', code {MASKED}: None of order 47112"
 
 
 def test_secret_at_the_cut_of_a_long_name_is_masked(admin, start):
