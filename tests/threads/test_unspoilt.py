@@ -300,9 +300,13 @@ async def test_edit_of_a_paused_step_does_not_open_the_gate_of_a_node_that_it_ma
 
 
 async def test_gate_in_a_subgraph_with_its_own_history_can_be_passed():
-    nodes = {"pay": lambda _: {"log": ["paid"]}}
-    inner = graph_of(Payment, nodes, interrupt_before=["pay"], checkpointer=True)
-    thread = Thread(graph_of(Payment, {"inner": inner}))
+    async def builds_it(state):
+        """So the gate counts as this node's, and its pass is not stored with the subgraph."""
+        nodes = {"pay": lambda _: {"log": ["paid"]}}
+        inner = graph_of(Payment, nodes, interrupt_before=["pay"], checkpointer=True)
+        return await inner.ainvoke(state)
+
+    thread = Thread(graph_of(Payment, {"inner": builds_it}))
     await thread.run({"amount": 1})
 
     await thread.run()
