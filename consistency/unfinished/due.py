@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from consistency import payloads
@@ -12,6 +12,7 @@ from consistency.approvals.question import Question
 from consistency.approvals.tool_kinds import ToolBatch, ToolCall
 from consistency.connections import postgres
 from consistency.effects.declaration import Declaration
+from consistency.runs.order import Order
 from consistency.unfinished.judging import Call, Due, Standing, Turn, judge
 from consistency.values.errors import UnreadableValue
 
@@ -64,13 +65,25 @@ ORDER BY turn, restarted_by, due.id
 """
 CALLS_SINCE = """
 SELECT effect.id, effect.name, effect.kind, effect.status, effect.arguments, run.id AS run,
-    run.begins_turn AND run.attempt > 0 AS begins_turn
+    run.begins_turn AND run.attempt > 0 AS begins_turn, run.fence
 FROM consistency_run AS run
 LEFT JOIN consistency_effectuse AS use ON use.run_id = run.id AND label <> '(model)'
 LEFT JOIN consistency_effect AS effect ON effect.id = use.effect_id
 WHERE run.thread_id = %(thread)s AND run.fence IS NOT NULL
     AND run.fence >= (SELECT coalesce(fence, %(turn)s) FROM consistency_run WHERE id = %(run)s)
 ORDER BY run.fence, use.id
+"""
+# The runs that went on from a step with one of these fences, and reached the end.
+FINISHED_FORKS = """
+SELECT run.id, run.work_order FROM consistency_checkpoint AS fork
+JOIN consistency_checkpoint AS origin
+    ON (origin.thread_id, origin.ns, origin.checkpoint_id) = (fork.thread_id, '', fork.parent_id)
+JOIN consistency_run AS run ON (run.thread_id, run.fence) = (fork.thread_id, fork.fence)
+WHERE fork.thread_id = %(thread)s AND fork.ns = '' AND fork.source = 'fork'
+    AND origin.fence = ANY(%(fences)s::bigint[]) AND run.status = 'success'
+    AND NOT EXISTS (
+        SELECT FROM consistency_pendingaction WHERE thread_id = %(thread)s AND asked_by_id = run.id
+    )
 """
 UPDATE = """
 UPDATE consistency_dueeffect
@@ -137,16 +150,23 @@ def approved_arguments(question: bytes, detail: bytes, proposal: int) -> Any:
 
 async def _calls_since(thread: int, turn: int, run: int, restarted_by: int | None) -> list[Call]:
     """An effect that was replayed or tried again is there once for each place that called it."""
-    calls, is_later_turn = [], False
-    for row in await postgres.fetch(CALLS_SINCE, thread=thread, turn=turn + 1, run=run):
-        is_later_turn |= row.begins_turn or row.run == restarted_by
-        if row.id:
-            arguments = None
+    rows = await postgres.fetch(CALLS_SINCE, thread=thread, turn=turn + 1, run=run)
+    of_turn = list(takewhile(lambda row: not row.begins_turn and row.run != restarted_by, rows))
+    own = {row.run for row in of_turn}
+    if any(row.id for row in rows[len(of_turn) :]):
+        # A fork from after the approval does what this turn had left to do.
+        fences = list({row.fence for row in of_turn if row.run >= run})
+        for fork in await postgres.fetch(FINISHED_FORKS, thread=thread, fences=fences):
             with contextlib.suppress(UnreadableValue):
-                arguments = payloads.load(row.arguments)
-            calls.append(
-                Call(row.id, row.name, row.kind, row.status, arguments, row.run, is_later_turn)
-            )
+                order = Order.load(fork.work_order)
+                if order.input is None and not (order.steers or order.edit):
+                    own.add(fork.id)
+    calls = []
+    for row in (each for each in rows if each.id):
+        arguments, is_later = None, row.run not in own
+        with contextlib.suppress(UnreadableValue):
+            arguments = payloads.load(row.arguments)
+        calls.append(Call(row.id, row.name, row.kind, row.status, arguments, row.run, is_later))
     return calls
 
 

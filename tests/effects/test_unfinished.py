@@ -135,6 +135,29 @@ def test_another_orders_refund_does_not_close_an_entry(rig):
     approve(thread)
 
     assert (thread.ending(), entries(thread)) == ("success", entry)
+    # It might have been this order's in other units, so the page gives both.
+    page = rig.operator.read(entry[0])
+    assert re.search("order A1.*issue_refund was done later in this thread.*order B2", page)
+    assert "a later call was done" in rig.operator.read(UNFINISHED)
+    viewer = Operator.with_permissions(rig, "clerk", "view_pendingaction")
+    assert "order B2" not in viewer.read(entry[0])
+
+
+@pytest.mark.parametrize(
+    ("fork", "order"), [({"input": None}, "A1"), ({"command": {"update": {"order": "B2"}}}, "B2")]
+)
+def test_fork_that_carries_out_an_approval_closes_its_entry(rig, fork, order):
+    thread = approved(rig, "open_loose_refund", fails="A1")
+    thread.ending()
+    (entry,) = entries(thread)
+    failed_at = thread.last.state()["checkpoint"]["checkpoint_id"]
+    thread.run(HELLO)
+    thread.config["configurable"]["fails"] = ""
+
+    assert thread.start(checkpoint_id=failed_at, **fork).ending() == "success"
+
+    assert thread.calls() == [order]
+    assert entries(thread) == [entry] * (order != "A1")
 
 
 @pytest.mark.parametrize(

@@ -4,22 +4,26 @@ from typing import Any
 
 from django import forms
 from django.contrib import messages
+from django.db.models import QuerySet
 from django.db.models.expressions import RawSQL
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 
 from consistency.connections.loops import run_sync
+from consistency.effects.records import Kind, Status
 from consistency.models import DueEffect, Effect, PendingAction
 from consistency.refusals import Refused
 from consistency.unfinished.due import approved_arguments
 from consistency.unfinished.listing import UNFINISHED, dismiss
 from portal.admin.pages import keys_in, page_of, render_page, require, status_of
+from portal.admin.showing import decoded
 from portal.masking import mask_of, masks_of
 from portal.text import visible
 
 UNFINISHED_ACTIONS = PendingAction.objects.filter(
     id__in=RawSQL(f"SELECT action_id {UNFINISHED}", [])
 )
+MOST_LATER_CALLS = 10
 
 
 class DismissForm(forms.Form):
@@ -58,6 +62,7 @@ def unfinished_page(request: HttpRequest, action_id: int) -> HttpResponse:
             form.add_error(None, str(refusal))
             status = status_of(refusal)
     left = _left_of([action])[action.id]
+    mask.learn([decoded(call.arguments) for each in left for call in each["later"]])
     return render_page(
         request,
         "unfinished_action",
@@ -82,5 +87,19 @@ def _left_of(actions: list[PendingAction]) -> dict[int, list[dict[str, Any]]]:
     for due in dues:
         action = by_id[due.action_id]
         args = approved_arguments(action.question, action.decision.detail, due.proposal)
-        left[action.id].append({"due": due, "call": calls.get(due.effect_id), "args": args})
+        call = calls.get(due.effect_id)
+        later = list(_done_since(action, call.name if call else due.name)[:MOST_LATER_CALLS])
+        left[action.id].append({"due": due, "call": call, "args": args, "later": later})
     return left
+
+
+def _done_since(action: PendingAction, name: str) -> QuerySet[Effect]:
+    """Nothing ties these to the approval, yet one may be its effect, in other units for example."""
+    done = Effect.objects.filter(
+        status=Status.DONE,
+        uses__thread=action.thread_id,
+        finished_at__gte=action.decision.decided_at,
+        **({"name": name} if name else {}),
+    )
+    for_others = action.due_effects.exclude(effect=None).values("effect")
+    return done.exclude(kind=Kind.MODEL).exclude(id__in=for_others).distinct().order_by("id")
