@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from consistency.approvals.policy import Policy
 from consistency.approvals.request import Decision, request_approval
-from consistency.checkpoints.pure import pure_node
+from consistency.base.locks.thread_lock import LockLostError, LockTimeoutError, RedisThreadLock
 from consistency.effects.decorators import (
     idempotency_key,
     idempotent_call,
@@ -13,8 +13,8 @@ from consistency.effects.decorators import (
     llm_node,
 )
 from consistency.effects.errors import EffectError, NotPerformed, OutcomeUnknown
-from consistency.locks.thread_lock import LockLostError, LockTimeoutError, RedisThreadLock
-from consistency.objects.errors import CorruptObject, ParentSuperseded
+from consistency.schemas.pure_nodes import pure_node
+from consistency.storage.objects.errors import CorruptObject, ParentSuperseded
 from consistency.versions.chain import versioned
 from consistency.versions.operations import (
     AddField,
@@ -27,7 +27,7 @@ from consistency.versions.operations import (
 )
 
 if TYPE_CHECKING:
-    from consistency.objects.saver import ObjectStoreSaver
+    from consistency.object_saver.saver import ObjectStoreSaver
 
 __all__ = [
     "AddField",
@@ -63,6 +63,6 @@ def __getattr__(name: str) -> Any:
     """The checkpointer is imported when it is first asked for, since few graph files need it."""
     if name != "ObjectStoreSaver":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from consistency.objects.saver import ObjectStoreSaver
+    from consistency.object_saver.saver import ObjectStoreSaver
 
     return ObjectStoreSaver

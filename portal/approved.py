@@ -1,6 +1,6 @@
 """Finding the effects of an action's graph, which may be due to carry out its approval."""
 
-from consistency.connections import postgres
+from consistency.base.connections import postgres
 from consistency.effects.declaration import Declaration
 from portal.deployment import deployments
 

@@ -8,8 +8,8 @@ class PortalConfig(AppConfig):
 
     def ready(self) -> None:
         from consistency.approvals.listeners import listeners
-        from consistency.runs.signals import run_ready
-        from consistency.threads.erasing import erasers
+        from consistency.operations.threads.erasing import erasers
+        from consistency.queue.signals import run_ready
         from consistency.unfinished.due import effect_finders
         from portal.access.roles import sync_roles
         from portal.approved import find_effects

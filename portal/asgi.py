@@ -4,9 +4,9 @@ from typing import Any
 
 from portal.admin.site.handler import AdminHandler
 from portal.api.handler import ApiHandler
+from portal.api.metrics import MetricsHandler
 from portal.live.socket import page_socket
 from portal.monitoring.logs import with_request_id
-from portal.monitoring.metrics import MetricsHandler
 
 admin = AdminHandler()
 api = ApiHandler()

@@ -12,27 +12,27 @@ from django.core.management import CommandError
 from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 
-from consistency import payloads
 from consistency.approvals import addressing
-from consistency.checkpoints.shapes import Shape, load_shape, record_shape
-from consistency.checkpoints.steps import NO_LIMIT
-from consistency.connections.postgres import DatabaseDown
+from consistency.base import payloads
+from consistency.base.connections.postgres import DatabaseDown
+from consistency.base.errors import Invalid, NotFound, Refused
+from consistency.base.graph import Graph
+from consistency.base.langgraph_internals.strict_nodes import ignored_keys
+from consistency.base.locks.fence import Fence
 from consistency.effects.declaration import Declaration
-from consistency.graph import Graph
-from consistency.locks.fence import Hold
-from consistency.refusals import Invalid, NotFound, Refused
-from consistency.runs.claims import Claim
-from consistency.runs.order import Order
-from consistency.runs.outcome import origin_of
-from consistency.runs.rows import run_by_key
-from consistency.shapes.description import describe
-from consistency.threads.rows import ThreadRow, thread_by_key
-from consistency.threads.state import ThreadState
+from consistency.queue.claims import Claim
+from consistency.records.graph_schemas import GraphSchema, load_schema, record_schema
+from consistency.records.runs.outcome import origin_of
+from consistency.records.runs.rows import run_by_key
+from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.rows import ThreadRow, thread_by_key
+from consistency.state.migrating_reader import MigratedState
+from consistency.state.thread_state import ThreadState
+from consistency.storage.encoding.steps import NO_LIMIT
 from consistency.versions.chain import renamed_fields
+from consistency.versions.describe import describe
 from consistency.versions.input_check import InputCheck
-from consistency.versions.reading import ShapedState
 from consistency.versions.stamps import Acceptance, acceptance, as_guess, is_guess
-from consistency.versions.strict import ignored_keys
 from portal.graphs.catalog import Catalog, DeployedGraph, load_catalog
 from portal.graphs.config import ConfigError
 from portal.graphs.factories import Factory
@@ -59,28 +59,28 @@ class Deployment:
         self.effects_by_shape: dict[int, list[Declaration]] = {}
         # Those of the options, and their other names in the graphs that have been seen so far.
         self.secret_fields = frozenset(self.options.secret_fields)
-        self.seen_shapes: set[int] = set()
+        self.seen_schemas: set[int] = set()
         # None for a factory, which may make another graph for each run.
-        self.shape: Shape | None = None
+        self.schema: GraphSchema | None = None
         if isinstance(deployed.source, Pregel):
-            self.shape = self.shape_of(deployed.source)
-        self.fixed_shape = self.shape.id if self.shape else None
+            self.schema = self.schema_of(deployed.source)
+        self.fixed_shape = self.schema.id if self.schema else None
 
-    def shape_of(self, graph: Graph) -> Shape:
-        shape = self.shape or Shape.of(self.name, describe(graph))
-        if self.deployed.is_factory and shape.id not in self.effects_by_shape:
+    def schema_of(self, graph: Graph) -> GraphSchema:
+        schema = self.schema or GraphSchema.of(self.name, describe(graph))
+        if self.deployed.is_factory and schema.id not in self.effects_by_shape:
             # What a factory declares as it runs is only in the graph that it makes.
-            effects = self.effects_by_shape[shape.id] = declared_effects(graph)
+            effects = self.effects_by_shape[schema.id] = declared_effects(graph)
             self.has_policy |= uses_policy(graph)
             self.input_check.acts |= self.has_policy or bool(effects)
-        if self.secret_fields and shape.id not in self.seen_shapes:
+        if self.secret_fields and schema.id not in self.seen_schemas:
             renames = renamed_fields(graph)
             # Each pass follows one more rename, forwards or back.
             for pair in renames * len(renames):
                 if not self.secret_fields.isdisjoint(pair):
                     self.secret_fields |= {*pair}
-            self.seen_shapes.add(shape.id)
-        return shape
+            self.seen_schemas.add(schema.id)
+        return schema
 
     async def effects_of(self, thread: int) -> list[Declaration]:
         """Those of the thread's own graph, or of the factory's code if that cannot be made."""
@@ -89,7 +89,7 @@ class Deployment:
         row = await thread_by_key(thread)
         try:
             async with asyncio.timeout(FACTORY_SECONDS), self.for_thread(row) as graph:
-                return self.effects_by_shape[self.shape_of(graph).id] or self.effects
+                return self.effects_by_shape[self.schema_of(graph).id] or self.effects
         except DatabaseDown:
             raise
         except Exception:
@@ -98,92 +98,92 @@ class Deployment:
     async def stamp(
         self,
         thread_id: str,
-        order: Order,
+        spec: RunSpec,
         metadata: Mapping[str, Any] = {},
         *,
         written_for: int | None = None,
     ) -> None:
         """Refuse a key that the graph would drop, and note which shape the order was made for."""
-        has_names = order.steers or order.edit or order.interrupt_before or order.interrupt_after
-        if self.deployed.is_factory and order.input is None and not has_names:
+        has_names = spec.steers or spec.edit or spec.interrupt_before or spec.interrupt_after
+        if self.deployed.is_factory and spec.input is None and not has_names:
             return
-        graph, stamp = await self._graph_and_stamp(thread_id, order, metadata)
-        earlier = await load_shape(written_for) if written_for else None
+        graph, stamp = await self._graph_and_stamp(thread_id, spec, metadata)
+        earlier = await load_schema(written_for) if written_for else None
         is_own = earlier and earlier.graph_id == self.name
         if earlier and is_own and (stamp is None or stamp.generation != earlier.generation):
-            order.shape = earlier.id  # The worker migrates the input, and then checks it.
+            spec.shape = earlier.id  # The worker migrates the input, and then checks it.
             return
         if graph is None or stamp is None:
             return
         # Otherwise the context may choose another graph, and the worker checks the order.
-        can_tell = order.context is None or not is_guess(stamp)
-        if can_tell and (mistake := await self.input_check.mistake_in(order, graph, stamp)):
+        can_tell = spec.context is None or not is_guess(stamp)
+        if can_tell and (mistake := await self.input_check.mistake_in(spec, graph, stamp)):
             raise Invalid(mistake)
-        await record_shape(stamp)
-        order.shape = stamp.id
+        await record_schema(stamp)
+        spec.shape = stamp.id
 
     async def _graph_and_stamp(
-        self, thread_id: str, order: Order, metadata: Mapping[str, Any]
-    ) -> tuple[Graph, Shape] | tuple[None, None]:
+        self, thread_id: str, spec: RunSpec, metadata: Mapping[str, Any]
+    ) -> tuple[Graph, GraphSchema] | tuple[None, None]:
         source = self.deployed.source
         if not isinstance(source, Factory):
-            return source, self.shape_of(source)
+            return source, self.schema_of(source)
         try:
-            async with self.for_reading(thread_id, order, metadata) as graph:
-                shape = self.shape_of(graph)
+            async with self.for_reading(thread_id, spec, metadata) as graph:
+                schema = self.schema_of(graph)
         except DatabaseDown:
             raise
         except Exception:
             # It may need what only a run has. If the run fails too, that reports the error.
             return None, None
-        return graph, as_guess(shape) if "runtime" in source.parameters else shape
+        return graph, as_guess(schema) if "runtime" in source.parameters else schema
 
-    def store_of(self, client: int, hold: Hold | None = None) -> ClientStore:
-        return ClientStore(client, self.deployed.store_ttl, hold)
+    def store_of(self, client: int, fence: Fence | None = None) -> ClientStore:
+        return ClientStore(client, self.deployed.store_ttl, fence)
 
     def state_of(
         self, graph: Graph, thread: int, thread_id: str, as_of: int = NO_LIMIT
     ) -> ThreadState:
-        return ShapedState(graph, self.shape_of(graph), thread, thread_id, as_of)
+        return MigratedState(graph, self.schema_of(graph), thread, thread_id, as_of)
 
     @asynccontextmanager
     async def for_run(
         self, config: RunnableConfig, context: Any, claim: Claim
-    ) -> AsyncIterator[tuple[Graph, Shape]]:
-        async def stamp_for(order: Order) -> Shape | None:
+    ) -> AsyncIterator[tuple[Graph, GraphSchema]]:
+        async def stamp_for(spec: RunSpec) -> GraphSchema | None:
             metadata = payloads.load(claim.metadata)
-            return (await self._graph_and_stamp(claim.thread_id, order, metadata))[1]
+            return (await self._graph_and_stamp(claim.thread_id, spec, metadata))[1]
 
-        store = self.store_of(claim.client_id, claim.hold)
+        store = self.store_of(claim.client_id, claim.fence)
         async with self.deployed.open(config, context=context, for_run=True, store=store) as graph:
-            shape = self.shape_of(graph)
-            await record_shape(shape, claim.era)
+            schema = self.schema_of(graph)
+            await record_schema(schema, claim.fence.receipts.era)
             ignored_keys.set(self.options.ignore_keys)
             acceptance.set(Acceptance(self.input_check, self.deployed.is_factory, stamp_for))
-            yield graph, shape
+            yield graph, schema
 
     @asynccontextmanager
     async def for_reading(
-        self, thread_id: str, order: Order, metadata: Mapping[str, Any] = {}
+        self, thread_id: str, spec: RunSpec, metadata: Mapping[str, Any] = {}
     ) -> AsyncIterator[Graph]:
         """A factory gets the run's settings again, since they may decide the graph's shape."""
-        assistant_id = order.assistant_id or self.assistant_id
+        assistant_id = spec.assistant_id or self.assistant_id
         ids = {"thread_id": thread_id, "graph_id": self.name, "assistant_id": assistant_id}
-        config = order.config | {
-            "configurable": order.config.get("configurable", {}) | ids,
-            "metadata": {**order.config.get("metadata", {}), **metadata, **ids},
+        config = spec.config | {
+            "configurable": spec.config.get("configurable", {}) | ids,
+            "metadata": {**spec.config.get("metadata", {}), **metadata, **ids},
         }
         opened = self.deployed.open(
             cast(RunnableConfig, config),
-            context=order.context,
+            context=spec.context,
             for_run=False,
-            store=self.store_of(order.client) if order.client else None,
+            store=self.store_of(spec.client) if spec.client else None,
         )
         async with contextlib.AsyncExitStack() as stack:
             try:
                 graph = await stack.enter_async_context(opened)
             except Exception as error:
-                has_settings = order.config or order.context or metadata
+                has_settings = spec.config or spec.context or metadata
                 if isinstance(error, Refused | DatabaseDown) or not has_settings:
                     raise
                 # Callers log it, and its message may quote a secret from those settings.
@@ -193,11 +193,11 @@ class Deployment:
 
     @asynccontextmanager
     async def for_thread(self, thread: ThreadRow) -> AsyncIterator[Graph]:
-        order, metadata = Order(client=thread.client_id), {}
+        spec, metadata = RunSpec(client=thread.client_id), {}
         if self.deployed.is_factory and thread.last_run:
             run = await run_by_key(thread.last_run)
-            order, metadata = Order.load(run.work_order), payloads.load(run.metadata)
-        async with self.for_reading(thread.thread_id, order, metadata) as graph:
+            spec, metadata = RunSpec.load(run.work_order), payloads.load(run.metadata)
+        async with self.for_reading(thread.thread_id, spec, metadata) as graph:
             yield graph
 
     def retry_delay(self, error: BaseException, failures: int) -> float | None:

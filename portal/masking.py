@@ -6,16 +6,16 @@ import re
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
-from consistency import payloads
 from consistency.approvals.kind import LONGEST_NAME
-from consistency.checkpoints import latest
-from consistency.connections import postgres
-from consistency.runs.rows import run_by_key
-from consistency.values.classes import SECRETS
-from consistency.values.codec import decode
-from consistency.values.errors import UnreadableValue, UnstorableValue
-from consistency.values.jsonform import to_plain
-from consistency.values.layout import layout_of
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.values.classes import SECRETS
+from consistency.base.values.codec import decode
+from consistency.base.values.errors import UnreadableValue, UnstorableValue
+from consistency.base.values.jsonform import to_plain
+from consistency.base.values.layout import layout_of
+from consistency.records.runs.rows import run_by_key
+from consistency.storage.checkpoints import latest
 from portal.deployment import deployments
 
 MASKED = "**********"
@@ -25,7 +25,7 @@ SHORTEST_SOUGHT, SHORTEST_WORD = 6, 3
 CUT = re.compile(r"(\.{3}|\N{HORIZONTAL ELLIPSIS})")
 # The keywords under which a JSON Schema gives values.
 VALUE_KEYWORDS = ("const", "default", "enum", "examples")
-LAST_ORDERS = """
+LAST_SPECS = """
 SELECT thread.id, thread.graph_id, thread.client_id, thread.thread_id, last_run, work_order,
     (SELECT shape_id FROM consistency_quarantine WHERE thread_id = thread.id) AS refused_by
 FROM consistency_thread AS thread LEFT JOIN consistency_run AS run ON run.id = last_run
@@ -189,7 +189,7 @@ def graphs_with_secrets() -> list[str]:
 async def mask_of(thread: int, graph_id: str, run: int | None = None) -> Mask:
     mask = (await masks_of([(thread, graph_id)]))[thread, graph_id]
     if mask and run:
-        _learn_order(mask, (await run_by_key(run)).work_order)
+        _learn_spec(mask, (await run_by_key(run)).work_order)
     return mask
 
 
@@ -197,7 +197,7 @@ async def masks_of(pairs: Iterable[tuple[int, str]]) -> dict[tuple[int, str], Ma
     """By thread and graph, masks that know the secrets in that thread's latest state and run."""
     pairs = list(pairs)
     threads = list({thread for thread, graph_id in pairs if secret_names(graph_id)})
-    rows = await postgres.fetch(LAST_ORDERS, threads=threads) if threads else []
+    rows = await postgres.fetch(LAST_SPECS, threads=threads) if threads else []
     unlearnt = [row.id for row in rows if not await _learn_renames(row)]
     masks = {(thread, graph_id): Mask(secret_names(graph_id)) for thread, graph_id in pairs}
     wanted: dict[int, list[Mask]] = {}
@@ -212,7 +212,7 @@ async def masks_of(pairs: Iterable[tuple[int, str]]) -> dict[tuple[int, str], Ma
             _learn_field(mask, name, data)
     for row in rows:
         for mask in wanted[row.id] if row.work_order else ():
-            _learn_order(mask, row.work_order)
+            _learn_spec(mask, row.work_order)
     return masks
 
 
@@ -223,19 +223,19 @@ async def _learn_renames(thread: Any) -> bool:
     """
     deployment = deployments().get(thread.graph_id)
     is_factory = deployment and deployment.deployed.is_factory
-    if deployment and is_factory and thread.refused_by not in (None, *deployment.seen_shapes):
+    if deployment and is_factory and thread.refused_by not in (None, *deployment.seen_schemas):
         if postgres.is_in_transaction():
             return False
         with contextlib.suppress(Exception):  # A page must open even if the factory fails.
             async with deployment.for_thread(thread) as graph:
-                deployment.shape_of(graph)
+                deployment.schema_of(graph)
     return True
 
 
-def _learn_order(mask: Mask, order: bytes) -> None:
+def _learn_spec(mask: Mask, spec: bytes) -> None:
     """Its input, context or config may hold a secret that never reaches the state."""
     with contextlib.suppress(UnreadableValue):
-        for part in payloads.load(order).values():
+        for part in payloads.load(spec).values():
             mask.learn(part)
 
 

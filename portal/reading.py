@@ -4,15 +4,15 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 
-from consistency.checkpoints.steps import NO_LIMIT
-from consistency.connections.postgres import DatabaseDown
-from consistency.refusals import Refused
-from consistency.runs.order import Order
-from consistency.runs.outcome import origin_of
-from consistency.runs.rows import RunRow
-from consistency.threads.rows import ThreadRow
-from consistency.threads.state import StoredState
-from consistency.values.codec import salvaging
+from consistency.base.connections.postgres import DatabaseDown
+from consistency.base.errors import Refused
+from consistency.base.values.codec import salvaging
+from consistency.records.runs.outcome import origin_of
+from consistency.records.runs.rows import RunRow
+from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.rows import ThreadRow
+from consistency.state.thread_state import StoredState
+from consistency.storage.encoding.steps import NO_LIMIT
 from portal.deployment import find_deployment
 
 logger = logging.getLogger(__name__)
@@ -29,10 +29,10 @@ def state_after(run: RunRow, thread_id: str) -> Reading:
     return _opened(run.thread, thread_id, None, run)
 
 
-def order_of(run: RunRow) -> Order:
+def spec_of(run: RunRow) -> RunSpec:
     """Not for carrying out: an answer in it may be of a class that has changed since."""
     with salvaging():
-        return Order.load(run.work_order)
+        return RunSpec.load(run.work_order)
 
 
 @contextlib.asynccontextmanager
@@ -46,7 +46,7 @@ async def _opened(
         try:
             deployment = find_deployment(graph_id)
             graph = await stack.enter_async_context(
-                deployment.for_reading(thread_id, order_of(run))
+                deployment.for_reading(thread_id, spec_of(run))
                 if run
                 else deployment.for_thread(thread)
             )

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from consistency.connections import postgres
-from consistency.values.jsonform import to_plain
+from consistency.base.connections import postgres
+from consistency.base.values.jsonform import to_plain
 
 # jsonb cannot hold NUL. This escape keeps texts distinct and in the same order.
 WITHOUT_NUL = str.maketrans({"\0": "\1\1", "\1": "\1\2"})

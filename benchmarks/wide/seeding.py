@@ -5,7 +5,7 @@ import uuid
 
 import psycopg
 
-from consistency.runs.outcome import Outcome
+from consistency.records.runs.outcome import Outcome
 from portal.monitoring import tallying
 
 RUNS_PER_THREAD = 10

@@ -6,21 +6,21 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from consistency import payloads
 from consistency.approvals.governance import ARE_STEADY, Rules, note_policy
 from consistency.approvals.kind import Kind, Proposal
 from consistency.approvals.kinds import kind_of
-from consistency.approvals.listeners import Change, announce
+from consistency.approvals.listeners import ActionEvent, announce
 from consistency.approvals.models import Cause
 from consistency.approvals.needs import Given, Needs, Operator
 from consistency.approvals.policy import Policy
-from consistency.approvals.question import Question
 from consistency.approvals.replacing import Earlier, Replaced, has_unused_answers, replaced_by
-from consistency.audit import log
-from consistency.connections import postgres
-from consistency.encryption.keys import keyring
-from consistency.values.errors import UnreadableValue
-from consistency.values.jsonform import to_json
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.encryption_keys import keyring
+from consistency.base.values.errors import UnreadableValue
+from consistency.base.values.jsonform import to_json
+from consistency.records.audit import log
+from consistency.records.question import Question
 
 LONGEST_SEARCH_TEXT = 500
 # Seconds until an action is looked at again: while a rule is being saved, and while only its
@@ -193,7 +193,7 @@ class OpenAction:
 
     async def announce_update(self, needs: Needs) -> None:
         has_new_group = not {*needs.named_groups} <= {*self.named_groups}
-        await announce(Change.ASSIGNED if has_new_group else Change.UPDATED, [self.id])
+        await announce(ActionEvent.ASSIGNED if has_new_group else ActionEvent.UPDATED, [self.id])
 
     async def audit(self, actor: str, event: str, **detail: Any) -> None:
         names = self.client, self.thread_name
@@ -251,7 +251,7 @@ async def supersede(thread: int, by: str, kept: list[int] | None = None) -> None
     closed = [row.id for row in await postgres.fetch(SUPERSEDE, thread=thread, kept=kept or [])]
     for action in closed:
         await log.record(by, "action.superseded", f"action {action}", thread=thread)
-    await announce(Change.SUPERSEDED, closed)
+    await announce(ActionEvent.SUPERSEDED, closed)
 
 
 async def ask_again(run: int, *, also_superseded: bool = False) -> None:
@@ -299,7 +299,7 @@ async def _ask(
         )
     if any(kind.policy for kind in kinds):
         await note_policy(graph_id)
-    await announce(Change.OPENED, [row.id for row in opened])
+    await announce(ActionEvent.OPENED, [row.id for row in opened])
 
 
 def _columns(needs: Needs, rules: Rules) -> dict[str, Any]:

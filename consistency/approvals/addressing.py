@@ -23,15 +23,15 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
-from consistency.approvals.question import Address, Crossed
-from consistency.langgraph_private import (
+from consistency.base.langgraph_internals.names import (
     CONFIG_KEY_CHECKPOINTER,
     CONFIG_KEY_SCRATCHPAD,
     CONFIG_KEY_SEND,
     RESUME,
 )
-from consistency.values.errors import UnstorableValue
-from consistency.values.jsonform import to_plain
+from consistency.base.values.errors import UnstorableValue
+from consistency.base.values.jsonform import to_plain
+from consistency.records.question import Address, Crossed
 
 TO = "interlock:to"
 # A question that was asked before its thread was imported is known only by what it showed, and

@@ -7,7 +7,7 @@ from jsonschema.exceptions import best_match
 from jsonschema.validators import validator_for
 from referencing import Registry
 
-from consistency.refusals import Invalid
+from consistency.base.errors import Invalid
 
 
 def check_schema(answer: Any, schema: dict[str, Any] | None, hint: str = "") -> None:

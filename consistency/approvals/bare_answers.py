@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 from psycopg.errors import ReadOnlySqlTransaction
 
-from consistency import payloads
 from consistency.approvals.actions import OpenAction
 from consistency.approvals.replies import Reply
-from consistency.connections import postgres
-from consistency.refusals import Conflict
-from consistency.runs.order import Order
-from consistency.runs.rows import RunRow, run_by_key
-from consistency.threads.rows import ThreadRow
-from consistency.values.codec import salvaging
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.errors import Conflict
+from consistency.base.values.codec import salvaging
+from consistency.records.runs.rows import RunRow, run_by_key
+from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.rows import ThreadRow
 
 IS_GATE = "starts_with(action.interrupt_id, 'gate-')"
 WITH_ASKER = """
@@ -132,7 +132,7 @@ async def _is_first_of_older_turn(action: OpenAction, answered: list[int]) -> bo
         return False
     asker = await run_by_key(action.asked_by_id)
     with salvaging():
-        return Order.load(asker.work_order).begins_turn
+        return RunSpec.load(asker.work_order).begins_turn
 
 
 async def _note(statement: str, **params: Any) -> None:

@@ -4,7 +4,7 @@ import operator
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from consistency.values.jsonform import to_plain
+from consistency.base.values.jsonform import to_plain
 
 COMPARISONS = {
     ">": operator.gt,

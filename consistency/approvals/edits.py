@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from consistency.refusals import Invalid
-from consistency.values.jsonform import to_json, to_plain
+from consistency.base.errors import Invalid
+from consistency.base.values.jsonform import to_json, to_plain
 
 
 def edited_value(shown: Any, edits: Mapping[str, Any]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from consistency.approvals import conditions
 from consistency.approvals.kind import Kind, Proposal
 from consistency.approvals.policy import Policy, policy_of
-from consistency.connections import postgres
+from consistency.base.connections import postgres
 
 # A change of rules waits for the transactions that hold this. They never wait for it in turn,
 # since they may have locked actions that it has to mark. Rules are read by a later statement:

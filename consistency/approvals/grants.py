@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from consistency import payloads
 from consistency.approvals.kinds import kind_of
-from consistency.approvals.question import Question
-from consistency.connections import postgres
+from consistency.base import payloads
+from consistency.base.connections import postgres
 from consistency.effects.permission import Grant
+from consistency.records.question import Question
 
 # Only an operator's verdict is 'approved'. It ends with its turn, and is void if its run was undone
 # or never began.

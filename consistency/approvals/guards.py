@@ -5,13 +5,13 @@ from collections.abc import Collection
 from consistency.approvals.actions import OpenAction
 from consistency.approvals.governance import IS_GOVERNED, is_governed
 from consistency.approvals.replies import Reply
-from consistency.connections import postgres
-from consistency.refusals import Conflict, Forbidden
-from consistency.runs.order import Order
-from consistency.runs.rows import NewRun
-from consistency.threads.models import ThreadStatus
-from consistency.threads.rows import ThreadRow
-from consistency.values.errors import UnreadableValue
+from consistency.base.connections import postgres
+from consistency.base.errors import Conflict, Forbidden
+from consistency.base.values.errors import UnreadableValue
+from consistency.records.runs.rows import NewRun
+from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.models import ThreadStatus
+from consistency.records.threads.rows import ThreadRow
 
 QUEUED_GRAPHS = """
 SELECT DISTINCT graph_id FROM consistency_run WHERE thread_id = %(thread)s AND finished_at IS NULL
@@ -61,8 +61,8 @@ async def join_turn(thread: ThreadRow, new: NewRun, *, is_answer: bool) -> None:
     turn = await postgres.fetch_one(
         TURN, thread=thread.id, last_run=thread.last_run, graph_id=new.graph_id
     )
-    orders, order = list(map(Order.load, turn.orders)), new.order
-    order.requesters = sorted({each for one in (order, *orders) for each in one.requesters})
+    orders, spec = list(map(RunSpec.load, turn.orders)), new.spec
+    spec.requesters = sorted({each for one in (spec, *orders) for each in one.requesters})
     if not (new.has_policy or turn.is_governed):
         return
     if not is_answer and (new.delay or thread.status == ThreadStatus.BUSY):
@@ -74,12 +74,12 @@ async def join_turn(thread: ThreadRow, new: NewRun, *, is_answer: bool) -> None:
         kept = getattr(orders[0], name)
         # The turn's assistant may have been given a new version since.
         preset = getattr(new.preset, name) if name != "assistant_id" else None
-        if getattr(order, name) not in (None, {}, kept, preset):
+        if getattr(spec, name) not in (None, {}, kept, preset):
             raise Conflict(
                 f"The graph {new.graph_id} has approval policies, so `{name}` cannot change "
                 "during a turn. Leave it out, and the turn's own is used."
             )
-        setattr(order, name, kept)
+        setattr(spec, name, kept)
 
 
 def refuse_governed(

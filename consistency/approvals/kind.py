@@ -8,9 +8,9 @@ from typing import Any
 from consistency.approvals.addressing import Concerns
 from consistency.approvals.answers import check_schema
 from consistency.approvals.policy import Policy
-from consistency.approvals.question import Question
-from consistency.refusals import Invalid
-from consistency.values.jsonform import to_json
+from consistency.base.errors import Invalid
+from consistency.base.values.jsonform import to_json
+from consistency.records.question import Question
 
 LONGEST_NAME = 120
 # In place of an answer: end the turn, since the node has no way to be told no.

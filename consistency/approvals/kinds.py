@@ -10,10 +10,10 @@ from consistency.approvals.conditions import as_number
 from consistency.approvals.edits import edited_args, edited_value
 from consistency.approvals.kind import END_TURN, Edits, Kind, Proposal, description_in, has
 from consistency.approvals.policy import Policy
-from consistency.approvals.question import Question
 from consistency.approvals.request import REQUEST_TYPE
 from consistency.approvals.tool_kinds import AgentInbox, ToolBatch, ToolCall
-from consistency.values.jsonform import to_plain
+from consistency.base.values.jsonform import to_plain
+from consistency.records.question import Question
 
 
 class Gate(Kind):

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from enum import StrEnum
 
 
-class Change(StrEnum):
+class ActionEvent(StrEnum):
     OPENED = "opened"
     # Claimed, released, edited, brought under a rule, or approved by one of several.
     UPDATED = "updated"
@@ -18,9 +18,9 @@ class Change(StrEnum):
 
 
 # Each is called inside the change's transaction, with the ids of the actions, and must be quick.
-listeners: list[Callable[[Change, list[int]], Awaitable[None]]] = []
+listeners: list[Callable[[ActionEvent, list[int]], Awaitable[None]]] = []
 
 
-async def announce(change: Change, actions: list[int]) -> None:
+async def announce(change: ActionEvent, actions: list[int]) -> None:
     for listener in listeners if actions else ():
         await listener(change, actions)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from consistency.approvals.models import Cause
-from consistency.approvals.question import Question
-from consistency.values.errors import UnreadableValue
+from consistency.base.values.errors import UnreadableValue
+from consistency.records.question import Question
 
 
 class Replaced(NamedTuple):

@@ -4,19 +4,19 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from consistency import payloads
 from consistency.approvals.actions import OpenAction
 from consistency.approvals.addressing import addressed, having_crossed
 from consistency.approvals.kind import END_TURN
-from consistency.approvals.listeners import Change, announce
+from consistency.approvals.listeners import ActionEvent, announce
 from consistency.approvals.models import Verdict
-from consistency.approvals.question import Answer
-from consistency.connections import postgres
-from consistency.refusals import Conflict, Invalid
-from consistency.runs.order import Order
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.errors import Conflict, Invalid
+from consistency.records.question import Answer
+from consistency.records.runs.spec import RunSpec
 
 INTERRUPT_ID = re.compile("[0-9a-f]{32}")
-CHANGES = {Verdict.EXPIRED: Change.EXPIRED}
+CHANGES = {Verdict.EXPIRED: ActionEvent.EXPIRED}
 
 RECORD = """
 WITH action AS (
@@ -50,20 +50,20 @@ class Reply:
     def ends_turn(self) -> bool:
         return self.action.kind.ends_turn(self.answer)
 
-    def add_to(self, order: Order) -> None:
+    def add_to(self, spec: RunSpec) -> None:
         question, kind = self.action.question, self.action.kind
         has_pending_action = question.is_gate and question.value is not None
         if self.ends_turn:
-            if order.steers:
+            if spec.steers:
                 raise Conflict(
                     "A no to a question from before an edit ends the turn. "
                     "Send it without an update or a goto."
                 )
             cleared = {"pending_action": None, "human_approved": False}
-            order.end_turn = cleared if has_pending_action else {}
+            spec.end_turn = cleared if has_pending_action else {}
         elif question.gate:
             update = {**(self.answer or {}), "human_approved": True} if has_pending_action else {}
-            order.passes.append({**question.gate, "update": update})
+            spec.passes.append({**question.gate, "update": update})
         elif question.place:
             place = question.place
             # Whoever edits and then resumes blindly means the question that the node asks next.
@@ -79,7 +79,7 @@ class Reply:
             answer = Answer(interrupt_id=question.interrupt_id, value=value, place=place)
             if kind.refuses_any(self.answer):
                 answer["is_no"] = True
-            order.answers.append(answer)
+            spec.answers.append(answer)
 
     async def record(self, run: int) -> None:
         answer = {} if self.answer is END_TURN else {"answer": self.answer}
@@ -91,7 +91,7 @@ class Reply:
             by=self.by,
             detail=payloads.dump({**answer, "comment": self.comment}),
         )
-        await announce(CHANGES.get(self.verdict, Change.DECIDED), [self.action.id])
+        await announce(CHANGES.get(self.verdict, ActionEvent.DECIDED), [self.action.id])
 
 
 def replies_to(actions: list[OpenAction], resume: Any, by: str) -> list[Reply]:

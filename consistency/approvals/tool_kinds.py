@@ -6,8 +6,8 @@ from typing import Any
 
 from consistency.approvals.answers import check_schema, fits
 from consistency.approvals.kind import END_TURN, Edits, Kind, Proposal, description_in, has
-from consistency.refusals import Invalid
-from consistency.values.jsonform import to_plain
+from consistency.base.errors import Invalid
+from consistency.base.values.jsonform import to_plain
 
 ACTION_SCHEMA = {"type": "object", "properties": {"args": {"type": "object"}}, "required": ["args"]}
 

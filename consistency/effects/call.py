@@ -9,31 +9,39 @@ from typing import Any
 
 from langgraph.runtime import ExecutionInfo
 
-from consistency import payloads
+from consistency.base import payloads
+from consistency.base.locks.errors import FencedOut
+from consistency.base.values.errors import UnstorableValue
 from consistency.effects.declaration import Declaration
 from consistency.effects.errors import EffectError, OutcomeUnknown
 from consistency.effects.intents import intent_for, likeness_of, take_slot
-from consistency.effects.ledger import Ledger, Scope
+from consistency.effects.ledger import Ledger, TaskCalls
 from consistency.effects.permission import use_approval
-from consistency.effects.places import Task
-from consistency.effects.records import Happening, Intent, Kind, Record, Slot, Status, Use
+from consistency.effects.places import CallingTask
+from consistency.effects.records import (
+    EffectEventKind,
+    EffectKind,
+    EffectRecord,
+    Intent,
+    Slot,
+    Status,
+    Use,
+)
 from consistency.effects.replay import Replay
 from consistency.effects.same_call import SameCall
-from consistency.effects.styles import Style
+from consistency.effects.sync_async import AsyncRunner
 from consistency.effects.tools import addressed_to
 from consistency.effects.tries import Overtaken, Tries
-from consistency.locks.errors import FencedOut
-from consistency.values.errors import UnstorableValue
 
 
 @dataclass
 class Inside:
     """The effect that is being performed."""
 
-    record: Record
+    record: EffectRecord
     execution: ExecutionInfo
     position: str
-    scope: Scope | None = None
+    scope: TaskCalls | None = None
 
 
 inside: ContextVar[Inside | None] = ContextVar("inside_effect", default=None)
@@ -43,12 +51,12 @@ class EffectCall:
     def __init__(
         self,
         declared: Declaration,
-        style: Style,
-        running: tuple[Ledger, Task, ExecutionInfo],
+        runner: AsyncRunner,
+        running: tuple[Ledger, CallingTask, ExecutionInfo],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
-        self.declared, self.style = declared, style
+        self.declared, self.runner = declared, runner
         self.ledger, self.task, self.execution = running
         self.store = self.ledger.store
         self.args, self.kwargs = args, kwargs
@@ -59,14 +67,14 @@ class EffectCall:
         try:
             self.ledger.check()
             values = self.declared.values_of(self.args, self.kwargs)
-            self.scope = await self.style.wait(self._open_scope())
+            self.scope = await self.runner.wait(self._open_scope())
             self.intent, shown = self._intent(values)
             self.replay = Replay(
-                self.declared, self.style, self.ledger, self.task, self.scope, self.intent
+                self.declared, self.runner, self.ledger, self.task, self.scope, self.intent
             )
-            if self.declared.kind is Kind.MODEL:
+            if self.declared.kind is EffectKind.MODEL:
                 return await self._cached()
-            self.tries = Tries(self.declared, self.style, self.ledger, self.intent, self._invoke)
+            self.tries = Tries(self.declared, self.runner, self.ledger, self.intent, self._invoke)
             inherited, slot = await self.replay.inherited_record(), self.intent.slot
             if inherited or slot in self.scope.earlier:
                 # A call that has been made before was approved then, perhaps under other names.
@@ -97,15 +105,15 @@ class EffectCall:
         """A replay sends nothing and needs none, but uses one up so that no other call has it."""
         if not (action := self.declared.approval):
             return
-        path, heritage, paths = self.task.node_path, self.ledger.heritage, []
-        if heritage and self.declared.kind is Kind.NODE:
-            paths = [path, *await self.style.wait(heritage.former_paths(path))]
+        path, earlier_versions, paths = self.task.node_path, self.ledger.earlier_versions, []
+        if earlier_versions and self.declared.kind is EffectKind.NODE:
+            paths = [path, *await self.runner.wait(earlier_versions.former_paths(path))]
         effect, slot = self.declared.identity(path), self.intent.slot
         with contextlib.nullcontext() if is_needed else contextlib.suppress(EffectError):
             using = use_approval(self.ledger.grants, action, effect, slot, values, paths)
-            await self.style.wait(using)
+            await self.runner.wait(using)
 
-    async def _open_scope(self) -> Scope:
+    async def _open_scope(self) -> TaskCalls:
         outer = inside.get()
         if outer is None or outer.execution is not self.execution:
             return await self.ledger.scope_of(self.task, self.execution)
@@ -126,21 +134,23 @@ class EffectCall:
             # An operator needs all the arguments to look an effect up, not only its key fields.
             values = values | declared.storable_arguments(self.args, self.kwargs)
         # An untracked field may be a secret that its author keeps out of the database.
-        hidden = () if declared.kind is Kind.CALL else self.ledger.places.unstored_fields(task)
+        hidden = (
+            () if declared.kind is EffectKind.CALL else self.ledger.places.unstored_fields(task)
+        )
         shown = {name: value for name, value in values.items() if name not in hidden}
         return intent_for(declared, task, slot, key, likeness, shown), shown
 
     async def _cached(self) -> Any:
         """Repeating a model call only costs money, so it needs no intent."""
         if use := self.scope.earlier.get(self.intent.slot):
-            return await self._result_of(await self.style.wait(self.store.get(use.effect)))
-        result = await self.style.call(self.declared.function, self.args, self.kwargs)
+            return await self._result_of(await self.runner.wait(self.store.get(use.effect)))
+        result = await self.runner.call(self.declared.function, self.args, self.kwargs)
         # If it cannot be stored, saving the node's writes will fail and say why.
         with contextlib.suppress(UnstorableValue):
-            await self.style.wait(self.store.remember(self.intent, payloads.dump(result)))
+            await self.runner.wait(self.store.remember(self.intent, payloads.dump(result)))
         return result
 
-    async def _once(self, inherited: Record | None, earlier: Use | None) -> Any:
+    async def _once(self, inherited: EffectRecord | None, earlier: Use | None) -> Any:
         slot, sender = self.intent.slot, uuid.uuid4()
         record = inherited or await self.replay.earlier_record(earlier)
         is_own = bool(inherited) or slot in self.scope.earlier or slot in self.scope.filled
@@ -150,10 +160,12 @@ class EffectCall:
             self.ledger.check()
             with self._flying(), contextlib.suppress(Overtaken):
                 if record is None:
-                    record = await self.style.wait(self.store.claim(self.intent, sender))
+                    record = await self.runner.wait(self.store.claim(self.intent, sender))
                 elif record.status == Status.NOT_PERFORMED:
-                    taking = self.store.take(record, self.intent, sender, Happening.SENT, True)
-                    record = await self.style.wait(taking)
+                    taking = self.store.take(
+                        record, self.intent, sender, EffectEventKind.SENT, True
+                    )
+                    record = await self.runner.wait(taking)
                 elif record.is_abandoned:
                     return await self.tries.recover(record, "its worker stopped during the call")
                 if record.sender == sender:
@@ -161,19 +173,19 @@ class EffectCall:
                     return await self.tries.perform(record)
             assert record is not None
             if record.status in (Status.DONE, Status.UNKNOWN) and not is_replay:
-                record = await self.style.wait(self.store.link(record, slot))
+                record = await self.runner.wait(self.store.link(record, slot))
             if record.status == Status.DONE:
                 return await self._result_of(record)
             if record.status == Status.UNKNOWN:
                 raise self.tries.unknown("another run made the same call, and got no result")
             if record.status == Status.STARTED:
-                await self.style.sleep(pause := min(pause * 2, 0.25))
-                record = await self.style.wait(self.store.get(record.id))
+                await self.runner.sleep(pause := min(pause * 2, 0.25))
+                record = await self.runner.wait(self.store.get(record.id))
 
-    async def _invoke(self, record: Record, function: Any) -> Any:
+    async def _invoke(self, record: EffectRecord, function: Any) -> Any:
         token = inside.set(Inside(record, self.execution, self.scope.position))
         try:
-            return await self.style.call(function, self.args, self.kwargs)
+            return await self.runner.call(function, self.args, self.kwargs)
         finally:
             inside.reset(token)
 
@@ -186,6 +198,6 @@ class EffectCall:
         finally:
             self.is_in_flight = was_in_flight
 
-    async def _result_of(self, record: Record) -> Any:
+    async def _result_of(self, record: EffectRecord) -> Any:
         result = await self.replay.result_of(record)
         return addressed_to(result, self.declared.tool_call_id(self.args, self.kwargs))

@@ -18,11 +18,11 @@ from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
 from pydantic import BaseModel
 
+from consistency.base.values.codec import encode
+from consistency.base.values.errors import UnstorableValue
 from consistency.effects.errors import EffectError
-from consistency.effects.records import Kind
+from consistency.effects.records import EffectKind
 from consistency.effects.results import ResultType
-from consistency.values.codec import encode
-from consistency.values.errors import UnstorableValue
 
 # What the framework hands a function, as opposed to what the effect is about.
 PLUMBING = (Runtime, ToolRuntime, BaseStore, BaseCallbackManager, BaseRunManager)
@@ -30,7 +30,7 @@ PLUMBING = (Runtime, ToolRuntime, BaseStore, BaseCallbackManager, BaseRunManager
 
 @dataclass(frozen=True, kw_only=True)
 class Declaration:
-    kind: Kind
+    kind: EffectKind
     function: Callable[..., Any]
     name: str | None = None
     key_fields: tuple[str, ...] | None = None
@@ -46,13 +46,13 @@ class Declaration:
     def __post_init__(self) -> None:
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
             raise TypeError(f"{self.label} is a generator, which has no one result to record.")
-        if self.approval and self.kind is Kind.NODE and self.key_fields is None:
+        if self.approval and self.kind is EffectKind.NODE and self.key_fields is None:
             raise TypeError(
                 f"{self.label}: approval needs key_fields, to compare with what was approved."
             )
         parameters = self.signature.parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        if self.kind is Kind.CALL and not takes_any:
+        if self.kind is EffectKind.CALL and not takes_any:
             for field in self.key_fields or ():
                 if field not in parameters:
                     raise TypeError(self._missing(field, parameters))
@@ -74,15 +74,15 @@ class Declaration:
         path = f"{function.__module__}:{getattr(function, '__qualname__', self.label)}"
         # One piece of code can make many different nodes: closures, partials, methods, objects.
         is_unique = inspect.isfunction(self.function) and "<" not in path
-        return path if is_unique or self.kind is Kind.CALL else f"{path}@{node_path}"
+        return path if is_unique or self.kind is EffectKind.CALL else f"{path}@{node_path}"
 
     def values_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The key fields, or without any, the node's whole state or the call's arguments."""
         values = self._arguments(args, kwargs)
         if self.key_fields is None:
-            return values if self.kind is Kind.CALL else self.storable_arguments(args, kwargs)
+            return values if self.kind is EffectKind.CALL else self.storable_arguments(args, kwargs)
         # A key field may name an injected argument.
-        values = self._bind(args, kwargs) if self.kind is Kind.CALL else values
+        values = self._bind(args, kwargs) if self.kind is EffectKind.CALL else values
         return self.key_in(values)
 
     def key_in(self, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class Declaration:
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         values = self._bind(args, kwargs)
-        if self.kind is Kind.CALL:
+        if self.kind is EffectKind.CALL:
             return {name: v for name, v in values.items() if not self._is_plumbing(name, v)}
         return _fields_of(next(v for name, v in values.items() if name != "self"))
 
@@ -142,7 +142,7 @@ class Declaration:
     def _missing(self, field: str, known: Collection[str]) -> str:
         nearest = difflib.get_close_matches(field, [str(name) for name in known], n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        source = "its arguments" if self.kind is Kind.CALL else "the state"
+        source = "its arguments" if self.kind is EffectKind.CALL else "the state"
         return f"{self.label}: the key field {field!r} is not in {source}.{hint}"
 
     def _is_plumbing(self, name: str, value: Any) -> bool:

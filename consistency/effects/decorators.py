@@ -14,8 +14,8 @@ from consistency.effects.declaration import Declaration
 from consistency.effects.errors import EffectError
 from consistency.effects.ledger import current_task
 from consistency.effects.options import Options, checked
-from consistency.effects.records import Kind
-from consistency.effects.styles import Blocking, Style, is_async
+from consistency.effects.records import EffectKind
+from consistency.effects.sync_async import AsyncRunner, SyncRunner, is_async
 from consistency.effects.tools import with_wrapped_functions
 
 F = TypeVar("F", bound=Callable[..., Any] | BaseTool)
@@ -39,7 +39,7 @@ def idempotent_node(key_fields: Any = None, **options: Unpack[Options]) -> Any:
     in `harmless` count as `NotPerformed`. With `approval`, the name of an action, it runs only on
     an operator's unused approval of that action, whose arguments match the key fields.
     """
-    return _decorator(Kind.NODE, key_fields, options)
+    return _decorator(EffectKind.NODE, key_fields, options)
 
 
 @overload
@@ -50,12 +50,12 @@ def idempotent_call(
 ) -> Callable[[F], F]: ...
 def idempotent_call(key_fields: Any = None, **options: Unpack[Options]) -> Any:
     """Like `idempotent_node`, for a function or tool. `key_fields` names its arguments."""
-    return _decorator(Kind.CALL, key_fields, options)
+    return _decorator(EffectKind.CALL, key_fields, options)
 
 
 def idempotent_tools(tools: Iterable[F], **options: Unpack[Options]) -> list[F]:
     """Protected copies of tools, for `ToolNode` or `create_agent`. Protected ones are kept."""
-    protect = _decorator(Kind.CALL, None, options)
+    protect = _decorator(EffectKind.CALL, None, options)
     # A dict describes a tool that the model's provider runs.
     return [
         tool
@@ -68,7 +68,7 @@ def idempotent_tools(tools: Iterable[F], **options: Unpack[Options]) -> list[F]:
 
 def llm_node(node: F) -> F:
     """Record a costly node's result, so that recovery does not pay for it again."""
-    return cast(F, _protect(Declaration(kind=Kind.MODEL, function=cast(Any, node))))
+    return cast(F, _protect(Declaration(kind=EffectKind.MODEL, function=cast(Any, node))))
 
 
 def idempotency_key() -> str:
@@ -78,7 +78,7 @@ def idempotency_key() -> str:
     raise EffectError("idempotency_key() works only inside an idempotent_node or idempotent_call.")
 
 
-def _decorator(kind: Kind, key_fields: Any, options: Options) -> Any:
+def _decorator(kind: EffectKind, key_fields: Any, options: Options) -> Any:
     if callable(key_fields) or isinstance(key_fields, BaseTool):
         return _decorator(kind, None, options)(key_fields)
     declare = functools.partial(Declaration, kind=kind, **checked(key_fields, options))
@@ -107,10 +107,10 @@ def _protect(declared: Declaration) -> Callable[..., Any]:
     if _is_protected(function):
         raise TypeError(f"{declared.label} is already declared as an effect. Use one decorator.")
 
-    def call_for(style: Style, args: Any, kwargs: Any) -> EffectCall | None:
+    def call_for(runner: AsyncRunner, args: Any, kwargs: Any) -> EffectCall | None:
         if running := current_task():
-            return EffectCall(declared, style, running, args, kwargs)
-        if declared.kind is Kind.MODEL:
+            return EffectCall(declared, runner, running, args, kwargs)
+        if declared.kind is EffectKind.MODEL:
             return None
         raise EffectError(
             f"{declared.label} is a protected effect, and runs only in a node of a graph that an "
@@ -118,11 +118,11 @@ def _protect(declared: Declaration) -> Callable[..., Any]:
         )
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        call = call_for(style := Blocking(), args, kwargs)
-        return style.finish(call.run()) if call else function(*args, **kwargs)
+        call = call_for(runner := SyncRunner(), args, kwargs)
+        return runner.finish(call.run()) if call else function(*args, **kwargs)
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
-        call = call_for(Style(), args, kwargs)
+        call = call_for(AsyncRunner(), args, kwargs)
         return await (_outlasting_cancel(call) if call else function(*args, **kwargs))
 
     wrapper: Any = functools.wraps(function)(awaited if is_async(function) else blocking)

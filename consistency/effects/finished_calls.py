@@ -10,14 +10,14 @@ from typing import Any
 from langchain_core.messages import ToolCall, ToolMessage
 from langgraph.types import Command
 
-from consistency import payloads
-from consistency.checkpoints import steps
-from consistency.connections import postgres
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.values.errors import UnreadableValue
+from consistency.base.values.jsonform import to_json, to_plain
 from consistency.effects.history import calls_after
 from consistency.effects.intents import shortened
 from consistency.effects.records import Status
-from consistency.values.errors import UnreadableValue
-from consistency.values.jsonform import to_json, to_plain
+from consistency.storage.checkpoints import queries
 
 TOOK_EFFECT = "This call took effect, but its turn ended before its result was stored."
 NOT_PERFORMED = "This call was not performed: it did nothing, and its turn has ended."
@@ -32,7 +32,7 @@ async def recorded_answers(
     thread: int, calls: list[ToolCall], answered: Collection[Any]
 ) -> dict[Any, tuple[str, bool]]:
     """By call id, the text and whether it was done. A record answers one call like itself."""
-    head = await steps.newest(thread, "", 1)
+    head = await queries.newest(thread, "", 1)
     effects = [use.effect_id for use in await calls_after(head)] if head else []
     unused = await postgres.fetch(ENDED, effects=effects)
     answers = {}

@@ -1,7 +1,7 @@
 """Steps that were copied or imported into a thread. Its ledger has none of their calls."""
 
-from consistency.checkpoints.steps import Step
-from consistency.connections import postgres
+from consistency.base.connections import postgres
+from consistency.storage.encoding.steps import Step
 
 # A condition on `step`. A copy's steps are older than the thread. An import keeps the source's
 # times, but stores its steps below the fence of any run, and its audit entry never expires.

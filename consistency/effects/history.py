@@ -3,13 +3,13 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from consistency.checkpoints import steps
-from consistency.checkpoints.steps import Step
-from consistency.connections import postgres
+from consistency.base.connections import postgres
+from consistency.base.graph import node_path
 from consistency.effects.foreign_steps import has_foreign_steps, has_foreign_steps_after, is_foreign
 from consistency.effects.places import ORIGIN, parse_position
 from consistency.effects.rewind import Rewind
-from consistency.graph import node_path
+from consistency.storage.checkpoints import queries
+from consistency.storage.encoding.steps import Step
 
 # The turn's own calls, and those of the runs since. A position is JSON that begins with its turn.
 SINCE = """
@@ -102,7 +102,7 @@ async def calls_since_last_run(
     else:
         last_runs = [next((row for row in turns[0] if n in row.nodes), None) for n in nodes]
         start = next((row for row in turns[0][::-1] if row in last_runs), turns[0][-1])
-    (step,) = await steps.lineage(head.thread, head.ns, start.checkpoint_id, or_hidden=True)
+    (step,) = await queries.lineage(head.thread, head.ns, start.checkpoint_id, or_hidden=True)
     is_pruned = start == turns[-1][-1] if turns[-1] and not outer else False
     uses = await (_of_turn_and_since(step) if is_pruned else calls_after([*outer, step]))
     is_blind = may_be_blind and await is_foreign(step)

@@ -6,14 +6,14 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from consistency import payloads
+from consistency.base import payloads
+from consistency.base.values.codec import encode
 from consistency.effects.declaration import Declaration
 from consistency.effects.errors import EffectError
 from consistency.effects.keys import digest_of
-from consistency.effects.ledger import MODEL_LABEL, NODE_LABEL, Scope
-from consistency.effects.places import Task, parse_position
-from consistency.effects.records import Intent, Kind, Slot
-from consistency.values.codec import encode
+from consistency.effects.ledger import MODEL_LABEL, NODE_LABEL, TaskCalls
+from consistency.effects.places import CallingTask, parse_position
+from consistency.effects.records import EffectKind, Intent, Slot
 
 # The record names a larger argument by its digest.
 LARGEST_SHOWN_FIELD = 2048
@@ -26,10 +26,12 @@ def business_key(declared: Declaration, thread: int, node_path: str, digest: str
 
 
 def take_slot(
-    declared: Declaration, thread: int, task: Task, scope: Scope, values: dict[str, Any]
+    declared: Declaration, thread: int, task: CallingTask, scope: TaskCalls, values: dict[str, Any]
 ) -> tuple[Slot, str | None]:
     """The call's slot and its business key. With no key, the slot is reserved."""
-    label = {Kind.NODE: NODE_LABEL, Kind.MODEL: MODEL_LABEL}.get(declared.kind, declared.label)
+    label = {EffectKind.NODE: NODE_LABEL, EffectKind.MODEL: MODEL_LABEL}.get(
+        declared.kind, declared.label
+    )
     if declared.key_fields is not None:
         digest = digest_of(values, declared.label)
         key = business_key(declared, thread, task.node_path, digest)
@@ -37,17 +39,17 @@ def take_slot(
         slot = Slot(scope.position, label, digest if label == NODE_LABEL else key, 0)
         scope.reached.add(slot)
         return slot, key
-    if declared.kind is Kind.CALL:
+    if declared.kind is EffectKind.CALL:
         digest = digest_of(values, declared.label)
     else:
         # An edit may change a node's state without making it another execution.
-        digest = _hash(values) if declared.kind is Kind.MODEL else ""
+        digest = _hash(values) if declared.kind is EffectKind.MODEL else ""
     return scope.reserve(label, digest), None
 
 
 def intent_for(
     declared: Declaration,
-    task: Task,
+    task: CallingTask,
     slot: Slot,
     key: str | None,
     likeness: Any,
@@ -70,11 +72,13 @@ def intent_for(
     )
 
 
-def likeness_of(declared: Declaration, task: Task, slot: Slot, values: dict[str, Any]) -> Any:
+def likeness_of(
+    declared: Declaration, task: CallingTask, slot: Slot, values: dict[str, Any]
+) -> Any:
     """See `Intent`. `values` are those that the slot was taken with."""
     if declared.key_fields is not None:
         return [declared.identity(task.node_path), digest_of(values, declared.label)]
-    if declared.kind is Kind.NODE:
+    if declared.kind is EffectKind.NODE:
         # Not the steps, since a model may take more or fewer of them the next time.
         return [[node, *which] for node, _, *which in parse_position(slot.position)[1]]
     return [task.node_path, slot.label, slot.digest]

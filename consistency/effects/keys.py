@@ -12,9 +12,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from consistency.base.values.codec import encode
+from consistency.base.values.errors import UnstorableValue
 from consistency.effects.errors import EffectError
-from consistency.values.codec import encode
-from consistency.values.errors import UnstorableValue
 
 LARGEST_EXPONENT = 5000
 

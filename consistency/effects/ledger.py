@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from langgraph.config import get_config
 from langgraph.runtime import ExecutionInfo, get_runtime
 
+from consistency.base.langgraph_internals.names import CONFIG_KEY_CHECKPOINTER
+from consistency.base.locks.errors import FencedOut
+from consistency.effects.earlier_versions import EarlierVersions
 from consistency.effects.errors import EffectError
-from consistency.effects.heritage import Heritage
 from consistency.effects.past_calls import PastCalls
 from consistency.effects.permission import GrantStore
-from consistency.effects.places import Places, Task
+from consistency.effects.places import CallingTask, Places
 from consistency.effects.records import EffectStore, Slot, Status, Use
-from consistency.langgraph_private import CONFIG_KEY_CHECKPOINTER
-from consistency.locks.errors import FencedOut
 
 # How long a cancel, a timeout or a drain waits for an effect that is in flight.
 GRACE = 10.0
@@ -28,7 +28,7 @@ NODE_LABEL, MODEL_LABEL = "(node)", "(model)"
 
 
 @dataclass
-class Scope:
+class TaskCalls:
     """One execution of a task, or of an effect with effects inside it."""
 
     position: str
@@ -78,13 +78,13 @@ class Ledger:
         self.places = Places(thread)
         self.past_calls = PastCalls(store)
         # None where a graph has had only one version, as in tests.
-        self.heritage: Heritage | None = None
+        self.earlier_versions: EarlierVersions | None = None
         self.failure: BaseException | None = None
         self._halted_at: float | None = None
         self._check_saver = check_saver
         self._in_flight: set[object] = set()
         # By the identity of a try's `ExecutionInfo`, which is kept so that the id is not reused.
-        self._scopes: dict[int, tuple[object, Scope]] = {}
+        self._scopes: dict[int, tuple[object, TaskCalls]] = {}
 
     @property
     def has_been_called(self) -> bool:
@@ -125,7 +125,7 @@ class Ledger:
             await asyncio.sleep(0.01)
         return had_any
 
-    async def scope_of(self, task: Task, execution: ExecutionInfo) -> Scope:
+    async def scope_of(self, task: CallingTask, execution: ExecutionInfo) -> TaskCalls:
         if id(execution) not in self._scopes:
             # Recovery finds its way back to an effect only from a stored checkpoint.
             give_up_at = time.monotonic() + WAIT_FOR_CHECKPOINT
@@ -141,16 +141,16 @@ class Ledger:
             self._scopes.setdefault(id(execution), (execution, scope))
         return self._scopes[id(execution)][1]
 
-    async def open_scope(self, position: str) -> Scope:
-        return Scope(position, {use.slot: use for use in await self.store.uses_at(position)})
+    async def open_scope(self, position: str) -> TaskCalls:
+        return TaskCalls(position, {use.slot: use for use in await self.store.uses_at(position)})
 
 
-def current_task() -> tuple[Ledger, Task, ExecutionInfo] | None:
+def current_task() -> tuple[Ledger, CallingTask, ExecutionInfo] | None:
     """None outside a node that a worker, or `consistency.testing`, is running."""
     try:
         config = get_config()
         ledger = config["configurable"][CONFIG_KEY_CHECKPOINTER].ledger
         execution = get_runtime().execution_info
-        return (ledger, Task.of(config), execution) if execution else None
+        return (ledger, CallingTask.of(config), execution) if execution else None
     except (RuntimeError, KeyError, AttributeError):
         return None

@@ -2,10 +2,10 @@ from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Coalesce, Now
 
-from consistency.effects.records import Happening, Kind, Status
+from consistency.effects.records import EffectEventKind, EffectKind, Status
 
 
-def choices_of(values: type[Status | Happening | Kind]) -> list[tuple[str, str]]:
+def choices_of(values: type[Status | EffectEventKind | EffectKind]) -> list[tuple[str, str]]:
     return [(value.value, value.replace("_", " ").capitalize()) for value in values]
 
 
@@ -13,7 +13,7 @@ class Effect(models.Model):
     """Something done to the outside world. No fork, rollback or retry deletes it."""
 
     client = models.ForeignKey("Client", models.PROTECT, db_index=False)
-    kind = models.TextField(choices=choices_of(Kind))
+    kind = models.TextField(choices=choices_of(EffectKind))
     name = models.TextField()
     provider_key = models.UUIDField(unique=True)
     # The last try under that key got an error reply, which the provider may repeat for the key.
@@ -128,7 +128,7 @@ class EffectEvent(models.Model):
 
     effect = models.ForeignKey(Effect, models.CASCADE, related_name="events")
     sender = models.UUIDField()
-    what = models.TextField(choices=choices_of(Happening))
+    what = models.TextField(choices=choices_of(EffectEventKind))
     # For a try, the key under which it was made.
     provider_key = models.UUIDField(null=True)
     # A result, or a description of an error or of an operator's reason.

@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from consistency.base.values.codec import encode
 from consistency.effects.errors import EffectError
 from consistency.effects.keys import digest_of
 from consistency.effects.records import Slot
-from consistency.values.codec import encode
 
 
 class Grant(NamedTuple):

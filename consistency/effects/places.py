@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, cast
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, get_checkpoint_id
 
+from consistency.base.graph import node_path
 from consistency.effects.errors import EffectError
 from consistency.effects.rewind import REWIND, Rewind
-from consistency.graph import node_path
 
 # Stored in each checkpoint: the id of the one that began its turn, and the step to count from.
 ORIGIN = "turn"
@@ -30,21 +30,21 @@ def place_of(position: str) -> tuple[str, ...]:
     return tuple(level[0] for level in parse_position(position)[1])
 
 
-class Head(NamedTuple):
+class LatestCheckpoint(NamedTuple):
     checkpoint_id: str
     turn: str
     first_step: int
     unstored_fields: set[str]
 
 
-class Task(NamedTuple):
+class CallingTask(NamedTuple):
     ns: str
     step: int
     node: str
     path: tuple[Any, ...]
 
     @classmethod
-    def of(cls, config: RunnableConfig) -> "Task":
+    def of(cls, config: RunnableConfig) -> "CallingTask":
         facts = config["metadata"]
         names = ("checkpoint_ns", "step", "node", "path")
         return cls(*(facts[f"langgraph_{name}"] for name in names))
@@ -76,8 +76,8 @@ class Places:
 
     def __init__(self, thread: int) -> None:
         self._thread = thread
-        self._heads: dict[str, Head] = {}
-        self._callers: dict[str, Task] = {}
+        self._heads: dict[str, LatestCheckpoint] = {}
+        self._callers: dict[str, CallingTask] = {}
         # Set during an edit after which the waiting nodes are still the same executions.
         self.is_same_step = False
         self.rewind = Rewind()
@@ -86,7 +86,7 @@ class Places:
         ns = config["configurable"].get("checkpoint_ns", "")
         # A subgraph reads its checkpoint with the config of the task that calls it.
         if ns and "langgraph_path" in config.get("metadata", {}):
-            self._callers[ns] = Task.of(config)
+            self._callers[ns] = CallingTask.of(config)
         if checkpoint and not get_checkpoint_id(config):
             self.note_stored(config, checkpoint)
 
@@ -110,24 +110,24 @@ class Places:
         turn, first_step = cast(dict[str, Any], checkpoint).get(ORIGIN, ("", 0))
         ns = config["configurable"].get("checkpoint_ns", "")
         unstored = checkpoint["channel_versions"].keys() - checkpoint["channel_values"].keys()
-        self._heads[ns] = Head(checkpoint["id"], turn, first_step, unstored)
+        self._heads[ns] = LatestCheckpoint(checkpoint["id"], turn, first_step, unstored)
 
     @property
     def turn(self) -> str:
         return self._heads[""].turn
 
-    def unstored_fields(self, task: Task) -> set[str]:
+    def unstored_fields(self, task: CallingTask) -> set[str]:
         return self._heads[task.graph_ns].unstored_fields
 
-    def is_stored(self, task: Task, checkpoint_id: str) -> bool:
+    def is_stored(self, task: CallingTask, checkpoint_id: str) -> bool:
         """Whether the checkpoint from which the task runs is durable."""
         self._caller(task)
         head = self._heads.get(task.graph_ns)
         return head is not None and head.checkpoint_id == checkpoint_id
 
-    def position(self, task: Task) -> str:
+    def position(self, task: CallingTask) -> str:
         levels = []
-        level: Task | None = task
+        level: CallingTask | None = task
         while level:
             # LangGraph numbers the second and later subgraphs that one task calls.
             last = level.graph_ns.rpartition("|")[2]
@@ -137,7 +137,7 @@ class Places:
             level = self._caller(level)
         return json.dumps([self.turn, *reversed(levels)], separators=(",", ":"))
 
-    def _caller(self, task: Task) -> Task | None:
+    def _caller(self, task: CallingTask) -> CallingTask | None:
         if task.graph_ns and task.graph_ns not in self._callers:
             raise EffectError(
                 f"Node {task.node!r} is in a subgraph compiled with checkpointer=False, "

@@ -10,7 +10,7 @@ import re
 import uuid
 from typing import Any
 
-from consistency.values.codec import encode
+from consistency.base.values.codec import encode
 
 # `wanted` has a row, with the installation's `name`, if a key is needed. It is a version 4 UUID in
 # form, since some providers check that.

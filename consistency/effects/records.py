@@ -17,7 +17,7 @@ class Status(StrEnum):
     UNKNOWN = "unknown"  # Its run ended with no result. An operator settles it.
 
 
-class Happening(StrEnum):
+class EffectEventKind(StrEnum):
     """An entry in an effect's history."""
 
     SENT = "sent"
@@ -30,7 +30,7 @@ class Happening(StrEnum):
     SETTLED_NOT_DONE = "settled_not_done"
 
 
-class Kind(StrEnum):
+class EffectKind(StrEnum):
     NODE = "node"
     CALL = "call"
     MODEL = "model"
@@ -49,7 +49,7 @@ class Slot(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Intent:
     slot: Slot
-    kind: Kind
+    kind: EffectKind
     name: str
     node: str
     arguments: bytes
@@ -66,7 +66,7 @@ class Intent:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
+class EffectRecord:
     id: int
     provider_key: uuid.UUID
     status: str
@@ -110,28 +110,38 @@ class EffectStore(Protocol):
     async def past_calls(self, uses: Collection[int]) -> list[PastCall]:
         """Those of these uses whose effect has not answered another call since, oldest first."""
 
-    async def get(self, effect: int) -> Record: ...
+    async def get(self, effect: int) -> EffectRecord: ...
 
     async def may_send_in_doubt(self, intent: Intent) -> bool:
         """Whether a record under its key decides, or someone has chosen to risk a repeat."""
 
-    async def claim(self, intent: Intent, sender: uuid.UUID) -> Record:
+    async def claim(self, intent: Intent, sender: uuid.UUID) -> EffectRecord:
         """Store the intent and fill its slot, unless its business key is taken."""
 
     async def take(
-        self, record: Record, intent: Intent, sender: uuid.UUID, why: Happening, is_undone: bool
-    ) -> Record:
+        self,
+        record: EffectRecord,
+        intent: Intent,
+        sender: uuid.UUID,
+        why: EffectEventKind,
+        is_undone: bool,
+    ) -> EffectRecord:
         """Make a new try, unless someone else has made one since `record` was read.
 
         A provider repeats its error for the same key. So if the effect `is_undone` for certain,
         and its last try got a reply, this try gets a new key.
         """
 
-    async def link(self, record: Record, slot: Slot) -> Record:
+    async def link(self, record: EffectRecord, slot: Slot) -> EffectRecord:
         """Fill the slot with another's record, which is returned as it then stands."""
 
     async def conclude(
-        self, record: Record, what: Happening, detail: bytes, status: Status, spends_key: bool
+        self,
+        record: EffectRecord,
+        what: EffectEventKind,
+        detail: bytes,
+        status: Status,
+        spends_key: bool,
     ) -> None:
         """End the try. If the run has been fenced out, only the history gains the entry."""
 

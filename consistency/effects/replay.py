@@ -8,18 +8,18 @@ from typing import Any
 from langgraph.types import Command
 from pydantic import ValidationError
 
-from consistency import payloads
+from consistency.base import payloads
+from consistency.base.values.errors import UnreadableValue
 from consistency.effects.declaration import Declaration
 from consistency.effects.errors import EffectError
 from consistency.effects.intents import business_key
 from consistency.effects.keys import digest_of
-from consistency.effects.ledger import Ledger, Scope
-from consistency.effects.places import Task
-from consistency.effects.records import ERASED, Intent, Kind, Record, Slot, Status, Use
-from consistency.effects.styles import Style
+from consistency.effects.ledger import Ledger, TaskCalls
+from consistency.effects.places import CallingTask
+from consistency.effects.records import ERASED, EffectKind, EffectRecord, Intent, Slot, Status, Use
+from consistency.effects.sync_async import AsyncRunner
 from consistency.effects.tries import refusal_in
-from consistency.values.errors import UnreadableValue
-from consistency.versions.errors import StateMismatch
+from consistency.schemas.errors import StateMismatch
 
 # How long a new call waits for calls made in parallel with it to be recognised.
 WAIT_FOR_SIBLINGS = 2.0
@@ -28,16 +28,20 @@ WAIT_FOR_SIBLINGS = 2.0
 @dataclass(frozen=True)
 class Replay:
     declared: Declaration
-    style: Style
+    runner: AsyncRunner
     ledger: Ledger
-    task: Task
-    scope: Scope
+    task: CallingTask
+    scope: TaskCalls
     intent: Intent
 
-    async def inherited_record(self) -> Record | None:
+    async def inherited_record(self) -> EffectRecord | None:
         """This node's effect as an earlier version recorded it, under other names or units."""
-        declared, intent, heritage = self.declared, self.intent, self.ledger.heritage
-        if not (heritage and intent.business_key and declared.kind is Kind.NODE):
+        declared, intent, earlier_versions = (
+            self.declared,
+            self.intent,
+            self.ledger.earlier_versions,
+        )
+        if not (earlier_versions and intent.business_key and declared.kind is EffectKind.NODE):
             return None
 
         def key_of(state: dict[str, Any]) -> str:
@@ -46,29 +50,37 @@ class Replay:
 
         path, is_global = self.task.node_path, declared.scope == "global"
         try:
-            effect = await self.style.wait(heritage.find(intent, path, key_of, is_global=is_global))
+            effect = await self.runner.wait(
+                earlier_versions.find(intent, path, key_of, is_global=is_global)
+            )
         except (StateMismatch, EffectError, UnreadableValue) as error:
             raise self._fail(
                 f"Node {self.task.node!r}: nothing was sent, because an earlier version recorded "
                 f"{declared.label} and it cannot be told whether that was this effect. {error}"
             ) from error
-        return await self.style.wait(self.ledger.store.get(effect)) if effect else None
+        return await self.runner.wait(self.ledger.store.get(effect)) if effect else None
 
-    async def erased_record(self, key: dict[str, Any]) -> Record | None:
+    async def erased_record(self, key: dict[str, Any]) -> EffectRecord | None:
         """The same for an erased thread's effect, whose key fields are gone. So the call's own
         are taken back through the migrations instead. Where they cannot be, the run ends.
         """
-        declared, intent, heritage = self.declared, self.intent, self.ledger.heritage
-        if not (heritage and intent.is_global and declared.kind is Kind.NODE):
+        declared, intent, earlier_versions = (
+            self.declared,
+            self.intent,
+            self.ledger.earlier_versions,
+        )
+        if not (earlier_versions and intent.is_global and declared.kind is EffectKind.NODE):
             return None
-        formers = await self.style.wait(heritage.erased_versions(intent, self.task.node_path, key))
+        formers = await self.runner.wait(
+            earlier_versions.erased_versions(intent, self.task.node_path, key)
+        )
         keys = [
             business_key(declared, self.ledger.thread, path, digest_of(fields, declared.label))
             for path, fields in formers
             if fields is not None
         ]
-        if effect := await self.style.wait(heritage.by_keys(intent, keys)):
-            return await self.style.wait(self.ledger.store.get(effect))
+        if effect := await self.runner.wait(earlier_versions.by_keys(intent, keys)):
+            return await self.runner.wait(self.ledger.store.get(effect))
         if len(keys) < len(formers):
             await self.stop_in_doubt(
                 "in a thread that has been erased, under a key that a migration may have changed",
@@ -79,22 +91,22 @@ class Replay:
 
     async def stop_in_doubt(self, where: str, advice: str = "") -> None:
         """The call may repeat one that no record can be matched with, so a person decides."""
-        if not await self.style.wait(self.ledger.store.may_send_in_doubt(self.intent)):
+        if not await self.runner.wait(self.ledger.store.may_send_in_doubt(self.intent)):
             raise self._fail(
                 f"Node {self.task.node!r}: nothing was sent. This call of {self.declared.label} "
                 f"may have been made before, {where}. Check with the provider. To send it, "
                 f"continue with repeat_effects.{advice}"
             )
 
-    async def earlier_record(self, use: Use | None) -> Record | None:
+    async def earlier_record(self, use: Use | None) -> EffectRecord | None:
         """`use` is that of the same call in an earlier execution, if there was one."""
         slot = self.intent.slot
         if slot in self.scope.filled:
-            return await self.style.wait(self.ledger.store.get(self.scope.filled[slot]))
+            return await self.runner.wait(self.ledger.store.get(self.scope.filled[slot]))
         if use is None:
             await self._check_is_new()
             return None
-        record = await self.style.wait(self.ledger.store.get(use.effect))
+        record = await self.runner.wait(self.ledger.store.get(use.effect))
         if record.status == Status.NOT_PERFORMED and record.result and use.is_followed:
             # The node acted on this refusal, perhaps by paying another way.
             raise refusal_in(record.result)
@@ -102,12 +114,14 @@ class Replay:
 
     async def _check_is_new(self) -> None:
         """A node that calls with other arguments than last time may well mean the same effect."""
-        if self.declared.kind is Kind.NODE:
+        if self.declared.kind is EffectKind.NODE:
             return
         older: list[Slot] = []
-        if self.intent.business_key and self.ledger.heritage and self.scope.earlier:
+        if self.intent.business_key and self.ledger.earlier_versions and self.scope.earlier:
             # A migration may have changed the unit of what this call is keyed by.
-            slots = await self.style.wait(self.ledger.heritage.keyed_slots(self.scope.position))
+            slots = await self.runner.wait(
+                self.ledger.earlier_versions.keyed_slots(self.scope.position)
+            )
             older = [slot for slot in slots if slot.label == self.intent.slot.label]
         give_up_at = time.monotonic() + WAIT_FOR_SIBLINGS
         while unreached := self._unreached(older):
@@ -118,14 +132,14 @@ class Replay:
                     "was sent. If an argument varies between tries, as a time or a random id "
                     "does, name the others in key_fields. New input starts a fresh turn."
                 )
-            await self.style.sleep(0.01)
+            await self.runner.sleep(0.01)
 
     def _unreached(self, older: list[Slot]) -> list[Slot]:
         if self.intent.business_key:
             return [slot for slot in older if slot not in self.scope.reached]
         return [use.slot for use in self.scope.unreached()]
 
-    async def result_of(self, record: Record) -> Any:
+    async def result_of(self, record: EffectRecord) -> Any:
         assert record.result is not None
         if payloads.are_same(record.result, payloads.dump(ERASED)):
             raise self._fail(
@@ -136,12 +150,12 @@ class Replay:
             result = payloads.load(record.result)
             if not record.is_result_typed:
                 result = self.declared.result_type.from_plain(result)
-            is_update = self.declared.kind is Kind.NODE or isinstance(result, Command)
-            if is_update and (heritage := self.ledger.heritage):
-                migrating = heritage.migrated(
+            is_update = self.declared.kind is EffectKind.NODE or isinstance(result, Command)
+            if is_update and (earlier_versions := self.ledger.earlier_versions):
+                migrating = earlier_versions.migrated(
                     record.id, record.shape_id, self.task.node_path, result
                 )
-                result = await self.style.wait(migrating)
+                result = await self.runner.wait(migrating)
         except (UnreadableValue, ValidationError, StateMismatch) as error:
             raise self._fail(
                 f"Node {self.task.node!r}: {self.declared.label} has happened, but the code as "

@@ -16,10 +16,10 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from referencing import Registry
 
-from consistency.effects.records import Kind
-from consistency.refusals import Invalid
-from consistency.spelling import nearest_hint
-from consistency.values.jsonform import to_json
+from consistency.base.errors import Invalid
+from consistency.base.spelling import nearest_hint
+from consistency.base.values.jsonform import to_json
+from consistency.effects.records import EffectKind
 
 UPDATE = {"type": ["object", "null"]}
 # What a field of each declared type takes. Other types may be converted, so they take anything.
@@ -51,13 +51,13 @@ class MarkingDecimals(GenerateJsonSchema):
 class ResultType:
     """`returns` is the function's return annotation."""
 
-    def __init__(self, kind: Kind, returns: Any) -> None:
+    def __init__(self, kind: EffectKind, returns: Any) -> None:
         self._is_command = Command in (returns, get_origin(returns))
         self._adapter: TypeAdapter[Any] | None = None
-        self.schema = json.dumps(UPDATE) if kind is Kind.NODE else None
+        self.schema = json.dumps(UPDATE) if kind is EffectKind.NODE else None
         if self._is_command:
-            self.schema = json.dumps(_command_schema(returns, must_route=kind is Kind.NODE))
-        elif kind is Kind.CALL:
+            self.schema = json.dumps(_command_schema(returns, must_route=kind is EffectKind.NODE))
+        elif kind is EffectKind.CALL:
             with contextlib.suppress(Exception):  # Pydantic cannot use or describe every type.
                 self._adapter = TypeAdapter(returns)
                 schema = self._adapter.json_schema(schema_generator=MarkingDecimals)

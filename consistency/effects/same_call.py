@@ -6,14 +6,14 @@ from typing import Any
 
 from langgraph.types import Command
 
-from consistency import payloads
+from consistency.base import payloads
+from consistency.base.values.errors import UnreadableValue
 from consistency.effects.errors import EffectError
 from consistency.effects.intents import matches_recorded
-from consistency.effects.records import Kind, PastCall, Status, Use
+from consistency.effects.records import EffectKind, PastCall, Status, Use
 from consistency.effects.replay import Replay
-from consistency.shapes.reads import fields_read
-from consistency.values.errors import UnreadableValue
-from consistency.versions.errors import StateMismatch
+from consistency.schemas.errors import StateMismatch
+from consistency.schemas.reads import fields_read
 
 
 class CannotTell(Exception):
@@ -32,7 +32,7 @@ class SameCall:
         if not (uses := ledger.places.rewind.uses):
             return None
         doubt, declined = None, []
-        for past in await replay.style.wait(ledger.past_calls.like(replay.intent.slot, uses)):
+        for past in await replay.runner.wait(ledger.past_calls.like(replay.intent.slot, uses)):
             try:
                 if not await self._is_same(past):
                     continue
@@ -59,11 +59,11 @@ class SameCall:
 
     async def _is_same(self, past: PastCall) -> bool:
         declared = self.replay.declared
-        if declared.kind is Kind.NODE and declared.key_fields is None:
+        if declared.kind is EffectKind.NODE and declared.key_fields is None:
             return not past.use.is_keyed and await self._has_same_state(past)
         if past.use.slot.digest == self.replay.intent.slot.digest:
             return True
-        if declared.kind is Kind.CALL and await self._is_migrated(past):
+        if declared.kind is EffectKind.CALL and await self._is_migrated(past):
             raise CannotTell("A migration since then may have changed its arguments' form.")
         return False
 
@@ -72,9 +72,9 @@ class SameCall:
         replay, rewind = self.replay, self.replay.ledger.places.rewind
         recorded = payloads.load(past.arguments)
         is_old = await self._is_migrated(past)
-        if is_old and (heritage := replay.ledger.heritage):
-            migrating = heritage.migrated_state(past.shape, replay.task.node_path, recorded)
-            recorded = await replay.style.wait(migrating)
+        if is_old and (earlier_versions := replay.ledger.earlier_versions):
+            migrating = earlier_versions.migrated_state(past.shape, replay.task.node_path, recorded)
+            recorded = await replay.runner.wait(migrating)
         read = fields_read(replay.declared.function, self.values)
         differing = {
             name
@@ -90,14 +90,17 @@ class SameCall:
         return not differing
 
     async def _is_migrated(self, past: PastCall) -> bool:
-        heritage = self.replay.ledger.heritage
-        return bool(heritage and await self.replay.style.wait(heritage.is_migrated(past.shape)))
+        earlier_versions = self.replay.ledger.earlier_versions
+        return bool(
+            earlier_versions
+            and await self.replay.runner.wait(earlier_versions.is_migrated(past.shape))
+        )
 
     async def _written_by(self, past: PastCall) -> set[str]:
         """The node's own result is still in the state, and is no new argument."""
         if past.use.status != Status.DONE:
             return set()
-        record = await self.replay.style.wait(self.replay.ledger.store.get(past.use.effect))
+        record = await self.replay.runner.wait(self.replay.ledger.store.get(past.use.effect))
         result = await self.replay.result_of(record)
         update = result.update if isinstance(result, Command) else result
         return set(update if isinstance(update, Mapping) else getattr(update, "__dict__", ()))

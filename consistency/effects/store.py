@@ -9,12 +9,20 @@ from typing import Any, Protocol
 
 from psycopg.errors import UniqueViolation
 
-from consistency.checkpoints.commit import SUSPICIOUS_WAIT
-from consistency.connections import postgres
+from consistency.base.connections import postgres
+from consistency.base.locks.fence import HELD, RECEIPT, Fence
 from consistency.effects.provider_keys import NEXT_KEY, series_of
-from consistency.effects.records import Happening, Intent, PastCall, Record, Slot, Status, Use
-from consistency.locks.fence import HELD, RECEIPT, Hold
-from consistency.locks.incidents import stale_write
+from consistency.effects.records import (
+    EffectEventKind,
+    EffectRecord,
+    Intent,
+    PastCall,
+    Slot,
+    Status,
+    Use,
+)
+from consistency.records.incidents.counting import stale_write
+from consistency.storage.checkpoints.commit import SUSPICIOUS_WAIT
 
 RECORD = """effect.id, provider_key, effect.status, sender, result, is_result_typed,
     effect.shape_id,
@@ -173,10 +181,10 @@ class Origin(Protocol):
 
 class PostgresStore:
     def __init__(
-        self, hold: Hold, client: int, run: int, shape: int | None, origin: Origin
+        self, fence: Fence, client: int, run: int, shape: int | None, origin: Origin
     ) -> None:
-        self.hold, self._origin = hold, origin
-        self._holder = {"thread": hold.thread, "fence": hold.fence, "client": client, "run": run}
+        self.fence, self._origin = fence, origin
+        self._holder = {"thread": fence.thread, "fence": fence.number, "client": client, "run": run}
         self._holder["shape"] = shape
 
     async def uses_at(self, position: str) -> list[Use]:
@@ -190,7 +198,7 @@ class PostgresStore:
             if not row.is_spent
         ]
 
-    async def get(self, effect: int) -> Record:
+    async def get(self, effect: int) -> EffectRecord:
         return _record((await self._fetch(GET, effect=effect))[0])
 
     async def may_send_in_doubt(self, intent: Intent) -> bool:
@@ -198,7 +206,7 @@ class PostgresStore:
         is_known = any(row.status != Status.NOT_PERFORMED and not row.has_expired for row in rows)
         return is_known or await self._origin.repeats_effects()
 
-    async def claim(self, intent: Intent, sender: uuid.UUID) -> Record:
+    async def claim(self, intent: Intent, sender: uuid.UUID) -> EffectRecord:
         while not (record := await self._insert(intent, sender, None)):
             rows = await self._fetch(
                 IN_THE_WAY, sender=sender, key=intent.business_key, ttl=intent.ttl
@@ -210,8 +218,13 @@ class PostgresStore:
         return record
 
     async def take(
-        self, record: Record, intent: Intent, sender: uuid.UUID, why: Happening, is_undone: bool
-    ) -> Record:
+        self,
+        record: EffectRecord,
+        intent: Intent,
+        sender: uuid.UUID,
+        why: EffectEventKind,
+        is_undone: bool,
+    ) -> EffectRecord:
         taken = await self._write(
             TAKE,
             effect=record.id,
@@ -228,11 +241,16 @@ class PostgresStore:
         )
         return taken or await self.get(record.id)
 
-    async def link(self, record: Record, slot: Slot) -> Record:
+    async def link(self, record: EffectRecord, slot: Slot) -> EffectRecord:
         return await self._write(LINK, effect=record.id, **slot._asdict()) or record
 
     async def conclude(
-        self, record: Record, what: Happening, detail: bytes, status: Status, spends_key: bool
+        self,
+        record: EffectRecord,
+        what: EffectEventKind,
+        detail: bytes,
+        status: Status,
+        spends_key: bool,
     ) -> None:
         ending = {"what": what.value, "detail": detail, "status": status.value}
         which = {"effect": record.id, "sender": record.sender, "era": None}
@@ -244,9 +262,11 @@ class PostgresStore:
 
     async def _insert(
         self, intent: Intent, sender: uuid.UUID, result: bytes | None
-    ) -> Record | None:
+    ) -> EffectRecord | None:
         status, what = (
-            (Status.DONE, Happening.RETURNED) if result else (Status.STARTED, Happening.SENT)
+            (Status.DONE, EffectEventKind.RETURNED)
+            if result
+            else (Status.STARTED, EffectEventKind.SENT)
         )
         fields = vars(intent) | intent.slot._asdict() | {"kind": intent.kind.value}
         fields |= {"status": status.value, "what": what.value, "result": result}
@@ -261,12 +281,12 @@ class PostgresStore:
         turn = None if intent.business_key else await self._origin.turn_digest()
         return series_of(self._holder["client"], thread, turn, intent.likeness)
 
-    async def _write(self, statement: str, **params: Any) -> Record | None:
+    async def _write(self, statement: str, **params: Any) -> EffectRecord | None:
         asked_at = time.monotonic()
-        write = partial(self.hold.fetch, statement, **self._holder, **params)
+        write = partial(self.fence.fetch, statement, **self._holder, **params)
         rows = await postgres.until_it_answers(write)
         may_be_stale = time.monotonic() - asked_at > SUSPICIOUS_WAIT
-        if not rows or (may_be_stale and not await self.hold.is_current()):
+        if not rows or (may_be_stale and not await self.fence.is_current()):
             raise stale_write()
         return _record(rows[0]) if rows[0].id else None
 
@@ -281,5 +301,5 @@ def _use(row: Any) -> Use:
     return Use(slot, row.effect_id, row.status, row.is_keyed, row.is_followed)
 
 
-def _record(row: Any) -> Record:
-    return Record(**{name: getattr(row, name) for name in Record.__dataclass_fields__})
+def _record(row: Any) -> EffectRecord:
+    return EffectRecord(**{name: getattr(row, name) for name in EffectRecord.__dataclass_fields__})

@@ -8,17 +8,17 @@ from typing import Any
 
 from langgraph.errors import GraphInterrupt
 
-from consistency import payloads
+from consistency.base import payloads
+from consistency.base.locks.errors import FencedOut
+from consistency.base.values.codec import decode, encode
+from consistency.base.values.errors import UnreadableValue, UnstorableValue
+from consistency.base.values.jsonform import to_plain
 from consistency.effects.declaration import Declaration
 from consistency.effects.errors import NotPerformed, OutcomeUnknown
 from consistency.effects.ledger import Ledger
 from consistency.effects.provider_keys import is_reply
-from consistency.effects.records import Happening, Intent, Record, Status
-from consistency.effects.styles import Style
-from consistency.locks.errors import FencedOut
-from consistency.values.codec import decode, encode
-from consistency.values.errors import UnreadableValue, UnstorableValue
-from consistency.values.jsonform import to_plain
+from consistency.effects.records import EffectEventKind, EffectRecord, Intent, Status
+from consistency.effects.sync_async import AsyncRunner
 
 RESEND_PAUSES = (0.2, 0.5, 1.0, 2.0, 4.0)
 
@@ -38,36 +38,36 @@ class Overtaken(Exception):
 @dataclass(frozen=True)
 class Tries:
     declared: Declaration
-    style: Style
+    runner: AsyncRunner
     ledger: Ledger
     intent: Intent
     # Calls a function with the effect's arguments, and with the record's key at hand.
-    invoke: Callable[[Record, Any], Awaitable[Any]]
+    invoke: Callable[[EffectRecord, Any], Awaitable[Any]]
 
-    async def perform(self, record: Record) -> Any:
+    async def perform(self, record: EffectRecord) -> Any:
         try:
             return await self._send(record, is_first=True)
         except NoAnswer as no_answer:
             cause, is_over = str(no_answer), no_answer.is_over
         return await self.recover(record, cause, is_over=is_over)
 
-    async def recover(self, record: Record, cause: str, *, is_over: bool = False) -> Any:
+    async def recover(self, record: EffectRecord, cause: str, *, is_over: bool = False) -> Any:
         """The effect may have happened. Find out, if the author has said how.
 
         Unless every try `is_over`, one may yet arrive after a lookup has found nothing.
         """
         policy = self.declared.on_unknown
         for pause in () if policy == "ask" else RESEND_PAUSES:
-            await self.style.sleep(pause)
+            await self.runner.sleep(pause)
             try:
                 if isinstance(policy, str):
                     await self._check_is_remembered(record, cause)
-                    record = await self._take_over(record, Happening.SENT)
+                    record = await self._take_over(record, EffectEventKind.SENT)
                     return await self._send(record, is_first=False)
-                record = await self._take_over(record, Happening.ASKED)
+                record = await self._take_over(record, EffectEventKind.ASKED)
                 if answer := await self._ask(record, policy):
                     return answer[0]
-                record = await self._take_over(record, Happening.SENT, is_undone=is_over)
+                record = await self._take_over(record, EffectEventKind.SENT, is_undone=is_over)
                 return await self._send(record, is_first=True)
             except NoAnswer as no_answer:
                 cause, is_over = str(no_answer), is_over and no_answer.is_over
@@ -79,20 +79,22 @@ class Tries:
             f"{cause.rstrip('.')}. An operator must settle it in the effect ledger."
         )
 
-    async def _check_is_remembered(self, record: Record, cause: str) -> None:
-        age = (await self.style.wait(self.ledger.store.get(record.id))).seconds_since_sent
+    async def _check_is_remembered(self, record: EffectRecord, cause: str) -> None:
+        age = (await self.runner.wait(self.ledger.store.get(record.id))).seconds_since_sent
         if age > self.declared.provider_memory:
             raise self.unknown(f"{cause}, too long ago for the provider to know its key")
 
-    async def _take_over(self, record: Record, why: Happening, is_undone: bool = False) -> Record:
+    async def _take_over(
+        self, record: EffectRecord, why: EffectEventKind, is_undone: bool = False
+    ) -> EffectRecord:
         sender = uuid.uuid4()
         taking = self.ledger.store.take(record, self.intent, sender, why, is_undone)
-        record = await self.style.wait(taking)
+        record = await self.runner.wait(taking)
         if record.sender != sender:
             raise Overtaken
         return record
 
-    async def _send(self, record: Record, *, is_first: bool) -> Any:
+    async def _send(self, record: EffectRecord, *, is_first: bool) -> Any:
         """After an earlier try with no answer, a refusal shows only that this try did nothing."""
         try:
             result = await self.invoke(record, self.declared.function)
@@ -101,10 +103,12 @@ class Tries:
                 raise  # From an effect inside this one.
             if is_first and isinstance(error, (NotPerformed, *self.declared.harmless)):
                 detail = _describe(error, keep=True)
-                await self._conclude(record, Happening.DECLINED, detail, Status.NOT_PERFORMED, True)
+                await self._conclude(
+                    record, EffectEventKind.DECLINED, detail, Status.NOT_PERFORMED, True
+                )
                 raise
             detail, is_over = _describe(error), is_reply(error)
-            await self._conclude(record, Happening.RAISED, detail, Status.STARTED, is_over)
+            await self._conclude(record, EffectEventKind.RAISED, detail, Status.STARTED, is_over)
             if isinstance(error, GraphInterrupt):
                 raise self.unknown(
                     "it paused for a question. interrupt() and request_approval() cannot be used "
@@ -115,37 +119,44 @@ class Tries:
             raise NoAnswer(f"it raised {_in_words(error)}", is_over=is_over) from error
         return await self._record_result(record, result)
 
-    async def _ask(self, record: Record, look_up: Any) -> tuple[Any] | None:
+    async def _ask(self, record: EffectRecord, look_up: Any) -> tuple[Any] | None:
         """The result in a tuple, or None if the provider says that nothing happened."""
         try:
             result = await self.invoke(record, look_up)
         except NotPerformed as error:
-            await self._conclude(record, Happening.DECLINED, _describe(error), Status.STARTED)
+            await self._conclude(record, EffectEventKind.DECLINED, _describe(error), Status.STARTED)
             return None
         except Exception as error:
-            await self._conclude(record, Happening.RAISED, _describe(error), Status.STARTED)
+            await self._conclude(record, EffectEventKind.RAISED, _describe(error), Status.STARTED)
             raise NoAnswer(f"asking the provider raised {_in_words(error)}") from error
         if result is None:
             # It could mean "not found" as easily as "done", so it means neither.
             raise self.unknown("on_unknown returned None, not a result or NotPerformed")
         return (await self._record_result(record, result),)
 
-    async def _record_result(self, record: Record, result: Any) -> Any:
+    async def _record_result(self, record: EffectRecord, result: Any) -> Any:
         try:
             payload = payloads.dump(result)
         except UnstorableValue as error:
-            await self._conclude(record, Happening.UNSTORABLE, _describe(error), Status.STARTED)
+            await self._conclude(
+                record, EffectEventKind.UNSTORABLE, _describe(error), Status.STARTED
+            )
             raise OutcomeUnknown(
                 f"Node {self.intent.node!r}: {self.intent.name} was performed, but its result is "
                 f"lost. {error} An operator must give the result in the effect ledger."
             ) from None
-        await self._conclude(record, Happening.RETURNED, payload, Status.DONE)
+        await self._conclude(record, EffectEventKind.RETURNED, payload, Status.DONE)
         return result
 
     async def _conclude(
-        self, record: Record, what: Happening, detail: bytes, then: Status, spends_key: bool = False
+        self,
+        record: EffectRecord,
+        what: EffectEventKind,
+        detail: bytes,
+        then: Status,
+        spends_key: bool = False,
     ) -> None:
-        await self.style.wait(self.ledger.store.conclude(record, what, detail, then, spends_key))
+        await self.runner.wait(self.ledger.store.conclude(record, what, detail, then, spends_key))
 
 
 def refusal_in(detail: bytes) -> Exception:

@@ -1,7 +1,7 @@
 """Effects that a run leaves without an outcome, which hold its thread up until they are settled."""
 
-from consistency.connections import postgres
-from consistency.refusals import Conflict
+from consistency.base.connections import postgres
+from consistency.base.errors import Conflict
 
 OPEN = "SELECT FROM consistency_effectuse WHERE thread_id = %(thread)s AND is_open"
 FIRST_UNKNOWN = """

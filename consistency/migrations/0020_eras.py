@@ -1,6 +1,6 @@
 from django.db import migrations, models
 
-# See `consistency/installation/eras.py`. A dump has this table's row too, so the row also says
+# See `consistency/base/eras.py`. A dump has this table's row too, so the row also says
 # where it was written. It is checked again after each start of the server.
 ERA = """
 CREATE UNLOGGED TABLE consistency_era (

@@ -9,10 +9,10 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langgraph.types import Command
 
+from consistency.base.langgraph_internals.names import RESUME
+from consistency.base.locks.errors import FencedOut
 from consistency.effects.errors import OutcomeUnknown
-from consistency.effects.records import Kind, Status
-from consistency.langgraph_private import RESUME
-from consistency.locks.errors import FencedOut
+from consistency.effects.records import EffectKind, Status
 from consistency.testing.thread import LocalThread
 
 
@@ -122,7 +122,7 @@ def _findings(thread: LocalThread, ignore: Collection[str]) -> dict[str, Any]:
     done = Counter(
         entry.intent.name
         for entry in entries
-        if entry.status == Status.DONE and entry.intent.kind is not Kind.MODEL
+        if entry.status == Status.DONE and entry.intent.kind is not EffectKind.MODEL
     )
     return {
         **{

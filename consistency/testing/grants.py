@@ -3,8 +3,8 @@
 from typing import Any
 
 from consistency.approvals.kinds import kind_of
-from consistency.approvals.question import Question
 from consistency.effects.permission import Grant
+from consistency.records.question import Question
 
 
 class MemoryGrants:

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 
-from consistency.locks.errors import FencedOut
+from consistency.base.locks.errors import FencedOut
 
 
 class Process:

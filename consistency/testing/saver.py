@@ -6,10 +6,10 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
 
+from consistency.base.langgraph_internals.names import ERROR, DeltaSnapshot, TranscriptRef
+from consistency.base.values.codec import decode, encode
 from consistency.effects.ledger import Ledger
-from consistency.langgraph_private import ERROR, DeltaSnapshot, TranscriptRef
 from consistency.testing.process import Process
-from consistency.values.codec import decode, encode
 
 
 class StrictSerializer:

@@ -6,7 +6,16 @@ import uuid
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from consistency.effects.records import Happening, Intent, Kind, PastCall, Record, Slot, Status, Use
+from consistency.effects.records import (
+    EffectEventKind,
+    EffectKind,
+    EffectRecord,
+    Intent,
+    PastCall,
+    Slot,
+    Status,
+    Use,
+)
 from consistency.testing.process import Process
 
 
@@ -45,7 +54,7 @@ class MemoryStore:
         begun = [
             entry.sent_at
             for entry in here.values()
-            if entry.status != Status.NOT_PERFORMED and entry.intent.kind is not Kind.MODEL
+            if entry.status != Status.NOT_PERFORMED and entry.intent.kind is not EffectKind.MODEL
         ]
         return [
             Use(
@@ -61,13 +70,13 @@ class MemoryStore:
     async def past_calls(self, uses: Collection[int]) -> list[PastCall]:
         return []  # A `LocalThread` has no way to go back.
 
-    async def get(self, effect: int) -> Record:
+    async def get(self, effect: int) -> EffectRecord:
         return self._record(self.entries[effect])
 
     async def may_send_in_doubt(self, intent: Intent) -> bool:
         return False  # Nothing here is erased, copied or imported, so no doubt arises.
 
-    async def claim(self, intent: Intent, sender: uuid.UUID) -> Record:
+    async def claim(self, intent: Intent, sender: uuid.UUID) -> EffectRecord:
         with self.process.lock:
             for entry in self.entries.values():
                 is_same = intent.business_key and entry.intent.business_key == intent.business_key
@@ -81,8 +90,13 @@ class MemoryStore:
             return self._record(entry)
 
     async def take(
-        self, record: Record, intent: Intent, sender: uuid.UUID, why: Happening, is_undone: bool
-    ) -> Record:
+        self,
+        record: EffectRecord,
+        intent: Intent,
+        sender: uuid.UUID,
+        why: EffectEventKind,
+        is_undone: bool,
+    ) -> EffectRecord:
         with self.process.lock:
             entry = self.entries[record.id]
             if (entry.sender, entry.status) == (record.sender, record.status):
@@ -91,20 +105,25 @@ class MemoryStore:
                     entry.sent_at = time.monotonic()
                 if is_undone and entry.is_key_spent:
                     entry.provider_key = sender
-                entry.is_key_spent &= why != Happening.SENT
+                entry.is_key_spent &= why != EffectEventKind.SENT
                 entry.intent, entry.sender, entry.attempt = intent, sender, self.process.attempt
                 entry.status, entry.result, entry.finished_at = Status.STARTED, None, None
                 entry.is_result_typed = True
-                entry.sends += why == Happening.SENT
+                entry.sends += why == EffectEventKind.SENT
                 self._slots[intent.slot] = entry
             return self._record(entry)
 
-    async def link(self, record: Record, slot: Slot) -> Record:
+    async def link(self, record: EffectRecord, slot: Slot) -> EffectRecord:
         self._slots[slot] = self.entries[record.id]
         return await self.get(record.id)
 
     async def conclude(
-        self, record: Record, what: Happening, detail: bytes, status: Status, spends_key: bool
+        self,
+        record: EffectRecord,
+        what: EffectEventKind,
+        detail: bytes,
+        status: Status,
+        spends_key: bool,
     ) -> None:
         with self.process.lock:
             entry = self.entries[record.id]
@@ -126,8 +145,8 @@ class MemoryStore:
         self.entries[entry.id] = self._slots[intent.slot] = entry
         return entry
 
-    def _record(self, entry: Entry) -> Record:
-        return Record(
+    def _record(self, entry: Entry) -> EffectRecord:
+        return EffectRecord(
             id=entry.id,
             provider_key=entry.provider_key,
             status=entry.status,

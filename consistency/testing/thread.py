@@ -11,23 +11,23 @@ from langchain_core.runnables.config import merge_configs
 from langgraph.graph import StateGraph
 from langgraph.types import Command
 
-from consistency import payloads
-from consistency.approvals.question import GatePass, Question
-from consistency.checkpoints.durable_first import DurableFirst
-from consistency.connections.loops import LoopThread
+from consistency.base import payloads
+from consistency.base.connections.loops import LoopThread
+from consistency.base.langgraph_internals.handled_errors import keep_handled_errors
+from consistency.base.langgraph_internals.names import CONFIG_KEY_CHECKPOINTER
+from consistency.base.langgraph_internals.unsaved_subgraphs import allow_unsaved_subgraphs
+from consistency.base.values.jsonform import to_plain
+from consistency.base.values.trust import trust
 from consistency.effects.errors import OutcomeUnknown
 from consistency.effects.ledger import Ledger
 from consistency.effects.records import Status
 from consistency.effects.results import check_result
-from consistency.handled_errors import keep_handled_errors
-from consistency.langgraph_private import CONFIG_KEY_CHECKPOINTER
+from consistency.engine.durable_first import DurableFirst
+from consistency.records.question import GatePass, Question
 from consistency.testing.grants import MemoryGrants
 from consistency.testing.process import Process
 from consistency.testing.saver import MemorySaver
 from consistency.testing.store import Entry, MemoryStore
-from consistency.unsaved_subgraphs import allow_unsaved_subgraphs
-from consistency.values.jsonform import to_plain
-from consistency.values.trust import trust
 
 
 @dataclass(frozen=True)

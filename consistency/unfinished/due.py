@@ -5,16 +5,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from itertools import groupby, takewhile
 from typing import Any
 
-from consistency import payloads
 from consistency.approvals.kind import Kind
 from consistency.approvals.kinds import kind_of
-from consistency.approvals.question import Question
 from consistency.approvals.tool_kinds import ToolBatch, ToolCall
-from consistency.connections import postgres
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.values.errors import UnreadableValue
 from consistency.effects.declaration import Declaration
-from consistency.runs.order import Order
+from consistency.records.question import Question
+from consistency.records.runs.spec import RunSpec
 from consistency.unfinished.judging import Call, Due, Standing, Turn, judge
-from consistency.values.errors import UnreadableValue
 
 OPEN = "SELECT FROM consistency_dueeffect WHERE thread_id = %(thread)s AND closed_at IS NULL"
 ADD = """
@@ -158,8 +158,8 @@ async def _calls_since(thread: int, turn: int, run: int, restarted_by: int | Non
         fences = list({row.fence for row in of_turn if row.run >= run})
         for fork in await postgres.fetch(FINISHED_FORKS, thread=thread, fences=fences):
             with contextlib.suppress(UnreadableValue):
-                order = Order.load(fork.work_order)
-                if order.input is None and not (order.steers or order.edit):
+                spec = RunSpec.load(fork.work_order)
+                if spec.input is None and not (spec.steers or spec.edit):
                     own.add(fork.id)
     calls = []
     for row in (each for each in rows if each.id):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from consistency.base.values.jsonform import to_plain
 from consistency.effects.intents import matches_recorded
-from consistency.effects.records import Kind, Status
-from consistency.values.jsonform import to_plain
+from consistency.effects.records import EffectKind, Status
 
 
 class Turn(Enum):
@@ -132,7 +132,7 @@ def _misfit(due: Due, call: Call, tried: Call | None) -> int | None:
         return None
     differing = _compared(due, call).count(False)
     # A node's state may hold other things under the names of the approval's arguments.
-    return differing if call.kind == Kind.NODE or not differing else None
+    return differing if call.kind == EffectKind.NODE or not differing else None
 
 
 def _is_as_approved(due: Due, call: Call) -> bool:

@@ -1,14 +1,14 @@
 """Starting and stopping backfills, and trying one quarantined thread again."""
 
-from consistency.audit import log
-from consistency.checkpoints.shapes import Shape, record_shape
-from consistency.connections import postgres
-from consistency.refusals import Conflict, Invalid, NotFound, Unavailable
+from consistency.base.connections import postgres
+from consistency.base.errors import Conflict, Invalid, NotFound, Unavailable
+from consistency.records.audit import log
+from consistency.records.graph_schemas import GraphSchema, record_schema
+from consistency.schemas.errors import StateMismatch
 from consistency.versions import rewrite
-from consistency.versions.errors import StateMismatch
-from consistency.versions.fitting import quarantine
+from consistency.versions.migrate_thread import quarantine
 from consistency.versions.stored import load_threads
-from consistency.versions.sweep import Code, deployed_shape, try_thread
+from consistency.versions.sweep import Code, deployed_schema, try_thread
 
 DEFAULT_RATE, HIGHEST_RATE = 1000, 100_000
 
@@ -48,22 +48,22 @@ async def start_backfill(code: Code, by: str, rate: int | None = None) -> int:
     """One that is open for the same code carries on, and one for other code is cancelled."""
     if rate is not None and not 1 <= rate <= HIGHEST_RATE:
         raise Invalid(f"The rate is from 1 to {HIGHEST_RATE:,} threads a second.")
-    shape = await deployed_shape(code)
-    await require_worker(code, shape)
-    await record_shape(shape)
+    schema = await deployed_schema(code)
+    await require_worker(code, schema)
+    await record_schema(schema)
     async with postgres.transaction():
-        await cancel_backfill(code.name, by, keep=shape.id)
+        await cancel_backfill(code.name, by, keep=schema.id)
         row = await postgres.fetch_one(
             START,
             graph_id=code.name,
-            shape=shape.id,
+            shape=schema.id,
             by=by,
             rate=rate,
             default_rate=DEFAULT_RATE,
-            behind=await shapes_behind(code, shape),
+            behind=await shapes_behind(code, schema),
         )
         event = "backfill.resumed" if row.is_resumed else "backfill.started"
-        detail = {"version": shape.version, "rate": row.rate, "threads": row.total}
+        detail = {"version": schema.version, "rate": row.rate, "threads": row.total}
         await log.record(by, event, f"graph {code.name}", backfill=row.id, **detail)
     return int(row.id)
 
@@ -89,35 +89,35 @@ async def retry_thread(code: Code, thread: int, by: str) -> StateMismatch | None
     if not found:
         raise NotFound("That thread is gone.")
     trial, row = await try_thread(code, found[0]), found[0].row
-    shape = trial.shape or await deployed_shape(code)
-    await record_shape(shape)
+    schema = trial.schema or await deployed_schema(code)
+    await record_schema(schema)
     if isinstance(trial.result, StateMismatch):
-        await quarantine(thread, shape, trial.result, stamp=row.stamp)
+        await quarantine(thread, schema, trial.result, stamp=row.stamp)
         return trial.result
-    await require_worker(code, shape)
+    await require_worker(code, schema)
     async with postgres.transaction():
         if not await rewrite.apply([trial.result]):
             raise Conflict("A run is using the thread. Try again when it has ended.")
         subject = f"graph {code.name}"
-        await log.record(by, "state.retried", subject, thread=thread, version=shape.version)
+        await log.record(by, "state.retried", subject, thread=thread, version=schema.version)
     return None
 
 
-async def shapes_behind(code: Code, shape: Shape) -> list[int]:
-    return [row.id for row in await postgres.fetch(SHAPES_BEHIND, **_about(code, shape))]
+async def shapes_behind(code: Code, schema: GraphSchema) -> list[int]:
+    return [row.id for row in await postgres.fetch(SHAPES_BEHIND, **_about(code, schema))]
 
 
-async def has_worker(code: Code, shape: Shape) -> bool:
-    return bool(await postgres.fetch(HAS_WORKER, **_about(code, shape)))
+async def has_worker(code: Code, schema: GraphSchema) -> bool:
+    return bool(await postgres.fetch(HAS_WORKER, **_about(code, schema)))
 
 
-async def require_worker(code: Code, shape: Shape) -> None:
-    if not await has_worker(code, shape):
+async def require_worker(code: Code, schema: GraphSchema) -> None:
+    if not await has_worker(code, schema):
         raise Unavailable(
-            f"No live worker has this code of {code.name} (version {shape.version}). "
+            f"No live worker has this code of {code.name} (version {schema.version}). "
             "Deploy it to the workers first."
         )
 
 
-def _about(code: Code, shape: Shape) -> dict[str, object]:
-    return {"graph_id": code.name, "generation": shape.generation, "fixed": code.fixed_shape}
+def _about(code: Code, schema: GraphSchema) -> dict[str, object]:
+    return {"graph_id": code.name, "generation": schema.generation, "fixed": code.fixed_shape}

@@ -4,15 +4,15 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from consistency.audit import log
-from consistency.checkpoints.shapes import Shape, load_shape, record_shape
-from consistency.connections import postgres
+from consistency.base.connections import postgres
+from consistency.records.audit import log
+from consistency.records.graph_schemas import GraphSchema, load_schema, record_schema
+from consistency.schemas.errors import StateMismatch
 from consistency.versions import rewrite
 from consistency.versions.backfill import shapes_behind
-from consistency.versions.errors import StateMismatch
-from consistency.versions.fitting import quarantine
+from consistency.versions.migrate_thread import quarantine
 from consistency.versions.rewrite import Rewrite
-from consistency.versions.sweep import BATCH, Code, Trial, deployed_shape, next_batch
+from consistency.versions.sweep import BATCH, Code, Trial, deployed_schema, next_batch
 
 # Before threads that were in use are looked at again.
 SECONDS_BETWEEN_SWEEPS = 1.0
@@ -47,31 +47,31 @@ UPDATE consistency_backfill SET status = 'finished', finished_at = now() WHERE i
 async def do_next_batch(graphs: Mapping[str, Code]) -> float | None:
     """Return the seconds to rest before the next, or None if there is nothing for this code."""
     for due in await postgres.fetch(DUE):
-        code, shape = graphs.get(due.graph_id), await load_shape(due.shape_id)
-        if not code or not await _has_shape(code, shape):
+        code, schema = graphs.get(due.graph_id), await load_schema(due.shape_id)
+        if not code or not await _has_shape(code, schema):
             continue
         if backfill := await postgres.fetch_one(TAKE, id=due.id):
-            return await _do_batch(backfill, code, shape)
+            return await _do_batch(backfill, code, schema)
     return None
 
 
-async def _has_shape(code: Code, shape: Shape) -> bool:
+async def _has_shape(code: Code, schema: GraphSchema) -> bool:
     if code.fixed_shape is None:
-        return (await deployed_shape(code)).generation >= shape.generation
-    return code.fixed_shape == shape.id
+        return (await deployed_schema(code)).generation >= schema.generation
+    return code.fixed_shape == schema.id
 
 
-async def _do_batch(backfill: Any, code: Code, shape: Shape) -> float:
+async def _do_batch(backfill: Any, code: Code, schema: GraphSchema) -> float:
     began = time.monotonic()
     size = min(BATCH, max(1, backfill.rate // 4))
-    behind = await shapes_behind(code, shape)
+    behind = await shapes_behind(code, schema)
     trials = await next_batch(code, behind, backfill.cursor, size, backfill.id)
     for trial in trials:
-        await record_shape(trial.shape or shape)
+        await record_schema(trial.schema or schema)
     async with postgres.transaction():
         if not await postgres.fetch(IS_STILL_MINE, id=backfill.id, batches=backfill.batches):
             return 0
-        counts = await _store(trials, backfill.id, shape)
+        counts = await _store(trials, backfill.id, schema)
         if trials:
             counts["skipped"] += backfill.skipped
             cursor = trials[-1].stored.row.id
@@ -84,9 +84,9 @@ async def _do_batch(backfill: Any, code: Code, shape: Shape) -> float:
     return rest
 
 
-async def _store(trials: list[Trial], backfill: int, shape: Shape) -> dict[str, int]:
+async def _store(trials: list[Trial], backfill: int, schema: GraphSchema) -> dict[str, int]:
     # Only by calling a factory can one tell that a thread has its shape already.
-    due = [each for each in trials if not each.shape or each.shape.id != each.stored.row.shape_id]
+    due = [each for each in trials if not each.schema or each.schema.id != each.stored.row.shape_id]
     rewrites = [each.result for each in due if isinstance(each.result, Rewrite)]
     taken = await rewrite.apply(rewrites, backfill=backfill) if rewrites else set()
     migrated = sum(each.thread in taken for each in rewrites if each.original)
@@ -96,7 +96,7 @@ async def _store(trials: list[Trial], backfill: int, shape: Shape) -> dict[str, 
         # A thread in use was read halfway through a step, which proves nothing.
         if isinstance(trial.result, StateMismatch) and row.fence is None:
             quarantined += await quarantine(
-                row.id, trial.shape or shape, trial.result, stamp=row.stamp, backfill=backfill
+                row.id, trial.schema or schema, trial.result, stamp=row.stamp, backfill=backfill
             )
     return {
         "migrated": migrated,

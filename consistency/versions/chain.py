@@ -8,9 +8,9 @@ from typing import Any
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
-from consistency.graph import Graph
-from consistency.values.names import note_move
-from consistency.versions.errors import StateTooNew, StateTooOld
+from consistency.base.graph import Graph
+from consistency.base.values.names import note_move
+from consistency.schemas.errors import StateTooNew, StateTooOld
 from consistency.versions.operations import MoveClass, Operation, RenameField, State, WholeState
 
 Change = Operation | Callable[[State], State]

@@ -10,26 +10,26 @@ from typing import Any
 from django.utils.crypto import salted_hmac
 
 from consistency.approvals import actions
-from consistency.approvals.question import Answer, Question
-from consistency.audit import log
-from consistency.checkpoints.records import UnstorableField
-from consistency.checkpoints.shapes import Shape, record_shape
-from consistency.checkpoints.sharing import Cutter
-from consistency.connections import postgres
-from consistency.langgraph_private import RESUME
-from consistency.refusals import Conflict, Invalid, NotFound, Stale
-from consistency.runs.order import Order
-from consistency.threads.searchable import searchable_state
-from consistency.values.errors import UnreadableValue
+from consistency.base.connections import postgres
+from consistency.base.errors import Conflict, Invalid, NotFound, Stale
+from consistency.base.langgraph_internals.names import RESUME
+from consistency.base.values.errors import UnreadableValue
+from consistency.records.audit import log
+from consistency.records.graph_schemas import GraphSchema, record_schema
+from consistency.records.question import Answer, Question
+from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.searchable import searchable_state
+from consistency.schemas.errors import StateMismatch
+from consistency.storage.encoding.blobs import BlobSplitter
+from consistency.storage.encoding.records import UnstorableField
 from consistency.versions import rewrite
 from consistency.versions.backfill import require_worker
-from consistency.versions.errors import StateMismatch
-from consistency.versions.frontier import open_frontier
-from consistency.versions.held import Held, held_in, with_replaced
+from consistency.versions.correctable import CorrectableValue, held_in, with_replaced
+from consistency.versions.decoded_step import DecodedStep
+from consistency.versions.live_checkpoints import open_live_checkpoints
 from consistency.versions.operations import MISSING
 from consistency.versions.plan import plan_for
 from consistency.versions.rewrite import Contents, Rewrite
-from consistency.versions.stage import Stage
 from consistency.versions.stored import StoredThread, load_threads
 from consistency.versions.sweep import Code, graph_for
 
@@ -44,16 +44,16 @@ FROM consistency_thread AS thread WHERE id = %(thread)s FOR NO KEY UPDATE
 """
 HAS_CHANGED = "The thread has changed since you opened this page. Look at it again."
 
-Changes = list[tuple[Held, Any]]
+Changes = list[tuple[CorrectableValue, Any]]
 
 
 @dataclass(frozen=True)
 class Examined:
     stored: StoredThread
     # Of the deployed code.
-    shape: Shape
-    stages: list[Stage]
-    values: list[Held]
+    schema: GraphSchema
+    stages: list[DecodedStep]
+    values: list[CorrectableValue]
 
     @property
     def fingerprint(self) -> str:
@@ -68,12 +68,12 @@ async def examine(code: Code, thread: int) -> Examined:
         raise NotFound("That thread has no stored state.")
     row = found[0].row
     async with graph_for(code, row) as graph:
-        shape = code.shape_of(graph)
+        schema = code.schema_of(graph)
         try:
-            stages = (await open_frontier(head, row.namespaces, graph, shape)).before
+            stages = (await open_live_checkpoints(head, row.namespaces, graph, schema)).before
         except (StateMismatch, UnreadableValue) as error:
             raise Conflict(f"No other value would help. {error}") from error
-    return Examined(found[0], shape, stages, [each for s in stages for each in held_in(s)])
+    return Examined(found[0], schema, stages, [each for s in stages for each in held_in(s)])
 
 
 async def correct(
@@ -85,10 +85,10 @@ async def correct(
         correction = Rewrite(row.id, row.stamp, _corrected(seen, changes))
     except UnstorableField as error:
         raise Invalid(f"That cannot be stored. In {error}") from error
-    await require_worker(code, seen.shape)
-    await record_shape(seen.shape)
+    await require_worker(code, seen.schema)
+    await record_schema(seen.schema)
     async with graph_for(code, row) as graph:
-        is_same_code = code.shape_of(graph) == seen.shape  # Too slow for a transaction.
+        is_same_code = code.schema_of(graph) == seen.schema  # Too slow for a transaction.
         async with postgres.transaction():
             locked = await postgres.fetch_one(LOCK, thread=row.id)
             if locked and locked.is_busy:
@@ -99,7 +99,7 @@ async def correct(
             await _start_actions_afresh(row.id, changes, by)
             (stored,) = await load_threads([row.id])
             try:
-                await rewrite.apply([await plan_for(stored, graph, seen.shape)])
+                await rewrite.apply([await plan_for(stored, graph, seen.schema)])
             except StateMismatch as error:
                 raise Invalid(f"The thread still would not fit. {error}") from error
             await _audit(seen, changes, by, reason)
@@ -116,17 +116,17 @@ def _corrected(seen: Examined, changes: Changes) -> Contents:
     contents = Contents(seen.stored.row.shape_id, searchable)
     for stage in seen.stages:
         own = [(held, value) for held, value in changes if held.stage is stage]
-        cutter = Cutter(set(stage.blobs))
-        record, writes = with_replaced(stage, own, cutter)
+        splitter = BlobSplitter(set(stage.blobs))
+        record, writes = with_replaced(stage, own, splitter)
         # The answers that its nodes hold were given for other values.
         writes = [write for write in writes if write.channel != RESUME]
         contents.add_step(stage.ns, record, stage.step.shape, writes)
-        contents.add_blobs(cutter)
+        contents.add_blobs(splitter)
     for run in seen.stored.runs:
         # So were those that a retry of the last run would bring again.
-        if run.id == seen.stored.row.last_run and (order := Order.load(run.work_order)).answers:
-            order = replace(order, answers=list(map(_withdrawn, order.answers)))
-            contents.orders.append({"id": run.id, "work_order": order.dump()})
+        if run.id == seen.stored.row.last_run and (spec := RunSpec.load(run.work_order)).answers:
+            spec = replace(spec, answers=list(map(_withdrawn, spec.answers)))
+            contents.orders.append({"id": run.id, "work_order": spec.dump()})
     return contents
 
 
@@ -163,5 +163,5 @@ async def _audit(seen: Examined, changes: Changes, by: str, reason: str) -> None
         sides = {"before": held.value, "after": value}
         named = {side: {} if v is MISSING else {held.name: v} for side, v in sides.items()}
         entries.append({"place": held.place, **named})
-    detail = {"changes": entries, "version": seen.shape.version, "comment": reason}
+    detail = {"changes": entries, "version": seen.schema.version, "comment": reason}
     await log.record(by, "state.corrected", f"state {thread}", thread=thread, **detail)

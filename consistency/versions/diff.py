@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from consistency.checkpoints.shapes import Json, Shape
-from consistency.graph import Graph
-from consistency.langgraph_private import JOIN
-from consistency.spelling import likeliest
+from consistency.base.graph import Graph, Json
+from consistency.base.langgraph_internals.names import JOIN
+from consistency.base.langgraph_internals.task_ids import join_of
+from consistency.base.spelling import likeliest
+from consistency.records.graph_schemas import GraphSchema
+from consistency.schemas.errors import StateMismatch
 from consistency.versions.drift import are_shifted
-from consistency.versions.errors import StateMismatch
 from consistency.versions.route import Route, root_route, subgraph_route
-from consistency.versions.tasks import join_of
 from consistency.versions.types import expanded, is_needed, spelt
 
 HARMLESS, COVERED, RISKY = "harmless", "covered", "risky"
@@ -26,7 +26,7 @@ class Difference:
     subgraph: str = ""
 
 
-def differences(graph: Graph, old: Shape, new: Shape) -> list[Difference]:
+def differences(graph: Graph, old: GraphSchema, new: GraphSchema) -> list[Difference]:
     try:
         return list(_in_graph(root_route(graph, old, new)))
     except StateMismatch as mismatch:

@@ -4,21 +4,31 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from consistency.checkpoints.shapes import Json
-from consistency.langgraph_private import BRANCH, INTERRUPT, JOIN, NULL_TASK_ID, PULL, TASKS
-from consistency.spelling import likeliest
-from consistency.values.codec import encode
-from consistency.values.errors import UnstorableValue, label
+from consistency.base.graph import Json
+from consistency.base.langgraph_internals.due_nodes import is_field
+from consistency.base.langgraph_internals.names import (
+    BRANCH,
+    INTERRUPT,
+    JOIN,
+    NULL_TASK_ID,
+    PULL,
+    TASKS,
+)
+from consistency.base.langgraph_internals.task_ids import arrived_at, join_of
+from consistency.base.spelling import likeliest
+from consistency.base.values.codec import encode
+from consistency.base.values.errors import UnstorableValue, label
+from consistency.versions.decoded_step import DecodedStep
 from consistency.versions.operations import MISSING, is_same
-from consistency.versions.stage import Stage, is_field
-from consistency.versions.tasks import arrived_at, join_of
 from consistency.versions.types import expanded, fits, is_needed, spelt
 
 
 class Drift:
     """`after` is the stage as migrated, or `before` again if no migration applies."""
 
-    def __init__(self, before: Stage, after: Stage, supplied: Collection[str] = ()) -> None:
+    def __init__(
+        self, before: DecodedStep, after: DecodedStep, supplied: Collection[str] = ()
+    ) -> None:
         self.before, self.after, self.supplied = before, after, supplied
         self.route = route = before.route
         self.new_fields: Json = route.new.get("fields", {})

@@ -1,8 +1,8 @@
 """Global keys of erased threads. Only digests are left of them, which no migration can convert."""
 
-from consistency.audit import log
-from consistency.checkpoints.shapes import Shape, record_shape
-from consistency.connections import postgres
+from consistency.base.connections import postgres
+from consistency.records.audit import log
+from consistency.records.graph_schemas import GraphSchema, record_schema
 from consistency.versions.operations import (
     AddField,
     ConvertField,
@@ -47,13 +47,13 @@ def former_fields(route: Route, key: State) -> State | None:
     return key
 
 
-async def accept_erased_keys(shape: Shape, effect: str, by: str) -> int:
+async def accept_erased_keys(schema: GraphSchema, effect: str, by: str) -> int:
     """Take them as unchanged up to this shape, so that they stop only a call with an equal key."""
-    await record_shape(shape)
-    deployed = {"shape": shape.id, "graph_id": shape.graph_id, "generation": shape.generation}
+    await record_schema(schema)
+    deployed = {"shape": schema.id, "graph_id": schema.graph_id, "generation": schema.generation}
     async with postgres.transaction():
         count = int((await postgres.fetch_one(ACCEPT, name=effect, **deployed)).effects)
         if count:
-            subject = f"graph {shape.graph_id}"
+            subject = f"graph {schema.graph_id}"
             await log.record(by, "effects.erased_accepted", subject, effect=effect, count=count)
     return count

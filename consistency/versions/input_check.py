@@ -10,14 +10,14 @@ from langgraph.graph.state import CompiledStateGraph
 from pydantic import AliasChoices, AliasPath, BaseModel
 from pydantic.fields import FieldInfo
 
-from consistency.checkpoints.shapes import Shape
-from consistency.connections import postgres
-from consistency.graph import Graph
-from consistency.langgraph_private import INTERRUPT
-from consistency.runs.order import Order
-from consistency.spelling import nearest_hint
+from consistency.base.connections import postgres
+from consistency.base.graph import Graph
+from consistency.base.langgraph_internals.names import INTERRUPT
+from consistency.base.spelling import nearest_hint
+from consistency.records.graph_schemas import GraphSchema
+from consistency.records.runs.spec import RunSpec
 from consistency.versions.chain import chain_of, family_of
-from consistency.versions.entrances import Entrance, entrances, state_keys
+from consistency.versions.input_targets import InputTarget, input_targets, state_keys
 from consistency.versions.operations import AddField, RemoveField, RenameField
 
 LONGEST_KEY = 100
@@ -37,34 +37,34 @@ class InputCheck:
         self._has_read_shapes = False
 
     async def mistake_in(
-        self, order: Order, graph: Graph, shape: Shape, *, is_placed: bool = False
+        self, spec: RunSpec, graph: Graph, schema: GraphSchema, *, is_placed: bool = False
     ) -> str | None:
         """The first one, in words for the client."""
-        self._fields_ever.update(shape.description["fields"])
-        for entrance in entrances(order, graph, is_placed=is_placed):
-            keys = [key for key in entrance.keys if key not in self.ignored]
-            if found := await self._first_dropped(keys, entrance, graph, shape):
+        self._fields_ever.update(schema.description["fields"])
+        for input_target in input_targets(spec, graph, is_placed=is_placed):
+            keys = [key for key in input_target.keys if key not in self.ignored]
+            if found := await self._first_dropped(keys, input_target, graph, schema):
                 key, why = found
                 return (
-                    f"{entrance.parameter}: the graph would drop {key[:LONGEST_KEY]!r}. {why} "
+                    f"{input_target.parameter}: the graph would drop {key[:LONGEST_KEY]!r}. {why} "
                     "To drop it on purpose, list it in the graph's ignore_keys option."
                 )
         return None
 
     async def _first_dropped(
-        self, keys: list[str], entrance: Entrance, root: Graph, shape: Shape
+        self, keys: list[str], input_target: InputTarget, root: Graph, schema: GraphSchema
     ) -> tuple[str, str] | None:
         """With the reason."""
-        graph, fields = entrance.graph, state_keys(entrance.graph) or set()
-        hidden = _hidden_by_alias(graph).intersection(keys, entrance.taken or ())
+        graph, fields = input_target.graph, state_keys(input_target.graph) or set()
+        hidden = _hidden_by_alias(graph).intersection(keys, input_target.taken or ())
         if hidden and self._is_strict(root):
             return min(hidden), "It has an alias, so its model needs populate_by_name=True."
-        taken = fields if entrance.taken is None else entrance.taken
+        taken = fields if input_target.taken is None else input_target.taken
         if not (others := [key for key in keys if key not in taken]):
             return None
-        reasons, former = _reasons(entrance, root), await self._former_fields(shape)
-        is_edit = entrance.parameter in ("values", "command.update")
-        refuses_any = entrance.taken is not None and (is_edit or self._is_strict(root))
+        reasons, former = _reasons(input_target, root), await self._former_fields(schema)
+        is_edit = input_target.parameter in ("values", "command.update")
+        refuses_any = input_target.taken is not None and (is_edit or self._is_strict(root))
         for key in others:
             if key in reasons:
                 return key, reasons[key]
@@ -76,19 +76,19 @@ class InputCheck:
     def _is_strict(self, graph: Graph) -> bool:
         return self.acts or any(map(chain_of, family_of(graph)))
 
-    async def _former_fields(self, shape: Shape) -> set[str]:
+    async def _former_fields(self, schema: GraphSchema) -> set[str]:
         # Once, or each message of a chat client would cost a statement.
         if not self._has_read_shapes:
-            rows = await postgres.fetch(FIELDS_EVER, graph_id=shape.graph_id)
+            rows = await postgres.fetch(FIELDS_EVER, graph_id=schema.graph_id)
             self._fields_ever.update(row.name for row in rows)
             self._has_read_shapes = True
         return self._fields_ever
 
 
-def _reasons(entrance: Entrance, root: Graph) -> dict[str, str]:
+def _reasons(input_target: InputTarget, root: Graph) -> dict[str, str]:
     """By each name that the graph's code knows, why it would not be taken. Later ones win."""
-    graph, reasons = entrance.graph, dict[str, str]()
-    for each in family_of(root) if entrance.parameter == "values" else ():
+    graph, reasons = input_target.graph, dict[str, str]()
+    for each in family_of(root) if input_target.parameter == "values" else ():
         reasons |= dict.fromkeys(state_keys(each) or (), "Only a subgraph has that field.")
     for name, field in _model_fields(graph).items():
         reasons |= dict.fromkeys(_aliases(field), f"LangGraph takes no aliases. Use {name!r}.")

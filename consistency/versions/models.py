@@ -3,7 +3,7 @@ from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Now
 
-from consistency.encryption.fields import SealedTextField
+from consistency.base.encrypted_fields import SealedTextField
 
 
 class BackfillStatus(models.TextChoices):

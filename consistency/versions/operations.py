@@ -13,9 +13,9 @@ from typing import Any
 
 from langgraph.types import Overwrite
 
-from consistency.values.codec import encode
-from consistency.values.errors import UnstorableValue
-from consistency.versions.errors import MigrationFailed
+from consistency.base.values.codec import encode
+from consistency.base.values.errors import UnstorableValue
+from consistency.schemas.errors import MigrationFailed
 
 State = dict[str, Any]
 # By field, how a write is added to the value. None if the deployed graph no longer knows.

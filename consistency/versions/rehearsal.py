@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from consistency.checkpoints.shapes import load_shape
-from consistency.values.errors import UnreadableValue
-from consistency.versions.errors import StateMismatch
-from consistency.versions.frontier import open_frontier
+from consistency.base.values.errors import UnreadableValue
+from consistency.records.graph_schemas import load_schema
+from consistency.schemas.errors import StateMismatch
+from consistency.versions.decoded_step import decode_step
+from consistency.versions.live_checkpoints import open_live_checkpoints
 from consistency.versions.operations import MISSING, is_same
 from consistency.versions.route import unmigrated_route
-from consistency.versions.stage import decode_step
 from consistency.versions.sweep import Code, Trial, next_batch
 
 # A migration's own messages may differ from thread to thread, and memory must stay flat.
@@ -92,19 +92,19 @@ async def _count(report: Rehearsal, trial: Trial, code: Code, wanted: int) -> No
 
 
 async def sample_of(code: Code, trial: Trial) -> Sample | None:
-    stored, shape = trial.stored, trial.shape
-    if not (stored.head and shape):
+    stored, schema = trial.stored, trial.schema
+    if not (stored.head and schema):
         return None
     async with code.for_thread(stored.row) as graph:
-        written_by = await load_shape(stored.head.shape or shape.id)
+        written_by = await load_schema(stored.head.shape or schema.id)
         try:
-            stage = await decode_step(stored.head, unmigrated_route(graph, written_by, shape, ""))
+            stage = await decode_step(stored.head, unmigrated_route(graph, written_by, schema, ""))
         except UnreadableValue:
             return None
         sample = Sample(stored.row.id, stored.row.thread_id, stage.state, None)
         # The trial has already named whatever goes wrong here.
         with contextlib.suppress(Exception):
-            frontier = await open_frontier(stored.head, stored.row.namespaces, graph, shape)
-            frontier.migrate()
-            sample.before, sample.after = frontier.before[0].state, frontier.after[0].state
+            live = await open_live_checkpoints(stored.head, stored.row.namespaces, graph, schema)
+            live.migrate()
+            sample.before, sample.after = live.before[0].state, live.after[0].state
     return sample

@@ -7,11 +7,11 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from consistency import payloads
-from consistency.checkpoints.records import Record
-from consistency.checkpoints.sharing import Cutter, Packed, pack
-from consistency.checkpoints.steps import Write
-from consistency.connections import postgres
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.storage.encoding.blobs import BlobSplitter, Packed, pack
+from consistency.storage.encoding.records import CheckpointRecord
+from consistency.storage.encoding.steps import Write
 
 Rows = list[dict[str, Any]]
 
@@ -109,17 +109,19 @@ class Contents:
     orders: Rows = field(default_factory=list)
     effect_uses: Rows = field(default_factory=list)
 
-    def add_step(self, ns: str, record: Record, shape: int | None, writes: list[Write]) -> None:
+    def add_step(
+        self, ns: str, record: CheckpointRecord, shape: int | None, writes: list[Write]
+    ) -> None:
         place = {"ns": ns, "checkpoint_id": record.checkpoint_id}
         self.checkpoints.append(place | {"shape": shape} | _columns(record.pack()))
         for write in writes:
             columns = write._asdict()
             self.writes.append(place | _columns(pack([columns.pop("pieces")])) | columns)
 
-    def add_blobs(self, cutter: Cutter) -> None:
+    def add_blobs(self, splitter: BlobSplitter) -> None:
         self.blobs += [
             {"digest": digest.hex(), **_columns(pack([pieces]))}
-            for digest, pieces in cutter.new_blobs.items()
+            for digest, pieces in splitter.new_blobs.items()
         ]
 
 

@@ -12,11 +12,11 @@ from langgraph.channels import BaseChannel
 from langgraph.pregel import Pregel
 from langgraph.types import Command, Send
 
-from consistency.approvals.question import Crossed
-from consistency.checkpoints.shapes import Json, Shape
-from consistency.graph import Graph, node_path
+from consistency.base.graph import Graph, Json, node_path
+from consistency.records.graph_schemas import GraphSchema
+from consistency.records.question import Crossed
+from consistency.schemas.errors import MigrationFailed
 from consistency.versions.chain import UNVERSIONED, VERSION_FIELD, chain_of
-from consistency.versions.errors import MigrationFailed
 from consistency.versions.operations import (
     AddField,
     AskAgain,
@@ -153,7 +153,7 @@ class Route:
         return state
 
 
-def root_route(graph: Graph, old: Shape, new: Shape) -> Route:
+def root_route(graph: Graph, old: GraphSchema, new: GraphSchema) -> Route:
     return _with_own_chain(_unmigrated_root(graph, old, new))
 
 
@@ -165,7 +165,7 @@ def subgraph_route(outer: Route, old_node: str) -> Route:
     return dataclasses.replace(route, operations=kept)
 
 
-def route_at(graph: Graph, old: Shape, new: Shape, ns: str) -> Route:
+def route_at(graph: Graph, old: GraphSchema, new: GraphSchema, ns: str) -> Route:
     return functools.reduce(subgraph_route, _nodes_in(ns), root_route(graph, old, new))
 
 
@@ -179,7 +179,7 @@ def route_to_node(root: Route, path: str) -> tuple[Route, list[str]]:
     return route, names
 
 
-def unmigrated_route(graph: Graph, old: Shape, new: Shape, ns: str) -> Route:
+def unmigrated_route(graph: Graph, old: GraphSchema, new: GraphSchema, ns: str) -> Route:
     return functools.reduce(_descend, _nodes_in(ns), _unmigrated_root(graph, old, new))
 
 
@@ -187,7 +187,7 @@ def _nodes_in(ns: str) -> list[str]:
     return node_path(ns).split("|") if ns else []
 
 
-def _unmigrated_root(graph: Graph, old: Shape, new: Shape) -> Route:
+def _unmigrated_root(graph: Graph, old: GraphSchema, new: GraphSchema) -> Route:
     was, now = old.description, new.description
     return Route(graph, was, now, was["classes"], now["classes"], (old.version, old.version))
 

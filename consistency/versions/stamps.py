@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from consistency.checkpoints.shapes import Shape
-from consistency.runs.order import Order
-from consistency.versions.errors import SchemaDrift
+from consistency.records.graph_schemas import GraphSchema
+from consistency.records.runs.spec import RunSpec
+from consistency.schemas.errors import SchemaDrift
 from consistency.versions.input_check import InputCheck
 from consistency.versions.operations import MISSING, is_same
 from consistency.versions.route import Route
@@ -24,27 +24,27 @@ class Acceptance:
 
     check: InputCheck
     is_factory: bool
-    stamp_for: Callable[[Order], Awaitable[Shape | None]]
+    stamp_for: Callable[[RunSpec], Awaitable[GraphSchema | None]]
 
 
 # Set for each run.
 acceptance: ContextVar[Acceptance] = ContextVar("acceptance")
 
 
-def as_guess(shape: Shape) -> Shape:
+def as_guess(schema: GraphSchema) -> GraphSchema:
     """It has an id of its own, so its order is never migrated along with a thread."""
-    return Shape.of(shape.graph_id, shape.description | {GUESS: True})
+    return GraphSchema.of(schema.graph_id, schema.description | {GUESS: True})
 
 
-def is_guess(stamp: Shape) -> bool:
+def is_guess(stamp: GraphSchema) -> bool:
     return GUESS in stamp.description
 
 
-def refuse_if_ambiguous(order: Order, migrated: Order, route: Route) -> None:
+def refuse_if_ambiguous(spec: RunSpec, migrated: RunSpec, route: Route) -> None:
     """For a guess that a deploy has overtaken: the order may be in the new shape already."""
-    if (route.old["fields"].keys() - route.new["fields"].keys()) & {*order.supplied_fields}:
+    if (route.old["fields"].keys() - route.new["fields"].keys()) & {*spec.supplied_fields}:
         return
-    sent, now = _data_in(order), _data_in(migrated)
+    sent, now = _data_in(spec), _data_in(migrated)
     if not all(is_same(value, now.get(place, MISSING)) for place, value in sent.items()):
         raise SchemaDrift(
             "The graph has changed since this run was accepted. Its factory may choose a version "
@@ -52,9 +52,9 @@ def refuse_if_ambiguous(order: Order, migrated: Order, route: Route) -> None:
         )
 
 
-def _data_in(order: Order) -> dict[object, object]:
+def _data_in(spec: RunSpec) -> dict[object, object]:
     """The input key by key, since a migration may add a field and leave the others alone."""
-    given = order.input if isinstance(order.input, dict) else {}
-    sent = [each.arg for each in order.goto if not isinstance(each, str)]
-    edited = order.edit and order.edit["values"]
-    return {**given, ("others",): [order.update, sent, edited]}
+    given = spec.input if isinstance(spec.input, dict) else {}
+    sent = [each.arg for each in spec.goto if not isinstance(each, str)]
+    edited = spec.edit and spec.edit["values"]
+    return {**given, ("others",): [spec.update, sent, edited]}

@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from consistency.archive.restoring import restore
-from consistency.checkpoints import steps
-from consistency.checkpoints.steps import Step
-from consistency.connections import postgres
+from consistency.base.connections import postgres
+from consistency.storage.archives.restoring import restore
+from consistency.storage.checkpoints import queries
+from consistency.storage.encoding.steps import Step
 
 # `xmin` changes with any update of the row, and every run, answer or edit updates it.
 THREADS = """
@@ -59,7 +59,7 @@ async def load_threads(threads: list[int]) -> list[StoredThread]:
         for thread in archived:
             await restore(thread)
         rows = await postgres.fetch(THREADS, threads=threads)
-    heads = {step.thread: step for step in await steps.heads(threads)}
+    heads = {step.thread: step for step in await queries.heads(threads)}
     actions = await postgres.fetch(ACTIONS, threads=threads)
     also = [*(each.asked_by_id for each in actions), *(row.last_run for row in rows)]
     runs = await postgres.fetch(RUNS, threads=threads, also=also)

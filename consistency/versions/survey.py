@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 from langgraph.pregel import Pregel
 
-from consistency.checkpoints.shapes import Shape, load_shape
-from consistency.connections import postgres
-from consistency.graph import Graph
-from consistency.runs.order import Order
-from consistency.values.errors import UnreadableValue
+from consistency.base.connections import postgres
+from consistency.base.graph import Graph
+from consistency.base.values.errors import UnreadableValue
+from consistency.records.graph_schemas import GraphSchema, load_schema
+from consistency.records.runs.spec import RunSpec
+from consistency.schemas.errors import StateMismatch, StateTooOld
 from consistency.versions.chain import chain_of
 from consistency.versions.diff import RISKY, Difference, differences
-from consistency.versions.errors import StateMismatch, StateTooOld
 from consistency.versions.route import Route, root_route, subgraph_route
 from consistency.versions.sweep import Code, typical_graph
 
@@ -23,7 +23,7 @@ SELECT id, (SELECT count(*) FROM consistency_thread WHERE shape_id = shape.id) A
 FROM consistency_graphshape AS shape WHERE graph_id = %(graph_id)s
 ORDER BY generation DESC, created_at DESC
 """
-OPEN_ORDERS = """
+OPEN_SPECS = """
 SELECT id, work_order FROM consistency_run
 WHERE finished_at IS NULL AND graph_id = %(graph_id)s AND id > %(after)s ORDER BY id LIMIT 500
 """
@@ -43,8 +43,8 @@ WHERE shape_id = ANY(%(shapes)s::bigint[]) AND kind = 'node' AND status <> 'not_
 
 
 @dataclass
-class StoredShape:
-    shape: Shape
+class StoredSchema:
+    schema: GraphSchema
     threads: int
     differences: list[Difference]
     is_current: bool
@@ -56,9 +56,9 @@ class StoredShape:
 
 @dataclass
 class Survey:
-    deployed: Shape
+    deployed: GraphSchema
     # Those that threads have, newest first.
-    stored: list[StoredShape]
+    stored: list[StoredSchema]
 
     @property
     def behind(self) -> int:
@@ -66,7 +66,7 @@ class Survey:
         return sum(
             each.threads
             for each in self.stored
-            if not each.is_current and each.shape.generation <= self.deployed.generation
+            if not each.is_current and each.schema.generation <= self.deployed.generation
         )
 
 
@@ -83,14 +83,14 @@ class Need:
 
 async def survey(code: Code) -> Survey:
     async with typical_graph(code) as graph:
-        found = Survey(code.shape_of(graph), [])
+        found = Survey(code.schema_of(graph), [])
     for row in await postgres.fetch(THREADS, graph_id=code.name):
         if row.threads:
-            old = await load_shape(row.id)
+            old = await load_schema(row.id)
             async with typical_graph(code, old) as graph:
-                new = code.shape_of(graph)
+                new = code.schema_of(graph)
                 changes = differences(graph, old, new)
-            found.stored.append(StoredShape(old, row.threads, changes, old.id == new.id))
+            found.stored.append(StoredSchema(old, row.threads, changes, old.id == new.id))
     return found
 
 
@@ -102,35 +102,35 @@ async def needs(code: Code, crons: Mapping[int, int]) -> list[Need]:
     erased = {row.shape_id: row.erased for row in live}
     runs = await _open_runs(code.name)
     async with typical_graph(code) as graph:
-        new = code.shape_of(graph)
+        new = code.schema_of(graph)
         found = {
             (path, number): Need(path, number)
             for path, each in [("", graph), *graph.get_subgraphs(recurse=True)]
             if isinstance(each, Pregel) and (chain := chain_of(each))
             for number in sorted(chain.steps)
         }
-        for shape, count in threads.items():
-            users = Counter(threads=count, runs=runs[shape], effects=effects.get(shape, 0))
-            users["crons"] = crons.get(shape, 0)
-            for key in _steps_from(graph, await load_shape(shape), new) & found.keys():
+        for schema, count in threads.items():
+            users = Counter(threads=count, runs=runs[schema], effects=effects.get(schema, 0))
+            users["crons"] = crons.get(schema, 0)
+            for key in _steps_from(graph, await load_schema(schema), new) & found.keys():
                 found[key].counts += users
-                found[key].erased += erased.get(shape, 0)
+                found[key].erased += erased.get(schema, 0)
     return list(found.values())
 
 
 async def _open_runs(graph_id: str) -> Counter[int | None]:
     """By the shape that their input is in."""
     shapes, after = Counter[int | None](), 0
-    while rows := await postgres.fetch(OPEN_ORDERS, graph_id=graph_id, after=after):
+    while rows := await postgres.fetch(OPEN_SPECS, graph_id=graph_id, after=after):
         for row in rows:
             # No migration helps an order that this code cannot read.
             with contextlib.suppress(UnreadableValue):
-                shapes[Order.load(row.work_order).shape] += 1
+                shapes[RunSpec.load(row.work_order).shape] += 1
         after = rows[-1].id
     return shapes
 
 
-def _steps_from(graph: Graph, old: Shape, new: Shape) -> set[tuple[str, int]]:
+def _steps_from(graph: Graph, old: GraphSchema, new: GraphSchema) -> set[tuple[str, int]]:
     def walk(route: Route) -> Iterator[tuple[str, int]]:
         if not route.is_inherited:
             yield from (("|".join(route.path), number) for number in range(*route.versions))

@@ -7,12 +7,12 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from dataclasses import dataclass
 from typing import Protocol
 
-from consistency.checkpoints.shapes import Shape
-from consistency.connections import postgres
-from consistency.graph import Graph
-from consistency.refusals import Unavailable
-from consistency.threads.rows import ThreadRow
-from consistency.versions.errors import MigrationFailed, StateMismatch
+from consistency.base.connections import postgres
+from consistency.base.errors import Unavailable
+from consistency.base.graph import Graph
+from consistency.records.graph_schemas import GraphSchema
+from consistency.records.threads.rows import ThreadRow
+from consistency.schemas.errors import MigrationFailed, StateMismatch
 from consistency.versions.plan import plan_for
 from consistency.versions.rewrite import Rewrite
 from consistency.versions.stored import StoredThread, load_threads
@@ -56,19 +56,19 @@ class Code(Protocol):
 
     def for_thread(self, thread: ThreadRow) -> AbstractAsyncContextManager[Graph]: ...
 
-    def shape_of(self, graph: Graph) -> Shape: ...
+    def schema_of(self, graph: Graph) -> GraphSchema: ...
 
 
 @dataclass
 class Trial:
     stored: StoredThread
     # None if the factory failed.
-    shape: Shape | None
+    schema: GraphSchema | None
     result: Rewrite | StateMismatch
 
 
 @asynccontextmanager
-async def typical_graph(code: Code, stored: Shape | None = None) -> AsyncIterator[Graph]:
+async def typical_graph(code: Code, stored: GraphSchema | None = None) -> AsyncIterator[Graph]:
     """A factory makes it for the oldest thread of this stored shape.
 
     With no shape given, it is the latest version that the factory makes for any of them.
@@ -85,7 +85,7 @@ async def _generation_for(code: Code, thread: ThreadRow) -> int:
     """0 if the factory fails, which must not hold up the other threads."""
     with suppress(Unavailable):
         async with graph_for(code, thread) as graph:
-            return code.shape_of(graph).generation
+            return code.schema_of(graph).generation
     return 0
 
 
@@ -102,9 +102,9 @@ async def graph_for(code: Code, thread: ThreadRow) -> AsyncIterator[Graph]:
         raise Unavailable(f"The factory of {code.name} raised {type(error).__name__}.") from error
 
 
-async def deployed_shape(code: Code) -> Shape:
+async def deployed_schema(code: Code) -> GraphSchema:
     async with typical_graph(code) as graph:
-        return code.shape_of(graph)
+        return code.schema_of(graph)
 
 
 async def next_batch(
@@ -125,17 +125,17 @@ async def next_batch(
 
 
 async def try_thread(code: Code, stored: StoredThread) -> Trial:
-    shape = None
+    schema = None
     try:
         async with code.for_thread(stored.row) as graph:
-            shape = code.shape_of(graph)
-            return Trial(stored, shape, await plan_for(stored, graph, shape))
+            schema = code.schema_of(graph)
+            return Trial(stored, schema, await plan_for(stored, graph, schema))
     except StateMismatch as mismatch:
-        return Trial(stored, shape, mismatch)
+        return Trial(stored, schema, mismatch)
     except postgres.DatabaseDown:
         raise
     except Exception as error:
-        culprit = "Fitting the state to the graph" if shape else "The graph's factory"
+        culprit = "Fitting the state to the graph" if schema else "The graph's factory"
         failure = MigrationFailed(f"{culprit} raised {type(error).__name__}.")
         failure.__cause__ = error
-        return Trial(stored, shape, failure)
+        return Trial(stored, schema, failure)

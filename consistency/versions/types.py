@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from enum import Enum
 from typing import Any
 
-from consistency.checkpoints.shapes import Json
-from consistency.values.errors import label
+from consistency.base.graph import Json
+from consistency.base.values.errors import label
 
 UNCHECKED = {"any", "unresolved", "alias", "object", "..."}
 ABSTRACT: dict[str, Any] = {

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from consistency import payloads
-from consistency.archive import restoring
-from consistency.audit import log
-from consistency.connections import postgres
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.records.audit import log
+from consistency.storage.archives import restoring
 from consistency.versions import rewrite
 from consistency.versions.backfill import cancel_backfill
 from consistency.versions.rewrite import Contents, Rewrite

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from django.db.models import Model
 
-from consistency.audit import log
+from consistency.records.audit import log
 
 LEFT_OUT = {"id", "password", "last_login", "digest", "form_token", "secret", "url", "created_at"}
 LEFT_OUT |= {"last_used_at"}

@@ -11,12 +11,12 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
-from consistency.connections import postgres
-from consistency.connections.batching import Batcher
-from consistency.connections.loops import per_loop, spawn
+from consistency.base.connections import postgres
+from consistency.base.connections.batching import Batcher
+from consistency.base.connections.loops import per_loop, spawn
+from consistency.base.errors import Forbidden
 from consistency.models import Client
-from consistency.refusals import Forbidden
-from consistency.runs.accept import Caller
+from consistency.operations.runs.accept import Caller
 from portal.access.changes import record_change, record_creation
 from portal.access.models import ApiKey, Scope
 

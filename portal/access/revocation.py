@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 
-from consistency.connections import postgres
-from consistency.connections.loops import per_loop, spawn
+from consistency.base.connections import postgres
+from consistency.base.connections.loops import per_loop, spawn
 from portal.access.keys import access_of
 
 CHECK_EVERY = 1.0

@@ -11,7 +11,7 @@ from django.dispatch import receiver
 from django.http import HttpRequest
 from django.utils import timezone
 
-from consistency.encryption.keys import keyring
+from consistency.base.encryption_keys import keyring
 from portal.access.models import SessionEpoch
 
 EPOCH = "epoch"

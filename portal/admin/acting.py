@@ -5,7 +5,7 @@ from typing import cast
 from django.contrib.auth.models import User
 from django.http import HttpRequest
 
-from consistency.approvals.decide import Operator
+from consistency.operations.decide import Operator
 from portal.access.keys import Access
 from portal.access.models import Scope
 

@@ -9,12 +9,12 @@ from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
 from django.shortcuts import get_object_or_404
 from django.utils import timezone
 
-from consistency.audit.chain import LINKS
-from consistency.audit.export import FORMATS, Selection, ThreadName, export, row_of
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
+from consistency.base.values.jsonform import to_json
+from consistency.base.values.jsoninput import from_json
 from consistency.models import Thread
-from consistency.values.jsonform import to_json
-from consistency.values.jsoninput import from_json
+from consistency.records.audit.chain import LINKS
+from consistency.records.audit.export import FORMATS, Selection, ThreadName, export, row_of
 from portal.admin.pages import page_of, render_page
 from portal.masking import graphs_with_secrets, mask_of, secret_names
 

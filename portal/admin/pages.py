@@ -11,7 +11,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from consistency.refusals import Forbidden, Invalid
+from consistency.base.errors import Forbidden, Invalid
 
 PAGE_SIZE = 50
 STATUSES: dict[type, int] = {Invalid: 422, Forbidden: 403}

@@ -10,10 +10,10 @@ from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.timesince import timesince, timeuntil
 
-from consistency import payloads
+from consistency.base import payloads
+from consistency.base.values.errors import UnreadableValue
+from consistency.base.values.jsonform import to_plain
 from consistency.effects.records import Status
-from consistency.values.errors import UnreadableValue
-from consistency.values.jsonform import to_plain
 from portal.masking import Mask
 from portal.text import exact_time, shortened, spell_out, visible
 

@@ -16,7 +16,7 @@ from django.utils.crypto import salted_hmac
 from django.utils.text import capfirst
 from unfold.admin import ModelAdmin
 
-from consistency.values import codec
+from consistency.base.values import codec
 
 SHOWN = "_shown"
 SAVE_BUTTONS = {"_save", "_continue", "_addanother"}

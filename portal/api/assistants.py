@@ -10,12 +10,12 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from portal import searching
-from portal.api.bodies import Body, Items, Name, RunConfig
 from portal.api.handler import ApiRequest
 from portal.api.headers import request_key
 from portal.api.listing import Page, SortedPage, new_id, page_response
 from portal.api.responses import respond
 from portal.assistants import changes, rows
+from portal.protocol.bodies import Body, Items, Name, RunConfig
 
 router = Router(tags=["Assistants"])
 

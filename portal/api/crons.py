@@ -9,17 +9,17 @@ from ninja import Router
 from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
 
-from consistency import payloads
-from consistency.encryption.columns import forms_of_terms, unseal_text
-from consistency.values.jsoninput import from_json
+from consistency.base import payloads
+from consistency.base.encrypted_columns import forms_of_terms, unseal_text
+from consistency.base.values.jsoninput import from_json
 from portal import searching
 from portal.access.models import Scope
-from portal.api.bodies import Body, Items, Name, RunSettings, StreamMode
 from portal.api.handler import ApiRequest
 from portal.api.headers import request_key
 from portal.api.listing import SortedPage, new_id, page_response
 from portal.api.responses import respond
 from portal.assistants.rows import canonical_id
+from portal.protocol.bodies import Body, Items, Name, RunSettings, StreamMode
 from portal.schedules import crons
 from portal.schedules.timing import Timing
 

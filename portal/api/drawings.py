@@ -9,8 +9,8 @@ from langgraph.pregel import Pregel
 from ninja import Router
 from pydantic import Field, PydanticUserError, TypeAdapter
 
-from consistency.graph import Graph
-from consistency.refusals import Conflict, Invalid, NotFound
+from consistency.base.errors import Conflict, Invalid, NotFound
+from consistency.base.graph import Graph
 from portal.api.handler import ApiRequest
 from portal.api.responses import respond
 from portal.assistants.presets import find_preset
@@ -52,9 +52,9 @@ async def get_subgraph(
 
 @asynccontextmanager
 async def _opened(request: ApiRequest, assistant_id: str) -> AsyncIterator[tuple[str, Graph]]:
-    deployment, order = await find_preset(request.access.client, assistant_id)
+    deployment, spec = await find_preset(request.access.client, assistant_id)
     try:
-        async with deployment.for_reading("", order) as graph:
+        async with deployment.for_reading("", spec) as graph:
             yield deployment.name, graph
     except Exception as error:
         # The project's own code failed, perhaps for want of a setting that only a run gives it.

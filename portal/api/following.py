@@ -1,33 +1,25 @@
 """Responses that follow a run to its end: a wait for its result, or a stream of its events."""
 
-import logging
 import re
 from collections.abc import AsyncIterator, Collection, Iterable
 from functools import partial
-from typing import Any
 from urllib.parse import quote, urlencode
 
-from consistency import payloads
-from consistency.connections import postgres
-from consistency.refusals import Invalid, NotFound, Refused
-from consistency.runs.cancel import cancel_run
-from consistency.runs.follow import GAP, START, Event, Position, follow, until_ended
-from consistency.runs.models import Stop
-from consistency.runs.order import Order
-from consistency.runs.rows import RunRow, run_by_key
-from consistency.runs.stream_modes import mode_of
-from consistency.threads.state import output_of
-from consistency.values.codec import salvaging
-from consistency.values.errors import UnreadableValue
-from consistency.values.jsonform import to_json, to_json_anyway
+from consistency.base.connections import postgres
+from consistency.base.errors import Invalid, NotFound
+from consistency.base.values.jsonform import to_json, to_json_anyway
+from consistency.engine.stream_modes import mode_of
+from consistency.operations.runs.cancel import cancel_run
+from consistency.queue.follow import GAP, START, Event, Position, follow, until_ended
+from consistency.records.runs.models import Stop
+from consistency.records.runs.rows import RunRow, run_by_key
+from consistency.records.runs.spec import RunSpec
 from portal import reading
 from portal.api.responses import EVENT_STREAM, LiveResponse
-from portal.api.sent_questions import SentQuestions
-
-logger = logging.getLogger(__name__)
+from portal.protocol.results import error_result, result_of, result_to_send, status_of
+from portal.protocol.sent_questions import SentQuestions
 
 EVENT_ID = re.compile(r"([0-9]{1,18})-([0-9]{1,18})")
-NO_OUTCOME: dict[str, Any] = {"failure": None, "interrupts": []}
 KEEP_ALIVE = b": keep-alive\n\n"
 DELETED = Event("error", to_json({"error": "NotFound", "message": "The thread was deleted."}))
 
@@ -59,7 +51,7 @@ def wait_response(
                 else:
                     yield b"{}"
         except NotFound as error:
-            yield to_json(_error("NotFound", str(error)))
+            yield to_json(error_result("NotFound", str(error)))
 
     rejoin = f"{run_path(run, thread_id)}/join"
     return _live(content(), "application/json", run, thread_id, rejoin, cancels)
@@ -68,14 +60,14 @@ def wait_response(
 def stream_response(
     run: RunRow,
     thread_id: str,
-    order: Order,
+    spec: RunSpec,
     *,
     after: Position = START,
     modes: Collection[str] = (),
     cancels: bool = False,
 ) -> LiveResponse:
     """With `modes`, only those of the run's own."""
-    sent = SentQuestions(run, order)
+    sent = SentQuestions(run, spec)
 
     async def wanted(events: list[Event]) -> bytes:
         events = [each for each in events if not modes or mode_of(each.name) in (None, *modes)]
@@ -139,52 +131,14 @@ def _frame(event: Event) -> bytes:
 async def last_events(run: RunRow, thread_id: str) -> list[Event]:
     """The last events of a run that no worker announced, or whose events Redis has lost."""
     events = [GAP] if run.attempt else []
-    result, _ = await _result_of(run, thread_id)
+    result, _ = await result_of(run, thread_id)
     if isinstance(result, dict) and "__error__" in result:
         events.append(Event("error", to_json(result["__error__"])))
     elif run.attempt:
-        modes = reading.order_of(run).stream_modes
+        modes = reading.spec_of(run).stream_modes
         if "updates" in modes and isinstance(result, dict) and "__interrupt__" in result:
             asked = {"__interrupt__": result["__interrupt__"]}
             events.append(Event("updates", to_json_anyway(asked)))
         if "values" in modes:
             events.append(Event("values", to_json_anyway(result)))
     return events
-
-
-def status_of(run: RunRow) -> str:
-    return "rollback" if run.stop == Stop.ROLLBACK else str(run.status)
-
-
-async def result_to_send(run: RunRow, thread_id: str) -> Any:
-    """Its questions count as sent to the client from now on."""
-    result, is_paused = await _result_of(run, thread_id)
-    if is_paused:
-        asked = result.get("__interrupt__", ()) if isinstance(result, dict) else ()
-        sent = SentQuestions(run, reading.order_of(run))
-        await sent.note((each["id"] for each in asked), gates=True)
-    return result
-
-
-async def _result_of(run: RunRow, thread_id: str) -> tuple[Any, bool]:
-    """With whether the run left the graph with more to do."""
-    try:
-        with salvaging():
-            outcome = payloads.load(run.outcome) if run.outcome else NO_OUTCOME
-        if failure := outcome["failure"]:
-            return _error(failure["error"], failure["message"]), False
-        async with reading.state_after(run, thread_id) as state:
-            snapshot = await postgres.until_it_answers(state.current)
-            result = output_of(state.graph, snapshot.values, outcome["interrupts"])
-            return result, bool(snapshot.tasks or outcome["interrupts"])
-    except (Refused, UnreadableValue) as error:
-        return _error(type(error).__name__, str(error)), False
-    except Exception:
-        # The status line has been sent, so the body is the only place left to say so.
-        logger.exception("Could not read the result of run %s.", run.run_id)
-        message = "The run has ended, but its result could not be read. The log has the cause."
-        return _error("ServerError", message), False
-
-
-def _error(name: str, message: str) -> dict[str, Any]:
-    return {"__error__": {"error": name, "message": message}}

@@ -15,13 +15,14 @@ from django.http import HttpResponse
 from django.http.response import HttpResponseBase
 from django.urls import Resolver404, get_resolver
 
-from consistency.connections import postgres
-from consistency.refusals import NotFound
+from consistency.base.connections import postgres
+from consistency.base.errors import NotFound
 from portal.access.keys import Access, access_of
 from portal.access.models import Scope
-from portal.api import cors, limits, withholding
+from portal.api import cors, withholding
 from portal.api.live import send_live
 from portal.api.responses import LiveResponse, error_response, refusal
+from portal.submission import limits
 
 OPEN_PATHS = {"/ok", "/info", "/ready"}
 # The protocol uses POST for these reads. Any other request but a GET needs the `run` scope.

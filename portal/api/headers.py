@@ -3,10 +3,10 @@
 import hashlib
 import json
 
-from consistency.refusals import Invalid
-from consistency.threads.request_keys import RequestKey
-from consistency.threads.state import NO_STATE
-from consistency.values.jsoninput import from_json
+from consistency.base.errors import Invalid
+from consistency.base.values.jsoninput import from_json
+from consistency.records.threads.request_keys import RequestKey
+from consistency.state.thread_state import NO_STATE
 from portal.api.handler import ApiRequest
 
 LONGEST_KEY = 255

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 from django.http import HttpResponse
 from pydantic import Field
 
-from consistency.threads.request_keys import RequestKey
+from consistency.records.threads.request_keys import RequestKey
 from portal import searching
-from portal.api.bodies import LARGEST_PAGE, Body
 from portal.api.responses import respond
+from portal.protocol.bodies import LARGEST_PAGE, Body
 
 Limit = Annotated[int, Field(ge=1, le=LARGEST_PAGE)]
 Offset = Annotated[int, Field(ge=0, lt=2**31)]

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from consistency.values.jsonform import to_json
+from consistency.base.values.jsonform import to_json
 from portal.access.revocation import revocations
 from portal.api.responses import EVENT_STREAM, LiveResponse
 

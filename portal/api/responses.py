@@ -10,23 +10,23 @@ from django.http.response import HttpResponseBase
 from langgraph.store.base import InvalidNamespaceError
 from ninja.errors import HttpError, ValidationError
 
-from consistency import refusals
-from consistency.connections.postgres import DatabaseDown
-from consistency.objects.errors import StoreUnavailable
-from consistency.values.errors import UnreadableValue, UnstorableValue
-from consistency.values.jsonform import to_json_anyway
-from portal.api.limits import TooMany
+from consistency.base import errors
+from consistency.base.connections.postgres import DatabaseDown
+from consistency.base.values.errors import UnreadableValue, UnstorableValue
+from consistency.base.values.jsonform import to_json_anyway
+from consistency.storage.objects.errors import StoreUnavailable
+from portal.submission.limits import TooMany
 
 logger = logging.getLogger(__name__)
 
 EVENT_STREAM = "text/event-stream"
 STATUS_OF = {
-    refusals.Forbidden: 403,
-    refusals.NotFound: 404,
-    refusals.Conflict: 409,
-    refusals.Stale: 412,
-    refusals.Invalid: 422,
-    refusals.Unavailable: 503,
+    errors.Forbidden: 403,
+    errors.NotFound: 404,
+    errors.Conflict: 409,
+    errors.Stale: 412,
+    errors.Invalid: 422,
+    errors.Unavailable: 503,
     UnreadableValue: 409,
     UnstorableValue: 422,
     InvalidNamespaceError: 422,

@@ -9,8 +9,7 @@ from ninja.errors import HttpError, ValidationError
 from ninja.parser import Parser
 from ninja.security import APIKeyHeader
 
-from consistency.values.jsoninput import from_json
-from portal import readiness
+from consistency.base.values.jsoninput import from_json
 from portal.api import (
     assistants,
     crons,
@@ -24,6 +23,7 @@ from portal.api import (
     threads,
 )
 from portal.api.responses import error_response, refusal, respond
+from portal.monitoring import readiness
 
 VERSION = version("interlock-portal")
 

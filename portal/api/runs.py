@@ -8,22 +8,23 @@ from django.http import HttpResponse
 from ninja import Query, Router
 from pydantic import Field
 
-from consistency.refusals import Conflict, Forbidden, Invalid, Stale
-from consistency.runs.cancel import cancel_all, cancel_run
-from consistency.runs.deleting import delete_run
-from consistency.runs.models import RunStatus, Stop
-from consistency.runs.order import Order
-from consistency.runs.retry import retry_run
-from consistency.runs.rows import RunRow, find_run, list_runs
-from consistency.threads.rows import find_thread
+from consistency.base.errors import Conflict, Forbidden, Invalid, Stale
+from consistency.operations.runs.cancel import cancel_all, cancel_run
+from consistency.operations.runs.deleting import delete_run
+from consistency.operations.runs.retry import retry_run
+from consistency.records.runs.models import RunStatus, Stop
+from consistency.records.runs.rows import RunRow, find_run, list_runs, run_by_key
+from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.rows import find_thread
 from portal import reading
 from portal.access.models import Scope
-from portal.api import bodies, headers, selecting, shapes
+from portal.api import headers, selecting
 from portal.api.following import modes_in, position_of, run_path, stream_response, wait_response
 from portal.api.handler import ApiRequest
 from portal.api.responses import LiveResponse, respond
-from portal.api.starting import start_run
 from portal.api.withholding import RESULT_NEEDS_READ
+from portal.protocol import bodies, replies
+from portal.submission.runs import accept_prepared, prepare_run
 
 router = Router(tags=["Runs"])
 
@@ -34,7 +35,7 @@ CancelAction = Literal["interrupt", "rollback"]
 async def stream(request: ApiRequest, thread_id: str, body: bodies.RunCreate) -> LiveResponse:
     """Start a run and follow it as server-sent events."""
     run = await _start_followed(request, thread_id, body)
-    return stream_response(run, thread_id, order_in(body), cancels=body.on_disconnect == "cancel")
+    return stream_response(run, thread_id, spec_in(body), cancels=body.on_disconnect == "cancel")
 
 
 @router.post("/threads/{thread_id}/runs/wait")
@@ -45,13 +46,13 @@ async def wait(request: ApiRequest, thread_id: str, body: bodies.RunCreate) -> L
     return wait_response(run, thread_id, cancels=body.on_disconnect == "cancel")
 
 
-@router.post("/threads/{thread_id}/runs", response=shapes.Run)
+@router.post("/threads/{thread_id}/runs", response=replies.Run)
 async def create_run(request: ApiRequest, thread_id: str, body: bodies.RunCreate) -> HttpResponse:
     start = _start_followed if body.webhook else start_run
     return run_response(await start(request, thread_id, body), thread_id)
 
 
-@router.get("/threads/{thread_id}/runs", response=list[shapes.Run])
+@router.get("/threads/{thread_id}/runs", response=list[replies.Run])
 async def get_runs(
     request: ApiRequest,
     thread_id: str,
@@ -64,21 +65,21 @@ async def get_runs(
     thread = await find_thread(request.access.client, thread_id)
     runs = await list_runs(thread.id, status and status.value, limit, offset)
     if not (fields := [name for name in select if name]):
-        return respond([shapes.run_shape(run, thread_id) for run in runs])
-    selecting.check_fields(fields, [*shapes.Run.__annotations__, "kwargs"])
+        return respond([replies.run_json(run, thread_id) for run in runs])
+    selecting.check_fields(fields, [*replies.Run.__annotations__, "kwargs"])
     found = []
     for run in runs:
-        whole: dict[str, Any] = {**shapes.run_shape(run, thread_id)}
+        whole: dict[str, Any] = {**replies.run_json(run, thread_id)}
         if "kwargs" in fields:
-            order = reading.order_of(await find_run(thread.id, run.run_id))
-            whole["kwargs"] = shapes.kwargs_shape(order)
+            spec = reading.spec_of(await find_run(thread.id, run.run_id))
+            whole["kwargs"] = replies.kwargs_json(spec)
         found.append({name: whole[name] for name in fields})
     return respond(found)
 
 
-@router.get("/threads/{thread_id}/runs/{run_id}", response=shapes.Run)
+@router.get("/threads/{thread_id}/runs/{run_id}", response=replies.Run)
 async def get_run(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> HttpResponse:
-    return respond(shapes.run_shape(await _find(request, thread_id, run_id), thread_id))
+    return respond(replies.run_json(await _find(request, thread_id, run_id), thread_id))
 
 
 @router.delete("/threads/{thread_id}/runs/{run_id}", response={204: None})
@@ -113,14 +114,14 @@ async def join_stream(
     `checkpoint_id` is a hint that earlier events may be left out. None are.
     """
     run = await _find(request, thread_id, run_id)
-    modes, order = modes_in(stream_mode), reading.order_of(run)
-    if missing := set(modes) - set(order.stream_modes):
+    modes, spec = modes_in(stream_mode), reading.spec_of(run)
+    if missing := set(modes) - set(spec.stream_modes):
         raise Invalid(f"stream_mode: the run was not started with {min(missing)!r}.")
     if cancel_on_disconnect:
         request.access.require(Scope.RUN, "cancel_on_disconnect")
     after = position_of(request.META.get("HTTP_LAST_EVENT_ID", ""))
     return stream_response(
-        run, thread_id, order, after=after, modes=modes, cancels=cancel_on_disconnect
+        run, thread_id, spec, after=after, modes=modes, cancels=cancel_on_disconnect
     )
 
 
@@ -157,7 +158,7 @@ async def cancel_many(
     return HttpResponse(status=204)
 
 
-@router.post("/threads/{thread_id}/runs/{run_id}/retry", response=shapes.Run)
+@router.post("/threads/{thread_id}/runs/{run_id}/retry", response=replies.Run)
 async def retry(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> HttpResponse:
     """Start a new run that carries on a failed one from its last good step."""
     failed = await _find(request, thread_id, run_id)
@@ -178,10 +179,10 @@ async def _start_followed(
     raise Forbidden(RESULT_NEEDS_READ)
 
 
-def order_in(body: bodies.RunCreate) -> Order:
+def spec_in(body: bodies.RunCreate) -> RunSpec:
     """What a stream needs of the run's order, without a statement to read it."""
     gates = body.interrupt_before or body.interrupt_after or None
-    return Order(input=body.input, interrupt_before=gates)
+    return RunSpec(input=body.input, interrupt_before=gates)
 
 
 async def _find(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> RunRow:
@@ -191,4 +192,20 @@ async def _find(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> RunRo
 
 def run_response(run: RunRow, thread_id: str) -> HttpResponse:
     location = {"Content-Location": run_path(run, thread_id)}
-    return respond(shapes.run_shape(run, thread_id), headers=location)
+    return respond(replies.run_json(run, thread_id), headers=location)
+
+
+async def start_run(
+    request: ApiRequest, thread_id: str, body: bodies.RunCreate, *, has_events: bool = True
+) -> RunRow:
+    access, if_match, key = request.access, headers.if_match(request), headers.request_key(request)
+    if body.after_seconds and if_match:
+        raise Invalid("If-Match cannot go with after_seconds: the state may change meanwhile.")
+    try:
+        new = await prepare_run(access, thread_id, body, has_events=has_events)
+    except Invalid:
+        # A deploy may have outdated the request since it was first accepted.
+        if key and (earlier := await key.find()):
+            return await run_by_key(earlier.run_id)
+        raise
+    return await accept_prepared(access, thread_id, body, new, if_match=if_match, key=key)

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from consistency.refusals import Invalid
-from consistency.values.jsonform import showable, to_plain
-from portal.api import shapes
+from consistency.base.errors import Invalid
+from consistency.base.values.jsonform import showable, to_plain
+from portal.protocol import replies
 
 PATH = re.compile(r"(values|metadata|interrupts)(\.[^.\[\]]+|\[-?[0-9]{1,9}\])*")
 PART = re.compile(r"([^.\[\]]+)|\[(-?[0-9]+)\]")
@@ -20,7 +20,7 @@ def check_fields(select: Sequence[str], known: Collection[str]) -> None:
 
 def check_state_fields(select: Sequence[str]) -> None:
     whole = [name for name in select if not name.startswith("values.")]
-    check_fields(whole, [*shapes.State.__annotations__, "values.<key>"])
+    check_fields(whole, [*replies.State.__annotations__, "values.<key>"])
 
 
 def of_state(state: Mapping[str, Any], select: Sequence[str]) -> Mapping[str, Any]:

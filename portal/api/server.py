@@ -11,8 +11,8 @@ import uvicorn
 from django.conf import settings
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
+from portal.api.http_parser import BoundedProtocol
 from portal.api.live import open_waits
-from portal.api.protocol import BoundedProtocol
 
 logger = logging.getLogger(__name__)
 

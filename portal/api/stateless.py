@@ -8,18 +8,19 @@ from django.http import HttpResponse
 from ninja import Body, Router
 from pydantic import Field
 
-from consistency.connections import postgres
-from consistency.refusals import Conflict, Invalid
-from consistency.runs.rows import NewRun, RunRow, run_by_key
-from consistency.threads.request_keys import RequestKey
-from consistency.threads.rows import create_thread, thread_by_key
+from consistency.base.connections import postgres
+from consistency.base.errors import Conflict, Invalid
+from consistency.records.runs.rows import NewRun, RunRow, run_by_key
+from consistency.records.threads.request_keys import RequestKey
+from consistency.records.threads.rows import create_thread, thread_by_key
 from portal.access.keys import Access
-from portal.api import bodies, headers, shapes
+from portal.api import headers
 from portal.api.following import stream_response, wait_response
 from portal.api.handler import ApiRequest
 from portal.api.responses import LiveResponse, respond
-from portal.api.runs import order_in, run_response
-from portal.api.starting import accept_prepared, prepare_run
+from portal.api.runs import run_response, spec_in
+from portal.protocol import bodies, replies
+from portal.submission.runs import accept_prepared, prepare_run
 
 router = Router(tags=["Stateless runs"])
 
@@ -27,7 +28,7 @@ LARGEST_BATCH = 100
 Batch = Annotated[list[bodies.StatelessRun], Field(min_length=1, max_length=LARGEST_BATCH)]
 
 
-@router.post("/runs", response=shapes.Run)
+@router.post("/runs", response=replies.Run)
 async def create_stateless(request: ApiRequest, body: bodies.StatelessRun) -> HttpResponse:
     (started,) = await _start(request, [body])
     return run_response(*started)
@@ -36,7 +37,7 @@ async def create_stateless(request: ApiRequest, body: bodies.StatelessRun) -> Ht
 @router.post("/runs/stream")
 async def stream_stateless(request: ApiRequest, body: bodies.StatelessRun) -> LiveResponse:
     (started,) = await _start(request, [body])
-    return stream_response(*started, order_in(body), cancels=body.on_disconnect == "cancel")
+    return stream_response(*started, spec_in(body), cancels=body.on_disconnect == "cancel")
 
 
 @router.post("/runs/wait")
@@ -45,10 +46,10 @@ async def wait_stateless(request: ApiRequest, body: bodies.StatelessRun) -> Live
     return wait_response(*started, cancels=body.on_disconnect == "cancel")
 
 
-@router.post("/runs/batch", response=list[shapes.Run])
+@router.post("/runs/batch", response=list[replies.Run])
 async def create_batch(request: ApiRequest, body: Body[Batch]) -> HttpResponse:
     """All are accepted, or none."""
-    return respond([shapes.run_shape(*started) for started in await _start(request, body)])
+    return respond([replies.run_json(*started) for started in await _start(request, body)])
 
 
 async def _start(

@@ -9,24 +9,26 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.types import StateSnapshot
 from ninja import Query, Router
 
-from consistency import payloads
 from consistency.approvals.bare_answers import Waiting, note_sent, note_sent_after, waiting_on
-from consistency.checkpoints import steps
-from consistency.checkpoints.reader import address
-from consistency.connections import postgres
-from consistency.refusals import Conflict, Invalid, NotFound
-from consistency.runs.accept import accept_run, settings_of
-from consistency.runs.rows import Start
-from consistency.threads.models import ThreadStatus
-from consistency.threads.rows import ThreadRow, find_thread
-from consistency.threads.state import NO_STATE, StoredState
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.errors import Conflict, Invalid, NotFound
+from consistency.operations.runs.accept import accept_run, settings_of
+from consistency.records.runs.rows import Start
+from consistency.records.threads.models import ThreadStatus
+from consistency.records.threads.rows import ThreadRow, find_thread
+from consistency.state.thread_state import NO_STATE, StoredState
+from consistency.storage.checkpoints import queries
+from consistency.storage.checkpoints.reader import address
+from consistency.storage.encoding.steps import Step
 from portal import reading
 from portal.access.models import Scope
-from portal.api import bodies, headers, selecting, shapes
+from portal.api import headers, selecting
 from portal.api.handler import ApiRequest
 from portal.api.responses import respond
 from portal.deployment import deployments
-from portal.edits import finished_edit, prepare_edit
+from portal.protocol import bodies, replies
+from portal.submission.edits import finished_edit, prepare_edit
 
 router = Router(tags=["Threads"])
 
@@ -43,13 +45,13 @@ ORDER BY source = 'update' DESC, fence DESC, checkpoint_id DESC LIMIT 1
 
 
 class Reading(NamedTuple):
-    state: shapes.State
+    state: replies.State
     revision: str
     # The open questions that it shows. Whoever sends them on notes that first.
     questions: list[Waiting]
 
 
-@router.get("/threads/{thread_id}/state", response=shapes.State)
+@router.get("/threads/{thread_id}/state", response=replies.State)
 async def get_state(
     request: ApiRequest,
     thread_id: str,
@@ -62,14 +64,14 @@ async def get_state(
     return respond(state, headers={"ETag": f'"{revision}"'})
 
 
-@router.post("/threads/{thread_id}/state/checkpoint", response=shapes.State)
+@router.post("/threads/{thread_id}/state/checkpoint", response=replies.State)
 async def find_state(request: ApiRequest, thread_id: str, body: bodies.StateQuery) -> HttpResponse:
     thread = await find_thread(request.access.client, thread_id)
     state, _ = await _selected_state(thread, body.checkpoint, body.subgraphs, body.select)
     return respond(state)
 
 
-@router.get("/threads/{thread_id}/state/{checkpoint_id}", response=shapes.State)
+@router.get("/threads/{thread_id}/state/{checkpoint_id}", response=replies.State)
 async def get_state_at(
     request: ApiRequest,
     thread_id: str,
@@ -93,13 +95,11 @@ async def update_state(
     graph_id = thread.graph_id or payloads.load(thread.metadata).get("graph_id")
     if not isinstance(graph_id, str) or graph_id not in deployments():
         raise Conflict("The thread has no graph. Run one on it, or create it with a graph_id.")
-    order = replace(
-        await settings_of(thread), edit={"values": body.values, "as_node": body.as_node}
-    )
-    new = await prepare_edit(graph_id, thread_id, order)
+    spec = replace(await settings_of(thread), edit={"values": body.values, "as_node": body.as_node})
+    new = await prepare_edit(graph_id, thread_id, spec)
     named, ns = body.checkpoint_id or body.checkpoint.checkpoint_id, body.checkpoint.checkpoint_ns
     if ns and not named:
-        heads = await steps.newest(thread.id, ns, 1)
+        heads = await queries.newest(thread.id, ns, 1)
         if not heads:
             raise NotFound(f"checkpoint: the thread has no state in {ns}.")
         named = heads[0].record.checkpoint_id
@@ -121,11 +121,11 @@ async def update_state(
         raise Conflict("The edit was made, but its checkpoint has been pruned since.")
     # The reply names the checkpoint that a gate now waits at. It does not show a question.
     await note_sent_after(run, (), gates=thread.status == ThreadStatus.INTERRUPTED)
-    checkpoint = shapes.checkpoint_shape(address(thread_id, made.ns, made.checkpoint_id))
+    checkpoint = replies.checkpoint_json(address(thread_id, made.ns, made.checkpoint_id))
     return respond({"checkpoint": checkpoint})
 
 
-@router.post("/threads/{thread_id}/history", response=list[shapes.State])
+@router.post("/threads/{thread_id}/history", response=list[replies.State])
 async def history(
     request: ApiRequest, thread_id: str, body: bodies.HistoryQuery = FIRST_PAGE
 ) -> HttpResponse:
@@ -141,7 +141,7 @@ async def history(
             body.before_id,
             body.metadata,
         )
-        found = [shapes.state_shape(snapshot, state.graph) for snapshot in snapshots]
+        found = [replies.state_json(snapshot, state.graph) for snapshot in snapshots]
     if found:
         is_latest = not (body.before_id or body.metadata or body.checkpoint.checkpoint_id)
         questions = await _open_in(found[0], thread, state, is_latest=is_latest)
@@ -149,7 +149,7 @@ async def history(
     return respond([selecting.of_state(each, body.select) for each in found])
 
 
-async def current_state(thread: ThreadRow, head: steps.Step | None = None) -> Reading | None:
+async def current_state(thread: ThreadRow, head: Step | None = None) -> Reading | None:
     return await _state(thread, bodies.CheckpointRef(), False, head) if thread.graph_id else None
 
 
@@ -164,28 +164,28 @@ async def _selected_state(
 
 
 async def _state(
-    thread: ThreadRow, place: bodies.CheckpointRef, subgraphs: bool, head: steps.Step | None = None
+    thread: ThreadRow, place: bodies.CheckpointRef, subgraphs: bool, head: Step | None = None
 ) -> Reading:
     if not thread.graph_id:
         if place.checkpoint_id:
             raise NotFound(f"Checkpoint {place.checkpoint_id} not found.")
         config: RunnableConfig = {"configurable": {"thread_id": thread.thread_id}}
         empty = StateSnapshot({}, (), config, None, None, None, (), ())
-        return Reading(shapes.state_shape(empty), NO_STATE, [])
+        return Reading(replies.state_json(empty), NO_STATE, [])
     async with reading.state_of(thread) as state:
         if place.checkpoint_id:
             snapshot = await state.at(place.checkpoint_id, place.checkpoint_ns, subgraphs=subgraphs)
-            shown = shapes.state_shape(snapshot, state.graph)
+            shown = replies.state_json(snapshot, state.graph)
             return Reading(shown, state.revision, await _open_in(shown, thread, state))
         state.reader.known_head = head
         snapshot = await state.current(place.checkpoint_ns, subgraphs=subgraphs)
         waiting = await waiting_on(thread.id) if snapshot.tasks else []
-        shown = shapes.state_shape(snapshot, state.graph, {each.interrupt_id for each in waiting})
+        shown = replies.state_json(snapshot, state.graph, {each.interrupt_id for each in waiting})
         return Reading(shown, state.revision, _shown_in(shown, waiting, is_latest=True))
 
 
 async def _open_in(
-    shown: shapes.State, thread: ThreadRow, state: StoredState, *, is_latest: bool = False
+    shown: replies.State, thread: ThreadRow, state: StoredState, *, is_latest: bool = False
 ) -> list[Waiting]:
     """For a checkpoint, which may be of any age. Those that need no note may be left out."""
     count = len(shown["interrupts"])
@@ -199,7 +199,7 @@ async def _open_in(
     return _shown_in(shown, await waiting_on(thread.id), is_latest=is_latest)
 
 
-def _shown_in(state: shapes.State, waiting: list[Waiting], *, is_latest: bool) -> list[Waiting]:
+def _shown_in(state: replies.State, waiting: list[Waiting], *, is_latest: bool) -> list[Waiting]:
     """A gate is named after its checkpoint, which may be inside one of the latest one's tasks."""
     ids = {f"gate-{state['checkpoint_id']}", *(each.id for each in state["interrupts"])}
     return [each for each in waiting if each.interrupt_id in ids or (each.is_gate and is_latest)]

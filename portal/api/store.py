@@ -7,11 +7,11 @@ from langgraph.store.base import NOT_PROVIDED, BaseStore
 from ninja import Router
 from pydantic import Field
 
-from portal.api.bodies import Body, Items
 from portal.api.handler import ApiRequest
 from portal.api.listing import Limit, Page
 from portal.api.responses import respond
 from portal.deployment import deployments
+from portal.protocol.bodies import Body, Items
 
 router = Router(tags=["Store"])
 

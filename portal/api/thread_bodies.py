@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self
 from langgraph.types import Command
 from pydantic import AfterValidator, Field, model_validator
 
-from consistency.threads.rows import Ttl
-from portal.api.bodies import LARGEST_PAGE, Body, Items, Name, RunCommand
+from consistency.records.threads.rows import Ttl
 from portal.api.listing import SortedPage
 from portal.api.selecting import check_path
+from portal.protocol.bodies import LARGEST_PAGE, Body, Items, Name, RunCommand
 
 LONGEST_TTL = 100 * 366 * 24 * 60
 Strategy = Literal["delete", "keep_latest"]

@@ -9,22 +9,21 @@ from django.http import HttpResponse
 from ninja import Router
 
 from consistency.approvals.bare_answers import note_sent
-from consistency.checkpoints import steps
-from consistency.connections.postgres import DatabaseDown
-from consistency.refusals import Refused
-from consistency.runs.outcome import origin_of
-from consistency.threads import search
-from consistency.threads.rows import (
-    ThreadRow,
-)
-from consistency.values.errors import UnreadableValue
+from consistency.base.connections.postgres import DatabaseDown
+from consistency.base.errors import Refused
+from consistency.base.values.errors import UnreadableValue
+from consistency.records.runs.outcome import origin_of
+from consistency.records.threads import search
+from consistency.records.threads.rows import ThreadRow
+from consistency.storage.checkpoints import queries
 from portal import searching
 from portal.access.keys import Access
-from portal.api import selecting, shapes, states, thread_bodies
+from portal.api import selecting, states, thread_bodies
 from portal.api.handler import ApiRequest
 from portal.api.listing import page_headers
 from portal.api.responses import respond
 from portal.deployment import deployments
+from portal.protocol import replies
 
 logger = logging.getLogger(__name__)
 router = Router(tags=["Threads"])
@@ -33,16 +32,16 @@ NO_FILTER = thread_bodies.ThreadFilter()
 FIRST_PAGE = thread_bodies.ThreadSearch()
 
 
-@router.post("/threads/search", response=list[shapes.Thread])
+@router.post("/threads/search", response=list[replies.Thread])
 async def search_threads(
     request: ApiRequest, body: thread_bodies.ThreadSearch = FIRST_PAGE
 ) -> HttpResponse:
     """It reads each thread's state only if `select` or `extract` needs that."""
-    selecting.check_fields(body.select, shapes.Thread.__annotations__)
+    selecting.check_fields(body.select, replies.Thread.__annotations__)
     query = _query(request.access, body, body.ids)
     order = f"{body.sort_by} {body.sort_order}, id {body.sort_order}"
     threads, total = await searching.page(*query, order, body.limit, body.offset)
-    fields = body.select or list(shapes.Thread.__annotations__)
+    fields = body.select or list(replies.Thread.__annotations__)
     wanted = (*fields, *body.extract.values())
     needs_state = any(each.startswith(("values", "interrupts")) for each in wanted)
     read = await _states_of(threads) if needs_state else {}
@@ -75,7 +74,7 @@ async def _states_of(threads: list[ThreadRow]) -> dict[int, states.Reading]:
     heads, found = {}, {}
     # If one thread spoils this, each is read by itself.
     with contextlib.suppress(UnreadableValue, Refused):
-        heads = {head.thread: head for head in await steps.heads([each.id for each in threads])}
+        heads = {head.thread: head for head in await queries.heads([each.id for each in threads])}
     for thread in threads:
         try:
             if state := await states.current_state(thread, heads.get(thread.id)):
@@ -88,16 +87,16 @@ async def _states_of(threads: list[ThreadRow]) -> dict[int, states.Reading]:
     return found
 
 
-def _listed(thread: ThreadRow, state: shapes.State | None) -> Mapping[str, Any]:
+def _listed(thread: ThreadRow, state: replies.State | None) -> Mapping[str, Any]:
     try:
-        return shapes.thread_shape(thread, state)
+        return replies.thread_json(thread, state)
     except UnreadableValue:
-        return shapes.thread_shape(thread, state, metadata={})
+        return replies.thread_json(thread, state, metadata={})
 
 
 def _found(
     thread: ThreadRow,
-    state: shapes.State | None,
+    state: replies.State | None,
     fields: list[str],
     body: thread_bodies.ThreadSearch,
 ) -> Mapping[str, Any]:

@@ -8,19 +8,20 @@ from typing import Any
 
 from ninja import Query, Router
 
-from consistency.connections import postgres
-from consistency.refusals import Invalid, NotFound
-from consistency.runs.follow import GAP, START, Event, Position, follow, until_ended
-from consistency.runs.follow_thread import DONE, ThreadRuns, starting_point
-from consistency.runs.order import Order
-from consistency.runs.rows import RunRow, run_by_key
-from consistency.threads.rows import ThreadRow, find_thread
-from consistency.values.jsonform import to_json_anyway
+from consistency.base.connections import postgres
+from consistency.base.errors import Invalid, NotFound
+from consistency.base.values.jsonform import to_json_anyway
+from consistency.queue.follow import GAP, START, Event, Position, follow, until_ended
+from consistency.queue.follow_thread import DONE, ThreadRuns, starting_point
+from consistency.records.runs.rows import RunRow, run_by_key
+from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.rows import ThreadRow, find_thread
 from portal import reading
-from portal.api import following, shapes
+from portal.api import following
 from portal.api.handler import ApiRequest
 from portal.api.responses import EVENT_STREAM, LiveResponse
-from portal.api.sent_questions import SentQuestions
+from portal.protocol import replies, results
+from portal.protocol.sent_questions import SentQuestions
 
 logger = logging.getLogger(__name__)
 router = Router(tags=["Threads"])
@@ -69,12 +70,12 @@ class ThreadStream:
 
     async def _frames_of(self, run: RunRow) -> AsyncIterator[bytes]:
         fence, number = self.runs.after
-        order = reading.order_of(run)
-        sent = SentQuestions(run, order)
+        spec = reading.spec_of(run)
+        sent = SentQuestions(run, spec)
         # The client had come part of the way through a run that has since been deleted.
         has_lost_run = 0 < number < DONE and run.attempt == 1 and run.fence != fence
         if number == DONE or has_lost_run:
-            yield self._marked([GAP] * has_lost_run + self._beginning(run, order), (fence + 1, 0))
+            yield self._marked([GAP] * has_lost_run + self._beginning(run, spec), (fence + 1, 0))
 
         wants_events, has_heard_end = "run_modes" in self.modes and not run.is_edit, False
         if wants_events:
@@ -102,11 +103,11 @@ class ThreadStream:
         """To clients a state edit is not a run."""
         return not run.is_edit and ("lifecycle" in self.modes or "run_modes" in self.modes)
 
-    def _beginning(self, run: RunRow, order: Order) -> list[Event]:
+    def _beginning(self, run: RunRow, spec: RunSpec) -> list[Event]:
         if not self._shows(run):
             return []
         events = [_event("metadata", run_id=run.run_id, attempt=run.attempt)]
-        answered = [answer["interrupt_id"] for answer in order.answers]
+        answered = [answer["interrupt_id"] for answer in spec.answers]
         if answered and "lifecycle" in self.modes:
             events.append(_event("interrupts", run_id=run.run_id, answered=answered))
         return events
@@ -114,7 +115,7 @@ class ThreadStream:
     async def _ending(self, run: RunRow) -> list[Event]:
         events = [await self._state_after(run)] if "state_update" in self.modes else []
         if self._shows(run):
-            ended = {"status": "run_done", "run_status": following.status_of(run)}
+            ended = {"status": "run_done", "run_status": results.status_of(run)}
             events.append(_event("metadata", run_id=run.run_id, **ended))
         return events
 
@@ -122,7 +123,7 @@ class ThreadStream:
         try:
             async with reading.state_after(run, self.thread_id) as after:
                 snapshot = await postgres.until_it_answers(after.current)
-                state = shapes.state_shape(snapshot, after.graph)
+                state = replies.state_json(snapshot, after.graph)
                 return _event("state_update", thread_id=self.thread_id, state=state)
         except Exception:
             logger.exception("Could not read the state after run %s.", run.run_id)

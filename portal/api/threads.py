@@ -8,15 +8,15 @@ from django.http import HttpResponse
 from ninja import Router
 
 from consistency.approvals.bare_answers import note_sent
-from consistency.connections import postgres
-from consistency.refusals import Conflict, Forbidden, Invalid, NotFound, Unavailable
-from consistency.runs.accept import accept_run
-from consistency.runs.order import Order
-from consistency.runs.rows import run_by_key
-from consistency.threads.copying import copy_thread
-from consistency.threads.erasing import erase_thread
-from consistency.threads.pruning import prune_thread
-from consistency.threads.rows import (
+from consistency.base.connections import postgres
+from consistency.base.errors import Conflict, Forbidden, Invalid, NotFound, Unavailable
+from consistency.operations.runs.accept import accept_run
+from consistency.operations.threads.copying import copy_thread
+from consistency.operations.threads.erasing import erase_thread
+from consistency.operations.threads.pruning import prune_thread
+from consistency.records.runs.rows import run_by_key
+from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.rows import (
     ThreadRow,
     create_thread,
     find_thread,
@@ -25,18 +25,19 @@ from consistency.threads.rows import (
 )
 from portal.access.keys import Access
 from portal.access.models import Scope
-from portal.api import bodies, headers, shapes, states, thread_bodies
+from portal.api import headers, states, thread_bodies
 from portal.api.handler import ApiRequest
 from portal.api.responses import respond
 from portal.deployment import deployments
-from portal.edits import finished_edit, prepare_edit
+from portal.protocol import bodies, replies
+from portal.submission.edits import finished_edit, prepare_edit
 
 router = Router(tags=["Threads"])
 
 NO_OPTIONS = thread_bodies.ThreadCreate()
 
 
-@router.post("/threads", response=shapes.Thread)
+@router.post("/threads", response=replies.Thread)
 async def create(
     request: ApiRequest, body: thread_bodies.ThreadCreate = NO_OPTIONS
 ) -> HttpResponse:
@@ -76,18 +77,18 @@ async def prune(request: ApiRequest, body: thread_bodies.Prune) -> HttpResponse:
     return respond({"pruned_count": count})
 
 
-@router.get("/threads/{thread_id}", response=shapes.Thread)
+@router.get("/threads/{thread_id}", response=replies.Thread)
 async def get(request: ApiRequest, thread_id: str, include: str = "") -> HttpResponse:
     included = {name.strip() for name in include.split(",")} - {""}
     if unknown := included - {"ttl"}:
         raise Invalid(f"include: {min(unknown)!r} is not supported. There is only 'ttl'.")
     thread = await find_thread(request.access.client, thread_id)
     return await _thread_response(
-        request, thread, {"ttl": shapes.ttl_shape(thread)} if included else {}
+        request, thread, {"ttl": replies.ttl_json(thread)} if included else {}
     )
 
 
-@router.patch("/threads/{thread_id}", response=shapes.Thread)
+@router.patch("/threads/{thread_id}", response=replies.Thread)
 async def patch(
     request: ApiRequest, thread_id: str, body: thread_bodies.ThreadPatch
 ) -> HttpResponse:
@@ -106,7 +107,7 @@ async def delete(request: ApiRequest, thread_id: str) -> HttpResponse:
     return HttpResponse(status=204)
 
 
-@router.post("/threads/{thread_id}/copy", response=shapes.Thread)
+@router.post("/threads/{thread_id}/copy", response=replies.Thread)
 async def copy(request: ApiRequest, thread_id: str) -> HttpResponse:
     """A paused thread's copy is busy for a moment, until it has asked its own question."""
     source = await find_thread(request.access.client, thread_id)
@@ -136,8 +137,8 @@ async def _create_with_state(
     if not isinstance(graph_id, str) or graph_id not in deployments():
         raise Invalid("supersteps: metadata.graph_id must name a deployed graph.")
     steps = [[(each.update, each.as_node) for each in step.updates] for step in body.supersteps]
-    order = Order(edit={"values": None, "as_node": None, "supersteps": steps})
-    new = await prepare_edit(graph_id, thread_id, order)
+    spec = RunSpec(edit={"values": None, "as_node": None, "supersteps": steps})
+    new = await prepare_edit(graph_id, thread_id, spec)
     async with postgres.transaction():
         if key and (earlier := await key.earlier_use()):
             thread = await thread_by_key(earlier.thread_id)
@@ -172,4 +173,4 @@ async def _thread_response(
 ) -> HttpResponse:
     found = await states.current_state(thread) if request.may_read else None
     await note_sent(found.questions if found else ())
-    return respond({**shapes.thread_shape(thread, found.state if found else None), **more})
+    return respond({**replies.thread_json(thread, found.state if found else None), **more})

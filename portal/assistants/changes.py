@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from consistency import payloads
-from consistency.connections import postgres
-from consistency.encryption.columns import seal_terms
-from consistency.refusals import Conflict, NotFound
-from consistency.threads.erasing import erase_thread
-from consistency.threads.request_keys import RequestKey
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.encrypted_columns import seal_terms
+from consistency.base.errors import Conflict, NotFound
+from consistency.operations.threads.erasing import erase_thread
+from consistency.records.threads.request_keys import RequestKey
 from portal.access.keys import Access
 from portal.access.models import Scope
 from portal.assistants.rows import AssistantRow, canonical_id, details_of, find_assistant

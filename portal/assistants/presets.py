@@ -3,19 +3,19 @@
 import contextlib
 from typing import Any
 
-from consistency.refusals import NotFound
-from consistency.runs.order import Order
+from consistency.base.errors import NotFound
+from consistency.records.runs.spec import RunSpec
 from portal.assistants.rows import details_of, find_assistant
 from portal.deployment import Deployment, find_deployment
 
 
-async def find_preset(client: int, name: str) -> tuple[Deployment, Order]:
+async def find_preset(client: int, name: str) -> tuple[Deployment, RunSpec]:
     """The graph, and an order that holds only the assistant's settings."""
     with contextlib.suppress(NotFound):
-        return find_deployment(name), Order(client=client)
+        return find_deployment(name), RunSpec(client=client)
     assistant = await find_assistant(client, name)
     details = details_of(assistant)
-    return find_deployment(assistant.graph_id), Order(
+    return find_deployment(assistant.graph_id), RunSpec(
         client=client,
         assistant_id=assistant.assistant_id if assistant.details else None,
         config=details["config"],
@@ -23,13 +23,13 @@ async def find_preset(client: int, name: str) -> tuple[Deployment, Order]:
     )
 
 
-def apply_preset(preset: Order, order: Order) -> None:
+def apply_preset(preset: RunSpec, spec: RunSpec) -> None:
     """The run's own settings win, key by key."""
-    order.client, order.assistant_id = preset.client, preset.assistant_id
-    order.context = _overlaid(preset.context, order.context)
-    order.config = preset.config | {
+    spec.client, spec.assistant_id = preset.client, preset.assistant_id
+    spec.context = _overlaid(preset.context, spec.context)
+    spec.config = preset.config | {
         section: _overlaid(preset.config.get(section), given)
-        for section, given in order.config.items()
+        for section, given in spec.config.items()
     }
 
 

@@ -5,10 +5,10 @@ import json
 import uuid
 from typing import Any
 
-from consistency import payloads
-from consistency.connections import postgres
-from consistency.encryption.columns import forms_of_terms
-from consistency.refusals import NotFound
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.encrypted_columns import forms_of_terms
+from consistency.base.errors import NotFound
 from portal.deployment import deployments, find_deployment
 from portal.searching import as_jsonb
 

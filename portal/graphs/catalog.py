@@ -18,9 +18,9 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore, TTLConfig
 
-from consistency.graph import Graph
-from consistency.shapes.description import state_classes
-from consistency.values.trust import trust
+from consistency.base.graph import Graph
+from consistency.base.values.trust import trust
+from consistency.versions.describe import state_classes
 from portal import bundled
 from portal.graphs.config import Config, ConfigError, GraphEntry, read_config
 from portal.graphs.dependencies import check_dependencies, locate

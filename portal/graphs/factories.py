@@ -21,8 +21,8 @@ from langgraph.store.base import BaseStore
 from langgraph_sdk.runtime import ServerRuntime
 from pydantic import TypeAdapter
 
-from consistency.graph import Graph
-from consistency.versions.strict import make_strict
+from consistency.base.graph import Graph
+from consistency.base.langgraph_internals.strict_nodes import make_strict
 
 # The SDK publishes only the union of the two classes that a server must build.
 RunRuntime, ReadRuntime = (each.__origin__ for each in get_args(ServerRuntime.__value__))

@@ -14,8 +14,8 @@ from langgraph.pregel import Pregel
 
 from consistency import Policy
 from consistency.effects.declaration import Declaration
-from consistency.effects.records import Kind
-from consistency.shapes.source import closure_of, is_own
+from consistency.effects.records import EffectKind
+from consistency.schemas.source import closure_of, is_own
 
 MOST_OBJECTS = 20_000
 
@@ -32,7 +32,9 @@ def uses_policy(graph_or_factory: Any) -> bool:
 def declared_effects(graph_or_factory: Any) -> list[Declaration]:
     """Those that act on the outside world, so not the `llm_node`s."""
     declared = map(declaration_of, _reachable(graph_or_factory))
-    return [each for each in declared if isinstance(each, Declaration) and each.kind != Kind.MODEL]
+    return [
+        each for each in declared if isinstance(each, Declaration) and each.kind != EffectKind.MODEL
+    ]
 
 
 def declaration_of(function: Any) -> Any:

@@ -17,7 +17,7 @@ from django.http import HttpRequest
 from django.http.request import split_domain_port, validate_host
 from redis.exceptions import RedisError
 
-from consistency.connections import redis
+from consistency.base.connections import redis
 from portal.live.topics import PERMISSIONS
 
 PATH = "/admin/live/"

@@ -6,9 +6,9 @@ from enum import StrEnum
 from channels.layers import get_channel_layer
 from redis.exceptions import RedisError
 
-from consistency.approvals.listeners import Change
-from consistency.connections import postgres, redis
-from consistency.connections.loops import per_loop, spawn
+from consistency.approvals.listeners import ActionEvent
+from consistency.base.connections import postgres, redis
+from consistency.base.connections.loops import per_loop, spawn
 
 # A process sends each topic at most this often, however busy it is.
 INTERVAL = 0.2
@@ -36,7 +36,7 @@ def announce(topic: Topic) -> None:
     postgres.after_commit(lambda: _sender().add(topic))
 
 
-async def announce_inbox(change: Change, actions: list[int]) -> None:
+async def announce_inbox(change: ActionEvent, actions: list[int]) -> None:
     announce(Topic.INBOX)
 
 

@@ -11,10 +11,10 @@ from django.core.management import BaseCommand, CommandError
 from django.db import OperationalError, ProgrammingError
 from psycopg.errors import UndefinedTable
 
-from consistency.connections.postgres import DatabaseDown
-from consistency.encryption.keys import keyring
-from consistency.refusals import Refused
-from consistency.threads.models import Client
+from consistency.base.connections.postgres import DatabaseDown
+from consistency.base.encryption_keys import keyring
+from consistency.base.errors import Refused
+from consistency.records.threads.models import Client
 from portal.startup.checks import checked_and_recorded
 
 

@@ -8,13 +8,14 @@ from django.db.models import Count, QuerySet
 from django.db.models.expressions import RawSQL
 from django.urls import reverse
 
-from consistency.connections.loops import run_sync
-from consistency.installation.restores import IS_HELD
+from consistency.base.connections.loops import run_sync
+from consistency.base.values.jsonform import to_json
 from consistency.models import DueEffect, Effect, PendingAction, Run
+from consistency.records.installation.restores import IS_HELD
 from consistency.unfinished.due import approved_arguments
-from consistency.values.jsonform import to_json
 from portal.masking import masks_of
-from portal.models import Cron, Notice
+from portal.notices.models import Notice
+from portal.schedules.models import Cron
 from portal.text import exact_time, shortened, visible
 
 MOST_SHOWN = 50

@@ -7,11 +7,10 @@ from typing import Any
 from django.conf import settings
 from redis.exceptions import RedisError
 
-from consistency.checkpoints.records import Record
-from consistency.connections import postgres, redis
-from consistency.locks.thread_lock import lock_key
-from consistency.runs.attempt import lock_token
-from consistency.values.errors import UnreadableValue
+from consistency.base.connections import postgres, redis
+from consistency.base.locks.thread_lock import lock_key, lock_token
+from consistency.base.values.errors import UnreadableValue
+from consistency.storage.encoding.records import CheckpointRecord
 from portal.monitoring.present import SILENT_AFTER
 
 # A worker takes the lock just after the fence, and gives it back just after dropping the fence.
@@ -86,7 +85,7 @@ class Lock:
             return []
         refs = b"".join(ref.bytes for ref in self.details.refs)
         try:
-            channels = Record.unpack("", self.details.data, refs).values
+            channels = CheckpointRecord.unpack("", self.details.data, refs).values
         except UnreadableValue:
             return []
         return sorted(name.removeprefix(TRIGGER) for name in channels if name.startswith(TRIGGER))

@@ -6,7 +6,7 @@ from typing import Any
 
 from django.utils import timezone
 
-from consistency.connections import postgres
+from consistency.base.connections import postgres
 from portal.monitoring.models import BOUNDS
 from portal.monitoring.tallying import SUMMED
 

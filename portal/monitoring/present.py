@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from consistency.connections import postgres
-from consistency.unfinished.listing import UNFINISHED
+from consistency.base.connections import postgres
+from consistency.operations.unfinished import UNFINISHED
 
 # A worker beats twice a second.
 SILENT_AFTER = 3

@@ -1,6 +1,6 @@
 """Adds finished runs up by the minute, so that neither a run nor a chart pays for the counting."""
 
-from consistency.connections import postgres
+from consistency.base.connections import postgres
 from portal.live.topics import Topic, announce
 from portal.monitoring.models import BOUNDS
 from portal.monitoring.present import OPEN_RUNS

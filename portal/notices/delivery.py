@@ -10,11 +10,11 @@ from typing import Any
 
 import httpx
 
-from consistency import payloads
-from consistency.connections import postgres
-from consistency.connections.loops import spawn
-from consistency.encryption.columns import seal_text, unseal_text
-from consistency.installation.eras import MAY_ACT
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.connections.loops import spawn
+from consistency.base.encrypted_columns import seal_text, unseal_text
+from consistency.base.eras import MAY_ACT
 from portal.notices import mail, run_webhooks, webhooks
 from portal.notices.errors import NotDelivered
 from portal.notices.models import Channel, NoticeStatus

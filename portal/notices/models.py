@@ -6,7 +6,7 @@ from django.db import models
 from django.db.models import Func, Q
 from django.db.models.functions import Now
 
-from consistency.encryption.fields import SealedTextField
+from consistency.base.encrypted_fields import SealedTextField
 
 RUN_FINISHED = "run.finished"
 TEST = "test"

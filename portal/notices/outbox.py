@@ -9,16 +9,16 @@ from django.db.models import QuerySet
 from django.db.models.functions import Now
 from django.dispatch import receiver
 
-from consistency import payloads
 from consistency.approvals.actions import open_actions_among
 from consistency.approvals.kinds import kind_of
-from consistency.approvals.listeners import Change
+from consistency.approvals.listeners import ActionEvent
 from consistency.approvals.models import group_renamed
-from consistency.approvals.question import Question
-from consistency.audit import log
-from consistency.connections import postgres
-from consistency.values.errors import UnreadableValue, UnstorableValue
-from consistency.values.jsonform import to_json
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.values.errors import UnreadableValue, UnstorableValue
+from consistency.base.values.jsonform import to_json
+from consistency.records.audit import log
+from consistency.records.question import Question
 from portal.masking import Mask, mask_of
 from portal.notices.models import TEST, Destination, Event, Notice, NoticeStatus
 
@@ -58,15 +58,15 @@ ERASE = """
 WITH notice AS (DELETE FROM portal_notice WHERE subject = ANY(%(subjects)s::text[]) RETURNING id)
 DELETE FROM portal_delivery WHERE notice_id = ANY(ARRAY(SELECT id FROM notice))
 """
-SENT_AS = {Change.ASSIGNED: Change.OPENED}
+SENT_AS = {ActionEvent.ASSIGNED: ActionEvent.OPENED}
 
 
 def body_of(event: str, at: datetime, data: dict[str, Any]) -> bytes:
     return payloads.dump(to_json({"type": event, "timestamp": at, "data": data}))
 
 
-async def add_action_notices(change: Change, actions: list[int]) -> None:
-    is_assigned = change == Change.ASSIGNED
+async def add_action_notices(change: ActionEvent, actions: list[int]) -> None:
+    is_assigned = change == ActionEvent.ASSIGNED
     event = f"action.{SENT_AS.get(change, change)}"
     if event not in Event.values:
         return

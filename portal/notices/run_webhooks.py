@@ -3,19 +3,19 @@
 import contextlib
 from typing import Any
 
-from consistency import payloads
-from consistency.connections import postgres
-from consistency.encryption.columns import seal_text
-from consistency.refusals import Forbidden, Invalid
-from consistency.runs.rows import run_by_key
-from consistency.threads.rows import thread_by_key
-from consistency.values.jsonform import to_json_anyway
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.encrypted_columns import seal_text
+from consistency.base.errors import Forbidden, Invalid
+from consistency.base.values.jsonform import to_json_anyway
+from consistency.records.runs.rows import run_by_key
+from consistency.records.threads.rows import thread_by_key
 from portal import reading
-from portal.api.following import result_to_send
-from portal.api.shapes import run_shape
 from portal.notices import addresses
 from portal.notices.errors import NotDelivered
 from portal.notices.models import RUN_FINISHED, new_secret
+from portal.protocol.replies import run_json
+from portal.protocol.results import result_to_send
 
 FIND = "SELECT is_active, allowed_networks FROM portal_destination WHERE client_id = %(client)s"
 CREATE = """
@@ -51,7 +51,7 @@ async def url_and_body(notice: Any) -> tuple[str, bytes]:
     if body is None:
         made = payloads.dump(to_json_anyway(await _describe(run)))
         body = (await postgres.fetch_one(KEEP_BODY, notice=notice.id, body=made)).body
-    return reading.order_of(run).webhook, payloads.load(body)
+    return reading.spec_of(run).webhook, payloads.load(body)
 
 
 async def _describe(run: Any) -> dict[str, Any]:
@@ -62,7 +62,7 @@ async def _describe(run: Any) -> dict[str, Any]:
     return {
         "type": RUN_FINISHED,
         "timestamp": run.finished_at,
-        **run_shape(run, thread_id),
+        **run_json(run, thread_id),
         "values": None if error else result,
         "error": error,
     }

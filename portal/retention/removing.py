@@ -1,9 +1,9 @@
 """Each function runs in a transaction that holds the threads, and has found these rows due."""
 
-from consistency.checkpoints import upkeep
-from consistency.connections import postgres
-from consistency.locks.fence import Hold
-from consistency.threads.erasing import erase_mentions, erase_thread
+from consistency.base.connections import postgres
+from consistency.base.locks.fence import Fence
+from consistency.operations.threads.erasing import erase_mentions, erase_thread
+from consistency.storage.checkpoints import deleting
 
 ACTOR = "retention"
 
@@ -33,12 +33,12 @@ async def erase_threads(ids: list[int]) -> None:
 
 async def prune_threads(ids: list[int]) -> None:
     for thread in await postgres.fetch(NOTE_PRUNED, ids=ids):
-        await upkeep.keep_latest(Hold(thread.id, thread.fence), is_at_rest=True)
+        await deleting.keep_latest(Fence(thread.id, thread.fence), is_at_rest=True)
 
 
 async def delete_copies(ids: list[int]) -> None:
     for row in await postgres.fetch(COPIES, ids=ids):
-        await postgres.fetch(upkeep.DELETE_UNUSED_BLOBS, thread=row.thread_id)
+        await postgres.fetch(deleting.DELETE_UNUSED_BLOBS, thread=row.thread_id)
 
 
 async def delete_effects(ids: list[int]) -> None:

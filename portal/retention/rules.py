@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from consistency.threads.erasing import HAS_VERDICTS
-from consistency.unfinished.listing import HAS_UNFINISHED
+from consistency.operations.threads.erasing import HAS_VERDICTS
+from consistency.operations.unfinished import HAS_UNFINISHED
 from portal.retention import removing
 
 # Conditions on `thread`.

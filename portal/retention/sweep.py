@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from consistency.audit import log
-from consistency.connections import postgres
-from consistency.refusals import Conflict, NotFound
-from consistency.threads.holding import holding
+from consistency.base.connections import postgres
+from consistency.base.errors import Conflict, NotFound
+from consistency.operations.threads.holding import holding
+from consistency.records.audit import log
 from portal.graphs.options import Options
 from portal.retention.removing import ACTOR, erase_threads
 from portal.retention.rules import RULES, Rule

@@ -14,12 +14,12 @@ from langgraph.graph import StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
-from consistency.checkpoints.pure import is_pure
-from consistency.graph import Graph
+from consistency.base.graph import Graph
+from consistency.schemas.pure_nodes import is_pure
 from portal.graphs.catalog import DeployedGraph
 from portal.review.calls import Call, Flow, Tracer, code_of
 from portal.review.fields import accumulates, declared_at, merge_rule, takes_one_write
-from portal.review.names import Scope
+from portal.review.names import FunctionNames
 from portal.review.parallel import Choice, simultaneous
 from portal.review.report import FieldRow, Finding, Gap, NodeRow, Place, Report
 from portal.review.results import EVERYTHING, Reader, Results, Target, Write
@@ -106,7 +106,9 @@ class GraphAudit:
             self._subgraph(name, runnable, self.checks_calls)
             return Results()
         parts = list(code_of(runnable))
-        scopes = [] if isinstance(runnable, ToolNode) else [Scope.of(each) for each in parts]
+        scopes = (
+            [] if isinstance(runnable, ToolNode) else [FunctionNames.of(each) for each in parts]
+        )
         scope = scopes[-1] if scopes else None
         place = scope.place(scope.tree) if scope else None
         pure = any(inspect.isfunction(each.value) and is_pure(each.value) for each in parts)
@@ -178,7 +180,7 @@ class GraphAudit:
             reason = f"The edge's choice rests on {call.wording}, which no checkpoint records."
             self._find("routing-io", name, call.place, reason, *call.via)
         jumps = [[Target(EVERYTHING)]]
-        if scope := next(filter(None, map(Scope.of, code_of(path))), None):
+        if scope := next(filter(None, map(FunctionNames.of, code_of(path))), None):
             if tests := list(text_tests(scope)):
                 reason = "The edge reads a message's wording, which a model or a user can vary."
                 self._find("routing-on-text", name, tests[0], reason, scope.place(scope.tree))

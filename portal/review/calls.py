@@ -10,10 +10,10 @@ from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
-from consistency.effects.records import Kind
-from consistency.shapes.source import ASKING, Definition, called_name, is_own
+from consistency.effects.records import EffectKind
+from consistency.schemas.source import ASKING, Definition, called_name, is_own
 from portal.graphs.governance import declaration_of
-from portal.review.names import MOST_DEPTH, Meaning, Scope
+from portal.review.names import MOST_DEPTH, FunctionNames, Meaning
 from portal.review.outside import RUNS, SUSPECT, reach_of, unknown_library
 from portal.review.report import Place
 
@@ -85,7 +85,7 @@ class Tracer:
             for node in runnable.nodes.values():
                 flow = flow.beside(replace(self.run(node.bound), going_on=[]))
         for part in code_of(runnable):
-            if (scope := Scope.of(part)) or declaration_of(part.value):
+            if (scope := FunctionNames.of(part)) or declaration_of(part.value):
                 flow = flow.beside(self._function(part, scope))
             elif is_own(part.value):
                 self.gaps[f"{part.path} has no source to read."] = None
@@ -94,7 +94,7 @@ class Tracer:
         self._running.pop()
         return flow
 
-    def _function(self, callee: Meaning, scope: Scope | None) -> Flow:
+    def _function(self, callee: Meaning, scope: FunctionNames | None) -> Flow:
         declared = declaration_of(callee.value)
         if scope is None or scope.tree in self._running:
             flow = Flow()
@@ -111,20 +111,20 @@ class Tracer:
         if callee.path.endswith("._TaskFunction"):
             flow.going_on = []  # A finished `@task` is not run again on resuming.
         if declared:
-            reach = "model" if declared.kind is Kind.MODEL else "effect"
+            reach = "model" if declared.kind is EffectKind.MODEL else "effect"
             places = self._via or [scope.place(scope.tree) if scope else Place("", 0)]
             if reach == "effect":
                 flow.calls, flow.going_on = [], []
             flow.calls.append(Call(reach, f"the declared {reach} {declared.label}", places[-1]))
         return flow
 
-    def _each(self, nodes: Iterable[ast.AST], scope: Scope) -> Flow:
+    def _each(self, nodes: Iterable[ast.AST], scope: FunctionNames) -> Flow:
         flow = Flow()
         for node in nodes:
             flow = flow.then(self._one(node, scope))
         return flow
 
-    def _one(self, node: ast.AST, scope: Scope) -> Flow:
+    def _one(self, node: ast.AST, scope: FunctionNames) -> Flow:
         match node:
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 return Flow()
@@ -159,14 +159,14 @@ class Tracer:
                         self.swallowers += [scope.place(node)] * any(map(_catches_all, call.args))
         return flow
 
-    def _call(self, call: ast.Call, scope: Scope) -> Flow:
+    def _call(self, call: ast.Call, scope: FunctionNames) -> Flow:
         name, place = called_name(call), scope.place(call)
         callees = scope.resolve(call.func)
         if name in RUNNERS:
             given = [each for each in call.args if not isinstance(each, Definition | ast.Call)]
             callees = [each for arg in given[:2] for each in scope.resolve(arg)]
         is_untraced = all(
-            each.path.startswith("builtins.") and not Scope.of(each) for each in callees
+            each.path.startswith("builtins.") and not FunctionNames.of(each) for each in callees
         )
         flow = Flow()
         for callee in callees:
@@ -175,7 +175,7 @@ class Tracer:
             self.gaps.setdefault(f"What {ast.unparse(call.func)[-80:]}() does is not known.", place)
         return flow
 
-    def _callee(self, callee: Meaning, call: ast.Call, scope: Scope) -> Flow:
+    def _callee(self, callee: Meaning, call: ast.Call, scope: FunctionNames) -> Flow:
         place = scope.place(call)
         package, name = callee.path.partition(".")[0], callee.path.rpartition(".")[2]
         if name in ASKING and package in ("langgraph", "consistency"):

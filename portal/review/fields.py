@@ -10,10 +10,10 @@ from typing import Any
 from langchain_core.messages import HumanMessage
 from langgraph.channels import BaseChannel
 
-from consistency.langgraph_private import MISSING
-from consistency.shapes.annotations import name_of
-from consistency.shapes.source import tree_of
-from consistency.values.trust import in_trusted_folder
+from consistency.base.langgraph_internals.names import MISSING
+from consistency.base.values.trust import in_trusted_folder
+from consistency.schemas.annotations import name_of
+from consistency.schemas.source import tree_of
 from portal.review.report import Place
 
 Channel = BaseChannel[Any, Any, Any]

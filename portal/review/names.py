@@ -12,8 +12,8 @@ from importlib.util import resolve_name
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from consistency.shapes.source import Definition, closure_of, definition_of, is_own
-from consistency.values.trust import in_trusted_folder
+from consistency.base.values.trust import in_trusted_folder
+from consistency.schemas.source import Definition, closure_of, definition_of, is_own
 from portal.review.report import Place
 
 UNKNOWN: Any = object()
@@ -67,7 +67,7 @@ class Meaning:
 
     def _set_by_constructor(self, name: str) -> list["Meaning"]:
         constructor = inspect.getattr_static(self.value, "__init__", None)
-        scope = Scope.of(Meaning("", constructor)) if isinstance(self.value, type) else None
+        scope = FunctionNames.of(Meaning("", constructor)) if isinstance(self.value, type) else None
         values = [
             node.value
             for node in (within(scope.tree) if scope else ())
@@ -76,10 +76,12 @@ class Meaning:
         return scope.resolve(values[-1]) if scope and values else []
 
 
-class Scope:
+class FunctionNames:
     """One function's names. A name means everything that is assigned to it anywhere within."""
 
-    def __init__(self, function: FunctionType, tree: Definition, outer: "Scope | None" = None):
+    def __init__(
+        self, function: FunctionType, tree: Definition, outer: "FunctionNames | None" = None
+    ):
         self.function, self.tree, self.outer = function, tree, outer
         self.callers: tuple[Definition, ...] = ()
         self.given: dict[str, list[Meaning]] = {}
@@ -95,11 +97,11 @@ class Scope:
         return len(self.callers)
 
     @classmethod
-    def of(cls, meaning: Meaning) -> "Scope | None":
+    def of(cls, meaning: Meaning) -> "FunctionNames | None":
         """The project's function that runs when this is called, if its source can be read."""
         function = meaning.value
-        if isinstance(function, Scope):
-            return Scope(function.function, function.tree, function.outer)
+        if isinstance(function, FunctionNames):
+            return FunctionNames(function.function, function.tree, function.outer)
         if not isinstance(function, FunctionType | type) and is_own(type(function).__call__):
             return cls.of(meaning.attribute("__call__"))
         if (inner := inspect.getattr_static(function, "__wrapped__", None)) is not None:
@@ -115,9 +117,9 @@ class Scope:
             del scope.positional[: len(partial.args)]
         return scope
 
-    def enter(self, callee: Meaning, call: ast.Call) -> "Scope | None":
+    def enter(self, callee: Meaning, call: ast.Call) -> "FunctionNames | None":
         """The callee's scope, with what this call hands it. Recursion is not followed."""
-        if self.depth >= MOST_DEPTH or (scope := Scope.of(callee)) is None:
+        if self.depth >= MOST_DEPTH or (scope := FunctionNames.of(callee)) is None:
             return None
         scope.callers = (*self.callers, self.tree)
         if scope.tree in scope.callers:
@@ -169,7 +171,7 @@ class Scope:
             case ast.Call(function):
                 return [made for each in self.resolve(function) for made in self._made(each, node)]
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
-                return [Meaning("", Scope(self.function, node, self))]
+                return [Meaning("", FunctionNames(self.function, node, self))]
             case ast.ImportFrom(module, [alias], level):
                 package = self.function.__globals__.get("__package__")
                 source = resolve_name("." * level + (module or ""), package) if package else module

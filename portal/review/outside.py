@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from langchain_core.language_models import BaseLanguageModel
 
-from portal.review.names import Meaning, Scope
+from portal.review.names import FunctionNames, Meaning
 
 Reach = Literal["write", "read", "model"]
 
@@ -70,7 +70,7 @@ INERT = {
 }
 
 
-def reach_of(callee: Meaning, call: ast.Call, scope: Scope) -> tuple[Reach, str] | None:
+def reach_of(callee: Meaning, call: ast.Call, scope: FunctionNames) -> tuple[Reach, str] | None:
     name = callee.path.rpartition(".")[2]
     if RUNS.fullmatch(name) and _is_model(callee):
         return "model", "a model call"
@@ -126,7 +126,7 @@ def _holds_model(value: Any) -> bool:
     return type(value).__name__ == "_ConfigurableModel" or any(map(_holds_model, parts))
 
 
-def _calls_behind(call: ast.Call, scope: Scope) -> list[ast.Call]:
+def _calls_behind(call: ast.Call, scope: FunctionNames) -> list[ast.Call]:
     """`urlopen(...)` and the `Request(...)` that it is given."""
     given = [
         each for arg in call.args[:1] for each in scope.assigned.get(getattr(arg, "id", ""), [arg])

@@ -4,8 +4,8 @@ import ast
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from consistency.shapes.source import called_name
-from portal.review.names import Scope, within
+from consistency.schemas.source import called_name
+from portal.review.names import FunctionNames, within
 from portal.review.report import Place
 
 # The key of a write that passes on every field of the node's input.
@@ -43,7 +43,9 @@ class Results:
 class Reader:
     """Reads one function, in which `state` is the name of the graph's state."""
 
-    def __init__(self, scope: Scope, state: str | None, results: Results | None = None) -> None:
+    def __init__(
+        self, scope: FunctionNames, state: str | None, results: Results | None = None
+    ) -> None:
         self.scope, self.state, self.results = scope, state, results or Results()
         self._open: list[str] = []
 

@@ -3,14 +3,14 @@
 import ast
 from collections.abc import Iterator
 
-from consistency.shapes.source import called_name
-from portal.review.names import Scope, within
+from consistency.schemas.source import called_name
+from portal.review.names import FunctionNames, within
 from portal.review.report import Place
 
 PARSERS = {"startswith", "endswith", "find", "search", "match", "fullmatch", "findall", "loads"}
 
 
-def text_tests(scope: Scope, texts: frozenset[str] = frozenset()) -> Iterator[Place]:
+def text_tests(scope: FunctionNames, texts: frozenset[str] = frozenset()) -> Iterator[Place]:
     """`texts` names the parameters that were given a message's text."""
 
     def is_text(node: ast.AST, seen: tuple[str, ...] = ()) -> bool:

@@ -5,22 +5,22 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
-from consistency import payloads
 from consistency.approvals import guards
-from consistency.connections import postgres
-from consistency.encryption.columns import seal_terms
-from consistency.refusals import Conflict, Invalid, NotFound
-from consistency.runs.order import Order
-from consistency.threads.request_keys import RequestKey
-from consistency.threads.rows import find_thread
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.encrypted_columns import seal_terms
+from consistency.base.errors import Conflict, Invalid, NotFound
+from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.request_keys import RequestKey
+from consistency.records.threads.rows import find_thread
 from portal.access.keys import Access
-from portal.api.bodies import RunCreate
-from portal.api.starting import prepare_run
 from portal.assistants.changes import lock_assistant
 from portal.assistants.presets import apply_preset, find_preset
 from portal.assistants.rows import canonical_id
+from portal.protocol.bodies import RunCreate
 from portal.schedules.timing import Timing
 from portal.searching import as_jsonb
+from portal.submission.runs import prepare_run
 
 CRONS = """
 SELECT * FROM (
@@ -90,7 +90,7 @@ async def create_cron(
     client, name = access.client, payload["assistant_id"]
     if thread_id:
         await find_thread(client, thread_id)
-    order = await _check_run(access, thread_id, payload)
+    spec = await _check_run(access, thread_id, payload)
     async with postgres.transaction():
         is_repeat = key and await replace(key, is_for_thread=False).earlier_use()
         columns = _columns(timing, payload, (await postgres.fetch_one(NOW)).now)
@@ -102,8 +102,8 @@ async def create_cron(
             cron_id=cron_id,
             key=access.key,
             assistant_id=canonical_id(name),
-            own_assistant=await lock_assistant(client, name) if order.assistant_id else None,
-            shape=order.shape,
+            own_assistant=await lock_assistant(client, name) if spec.assistant_id else None,
+            shape=spec.shape,
             thread=(await find_thread(client, thread_id, lock=True)).id if thread_id else None,
             **columns,
         )
@@ -123,8 +123,8 @@ async def update_cron(
         shape = None if "input" in changes else await shape_of(cron)
         # Switching it off must work even if its run has since become impossible.
         if timing.enabled or changes:
-            order = await _check_run(access, cron.thread_id, payload, shape)
-            shape = shape or order.shape
+            spec = await _check_run(access, cron.thread_id, payload, shape)
+            shape = shape or spec.shape
         if await postgres.fetch(
             UPDATE,
             id=cron.id,
@@ -148,16 +148,16 @@ async def shape_of(cron: CronRow) -> int | None:
     if cron.shape_id:
         return int(cron.shape_id)
     payload = payloads.load(cron.payload)
-    order = Order(input={}, config=payload.get("config") or {}, context=payload.get("context"))
+    spec = RunSpec(input={}, config=payload.get("config") or {}, context=payload.get("context"))
     try:
         deployment, preset = await find_preset(cron.client_id, payload["assistant_id"])
-        apply_preset(preset, order)
+        apply_preset(preset, spec)
         async with asyncio.timeout(FACTORY_SECONDS):
-            await deployment.stamp(cron.thread_id or "", order, payload.get("metadata", {}))
+            await deployment.stamp(cron.thread_id or "", spec, payload.get("metadata", {}))
     except (NotFound, TimeoutError):
         return None
-    await postgres.fetch(PIN, id=cron.id, seen=cron.updated_at, shape=order.shape)
-    return order.shape
+    await postgres.fetch(PIN, id=cron.id, seen=cron.updated_at, shape=spec.shape)
+    return spec.shape
 
 
 async def pin_shapes() -> None:
@@ -171,14 +171,14 @@ async def pin_shapes() -> None:
 
 async def _check_run(
     access: Access, thread_id: str | None, payload: dict[str, Any], shape: int | None = None
-) -> Order:
+) -> RunSpec:
     """Refuse now what each firing would refuse."""
     if thread_id and "on_completion" in payload:
         raise Invalid("on_run_completed: a cron on a thread always keeps that thread.")
     body = RunCreate.model_validate(payload | {"on_completion": None})
     new = await prepare_run(access, thread_id or "", body, shape=shape)
     await guards.refuse_steering(new)
-    return new.order
+    return new.spec
 
 
 def _columns(timing: Timing, payload: dict[str, Any], now: Any) -> dict[str, Any]:

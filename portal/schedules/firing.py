@@ -7,20 +7,20 @@ import uuid
 from dataclasses import replace
 from datetime import timedelta
 
-from consistency import payloads
-from consistency.connections import postgres
-from consistency.encryption.columns import seal_text
-from consistency.installation.eras import MAY_ACT
-from consistency.refusals import Conflict, Refused
-from consistency.runs.outcome import origin_of
-from consistency.threads.rows import create_thread
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.encrypted_columns import seal_text
+from consistency.base.eras import MAY_ACT
+from consistency.base.errors import Conflict, Refused
+from consistency.records.runs.outcome import origin_of
+from consistency.records.threads.rows import create_thread
 from portal.access.keys import Access, access_of_key
 from portal.access.models import Scope
-from portal.api.bodies import RunCreate
-from portal.api.limits import TooMany
-from portal.api.starting import accept_prepared, prepare_run
 from portal.deployment import deployments
+from portal.protocol.bodies import RunCreate
 from portal.schedules.crons import CRONS, CronRow, shape_of, timing_of
+from portal.submission.limits import TooMany
+from portal.submission.runs import accept_prepared, prepare_run
 
 logger = logging.getLogger(__name__)
 

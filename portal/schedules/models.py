@@ -1,7 +1,7 @@
 from django.db import models
 from django.db.models.functions import Now
 
-from consistency.encryption.fields import SealedTermsField, SealedTextField
+from consistency.base.encrypted_fields import SealedTermsField, SealedTextField
 
 
 class Cron(models.Model):

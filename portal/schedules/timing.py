@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
 
-from consistency.refusals import Invalid
+from consistency.base.errors import Invalid
 
 NICKNAMES = {
     "@hourly": "0 * * * *",

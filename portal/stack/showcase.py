@@ -5,13 +5,13 @@ from typing import Any
 
 import httpx
 
-from consistency.connections import postgres
-from consistency.runs.accept import Caller, accept_run
-from consistency.runs.attempt import RunAttempt
-from consistency.runs.claims import claim_runs
-from consistency.runs.order import Order
-from consistency.runs.rows import NewRun
-from consistency.threads.rows import create_thread
+from consistency.base.connections import postgres
+from consistency.engine.attempt import RunAttempt
+from consistency.operations.runs.accept import Caller, accept_run
+from consistency.queue.claims import claim_runs
+from consistency.records.runs.rows import NewRun
+from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.rows import create_thread
 from portal.deployment import Deployment
 
 GUEST = "guest@example.com"
@@ -53,9 +53,9 @@ def play_scenes(url: str, api_key: str, sandbox_url: str) -> None:
 
 async def run_on_old_code(old: Deployment, client: int, given: dict[str, str]) -> None:
     """Be the worker of an earlier deploy, for one run."""
-    thread_id, order = str(uuid.uuid4()), Order(input=given)
-    await old.stamp(thread_id, order)
-    new = NewRun(old.name, order, delay=-1)  # Due by the transaction's clock, and first in line.
+    thread_id, spec = str(uuid.uuid4()), RunSpec(input=given)
+    await old.stamp(thread_id, spec)
+    new = NewRun(old.name, spec, delay=-1)  # Due by the transaction's clock, and first in line.
     # In one transaction, so that no worker with today's code can take the run first.
     async with postgres.transaction():
         await create_thread(client, thread_id, {}, exist_ok=False)

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 import psycopg
 from django.db import DatabaseError, connection
 
-from consistency.connections.loops import run_sync
-from consistency.connections.outages import Outage
-from consistency.connections.postgres import DatabaseDown
-from consistency.encryption.rotation import check_keys, note_key_in_use
-from consistency.refusals import Refused, Unavailable
+from consistency.base.connections.loops import run_sync
+from consistency.base.connections.outages import Outage
+from consistency.base.connections.postgres import DatabaseDown
+from consistency.base.errors import Refused, Unavailable
+from consistency.operations.reencrypt import check_keys, note_key_in_use
 from portal.startup import writers
 from portal.startup.supported import check_postgres, check_redis
 
@@ -28,7 +28,7 @@ def checked_and_recorded(command: str, *further: Check) -> Iterator[None]:
     """For as long as a command runs. It records nothing if a check refuses at the start."""
     # See `writers.NAMELESS`.
     connection.settings_dict["OPTIONS"].setdefault("application_name", "interlock")
-    record, has_ended = writers.Record(command), threading.Event()
+    record, has_ended = writers.WriterRow(command), threading.Event()
     on_postgres = [check_postgres, check_keys, *further, note_key_in_use, record.add]
     on_redis, on_postgres = _left_of([check_redis]), _left_of(on_postgres)
 

@@ -7,9 +7,9 @@ from django.conf import settings
 from django.db import NotSupportedError, connection
 from redis import Redis, exceptions
 
-from consistency.connections.outages import cause_of
-from consistency.connections.redis import TIMEOUT
-from consistency.refusals import Invalid, Unavailable
+from consistency.base.connections.outages import cause_of
+from consistency.base.connections.redis import TIMEOUT
+from consistency.base.errors import Invalid, Unavailable
 
 OLDEST_POSTGRES = 14
 OLDEST_REDIS = 6, 2

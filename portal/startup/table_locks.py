@@ -6,7 +6,7 @@ import time
 from django.db import OperationalError, connection, transaction
 from psycopg.errors import DeadlockDetected, LockNotAvailable
 
-from consistency.refusals import Unavailable
+from consistency.base.errors import Unavailable
 
 PATIENCE = 20
 # Mostly far below `deadlock_timeout`. Now and then above, since only then does autovacuum give way.

@@ -8,10 +8,10 @@ from typing import Any
 
 from django.db import connection, transaction
 
-from consistency.connections import postgres
-from consistency.encryption.keys import SETTING, keyring
-from consistency.encryption.rotation import forget_other_keys
-from consistency.refusals import Conflict
+from consistency.base.connections import postgres
+from consistency.base.encryption_keys import SETTING, keyring
+from consistency.base.errors import Conflict
+from consistency.operations.reencrypt import forget_other_keys
 
 BEAT_EVERY = 2.0
 # A process that misses this many beats counts as gone.
@@ -57,7 +57,7 @@ HOLD_BEATS = "LOCK TABLE portal_writer IN EXCLUSIVE MODE"
 FORGET_OTHERS = "DELETE FROM portal_writer WHERE key <> %(key)s"
 
 
-class Record:
+class WriterRow:
     """This process's row."""
 
     def __init__(self, command: str) -> None:

@@ -15,9 +15,9 @@ from langgraph.store.base import (
     validate_op_namespace,
 )
 
-from consistency.connections import postgres
-from consistency.connections.loops import run_sync
-from consistency.locks.fence import Hold
+from consistency.base.connections import postgres
+from consistency.base.connections.loops import run_sync
+from consistency.base.locks.fence import Fence
 from portal.store.items import Items
 
 
@@ -26,10 +26,10 @@ class ClientStore(BaseStore):
 
     supports_ttl = True
 
-    def __init__(self, client: int, ttl_config: TTLConfig, hold: Hold | None = None) -> None:
+    def __init__(self, client: int, ttl_config: TTLConfig, fence: Fence | None = None) -> None:
         self.ttl_config = ttl_config
-        self._items = Items(client, hold)
-        self._is_patient = hold is not None
+        self._items = Items(client, fence)
+        self._is_patient = fence is not None
         self._loop = asyncio.get_running_loop()
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:

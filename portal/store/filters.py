@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from consistency.refusals import Invalid
+from consistency.base.errors import Invalid
 from portal.searching import as_jsonb
 
 OPERATORS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte")

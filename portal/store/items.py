@@ -7,13 +7,13 @@ from typing import Any
 
 from langgraph.store.base import GetOp, Item, ListNamespacesOp, PutOp, SearchItem, SearchOp
 
-from consistency import payloads
-from consistency.connections import postgres
-from consistency.encryption.columns import seal_document
-from consistency.encryption.keys import keyring
-from consistency.locks.fence import HELD, NO_TRACE, Hold
-from consistency.locks.incidents import stale_write
-from consistency.refusals import Invalid
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.encrypted_columns import seal_document
+from consistency.base.encryption_keys import keyring
+from consistency.base.errors import Invalid
+from consistency.base.locks.fence import HELD, NO_TRACE, Fence
+from consistency.records.incidents.counting import stale_write
 from portal.searching import as_jsonb
 from portal.store.filters import LIVE, MEETS_CONDITIONS, UNDER_PREFIX, conditions_of
 from portal.store.sealed_search import meeting, newest_matches
@@ -86,9 +86,13 @@ DELETE FROM portal_storeitem WHERE id = ANY(ARRAY(
 class Items:
     """One client's items. With a `hold`, nothing is written once its fence is out of date."""
 
-    def __init__(self, client: int, hold: Hold | None) -> None:
-        self.client, self.hold = client, hold
-        self.who = {"client": client, "thread": hold and hold.thread, "fence": hold and hold.fence}
+    def __init__(self, client: int, fence: Fence | None) -> None:
+        self.client, self.fence = client, fence
+        self.who = {
+            "client": client,
+            "thread": fence and fence.thread,
+            "fence": fence and fence.number,
+        }
         self.who["era"] = None  # It matters only to writes.
 
     async def get(self, op: GetOp) -> Item | None:
@@ -130,10 +134,10 @@ class Items:
 
     async def put(self, op: PutOp) -> None:
         statement, content = (DELETE, {}) if op.value is None else (PUT, _content(op))
-        if self.hold is None:
+        if self.fence is None:
             await postgres.fetch(statement, **self.who, **_address(op), **content)
-        elif await self.hold.fetch(statement, client=self.client, **_address(op), **content):
-            self.hold.receipts.add(NO_TRACE)
+        elif await self.fence.fetch(statement, client=self.client, **_address(op), **content):
+            self.fence.receipts.add(NO_TRACE)
         else:
             raise stale_write()
 

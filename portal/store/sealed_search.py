@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
-from consistency.connections import postgres
-from consistency.encryption.columns import unseal_text
+from consistency.base.connections import postgres
+from consistency.base.encrypted_columns import unseal_text
 from portal.store.filters import LIVE, MEETS_CONDITIONS, UNDER_PREFIX
 
 BATCH_ITEMS = 500

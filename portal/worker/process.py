@@ -15,14 +15,14 @@ from celery import signals
 from celery.exceptions import SecurityWarning
 from django.conf import settings
 
-from consistency.connections.loops import LoopThread
-from consistency.connections.outages import Outage
+from consistency.base.connections.loops import LoopThread
+from consistency.base.connections.outages import Outage
 from portal.deployment import Deployment
-from portal.worker.chores import do_chores
+from portal.maintenance.jobs import run_maintenance
+from portal.worker.crash_isolation import CrashIsolation
+from portal.worker.heartbeat import Heartbeat
 from portal.worker.launch import Launch
-from portal.worker.pulse import Pulse
 from portal.worker.runner import LONGEST_HALT, Runner
-from portal.worker.spares import Spares
 from portal.worker.waking import WAKE_TASK, celery_app
 
 logger = logging.getLogger(__name__)
@@ -42,20 +42,20 @@ class WorkerProcess:
     ) -> None:
         self.queues, self.launch = queues, launch
         self.runner = Runner(deployments, settings.INTERLOCK_CONCURRENCY, only)
-        self.run_loop, self.pulse_loop = LoopThread("runs"), LoopThread("pulse")
-        self.pulse = Pulse(self.runner, self.run_loop.loop)
-        self.spares = Spares(self.runner, queues, launch)
+        self.run_loop, self.heartbeat_loop = LoopThread("runs"), LoopThread("pulse")
+        self.heartbeat = Heartbeat(self.runner, self.run_loop.loop)
+        self.crash_isolation = CrashIsolation(self.runner, queues, launch)
         self.is_told_to_stop = threading.Event()
 
     def serve(self) -> NoReturn:
         for stop_signal in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop_signal, lambda *_: self.is_told_to_stop.set())
         self.run_loop.submit(self.runner.serve())
-        self.pulse_loop.submit(self.pulse.start())
+        self.heartbeat_loop.submit(self.heartbeat.start())
         if self.runner.only:
             self._watch_over()
-        self.pulse_loop.submit(self.spares.serve())
-        LoopThread("chores").submit(do_chores())
+        self.heartbeat_loop.submit(self.crash_isolation.serve())
+        LoopThread("chores").submit(run_maintenance())
         threading.Thread(target=self._watch_over, name="watch", daemon=True).start()
         try:
             self._consume()
@@ -111,16 +111,18 @@ class WorkerProcess:
             if reason := self._clogged():
                 logger.error("Restarting this worker: %s", reason)
                 break
-        self.spares.terminate()
+        self.crash_isolation.terminate()
         seconds = settings.INTERLOCK_DRAIN_SECONDS
         end_by = time.monotonic() + seconds + LONGEST_HALT + 1
         runner.is_draining = True
         drained = self.run_loop.submit(runner.drain(seconds))
-        while not drained.done() and not self.pulse.is_loop_wedged and time.monotonic() < end_by:
+        while (
+            not drained.done() and not self.heartbeat.is_loop_wedged and time.monotonic() < end_by
+        ):
             time.sleep(0.02)
-        self.spares.wait(until=end_by + 1)
+        self.crash_isolation.wait(until=end_by + 1)
         with contextlib.suppress(Exception):  # What is not handed over will be recovered.
-            self.pulse_loop.submit(self.pulse.leave()).result(2)
+            self.heartbeat_loop.submit(self.heartbeat.leave()).result(2)
         logging.shutdown()
         sys.stdout.flush()
         if reason and not runner.only and not self.is_told_to_stop.is_set():
@@ -134,7 +136,7 @@ class WorkerProcess:
         are_many = sum(age > PATIENCE_WITH_MANY for age in stuck) >= runner.threads.size // 8
         if are_many or (max(stuck, default=0) > PATIENCE_WITH_FEW and not runner.in_flight):
             return f"sync nodes are still running although their runs have ended: {len(stuck)}."
-        if self.pulse.is_loop_wedged:
+        if self.heartbeat.is_loop_wedged:
             return (
                 "an async node is blocking the event loop, so that an ended run cannot be stopped."
             )

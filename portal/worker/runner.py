@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from consistency.connections import postgres
-from consistency.connections.loops import spawn
-from consistency.connections.outages import Outage
+from consistency.base.connections import postgres
+from consistency.base.connections.loops import spawn
+from consistency.base.connections.outages import Outage
 from consistency.effects import ledger
-from consistency.runs.attempt import RunAttempt
-from consistency.runs.claims import Claim, claim_runs, waiting_suspects
-from consistency.runs.models import Attempt
-from consistency.runs.recovery import fence_out
+from consistency.engine.attempt import RunAttempt
+from consistency.queue.claims import Claim, claim_runs, waiting_suspects
+from consistency.queue.recovery import fence_out
+from consistency.records.runs.models import Attempt
 from portal.deployment import Deployment
 from portal.live.topics import Topic, announce
 from portal.monitoring.logs import log_ids
@@ -97,7 +97,7 @@ class Runner:
             if self.is_draining:
                 attempt.halt()
             task = spawn(self._run(claim, attempt))
-            self.in_flight[claim.fence] = InFlight(attempt, task, time.monotonic())
+            self.in_flight[claim.fence_number] = InFlight(attempt, task, time.monotonic())
         self._may_have_backlog = free <= 0
         if self._may_have_backlog and len(self.in_flight) < self.slots:
             self.wake()  # Runs have ended meanwhile.
@@ -107,7 +107,7 @@ class Runner:
             )
 
     async def _run(self, claim: Claim, attempt: RunAttempt) -> None:
-        current_fence.set(claim.fence)
+        current_fence.set(claim.fence_number)
         names = "thread_id", "run_id", "graph_id", "attempt"
         log_ids.set({name: getattr(claim, name) for name in names})
         announce(Topic.RUNS)
@@ -119,7 +119,7 @@ class Runner:
             with contextlib.suppress(Exception):
                 await attempt.give_up(error)
         finally:
-            del self.in_flight[claim.fence]
+            del self.in_flight[claim.fence_number]
             announce(Topic.RUNS)
             if self._may_have_backlog or self.deployments[claim.graph_id].concurrency:
                 self.wake()

@@ -9,9 +9,9 @@ from typing import Any
 
 from celery import Celery
 
-from consistency.connections.batching import Batcher
-from consistency.connections.loops import per_loop
-from consistency.connections.outages import cause_of
+from consistency.base.connections.batching import Batcher
+from consistency.base.connections.loops import per_loop
+from consistency.base.connections.outages import cause_of
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from consistency import payloads
-from consistency.encryption.keys import SETTING, keyring
-from consistency.values.errors import UnreadableValue
+from consistency.base import payloads
+from consistency.base.encryption_keys import SETTING, keyring
+from consistency.base.values.errors import UnreadableValue
 from tests.stored.dumps import restart
 from tests.support.cluster import Cluster
 

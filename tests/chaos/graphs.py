@@ -4,13 +4,13 @@ import os
 import uuid
 from types import SimpleNamespace
 
-from consistency import payloads
-from consistency.checkpoints import commit
-from consistency.connections import postgres
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.locks import fence
 from consistency.effects import store
-from consistency.locks import fence
-from consistency.runs import claims, watch
-from consistency.runs.order import Order
+from consistency.queue import claims, watch
+from consistency.records.runs.spec import RunSpec
+from consistency.storage.checkpoints import commit
 from portal.worker.runner import Runner
 from tests.chaos.workloads import workloads
 
@@ -65,7 +65,7 @@ def remove_asking_for_ends():
 
 def remove_old_orders():
     """Store every field, as a release would that took no care of the one before it."""
-    Order.dump = lambda order: payloads.dump(
+    RunSpec.dump = lambda order: payloads.dump(
         {name: value for name, value in vars(order).items() if name != "unknown"}
     )
 

@@ -6,8 +6,8 @@ import re
 import psycopg
 import pytest
 
-from consistency.values.codec import encode
-from consistency.values.errors import UnstorableValue
+from consistency.base.values.codec import encode
+from consistency.base.values.errors import UnstorableValue
 from portal.masking import MASKED, Mask
 from tests.console.cases import RUNS
 from tests.support.browser import text_of

@@ -3,7 +3,7 @@
 import pytest
 
 from consistency.effects.finished_calls import TOOK_EFFECT
-from consistency.runs.loose_ends import NO_RESULT
+from consistency.engine.dangling_tool_calls import NO_RESULT
 from tests.effects.threads import OnWorker, wish
 from tests.faults.rig import Run, frozen
 from tests.support.browser import text_of

@@ -4,10 +4,11 @@ import json
 import uuid
 from pathlib import Path
 
-from consistency import EffectError, OutcomeUnknown, payloads
-from consistency.refusals import Invalid
+from consistency import EffectError, OutcomeUnknown
+from consistency.base import payloads
+from consistency.base.errors import Invalid
+from consistency.base.values.jsonform import to_plain
 from consistency.testing import LocalThread
-from consistency.values.jsonform import to_plain
 from tests.graphs import effects as graphs
 from tests.support.browser import text_of
 from tests.support.waiting import wait_for

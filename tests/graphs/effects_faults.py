@@ -9,7 +9,7 @@ from pathlib import Path
 from agents.booking.graph import graph as booking  # noqa: F401
 from consistency.effects import ledger, tries
 from consistency.effects.store import PostgresStore
-from consistency.runs.run_saver import RunSaver
+from consistency.engine.run_saver import RunSaver
 
 ledger.GRACE = 3
 tries.RESEND_PAUSES = (0.01,) * len(tries.RESEND_PAUSES)
@@ -30,7 +30,7 @@ def around(cls, name, before, after):
     method = getattr(cls, name)
 
     async def parking(self, first, *args):
-        run = self.hold.run_id
+        run = self.fence.run_id
         if name == "claim":
             last_claimed[run] = first.name
         await reach(before, run)
@@ -42,7 +42,7 @@ def around(cls, name, before, after):
 
 
 async def noting_settings(self, config, read=RunSaver.aget_tuple):
-    settings.setdefault(self.hold.run_id, config["configurable"])
+    settings.setdefault(self.fence.run_id, config["configurable"])
     return await read(self, config)
 
 

@@ -19,8 +19,8 @@ from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Send, interrupt
 
-from consistency.checkpoints import saver
-from consistency.runs.signals import run_ready
+from consistency.queue.signals import run_ready
+from consistency.storage.checkpoints import saver
 
 FOLDER = Path(os.environ["FAULTS_FOLDER"])
 
@@ -223,7 +223,7 @@ async def commit_until_parked(change):
 
     Many runs can so wait at different points for one and the same kill.
     """
-    key, fence = change.hold.thread, change.hold.fence
+    key, fence = change.fence.thread, change.fence.number
     plan = FOLDER / f"{key}.park"
     if not plan.exists():
         return await real_commit(change)

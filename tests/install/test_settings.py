@@ -12,7 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from consistency.checkpoints.commit import LARGEST_COMMIT
+from consistency.storage.checkpoints.commit import LARGEST_COMMIT
 from portal import settings, time_zones
 from tests.support.manual import ROOT
 from tests.support.servers import with_path

@@ -2,8 +2,8 @@
 
 import pytest
 
-from consistency import payloads
-from consistency.runs.order import FORMAT, Order
+from consistency.base import payloads
+from consistency.records.runs.spec import FORMAT, RunSpec
 from tests.effects.threads import OnWorker
 from tests.faults.rig import Rig, beats
 from tests.support.cluster import GRAPHS
@@ -17,14 +17,14 @@ FIRST_FIELDS = {
 
 
 def test_order_stores_its_defaults_and_no_later_field_that_it_does_without():
-    assert payloads.load(Order().dump()).keys() == FIRST_FIELDS
-    assert payloads.load(Order(repeat_effects=True).dump())["format"] == 2
+    assert payloads.load(RunSpec().dump()).keys() == FIRST_FIELDS
+    assert payloads.load(RunSpec(repeat_effects=True).dump())["format"] == 2
 
 
 def test_order_keeps_what_a_later_release_has_stored():
-    stored = payloads.load(Order(input=1).dump()) | {"budget": 5, "format": FORMAT + 1}
+    stored = payloads.load(RunSpec(input=1).dump()) | {"budget": 5, "format": FORMAT + 1}
 
-    order = Order.load(payloads.dump(stored))
+    order = RunSpec.load(payloads.dump(stored))
 
     assert (order.input, order.format, payloads.load(order.dump())) == (1, FORMAT + 1, stored)
     assert payloads.load(order.follow_up().dump()) == stored | {

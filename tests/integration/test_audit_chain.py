@@ -13,12 +13,12 @@ import pytest
 from django.core.management import CommandError, call_command
 from django.db import IntegrityError, connection, transaction
 
-from consistency import payloads
-from consistency.audit import chain, log
-from consistency.audit.chain import BrokenChain, current_head, verify
-from consistency.connections import postgres
-from consistency.connections.loops import run_sync
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.connections.loops import run_sync
 from consistency.models import AuditEntry, AuditLink
+from consistency.records.audit import chain, log
+from consistency.records.audit.chain import BrokenChain, current_head, verify
 from tests.support.holds import new_thread, sql
 
 ENTRY, DETAIL, LINK = (f"consistency_audit{name}" for name in ("entry", "detail", "link"))

@@ -7,17 +7,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from consistency.checkpoints.shapes import Shape, record_shape
-from consistency.connections import postgres
-from consistency.runs import status
-from consistency.runs.accept import Caller, accept_run
-from consistency.runs.claims import claim_runs
-from consistency.runs.models import RunStatus
-from consistency.runs.order import Order
-from consistency.runs.outcome import Outcome
-from consistency.runs.rows import NewRun
-from consistency.runs.run_saver import RunSaver
-from consistency.shapes.description import describe
+from consistency.base.connections import postgres
+from consistency.engine.run_saver import RunSaver
+from consistency.operations.runs.accept import Caller, accept_run
+from consistency.queue import status
+from consistency.queue.claims import claim_runs
+from consistency.records.graph_schemas import GraphSchema, record_schema
+from consistency.records.runs.models import RunStatus
+from consistency.records.runs.outcome import Outcome
+from consistency.records.runs.rows import NewRun
+from consistency.records.runs.spec import RunSpec
+from consistency.versions.describe import describe
 from tests.effects.threads import ORDER, Thread
 from tests.graphs import effects as graphs
 from tests.support.holds import StoredThread, sql
@@ -33,15 +33,15 @@ class InProcess(Thread):
 
     async def run(self, work, **place):
         caller = Caller(self.row.client_id, "test", may_answer=True)
-        await accept_run(caller, self.row.thread_id, NewRun(self.id, Order()))
+        await accept_run(caller, self.row.thread_id, NewRun(self.id, RunSpec()))
         limits = {self.id: SimpleNamespace(timeout=60, concurrency=None, fixed_shape=None)}
         (claim,) = [each async for each in claim_runs(uuid.uuid4(), limits, 1)]
-        await record_shape(shape := Shape.of(self.id, describe(self.graph)))
+        await record_schema(shape := GraphSchema.of(self.id, describe(self.graph)))
         saver = RunSaver(claim, self.graph, shape, [])
         own = {"thread_id": claim.thread_id, "__pregel_checkpointer": saver}
         own |= {"checkpoint_ns": "", **place}
         await work({"configurable": self.config["configurable"] | own})
-        await status.finish(claim.hold, claim.id, Outcome(status=RunStatus.SUCCESS))
+        await status.finish(claim.fence, claim.id, Outcome(status=RunStatus.SUCCESS))
 
     async def invoke(self, input, **place):
         await self.run(lambda config: self.graph.ainvoke(input, config, durability="sync"), **place)

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import pytest
 
-from consistency.connections import redis
-from consistency.locks.thread_lock import lock_key
-from consistency.runs import attempt, status
+from consistency.base.connections import redis
+from consistency.base.locks.thread_lock import lock_key
+from consistency.engine import attempt
+from consistency.queue import status
 from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state
 

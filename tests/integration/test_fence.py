@@ -6,12 +6,12 @@ import psycopg
 import pytest
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from consistency.checkpoints import commit
-from consistency.checkpoints.saver import FencedSaver
-from consistency.connections import postgres
-from consistency.locks import incidents
-from consistency.locks.errors import FencedOut
-from consistency.locks.fence import Hold
+from consistency.base.connections import postgres
+from consistency.base.locks.errors import FencedOut
+from consistency.base.locks.fence import Fence
+from consistency.records.incidents import counting
+from consistency.storage.checkpoints import commit
+from consistency.storage.checkpoints.saver import FencedSaver
 from tests.support.holds import (
     HEAD,
     TAKE,
@@ -61,7 +61,7 @@ async def test_stale_fence_changes_nothing():
         lambda saver: saver.aprune(["t"]),
         lambda saver: saver.acopy_thread("t", "t"),
     ):
-        for hold in (stale.holds["t"], Hold(thread.key)):
+        for hold in (stale.fences["t"], Fence(thread.key)):
             with pytest.raises(FencedOut):
                 await change(FencedSaver({"t": hold}))
 
@@ -87,7 +87,7 @@ async def test_takeover_waits_for_a_write_that_is_under_way():
 
     with new_connection() as takeover:
         async with postgres.transaction():
-            change = commit.Change(saver.holds["t"])
+            change = commit.Commit(saver.fences["t"])
             assert await commit._send([change]) == [True]
             taken = asyncio.create_task(asyncio.to_thread(takeover.execute, TAKE, [thread.key]))
             await until_a_statement_waits_for_a_row()
@@ -109,13 +109,13 @@ async def test_concurrent_runs_share_a_statement_in_which_a_stale_one_fails_alon
     savers = [thread.saver() for thread in threads]
     threads[3].saver()
     # Another thread's fence, current and in the same statement, is no right to this thread.
-    savers[7] = FencedSaver({"t": Hold(threads[7].key, savers[0].holds["t"].fence)})
+    savers[7] = FencedSaver({"t": Fence(threads[7].key, savers[0].fences["t"].number)})
 
     results = await asyncio.gather(
         *(put(saver, text=noise(n)) for n, saver in enumerate(savers)), return_exceptions=True
     )
 
-    assert [each for each in statements if each != incidents.COUNT] == [commit.COMMIT]
+    assert [each for each in statements if each != counting.COUNT] == [commit.COMMIT]
     for n, thread in enumerate(threads):
         if n in (3, 7):
             assert isinstance(results[n], FencedOut)

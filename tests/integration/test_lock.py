@@ -12,7 +12,7 @@ import redis as sync_redis
 from redis.asyncio import Redis
 
 from consistency import LockLostError, LockTimeoutError, RedisThreadLock
-from consistency.locks.thread_lock import lock_key
+from consistency.base.locks.thread_lock import lock_key
 from portal.stack.ports import free_port
 from portal.stack.redis import PrivateRedis
 

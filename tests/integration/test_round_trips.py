@@ -9,8 +9,9 @@ import pytest
 from langgraph.graph import START
 from langgraph.types import interrupt
 
-from consistency.checkpoints import recent, steps
-from consistency.connections import postgres
+from consistency.base.connections import postgres
+from consistency.storage.checkpoints import blob_cache, queries
+from consistency.storage.encoding.steps import MissingRows
 from portal import searching
 from tests.support.holds import StoredThread, config_for, new_connection, noise, put, sql
 from tests.versions.deploys import Thread, graph_of, state
@@ -25,13 +26,13 @@ def noting(name):
 
 
 async def test_a_subgraph_is_looked_for_only_when_it_may_have_run_before(monkeypatch):
-    asked, newest = [], steps.newest
+    asked, newest = [], queries.newest
 
     async def counting(thread, ns, *args, **kwargs):
         asked.append(ns.partition(":")[0])
         return await newest(thread, ns, *args, **kwargs)
 
-    monkeypatch.setattr(steps, "newest", counting)
+    monkeypatch.setattr(queries, "newest", counting)
     ran = []
     asking = {"work": lambda _: ran.append(1), "ask": lambda _: {"log": [interrupt("?")]}}
     thread = Thread(
@@ -98,7 +99,7 @@ async def test_reading_again_fetches_only_the_new_parts_of_a_state(monkeypatch):
 
     async def counting(statement, **params):
         rows = await fetch(statement, **params)
-        fetched.extend(rows if statement is steps.BLOB_TREES else ())
+        fetched.extend(rows if statement is queries.BLOB_TREES else ())
         return rows
 
     monkeypatch.setattr(postgres, "fetch", counting)
@@ -117,17 +118,17 @@ async def test_what_was_read_lately_stands_in_for_no_other_threads_rows_and_no_w
     sql("DELETE FROM consistency_blob WHERE thread_id IN (%s, %s)", one.key, other.key)
 
     for config in (other.reading(), one.writing()):
-        with pytest.raises(steps.MissingRows):
+        with pytest.raises(MissingRows):
             await config["configurable"]["__pregel_checkpointer"].aget_tuple(config)
 
 
 async def test_one_large_state_does_not_push_out_the_others():
     thread = StoredThread()
-    await put(thread.saver(), page="x" * (recent.LARGEST + 1))
-    before = recent._kept().currsize
+    await put(thread.saver(), page="x" * (blob_cache.LARGEST + 1))
+    before = blob_cache._kept().currsize
 
-    assert len((await read(thread))["page"]) == recent.LARGEST + 1
-    assert recent._kept().currsize == before
+    assert len((await read(thread))["page"]) == blob_cache.LARGEST + 1
+    assert blob_cache._kept().currsize == before
 
 
 @pytest.mark.parametrize("total", [0, 4, 5, 6, *range(103, 109), 300])

@@ -1,6 +1,6 @@
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 
-from consistency.checkpoints.saver import FencedSaver
+from consistency.storage.checkpoints.saver import FencedSaver
 from tests.support.holds import HoldsOnDemand
 
 

@@ -20,8 +20,8 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES, add_messages
 from langgraph.types import Command, Overwrite, Send, StateSnapshot, interrupt
 
-from consistency.checkpoints.saver import FencedSaver
-from consistency.locks.fence import Hold
+from consistency.base.locks.fence import Fence
+from consistency.storage.checkpoints.saver import FencedSaver
 from tests.support.holds import StoredThread, config_for, extend, take
 
 SEEDS = range(int(os.environ.get("STORAGE_SEEDS", 12)))
@@ -231,7 +231,7 @@ async def test_random_graph_behaves_as_in_memory_and_survives_upkeep(database, s
 
     # A copy reads the same, and then loses a run from anywhere in its past.
     copy = StoredThread()
-    await FencedSaver({"from": Hold(thread.key), "to": take(copy.key)}).acopy_thread("from", "to")
+    await FencedSaver({"from": Fence(thread.key), "to": take(copy.key)}).acopy_thread("from", "to")
     assert await views(ours, copy.reading()) == (state, history)
     before = {checkpoint_of(each): each.values for each in await ours.history(copy.reading())}
     run = random.Random(seed).choice(thread.runs)

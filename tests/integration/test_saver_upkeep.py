@@ -9,13 +9,13 @@ from langchain_core.messages import AIMessage
 from langgraph.channels.delta import DeltaChannel
 from langgraph.channels.transcript import TranscriptChannel
 
-from consistency.checkpoints.reader import CheckpointDeleted
-from consistency.checkpoints.saver import FencedSaver
-from consistency.connections import postgres
-from consistency.locks.fence import Hold
-from consistency.refusals import Conflict
-from consistency.threads.state import ThreadState
-from consistency.values.errors import UnreadableValue
+from consistency.base.connections import postgres
+from consistency.base.errors import Conflict
+from consistency.base.locks.fence import Fence
+from consistency.base.values.errors import UnreadableValue
+from consistency.state.thread_state import ThreadState
+from consistency.storage.checkpoints.reader import CheckpointDeleted
+from consistency.storage.checkpoints.saver import FencedSaver
 from tests.support.holds import (
     HEAD,
     StoredThread,
@@ -167,7 +167,7 @@ async def test_copy_goes_on_under_a_fence_older_than_its_sources():
     source, target = StoredThread(), StoredThread()
     early_hold = take(target.key)
     copied = await put(source.saver(), n=1)
-    saver = FencedSaver({"source": Hold(source.key), "t": early_hold})
+    saver = FencedSaver({"source": Fence(source.key), "t": early_hold})
 
     await saver.acopy_thread("source", "t")
     await put(saver, copied, n=2)

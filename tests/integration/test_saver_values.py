@@ -10,11 +10,11 @@ from langgraph.channels.delta import DeltaChannel
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.graph.message import add_messages
 
-from consistency import payloads
-from consistency.checkpoints import reader
-from consistency.checkpoints.records import UnstorableField
-from consistency.values import trust
-from consistency.values.errors import UnreadableValue
+from consistency.base import payloads
+from consistency.base.values import trust
+from consistency.base.values.errors import UnreadableValue
+from consistency.storage.checkpoints import reader
+from consistency.storage.encoding.records import UnstorableField
 from tests.support.holds import HEAD, StoredThread, extend, head_values, noise, one_node_graph, put
 
 pytestmark = pytest.mark.usefixtures("database")

@@ -11,8 +11,8 @@ from django.core.management import call_command
 from psycopg import errors
 
 from consistency.approvals.bare_answers import WAITING
-from consistency.connections.postgres import TUNING
-from consistency.threads.rows import BY_NAME
+from consistency.base.connections.postgres import TUNING
+from consistency.records.threads.rows import BY_NAME
 from tests.support.holds import new_thread, sql
 
 RUN = """

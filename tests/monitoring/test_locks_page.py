@@ -3,7 +3,7 @@
 import html
 import re
 
-from consistency.locks.thread_lock import lock_key
+from consistency.base.locks.thread_lock import lock_key
 from tests.faults.rig import frozen
 from tests.monitoring.watching import HeldRun, scrape
 from tests.support.browser import Operator, text_of

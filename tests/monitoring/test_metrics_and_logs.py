@@ -33,7 +33,7 @@ def test_log_lines_carry_request_thread_and_run_ids(cluster):
     assert reply.headers["x-request-id"] == "from-proxy.1"
     assert log_lines(cluster, request_id="from-proxy.1", status=200, **ids)
     assert log_lines(cluster, message='Checking "stock"\nnow', graph_id="checked", **ids)
-    assert log_lines(cluster, logger="consistency.runs.attempt", attempt=1, **ids)
+    assert log_lines(cluster, logger="consistency.engine.attempt", attempt=1, **ids)
     assert cluster.api_key not in cluster.log.read_text()
 
     odd = cluster.http.get("/admin/login/", headers={"x-request-id": "not an id"})
@@ -45,7 +45,7 @@ def test_log_lines_carry_request_thread_and_run_ids(cluster):
 def test_log_says_where_a_run_failed_but_not_its_message(cluster):
     _, run, reply = run_checked(cluster, True)
 
-    (line,) = log_lines(cluster, logger="consistency.runs.attempt", run_id=run)
+    (line,) = log_lines(cluster, logger="consistency.engine.attempt", run_id=run)
     assert re.search(r"raised LookupError at \S+/monitoring\.py:\d+ in check\.$", line["message"])
     assert "Out of stock" in reply.text
     assert "Out of stock" not in cluster.log.read_text()

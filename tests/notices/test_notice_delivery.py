@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 from standardwebhooks import Webhook
 
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
 from portal.admin.notices.destination_form import DestinationForm
 from portal.notices import addresses, delivery, webhooks
 from portal.notices.errors import NotDelivered

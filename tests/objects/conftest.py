@@ -1,7 +1,7 @@
 import pytest
 from django.conf import settings
 
-from consistency.archive.restoring import restore
+from consistency.storage.archives.restoring import restore
 from tests.objects.s3 import S3
 from tests.support.holds import sql
 

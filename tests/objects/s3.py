@@ -10,7 +10,7 @@ from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
 from consistency import ObjectStoreSaver
-from consistency.objects.bucket import Bucket
+from consistency.storage.objects.bucket import Bucket
 
 KEYS = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy", "region_name": "us-east-1"}
 

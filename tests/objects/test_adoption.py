@@ -15,13 +15,13 @@ from langgraph.types import Command
 
 from consistency import ConvertField, CorruptObject, RenameNode, idempotent_node, versioned
 from consistency.approvals.addressing import interrupt
-from consistency.archive.exporting import export_thread
-from consistency.refusals import Conflict, Invalid
-from consistency.threads.erasing import erase_thread
-from consistency.threads.rows import find_thread, thread_by_key
-from consistency.versions.errors import SchemaDrift
-from portal.adoption.importing import Importer, Result
-from portal.adoption.sources import opened
+from consistency.base.errors import Conflict, Invalid
+from consistency.operations.threads.erasing import erase_thread
+from consistency.operations.threads.exporting import export_thread
+from consistency.records.threads.rows import find_thread, thread_by_key
+from consistency.schemas.errors import SchemaDrift
+from portal.importing.importer import Importer, Result
+from portal.importing.sources import opened
 from tests.graphs import pauses
 from tests.support.holds import extend, noise, sql
 from tests.threads import test_going_back as back

@@ -14,20 +14,24 @@ from langgraph.types import interrupt
 from werkzeug.wrappers import Response
 
 from consistency import ConvertField, CorruptObject, versioned
-from consistency.archive.archiving import archive_idle_threads, archive_thread, reseal_archives
-from consistency.archive.store import discard_due_archives
-from consistency.checkpoints.shapes import record_shape
-from consistency.connections.loops import run_sync
-from consistency.encryption.keys import SETTING, keyring
-from consistency.installation import restores
-from consistency.objects.errors import StoreUnavailable
-from consistency.refusals import Unavailable
-from consistency.runs.accept import Caller, fork_thread
-from consistency.threads.copying import copy_thread
-from consistency.threads.erasing import erase_thread
-from consistency.threads.pruning import prune_thread
-from consistency.threads.rows import thread_by_key
-from consistency.threads.state import revision_of
+from consistency.base.connections.loops import run_sync
+from consistency.base.encryption_keys import SETTING, keyring
+from consistency.base.errors import Unavailable
+from consistency.operations.runs.accept import Caller, fork_thread
+from consistency.operations.threads.archiving import (
+    archive_idle_threads,
+    archive_thread,
+    reseal_archives,
+)
+from consistency.operations.threads.copying import copy_thread
+from consistency.operations.threads.erasing import erase_thread
+from consistency.operations.threads.pruning import prune_thread
+from consistency.records.graph_schemas import record_schema
+from consistency.records.installation import restores
+from consistency.records.threads.rows import thread_by_key
+from consistency.state.thread_state import revision_of
+from consistency.storage.archives.store import discard_due_archives
+from consistency.storage.objects.errors import StoreUnavailable
 from consistency.versions import rewrite
 from consistency.versions.sweep import next_batch
 from consistency.versions.undo import Selection, undo
@@ -152,7 +156,7 @@ async def test_every_way_in_restores(archived):
 async def test_backfill_and_undo_restore(archived):
     old = archived.row.shape_id
     archived.deploy(versioned(diary(), {1: ConvertField("n", lambda n: n * 100)}))
-    await record_shape(archived.deployment.shape)
+    await record_schema(archived.deployment.schema)
 
     (trial,) = await next_batch(archived.deployment, [old], 0)
     assert await rewrite.apply([trial.result]) == {archived.key}

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from consistency.archive.archiving import archive_thread
+from consistency.operations.threads.archiving import archive_thread
 from tests.objects.test_archive import DONE, NOW, diary
 from tests.retention.test_expiry import age, exists, expire
 from tests.support.holds import sql

@@ -26,9 +26,9 @@ from consistency import (
     RenameNode,
     versioned,
 )
-from consistency.objects.errors import StoreUnavailable, UnsafeStore
-from consistency.objects.format import unframe
-from consistency.versions.errors import MigrationFailed, StateTooNew
+from consistency.schemas.errors import MigrationFailed, StateTooNew
+from consistency.storage.objects.errors import StoreUnavailable, UnsafeStore
+from consistency.storage.objects.format import unframe
 from tests.integration.test_saver_random_graphs import Story, views
 from tests.objects.racer import THREAD, roll_call
 from tests.objects.s3 import refusal
@@ -104,7 +104,7 @@ def test_processes_that_race_lose_no_update(s3, url):
 
 
 def test_importing_the_library_loads_neither_the_saver_nor_boto3():
-    code = "import sys, consistency; print({'boto3', 'consistency.objects.saver'} & {*sys.modules})"
+    code = "import sys, consistency; print({'boto3', 'consistency.object_saver'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], env=NO_DJANGO) == b"set()\n"
 
 

@@ -4,7 +4,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from consistency import payloads
+from consistency.base import payloads
 from tests.policies import office
 from tests.support.browser import Operator, settled
 from tests.support.cluster import GRAPHS, Cluster

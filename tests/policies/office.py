@@ -15,8 +15,8 @@ def set_up(env):
 
 
 def decide(verb, action, who, groups, options):
-    from consistency.approvals import decide
-    from consistency.connections.loops import run_sync
+    from consistency.base.connections.loops import run_sync
+    from consistency.operations import decide
 
     operator = decide.Operator(user_id(who), who, groups)
     return run_sync(getattr(decide, verb)(action, operator, **options))

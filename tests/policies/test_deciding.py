@@ -6,7 +6,7 @@ from datetime import timedelta
 import psycopg
 import pytest
 
-from consistency.refusals import Conflict, Forbidden, Invalid
+from consistency.base.errors import Conflict, Forbidden, Invalid
 from tests.policies import office
 from tests.support.browser import Operator
 from tests.support.waiting import wait_for

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from consistency.refusals import Conflict
+from consistency.base.errors import Conflict
 from tests.policies import office
 
 PAY = {"messages": [{"role": "user", "content": "pay"}]}

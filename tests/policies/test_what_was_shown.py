@@ -2,7 +2,7 @@
 
 import pytest
 
-from consistency.refusals import Conflict
+from consistency.base.errors import Conflict
 from tests.policies import office
 from tests.support.browser import text_of
 from tests.support.waiting import wait_for

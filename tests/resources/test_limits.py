@@ -4,8 +4,8 @@ import uuid
 import pytest
 from langgraph_sdk.errors import PermissionDeniedError, RateLimitError, UnprocessableEntityError
 
-from consistency.connections import postgres
-from portal.api import limits
+from consistency.base.connections import postgres
+from portal.submission import limits
 from tests.resources.users import User
 from tests.support.waiting import wait_for
 from tests.versions.deploys import Thread, graph_of, state

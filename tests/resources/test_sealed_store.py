@@ -7,8 +7,8 @@ import tracemalloc
 
 import pytest
 
-from consistency.encryption import columns
-from consistency.encryption.keys import SETTING, keyring
+from consistency.base import encrypted_columns
+from consistency.base.encryption_keys import SETTING, keyring
 from portal.store.client_store import ClientStore
 from tests.support.holds import new_connection, sql
 from tests.support.waiting import wait_for
@@ -124,7 +124,11 @@ async def test_items_rewritten_during_a_search_are_judged_as_they_now_are(store,
 @pytest.mark.parametrize("setting", ["", KEY])
 def test_text_that_only_looks_sealed_is_kept(use_keys, setting):
     use_keys(setting)
-    for text in (columns.MARK, f"{columns.MARK}02 and more", f"{columns.MARK}0200000000AAAA"):
-        assert columns.unseal_text(columns.seal_text(text)) == text
+    for text in (
+        encrypted_columns.MARK,
+        f"{encrypted_columns.MARK}02 and more",
+        f"{encrypted_columns.MARK}0200000000AAAA",
+    ):
+        assert encrypted_columns.unseal_text(encrypted_columns.seal_text(text)) == text
         document = json.dumps({text: [text, 1.5, None]})
-        assert columns.unseal_terms(columns.seal_terms(document)) == document
+        assert encrypted_columns.unseal_terms(encrypted_columns.seal_terms(document)) == document

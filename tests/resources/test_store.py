@@ -4,7 +4,7 @@ import pytest
 from langgraph.store.memory import InMemoryStore
 from langgraph_sdk.errors import UnprocessableEntityError
 
-from consistency.locks.errors import FencedOut
+from consistency.base.locks.errors import FencedOut
 from portal.store.client_store import ClientStore
 from tests.support.holds import new_thread, sql, take
 from tests.support.waiting import wait_for

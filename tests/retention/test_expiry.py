@@ -13,11 +13,12 @@ from django.db import connections
 from langgraph.channels.delta import DeltaChannel
 from pydantic import ValidationError
 
-from consistency import AddField, ConvertField, idempotent_node, payloads, versioned
+from consistency import AddField, ConvertField, idempotent_node, versioned
 from consistency.approvals.actions import open_actions
-from consistency.approvals.decide import Operator, approve
-from consistency.refusals import Conflict
-from consistency.threads.request_keys import RequestKey
+from consistency.base import payloads
+from consistency.base.errors import Conflict
+from consistency.operations.decide import Operator, approve
+from consistency.records.threads.request_keys import RequestKey
 from portal.access.models import ApiKey
 from portal.graphs.catalog import Catalog
 from portal.graphs.options import Options

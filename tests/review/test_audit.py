@@ -27,7 +27,7 @@ from langgraph.graph import END, START, StateGraph, add_messages
 from langgraph.types import Command, Overwrite, Send, interrupt
 
 from consistency import idempotent_call, idempotent_node, idempotent_tools, llm_node, pure_node
-from consistency.values.trust import trust
+from consistency.base.values.trust import trust
 from portal.review.audit import audit_graph
 from tests.support.manual import code_in
 

@@ -7,7 +7,7 @@ import httpx
 import psycopg
 import pytest
 
-from consistency.encryption.keys import SETTING
+from consistency.base.encryption_keys import SETTING
 from tests.faults.rig import frozen
 from tests.support.cluster import GRAPHS, Cluster
 from tests.support.release import release_env

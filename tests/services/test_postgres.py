@@ -9,8 +9,8 @@ import psycopg
 import pytest
 from langgraph.checkpoint.postgres import PostgresSaver
 
-from consistency.archive import converting
-from portal.adoption.sources import opened
+from consistency.operations.threads import converting
+from portal.importing.sources import opened
 from tests.graphs import pauses
 from tests.support.browser import Operator
 from tests.support.cluster import GRAPHS, Cluster

@@ -12,9 +12,9 @@ from django.conf import settings as django_settings
 from kombu.exceptions import OperationalError
 from redis import Redis, RedisError
 
-from consistency.connections import redis
-from consistency.connections.loops import LoopThread
-from consistency.refusals import Invalid, Unavailable
+from consistency.base.connections import redis
+from consistency.base.connections.loops import LoopThread
+from consistency.base.errors import Invalid, Unavailable
 from portal.stack.ports import free_port
 from portal.stack.programs import redis_server
 from portal.startup.supported import check_redis

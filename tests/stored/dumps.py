@@ -8,7 +8,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
-from consistency.encryption.keys import SETTING
+from consistency.base.encryption_keys import SETTING
 from tests.support.cluster import GRAPHS, Cluster
 from tests.support.servers import Servers
 

@@ -9,7 +9,7 @@ import httpx
 import pytest
 from standardwebhooks import Webhook
 
-from consistency.encryption.keys import SETTING
+from consistency.base.encryption_keys import SETTING
 from tests.notices.receivers import receiving
 from tests.stored.credentials import DESTINATIONS, OLD_MARKER, SIGNING, add_credentials, metadata_of
 from tests.stored.dumps import FOLDER, KEY, cluster_at, dump, restart, restore, tables_in

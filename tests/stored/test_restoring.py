@@ -6,7 +6,7 @@ import secrets
 import pytest
 from langgraph_sdk.errors import UnprocessableEntityError
 
-from consistency.encryption.keys import SETTING
+from consistency.base.encryption_keys import SETTING
 from tests.stored.dumps import (
     FOLDER,
     KEY,

@@ -5,7 +5,7 @@ import pytest
 from langgraph.pregel.remote import RemoteGraph
 from langgraph.types import Command
 
-from consistency.runs.stream_modes import STREAM_MODES
+from consistency.engine.stream_modes import STREAM_MODES
 from tests.support.waiting import wait_for
 
 BLOCKED = """SELECT 1 FROM pg_stat_activity WHERE datname = current_database()

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from consistency.connections.postgres import POOL_SIZE, SEARCH_POOL_SIZE
+from consistency.base.connections.postgres import POOL_SIZE, SEARCH_POOL_SIZE
 from tests.streams.test_thread_streams import events_in
 from tests.support.waiting import wait_for
 

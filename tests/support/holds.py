@@ -11,10 +11,10 @@ from langgraph.graph import START, StateGraph
 from psycopg import connect
 from psycopg.rows import namedtuple_row
 
-from consistency import payloads
-from consistency.checkpoints.reader import CheckpointReader
-from consistency.checkpoints.saver import FencedSaver
-from consistency.locks.fence import Hold
+from consistency.base import payloads
+from consistency.base.locks.fence import Fence
+from consistency.storage.checkpoints.reader import CheckpointReader
+from consistency.storage.checkpoints.saver import FencedSaver
 
 NEW_THREAD = """
 WITH client AS (INSERT INTO consistency_client (name) VALUES (gen_random_uuid()) RETURNING id)
@@ -51,7 +51,7 @@ def new_thread():
 
 def take(thread, run_id=""):
     """Take the thread from whoever holds it."""
-    return Hold(thread, sql(TAKE, thread)[0].fence, run_id)
+    return Fence(thread, sql(TAKE, thread)[0].fence, run_id)
 
 
 class HoldsOnDemand(dict):
@@ -74,7 +74,7 @@ class StoredThread:
         return FencedSaver({"t": take(self.key, self.runs[-1])})
 
     def reader(self):
-        return CheckpointReader({"t": Hold(self.key)})
+        return CheckpointReader({"t": Fence(self.key)})
 
     def writing(self, **configurable):
         return config_for(self.saver(), **configurable)

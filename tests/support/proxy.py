@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from urllib.parse import urlsplit
 
-from consistency.connections.loops import LoopThread
+from consistency.base.connections.loops import LoopThread
 
 
 def with_port(url, port):

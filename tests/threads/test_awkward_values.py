@@ -8,7 +8,7 @@ from django.contrib.auth.models import Group
 from django.utils.translation import gettext_lazy
 
 from consistency import idempotent_node, request_approval
-from consistency.values.jsonform import to_json
+from consistency.base.values.jsonform import to_json
 from tests.versions.deploys import Thread, graph_of, state
 
 pytestmark = pytest.mark.usefixtures("database")

@@ -7,10 +7,10 @@ from asgiref.sync import sync_to_async
 from django.db import connections
 
 from consistency import AddField, idempotent_node, versioned
-from consistency.audit import chain
-from consistency.refusals import Conflict
-from consistency.threads.erasing import erase_thread
-from consistency.threads.rows import create_thread
+from consistency.base.errors import Conflict
+from consistency.operations.threads.erasing import erase_thread
+from consistency.records.audit import chain
+from consistency.records.threads.rows import create_thread
 from tests.graphs import pauses
 from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state

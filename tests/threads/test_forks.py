@@ -8,16 +8,16 @@ import pytest
 from langgraph.channels import DeltaChannel
 
 from consistency import RenameField, versioned
-from consistency.refusals import Conflict, Forbidden
-from consistency.runs import status
-from consistency.runs.accept import NO_RESUME, Caller, accept_run, fork_thread
-from consistency.runs.attempt import RunAttempt
-from consistency.runs.claims import claim_runs
-from consistency.runs.execution import Execution
-from consistency.runs.models import Attempt
-from consistency.runs.order import Order
-from consistency.runs.rows import NewRun, Start
-from consistency.threads.pruning import prune_thread
+from consistency.base.errors import Conflict, Forbidden
+from consistency.engine.attempt import RunAttempt
+from consistency.engine.execution import Execution
+from consistency.operations.runs.accept import NO_RESUME, Caller, accept_run, fork_thread
+from consistency.operations.threads.pruning import prune_thread
+from consistency.queue import status
+from consistency.queue.claims import claim_runs
+from consistency.records.runs.models import Attempt
+from consistency.records.runs.rows import NewRun, Start
+from consistency.records.runs.spec import RunSpec
 from tests.effects.threads import ORDER
 from tests.effects.threads import Thread as Provider
 from tests.graphs import basics, effects, pauses
@@ -42,7 +42,7 @@ async def before(thread, node, ns=""):
 
 
 async def send_fork(thread, checkpoint_id, *, may_steer=True, resume=NO_RESUME, **order):
-    new = NewRun(thread.name, Order(**order), start=Start(checkpoint_id, may_steer))
+    new = NewRun(thread.name, RunSpec(**order), start=Start(checkpoint_id, may_steer))
     return await accept_run(caller(thread), "thread", new, resume=resume)
 
 
@@ -91,7 +91,7 @@ async def test_fork_with_input_survives_a_crash_once(monkeypatch, dies_in):
         await reached.wait()
         attempt.cancel()
         await asyncio.wait([attempt])
-    await status.requeue(claim.hold, claim.id, Attempt.Cause.CRASH)
+    await status.requeue(claim.fence, claim.id, Attempt.Cause.CRASH)
 
     assert await thread.error_of(run) is None
     assert await thread.values() == {"done": [1, "a", 3, "a"]}

@@ -22,12 +22,12 @@ from consistency import (
     idempotent_node,
     versioned,
 )
-from consistency.runs.cancel import cancel_run
-from consistency.runs.models import Stop
-from consistency.runs.rows import run_by_key
-from consistency.threads.copying import copy_thread
-from consistency.threads.erasing import erase_thread
-from consistency.threads.pruning import prune_thread
+from consistency.operations.runs.cancel import cancel_run
+from consistency.operations.threads.copying import copy_thread
+from consistency.operations.threads.erasing import erase_thread
+from consistency.operations.threads.pruning import prune_thread
+from consistency.records.runs.models import Stop
+from consistency.records.runs.rows import run_by_key
 from tests.support.holds import sql
 from tests.threads.test_forks import before, fork, history
 from tests.versions.deploys import Thread, graph_of, state

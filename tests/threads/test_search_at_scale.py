@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from consistency.connections import postgres
-from consistency.threads import search
+from consistency.base.connections import postgres
+from consistency.records.threads import search
 from portal import searching
 from tests.support.holds import StoredThread, sql
 

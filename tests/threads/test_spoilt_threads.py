@@ -25,16 +25,16 @@ from langgraph_sdk.client import LangGraphClient
 from langgraph_sdk.errors import ConflictError
 from pydantic import BaseModel, Field, SecretStr, create_model
 
-from consistency.threads.state import StoredState
-from consistency.values.jsonform import to_plain
-from consistency.values.trust import trust
+from consistency.base.values.jsonform import to_plain
+from consistency.base.values.trust import trust
+from consistency.state.thread_state import StoredState
 from portal.access.keys import digest_of
 from portal.admin.threads.conversation import conversation_of
 from portal.admin.threads.state import state_or_fault
 from portal.api.handler import ApiHandler
-from portal.api.shapes import state_shape
 from portal.deployment import deployments
 from portal.masking import Mask
+from portal.protocol.replies import state_json
 from tests.support.holds import extend, sql
 from tests.versions.deploys import Thread, graph_of, state
 
@@ -312,7 +312,7 @@ async def test_sound_thread_reads_as_stored_just_as_langgraph_reads_it(graph):
     async def read(reading):
         found = [await reading.current(subgraphs=True)]
         found += await reading.history("", None, 20, None, None)
-        return to_plain([state_shape(snapshot) for snapshot in found])
+        return to_plain([state_json(snapshot) for snapshot in found])
 
     thread = Thread(graph)
     for order in ({"input": {"log": [0]}}, {"resume": {}}):

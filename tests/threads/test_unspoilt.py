@@ -11,14 +11,14 @@ from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel
 
 from consistency.approvals.actions import open_actions
-from consistency.approvals.decide import Operator, approve
-from consistency.refusals import Invalid
-from consistency.runs.accept import Caller, accept_run
-from consistency.runs.cancel import cancel_run
-from consistency.runs.models import Stop
-from consistency.runs.order import Order
-from consistency.runs.retry import retry_run
-from consistency.runs.rows import NewRun, Start
+from consistency.base.errors import Invalid
+from consistency.operations.decide import Operator, approve
+from consistency.operations.runs.accept import Caller, accept_run
+from consistency.operations.runs.cancel import cancel_run
+from consistency.operations.runs.retry import retry_run
+from consistency.records.runs.models import Stop
+from consistency.records.runs.rows import NewRun, Start
+from consistency.records.runs.spec import RunSpec
 from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state
 
@@ -384,7 +384,7 @@ async def test_fork_starts_from_the_state_that_the_history_shows():
 async def edit_inside(thread, node):
     tasks = (await thread.reading.current(subgraphs=True)).tasks
     inner = next(task.state for task in tasks if task.name == node)
-    order = Order(edit={"values": {"amount": 5}, "as_node": None})
+    order = RunSpec(edit={"values": {"amount": 5}, "as_node": None})
     new = NewRun(thread.name, order, start=Start(inner.config["configurable"]["checkpoint_id"]))
     run = await accept_run(Caller(thread.row.client_id, "test", may_answer=True), "thread", new)
     assert await thread.error_of(run) is None

@@ -41,10 +41,10 @@ from langgraph.store.base import Item, SearchItem
 from langgraph.types import Command, Interrupt, Overwrite, Send
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, RootModel
 
-from consistency.values.codec import MAX_DEPTH, decode, encode
-from consistency.values.errors import UnreadableValue, UnstorableValue
-from consistency.values.jsonform import to_json
-from consistency.values.trust import trust
+from consistency.base.values.codec import MAX_DEPTH, decode, encode
+from consistency.base.values.errors import UnreadableValue, UnstorableValue
+from consistency.base.values.jsonform import to_json
+from consistency.base.values.trust import trust
 
 trust(names=[__name__])
 
@@ -341,7 +341,7 @@ def test_an_unknown_extension_is_unreadable():
 
 
 def test_a_set_has_the_same_bytes_in_another_process():
-    code = "from consistency.values.codec import encode; print(encode(set('abcdefgh')).hex())"
+    code = "from consistency.base.values.codec import encode; print(encode(set('abcdefgh')).hex())"
     output = subprocess.check_output(
         [sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "7"}, text=True
     )

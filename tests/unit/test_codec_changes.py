@@ -9,9 +9,9 @@ import pytest
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage
 
-from consistency.values.codec import decode, encode
-from consistency.values.errors import UnreadableValue, UnstorableValue
-from consistency.values.trust import trust
+from consistency.base.values.codec import decode, encode
+from consistency.base.values.errors import UnreadableValue, UnstorableValue
+from consistency.base.values.trust import trust
 
 IMPORTS = """
 from dataclasses import dataclass, field

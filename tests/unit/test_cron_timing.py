@@ -2,7 +2,7 @@ from datetime import datetime
 
 import pytest
 
-from consistency.refusals import Invalid
+from consistency.base.errors import Invalid
 from portal.schedules.timing import Timing
 
 

@@ -14,9 +14,9 @@ from langgraph.types import interrupt
 from pydantic import BaseModel
 
 from consistency import EffectError, idempotent_call, idempotent_node, idempotent_tools, llm_node
+from consistency.base.values.errors import UnreadableValue
 from consistency.effects.keys import digest_of
 from consistency.testing import LocalThread
-from consistency.values.errors import UnreadableValue
 
 # No booleans: Python says that True == 1, and keys rightly do not.
 atoms = st.none() | st.integers() | st.text("ab,\0", max_size=2) | st.binary(max_size=1)
@@ -111,7 +111,7 @@ def test_unreadable_result_cannot_be_taken_for_a_failed_call(monkeypatch):
 
     thread = thread_of(checkout)
     thread.run({})
-    monkeypatch.setattr("consistency.payloads.load", unreadable)
+    monkeypatch.setattr("consistency.base.payloads.load", unreadable)
 
     with pytest.raises(EffectError, match="has happened, but"):
         thread.resume(True)

@@ -1,5 +1,5 @@
-from consistency.checkpoints.reader import CheckpointDeleted
-from consistency.objects.errors import StoreUnavailable
+from consistency.storage.checkpoints.reader import CheckpointDeleted
+from consistency.storage.objects.errors import StoreUnavailable
 from portal.api.responses import error_response
 
 

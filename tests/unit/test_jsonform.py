@@ -17,10 +17,10 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, conver
 from langgraph.types import Command, Interrupt, Send
 from pydantic import BaseModel, Field, RootModel, SecretStr
 
-from consistency.values.codec import decode, encode
-from consistency.values.errors import UnstorableValue
-from consistency.values.jsonform import to_json, to_plain
-from consistency.values.jsoninput import from_json
+from consistency.base.values.codec import decode, encode
+from consistency.base.values.errors import UnstorableValue
+from consistency.base.values.jsonform import to_json, to_plain
+from consistency.base.values.jsoninput import from_json
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 

@@ -13,9 +13,13 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Command, Send, interrupt
 
-from consistency.checkpoints.saver import finished_node
-from consistency.checkpoints.steps import Write
-from consistency.langgraph_private import CONFIG_KEY_NODE_FINISHED, DeltaSnapshot, TranscriptRef
+from consistency.base.langgraph_internals.names import (
+    CONFIG_KEY_NODE_FINISHED,
+    DeltaSnapshot,
+    TranscriptRef,
+)
+from consistency.storage.checkpoints.saver import finished_node
+from consistency.storage.encoding.steps import Write
 from tests.support.holds import config_for, extend, one_node_graph
 
 

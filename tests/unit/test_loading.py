@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from consistency.values.trust import is_allowed, may_import
+from consistency.base.values.trust import is_allowed, may_import
 from portal.graphs.catalog import load_catalog
 from portal.graphs.config import ConfigError
 

@@ -19,7 +19,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.managed import RemainingSteps
 from pydantic import BaseModel
 
-from consistency.shapes.description import describe, state_classes
+from consistency.versions.describe import describe, state_classes
 
 if TYPE_CHECKING:
     from decimal import Decimal

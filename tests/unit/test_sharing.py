@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from consistency.checkpoints import sharing
-from consistency.checkpoints.sharing import Cutter, Digest, join, pack, unpack
-from consistency.values.codec import encode
+from consistency.base.values.codec import encode
+from consistency.storage.encoding import blobs as sharing
+from consistency.storage.encoding.blobs import BlobSplitter, Digest, join, pack, unpack
 from tests.support.holds import noise
 
 leaves = st.one_of(
@@ -35,7 +35,7 @@ class Thread:
 
     def store(self, data):
         """Returns the value's pieces, and how many bytes they added."""
-        cutter = Cutter(set(self.blobs))
+        cutter = BlobSplitter(set(self.blobs))
         pieces = cutter.cut(data)
         rows = [pack([each]) for each in (*cutter.new_blobs.values(), pieces)]
         *blobs, pieces = [unpack(row.data, b"".join(row.refs))[0] for row in rows]

@@ -7,16 +7,16 @@ from pathlib import Path
 from langgraph.graph import START, StateGraph
 from typing_extensions import TypedDict
 
-from consistency import payloads
 from consistency.approvals.actions import open_actions
 from consistency.approvals.bare_answers import note_sent, waiting_on
-from consistency.runs.accept import NO_RESUME, Caller, accept_run
-from consistency.runs.attempt import RunAttempt
-from consistency.runs.claims import claim_runs
-from consistency.runs.order import Order
-from consistency.runs.retry import retry_run
-from consistency.runs.rows import NewRun, run_by_key
-from consistency.values.trust import trust
+from consistency.base import payloads
+from consistency.base.values.trust import trust
+from consistency.engine.attempt import RunAttempt
+from consistency.operations.runs.accept import NO_RESUME, Caller, accept_run
+from consistency.operations.runs.retry import retry_run
+from consistency.queue.claims import claim_runs
+from consistency.records.runs.rows import NewRun, run_by_key
+from consistency.records.runs.spec import RunSpec
 from portal.deployment import Deployment
 from portal.graphs.catalog import DeployedGraph
 from portal.graphs.factories import Factory, compile_graph
@@ -64,7 +64,7 @@ class Thread:
     async def send(self, input=None, *, resume=NO_RESUME, strategy="enqueue", **order):
         if input is None:
             await note_sent(await waiting_on(self.key))  # As a client that has read the state.
-        order = Order(input=input, **order)
+        order = RunSpec(input=input, **order)
         await self.deployment.stamp("thread", order)
         caller = Caller(self.row.client_id, "test", may_answer=True)
         new = NewRun(self.name, order, strategy=strategy)

@@ -22,12 +22,12 @@ from consistency import (
     versioned,
 )
 from consistency.approvals.actions import open_actions
-from consistency.approvals.deadlines import review_due_actions
-from consistency.approvals.decide import Operator, approve, respond
-from consistency.checkpoints.shapes import Shape
+from consistency.base.errors import Forbidden, Invalid
 from consistency.models import Rule
-from consistency.refusals import Forbidden, Invalid
-from consistency.shapes.description import describe
+from consistency.operations.deadlines import review_due_actions
+from consistency.operations.decide import Operator, approve, respond
+from consistency.records.graph_schemas import GraphSchema
+from consistency.versions.describe import describe
 from consistency.versions.diff import differences
 from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state
@@ -196,7 +196,7 @@ async def test_operator_replies_in_words_only_where_the_question_allows_it(asks,
 
 def test_check_does_not_call_a_reworded_question_risky():
     graphs = [graph_of(state(amount=int), {"review": ask}) for ask in (asks_to_pay, asks_to_send)]
-    old, new = (Shape.of("graph", describe(graph)) for graph in graphs)
+    old, new = (GraphSchema.of("graph", describe(graph)) for graph in graphs)
 
     assert [each.verdict for each in differences(graphs[1], old, new)] == ["harmless"]
 

@@ -14,11 +14,11 @@ from langgraph.types import interrupt
 
 from consistency import ConvertField, RenameNode, versioned
 from consistency.approvals.actions import open_actions
-from consistency.approvals.question import Question
-from consistency.checkpoints.shapes import record_shape
-from consistency.encryption.keys import SETTING, keyring
-from consistency.encryption.rotation import rewrite_all
-from consistency.values.codec import encode
+from consistency.base.encryption_keys import SETTING, keyring
+from consistency.base.values.codec import encode
+from consistency.operations.reencrypt import rewrite_all
+from consistency.records.graph_schemas import record_schema
+from consistency.records.question import Question
 from consistency.versions import rewrite
 from consistency.versions.stored import load_threads
 from consistency.versions.sweep import try_thread
@@ -40,7 +40,7 @@ async def planned(thread):
     (stored,) = await load_threads([thread.key])
     trial = await try_thread(thread.deployment, stored)
     assert isinstance(trial.result, rewrite.Rewrite), trial.result
-    await record_shape(trial.shape)
+    await record_schema(trial.schema)
     return trial.result
 
 

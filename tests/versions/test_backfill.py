@@ -8,7 +8,7 @@ import pytest
 from django.core.management import call_command
 
 from consistency import AddField, ConvertField, RenameNode, idempotent_node, versioned
-from consistency.refusals import Invalid, Unavailable
+from consistency.base.errors import Invalid, Unavailable
 from consistency.versions.backfill import pause_backfill, retry_thread, start_backfill
 from consistency.versions.batches import do_next_batch
 from consistency.versions.undo import Selection, undo

@@ -9,11 +9,12 @@ import pytest
 from langgraph.channels import DeltaChannel
 from pydantic import BaseModel
 
-from consistency import ConvertField, RenameField, payloads, versioned
+from consistency import ConvertField, RenameField, versioned
 from consistency.approvals.addressing import interrupt
-from consistency.refusals import Conflict, Invalid, Stale
-from consistency.threads.erasing import erase_thread
-from consistency.values.jsonform import to_plain
+from consistency.base import payloads
+from consistency.base.errors import Conflict, Invalid, Stale
+from consistency.base.values.jsonform import to_plain
+from consistency.operations.threads.erasing import erase_thread
 from consistency.versions.correcting import correct, examine
 from consistency.versions.operations import MISSING
 from consistency.versions.undo import Selection, undo

@@ -36,7 +36,7 @@ async def test_input_is_migrated_until_it_is_set_again(
 ):
     thread = Thread(paying("amount"))
     monkeypatch.setattr("portal.deployment.deployments", lambda: {thread.name: thread.deployment})
-    monkeypatch.setattr("portal.api.starting.deployments", dict)
+    monkeypatch.setattr("portal.submission.runs.deployments", dict)
     access, cron_id = await access_of_key(new_key(thread.row.client_id)), uuid.uuid4()
     payload = {"assistant_id": thread.name, "input": {"amount": 5}}
     await crons.create_cron(

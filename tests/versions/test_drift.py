@@ -11,8 +11,8 @@ from langgraph.graph import START
 from langgraph.types import interrupt
 
 from consistency import AskAgain, ConvertField, MoveClass, versioned
-from consistency.refusals import Conflict
-from consistency.runs.retry import retry_run
+from consistency.base.errors import Conflict
+from consistency.operations.runs.retry import retry_run
 from tests.versions.deploys import Thread, graph_of, state
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -199,7 +199,7 @@ async def paused_with_card():
 async def test_moved_class_is_refused_until_a_migration_names_it(monkeypatch):
     thread = await paused_with_card()
     monkeypatch.delattr(sys.modules[__name__], "Card")
-    monkeypatch.setattr("consistency.values.names._moves", {})
+    monkeypatch.setattr("consistency.base.values.names._moves", {})
     graph = payment(FIELDS | {"card": PaymentCard}, fill=nothing, review=review)
     thread.deploy(graph)
     assert f'MoveClass("{__name__}.Card"' in await thread.run(resume=True)

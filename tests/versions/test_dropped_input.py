@@ -14,7 +14,7 @@ from consistency import (
     request_approval,
     versioned,
 )
-from consistency.refusals import Invalid
+from consistency.base.errors import Invalid
 from tests.versions.deploys import Thread, graph_of, state
 
 pytestmark = pytest.mark.usefixtures("database")

@@ -10,8 +10,8 @@ from consistency import (
     idempotent_node,
     versioned,
 )
-from consistency.threads.erasing import erase_thread
-from consistency.threads.rows import create_thread
+from consistency.operations.threads.erasing import erase_thread
+from consistency.records.threads.rows import create_thread
 from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state
 

@@ -2,16 +2,10 @@
 
 import pytest
 
-from consistency import (
-    ConvertField,
-    RenameField,
-    idempotent_node,
-    payloads,
-    request_approval,
-    versioned,
-)
-from consistency.connections import postgres
-from consistency.refusals import Invalid
+from consistency import ConvertField, RenameField, idempotent_node, request_approval, versioned
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.errors import Invalid
 from consistency.versions.survey import survey
 from portal.notices.models import Destination
 from tests.support.holds import sql
@@ -70,7 +64,7 @@ async def test_run_is_stamped_with_the_graph_of_its_own_config(versions):
         assert await thread.run({"amount": 500}, **at(version)) is None
         assert await stored(thread, CONVERTED[version]) == {"amount": 500}
     # Workers report it, and others would take it for all that they can do.
-    assert thread.deployment.shape is None
+    assert thread.deployment.schema is None
 
 
 async def test_input_is_checked_against_the_graph_of_its_own_config():

@@ -6,9 +6,9 @@ import uuid
 import pytest
 
 from consistency import ConvertField, versioned
-from consistency.runs.attempt import RunAttempt
-from consistency.runs.claims import claim_runs
-from consistency.runs.rows import run_by_key
+from consistency.engine.attempt import RunAttempt
+from consistency.queue.claims import claim_runs
+from consistency.records.runs.rows import run_by_key
 from tests.support.holds import sql
 from tests.versions.test_migrating import one_node, paused
 

@@ -13,18 +13,18 @@ from consistency import (
     Policy,
     RenameField,
     RenameNode,
-    payloads,
     request_approval,
     versioned,
 )
 from consistency.approvals.actions import open_actions
 from consistency.approvals.addressing import interrupt
-from consistency.approvals.deadlines import review_due_actions
-from consistency.approvals.decide import Operator, approve, reject
-from consistency.refusals import Conflict
-from consistency.runs.cancel import cancel_run
-from consistency.runs.models import Stop
-from consistency.runs.rows import run_by_key
+from consistency.base import payloads
+from consistency.base.errors import Conflict
+from consistency.operations.deadlines import review_due_actions
+from consistency.operations.decide import Operator, approve, reject
+from consistency.operations.runs.cancel import cancel_run
+from consistency.records.runs.models import Stop
+from consistency.records.runs.rows import run_by_key
 from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state
 from tests.versions.test_awkward_migrations import backfilled

@@ -10,9 +10,10 @@ from langgraph.graph import START
 from langgraph.types import Send
 
 from consistency import idempotency_key, idempotent_node, llm_node, pure_node
-from consistency.checkpoints import commit, saver
-from consistency.runs import skipping, status
-from consistency.runs.models import Attempt
+from consistency.engine import pure_steps
+from consistency.queue import status
+from consistency.records.runs.models import Attempt
+from consistency.storage.checkpoints import commit, saver
 from tests.support.holds import sql
 from tests.versions.deploys import Thread, graph_of, state
 
@@ -91,8 +92,8 @@ class Commits:
     async def commit(self, change):
         self.count += 1
         if self.count == self.crash_at:
-            (thread,) = sql("SELECT * FROM consistency_thread WHERE id = %s", change.hold.thread)
-            await status.requeue(change.hold, thread.head_run, Attempt.Cause.HANDOVER)
+            (thread,) = sql("SELECT * FROM consistency_thread WHERE id = %s", change.fence.thread)
+            await status.requeue(change.fence, thread.head_run, Attempt.Cause.HANDOVER)
         await self.real(change)
 
     async def play(self, build, mark, crash_at=None):
@@ -161,7 +162,7 @@ def test_effect_or_model_call_cannot_be_declared_pure():
 
 async def test_large_writes_do_not_add_up_to_a_commit_over_the_limit(monkeypatch):
     monkeypatch.setattr(commit, "LARGEST_COMMIT", 100_000)
-    monkeypatch.setattr(skipping, "MOST_HELD_BYTES", 12_000)
+    monkeypatch.setattr(pure_steps, "MOST_HELD_BYTES", 12_000)
     nodes = {name: pure_node(lambda _, name=name: {"log": [name * 60_000]}) for name in "abc"}
     thread = Thread(graph_of(State, nodes))
 

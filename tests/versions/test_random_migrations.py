@@ -15,7 +15,7 @@ from langgraph.graph import START
 from langgraph.types import Command, Send, interrupt
 
 from consistency import AddField, ConvertField, RenameField, RenameNode, versioned
-from consistency.checkpoints.shapes import record_shape
+from consistency.records.graph_schemas import record_schema
 from consistency.versions import rewrite
 from consistency.versions.stored import load_threads
 from consistency.versions.sweep import try_thread
@@ -124,7 +124,7 @@ async def test_migrated_thread_ends_as_the_new_code_would_from_the_start(seed):
             version, migrations[number] = version.after(rng, number, nodes)
         thread.deploy(versioned(version.build(layers), migrations))
         if rng.random() < 0.3:  # As a backfill does it.
-            await record_shape(thread.deployment.shape)
+            await record_schema(thread.deployment.schema)
             trial = await try_thread(thread.deployment, *await load_threads([thread.key]))
             assert await rewrite.apply([trial.result])
         chosen = rng.sample(questions, rng.randint(1, len(questions)))

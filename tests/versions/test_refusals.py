@@ -4,7 +4,7 @@ import pytest
 
 from consistency import ConvertField, Policy, request_approval, versioned
 from consistency.approvals.addressing import interrupt
-from consistency.refusals import Conflict
+from consistency.base.errors import Conflict
 from tests.versions.deploys import Thread, graph_of, state
 from tests.versions.test_correcting import quarantined, replace_all
 from tests.versions.test_migrating import LIST

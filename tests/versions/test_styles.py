@@ -22,9 +22,9 @@ from consistency import (
     versioned,
 )
 from consistency.approvals.actions import open_actions
-from consistency.approvals.decide import Operator, approve
-from consistency.runs.cancel import cancel_run
-from consistency.runs.models import Stop
+from consistency.operations.decide import Operator, approve
+from consistency.operations.runs.cancel import cancel_run
+from consistency.records.runs.models import Stop
 from portal.graphs.catalog import BUNDLED_CONFIG, load_catalog
 from tests.graphs.effects import Payer
 from tests.integration.test_booking import LISBON
@@ -226,7 +226,7 @@ async def test_booking_paused_at_version_1_is_approved_at_4_and_charges_once(san
     thread.deploy(latest)
     await approved(thread)
     values = await thread.values()
-    assert thread.deployment.shape.version == 4
+    assert thread.deployment.schema.version == 4
     assert values.items() >= (added | {"status": "confirmed"}).items()
     assert sandbox.outcomes() == [("/bookings", "acted"), ("/charges", "acted")]
     assert thread.count("statemigration") == 1

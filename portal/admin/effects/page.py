@@ -7,12 +7,12 @@ from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 
-from consistency.connections.loops import run_sync
-from consistency.effects import settling
-from consistency.effects.records import ERASED, Happening, Kind, Status
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import Refused
+from consistency.effects.records import ERASED, EffectEventKind, EffectKind, Status
 from consistency.effects.results import is_command
 from consistency.models import Effect, Run
-from consistency.refusals import Refused
+from consistency.operations import settle_effect
 from portal.admin.effects.wording import history_of
 from portal.admin.fields.typed import read_json
 from portal.admin.pages import PAGE_SIZE, render_page, require, status_of
@@ -35,7 +35,7 @@ class SettleForm(forms.Form):
         if verdict != "done":
             if typed:
                 raise forms.ValidationError('Clear the result, or choose "It happened".')
-            return fields | {"answer": settling.LATE if verdict == "late" else None}
+            return fields | {"answer": settle_effect.LATE if verdict == "late" else None}
         if not typed:
             raise forms.ValidationError("Give the result as JSON, or null if there is none.")
         return fields | {"answer": read_json(typed)}
@@ -57,7 +57,7 @@ def effect_page(request: HttpRequest, effect_id: int) -> HttpResponse:
             status = status_of(refusal)
             effect = effects.get(id=effect_id)
     events = list(effect.events.order_by("-id")[:LONGEST_HISTORY])[::-1]
-    late = [each for each in events if each.is_late and each.what == Happening.RETURNED]
+    late = [each for each in events if each.is_late and each.what == EffectEventKind.RETURNED]
     is_unknown = effect.status == Status.UNKNOWN
     waiting = _waiting_runs(effect)
     mask, result = _mask_for(effect), decoded(effect.result)
@@ -73,14 +73,14 @@ def effect_page(request: HttpRequest, effect_id: int) -> HttpResponse:
         is_result_erased=isinstance(result, str) and result == ERASED,
         form=form,
         history=history_of(events),
-        tries=effect.events.filter(what=Happening.SENT).count(),
+        tries=effect.events.filter(what=EffectEventKind.SENT).count(),
         late=late[-1] if late else None,
-        has_returned=bool(late) or any(each.what == Happening.UNSTORABLE for each in events),
+        has_returned=bool(late) or any(each.what == EffectEventKind.UNSTORABLE for each in events),
         waiting=waiting if is_unknown else [],
         will_continue=not all(is_cancelled for _, is_cancelled in waiting),
-        is_node=effect.kind == Kind.NODE,
+        is_node=effect.kind == EffectKind.NODE,
         is_command=is_command(effect.result_schema),
-        fields=sorted(run_sync(settling.state_fields(effect.id)) or ()) if is_unknown else [],
+        fields=sorted(run_sync(settle_effect.state_fields(effect.id)) or ()) if is_unknown else [],
     )
 
 
@@ -96,13 +96,13 @@ def _waiting_runs(effect: Effect) -> list[tuple[Run, bool]]:
     """Each with whether it was cancelled."""
     runs = Run.objects.filter(id__in=effect.uses.filter(is_open=True).values("thread__last_run"))
     runs = runs.select_related("thread").defer("order", "outcome").order_by("id")
-    return [(run, settling.is_cancelled(run)) for run in runs[:PAGE_SIZE]]
+    return [(run, settle_effect.is_cancelled(run)) for run in runs[:PAGE_SIZE]]
 
 
 def _settle(request: HttpRequest, effect: Effect, fields: dict[str, Any]) -> HttpResponse:
     cancelled = [is_cancelled for _, is_cancelled in _waiting_runs(effect)]
     run_sync(
-        settling.settle(
+        settle_effect.settle(
             effect.id,
             happened=fields["verdict"] != "not_done",
             by=request.user.get_username(),

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 from django.db.models import QuerySet
 
-from consistency.checkpoints import steps
-from consistency.connections import postgres
-from consistency.connections.loops import run_sync
+from consistency.base.connections import postgres
+from consistency.base.connections.loops import run_sync
 from consistency.effects import history
 from consistency.effects.places import parse_position
-from consistency.effects.records import Kind, Status
+from consistency.effects.records import EffectKind, Status
 from consistency.effects.rewind import Rewind
 from consistency.models import EffectUse
-from consistency.threads.fork_point import path_to
+from consistency.state.fork_point import path_to
+from consistency.storage.checkpoints import queries
 from portal.admin.showing import decoded
 
 MOST_SHOWN = 200
@@ -30,7 +30,9 @@ WITH RECURSIVE root AS MATERIALIZED (
 )
 SELECT * FROM turn WHERE checkpoint_id = ANY(%(ids)s::text[])
 """
-USES = EffectUse.objects.exclude(effect__kind=Kind.MODEL).select_related("effect").order_by("id")
+USES = (
+    EffectUse.objects.exclude(effect__kind=EffectKind.MODEL).select_related("effect").order_by("id")
+)
 
 
 class PastEffect(NamedTuple):
@@ -84,11 +86,11 @@ def by_run(runs: Iterable[int]) -> dict[int, PastEffects]:
 
 
 async def _uses_ahead(thread: int) -> set[int]:
-    if not (heads := await steps.heads([thread])):
+    if not (heads := await queries.heads([thread])):
         return set()
     rewinds = [
         Rewind.stored_in(step.record.progress, thread)
-        for step in (*heads, *await steps.inner_heads(heads))
+        for step in (*heads, *await queries.inner_heads(heads))
     ]
     return {use.id for use in await history.calls_after(heads)}.union(*(r.uses for r in rewinds))
 

@@ -9,12 +9,12 @@ from django.db.models.expressions import RawSQL
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 
-from consistency.connections.loops import run_sync
-from consistency.effects.records import Kind, Status
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import Refused
+from consistency.effects.records import EffectKind, Status
 from consistency.models import DueEffect, Effect, PendingAction
-from consistency.refusals import Refused
+from consistency.operations.unfinished import UNFINISHED, dismiss
 from consistency.unfinished.due import approved_arguments
-from consistency.unfinished.listing import UNFINISHED, dismiss
 from portal.admin.pages import keys_in, page_of, render_page, require, status_of
 from portal.admin.showing import decoded
 from portal.masking import mask_of, masks_of
@@ -102,4 +102,4 @@ def _done_since(action: PendingAction, name: str) -> QuerySet[Effect]:
         **({"name": name} if name else {}),
     )
     for_others = action.due_effects.exclude(effect=None).values("effect")
-    return done.exclude(kind=Kind.MODEL).exclude(id__in=for_others).distinct().order_by("id")
+    return done.exclude(kind=EffectKind.MODEL).exclude(id__in=for_others).distinct().order_by("id")

@@ -3,29 +3,29 @@
 from collections.abc import Iterable
 from typing import Any
 
-from consistency.effects.records import Happening
+from consistency.effects.records import EffectEventKind
 from consistency.models import EffectEvent
 from portal.admin.showing import decoded
 
-HAPPENINGS: dict[str, str] = {
-    Happening.SENT: "About to be called.",
-    Happening.ASKED: "The provider was asked what happened.",
-    Happening.RETURNED: "It returned.",
-    Happening.DECLINED: "The answer was that nothing had been done.",
-    Happening.RAISED: "It raised an error.",
-    Happening.UNSTORABLE: "It returned a result that cannot be stored.",
-    Happening.SETTLED_DONE: "{by} decided that it happened.",
-    Happening.SETTLED_NOT_DONE: "{by} decided that it did not happen.",
+EVENT_WORDS: dict[str, str] = {
+    EffectEventKind.SENT: "About to be called.",
+    EffectEventKind.ASKED: "The provider was asked what happened.",
+    EffectEventKind.RETURNED: "It returned.",
+    EffectEventKind.DECLINED: "The answer was that nothing had been done.",
+    EffectEventKind.RAISED: "It raised an error.",
+    EffectEventKind.UNSTORABLE: "It returned a result that cannot be stored.",
+    EffectEventKind.SETTLED_DONE: "{by} decided that it happened.",
+    EffectEventKind.SETTLED_NOT_DONE: "{by} decided that it did not happen.",
 }
 
 
 def history_of(events: Iterable[EffectEvent]) -> list[dict[str, Any]]:
     entries = []
     for event in events:
-        is_result = event.what == Happening.RETURNED
+        is_result = event.what == EffectEventKind.RETURNED
         detail = {} if is_result else decoded(event.detail)
         parts = [detail.get(name) for name in ("error", "message", "unreadable")]
-        text = HAPPENINGS.get(event.what, event.what).format(by=event.by)
+        text = EVENT_WORDS.get(event.what, event.what).format(by=event.by)
         note = ": ".join(filter(None, parts))
         entries.append({"event": event, "text": text, "note": note, "is_result": is_result})
     return entries

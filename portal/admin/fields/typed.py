@@ -8,8 +8,8 @@ from typing import Any
 
 from django import forms
 
-from consistency.values.jsonform import to_json, to_plain
-from consistency.values.jsoninput import from_json
+from consistency.base.values.jsonform import to_json, to_plain
+from consistency.base.values.jsoninput import from_json
 from portal.admin.fields.amounts import read_amount, read_float, read_whole_number
 from portal.admin.showing import as_json
 from portal.masking import Mask

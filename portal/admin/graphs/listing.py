@@ -9,10 +9,10 @@ from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
 from consistency.models import Graph, Run
-from consistency.runs.pausing import set_paused
-from consistency.runs.workers import served_graphs
+from consistency.operations.runs.pausing import set_paused
+from consistency.queue.workers import served_graphs
 from portal.admin.pages import render_page, require
 from portal.deployment import deployments
 from portal.review.audit import audit
@@ -33,7 +33,7 @@ def graph_rows(names: Iterable[str]) -> list[dict[str, Any]]:
     return [
         {
             "graph": deployments()[name].deployed,
-            "shape": deployments()[name].shape,
+            "shape": deployments()[name].schema,
             "audit": _audit(name),
             "is_paused": name in paused,
             "is_served": name in served,

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import timedelta
 
-from consistency.connections import postgres
-from consistency.connections.loops import run_sync
+from consistency.base.connections import postgres
+from consistency.base.connections.loops import run_sync
 from consistency.models import Run
 from portal.admin.runs.failures import failed_node
 from portal.admin.showing import decoded

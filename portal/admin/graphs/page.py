@@ -9,18 +9,18 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from langgraph.graph import START
 
-from consistency.audit import log
-from consistency.checkpoints.shapes import Shape
-from consistency.connections import postgres
-from consistency.connections.loops import run_sync
-from consistency.graph import Graph
+from consistency.base.connections import postgres
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import Refused
+from consistency.base.graph import Graph
+from consistency.base.values.errors import UnstorableValue
 from consistency.models import Client, Thread
-from consistency.refusals import Refused
-from consistency.runs.order import Order
-from consistency.runs.rows import RunRow
-from consistency.shapes.annotations import members_of
-from consistency.threads.rows import create_thread
-from consistency.values.errors import UnstorableValue
+from consistency.records.audit import log
+from consistency.records.graph_schemas import GraphSchema
+from consistency.records.runs.rows import RunRow
+from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.rows import create_thread
+from consistency.schemas.annotations import members_of
 from consistency.versions.types import spelt
 from portal.admin.acting import access_of
 from portal.admin.fields.typed import ABSENT, fields_for, filled_in, read_json
@@ -28,12 +28,12 @@ from portal.admin.graphs.listing import graph_rows
 from portal.admin.graphs.node_figures import figures_of
 from portal.admin.graphs.picture import picture_of
 from portal.admin.pages import render_page, require
-from portal.api import bodies
 from portal.api.drawings import schemas_of
-from portal.api.limits import TooMany
-from portal.api.starting import accept_prepared, prepare_run
 from portal.deployment import Deployment, deployments
 from portal.masking import Mask
+from portal.protocol import bodies
+from portal.submission.limits import TooMany
+from portal.submission.runs import accept_prepared, prepare_run
 
 START_RUNS = "consistency.add_run"
 JSON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
@@ -104,18 +104,18 @@ def graph_page(request: HttpRequest, name: str) -> HttpResponse:
 
 async def _describe(deployment: Deployment) -> dict[str, Any]:
     try:
-        async with deployment.for_reading("", Order()) as graph:
-            shape = deployment.shape_of(graph)
+        async with deployment.for_reading("", RunSpec()) as graph:
+            schema = deployment.schema_of(graph)
             schemas = schemas_of(deployment.name, graph)
             return schemas | {
-                "form_schema": schemas["input_schema"] or _plain_schema(graph, shape),
-                "shape": shape,
+                "form_schema": schemas["input_schema"] or _plain_schema(graph, schema),
+                "shape": schema,
                 "fields": [
                     (name, spelt(field["type"]), _short(field["reducer"] or ""))
-                    for name, field in shape.description["fields"].items()
+                    for name, field in schema.description["fields"].items()
                 ],
                 "nodes": [name for name in graph.nodes if name != START],
-                "picture": await picture_of(graph, shape.id),
+                "picture": await picture_of(graph, schema.id),
             }
     except postgres.DatabaseDown:
         raise
@@ -123,9 +123,9 @@ async def _describe(deployment: Deployment) -> dict[str, Any]:
         return {"fault": type(error).__name__}
 
 
-def _plain_schema(graph: Graph, shape: Shape) -> dict[str, Any]:
+def _plain_schema(graph: Graph, schema: GraphSchema) -> dict[str, Any]:
     """Pydantic has none for some inputs, such as a `typing.TypedDict` before Python 3.12."""
-    fields = shape.description["fields"]
+    fields = schema.description["fields"]
     taken = getattr(getattr(graph, "builder", None), "input_schema", None)
     names = [name for name in members_of(taken) if name in fields] if taken else []
     kinds = {name: JSON_TYPES.get(spelt(fields[name]["type"])) for name in names}

@@ -9,7 +9,7 @@ from typing import Any
 from fast_sugiyama import from_edges
 from langgraph.graph import END, START
 
-from consistency.graph import Graph
+from consistency.base.graph import Graph
 
 MOST_NODES = 100
 LONGEST_LABEL = 20

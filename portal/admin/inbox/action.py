@@ -10,13 +10,13 @@ from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 from django.utils.html import format_html
 
-from consistency.approvals.decide import approve, claim, reject, respond
 from consistency.approvals.models import ActionStatus, PendingAction
 from consistency.approvals.needs import Needs
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import Refused
+from consistency.base.values.errors import UnreadableValue
 from consistency.models import Effect, EffectUse, Run
-from consistency.refusals import Refused
-from consistency.values.errors import UnreadableValue
+from consistency.operations.decide import approve, claim, reject, respond
 from portal.admin.acting import operator_of
 from portal.admin.inbox.decision_form import DecisionForm
 from portal.admin.inbox.earlier import earlier_of, revision_of, successor_of

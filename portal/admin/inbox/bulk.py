@@ -9,11 +9,11 @@ from django.template.defaultfilters import pluralize
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
-from consistency.approvals.decide import Operator, approve, claim, reject
-from consistency.connections.loops import run_sync
-from consistency.connections.postgres import DatabaseDown
-from consistency.refusals import Refused
-from consistency.values.errors import UnreadableValue
+from consistency.base.connections.loops import run_sync
+from consistency.base.connections.postgres import DatabaseDown
+from consistency.base.errors import Refused
+from consistency.base.values.errors import UnreadableValue
+from consistency.operations.decide import Operator, approve, claim, reject
 from portal.admin.acting import operator_of
 from portal.admin.inbox.filter import InboxFilter
 from portal.admin.inbox.quarantine import fits_again

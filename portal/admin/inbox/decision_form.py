@@ -6,9 +6,9 @@ from typing import Any
 
 from django import forms
 
-from consistency.approvals.decide import PLAIN_YES
 from consistency.approvals.kind import Proposal
-from consistency.values.jsonform import to_json, to_plain
+from consistency.base.values.jsonform import to_json, to_plain
+from consistency.operations.decide import PLAIN_YES
 from portal.admin.fields.typed import (
     ABSENT,
     TypedField,
@@ -21,7 +21,7 @@ from portal.admin.inbox.wording import Wording
 
 
 @dataclass(frozen=True)
-class Change:
+class ArgumentEdit:
     proposal: str
     argument: str
     before: Any
@@ -52,7 +52,7 @@ class DecisionForm(forms.Form):
         self.wants_text = (schema or {}).get("type") == "string"
         usual_format = "text" if self.wants_text or not schema else "json"
         super().__init__(data, initial={"answer_format": usual_format})
-        self.changes: list[Change] = []
+        self.changes: list[ArgumentEdit] = []
         self.digest = ""
         self.has_kept_edits = False
         has_schema = wording.takes_answer and schema
@@ -130,7 +130,9 @@ class DecisionForm(forms.Form):
             for number in self._arguments
             if number not in refused and (edit := self._edit_of(number))
         }
-        self.changes += [Change(proposals[n].name, "", "runs", "does not run") for n in refused]
+        self.changes += [
+            ArgumentEdit(proposals[n].name, "", "runs", "does not run") for n in refused
+        ]
         self.digest = hashlib.sha256(to_json([list(edits.items()), refused])).hexdigest()
         return fields | {"answer": self._given_answer(), "edits": edits, "refused": refused}
 
@@ -144,7 +146,7 @@ class DecisionForm(forms.Form):
         for field, entry in changed:
             before = None if field.value is ABSENT else field.value
             names = mask.text(proposal.name), mask.text(".".join(field.path))
-            self.changes.append(Change(*names, before, mask.hide(entry)))
+            self.changes.append(ArgumentEdit(*names, before, mask.hide(entry)))
         args = filled_in(to_plain(proposal.args), [(field.path, entry) for field, entry in changed])
         if any(not field.path for field, _ in changed):
             return {"value": args}

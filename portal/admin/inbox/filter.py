@@ -10,10 +10,10 @@ from urllib.parse import urlencode
 from django import forms
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
-from consistency.approvals.decide import Operator
 from consistency.approvals.models import Approval, PendingAction
+from consistency.base.values.jsonform import to_json
 from consistency.models import Client, Thread
-from consistency.values.jsonform import to_json
+from consistency.operations.decide import Operator
 from portal.admin.fields.choices import choices_of
 from portal.deployment import deployments
 from portal.masking import graphs_with_secrets

@@ -1,8 +1,8 @@
 """Whether an action's quarantined thread would take a decision now."""
 
 from consistency.approvals.actions import OpenAction
-from consistency.connections.loops import run_sync
-from consistency.versions.errors import StateMismatch
+from consistency.base.connections.loops import run_sync
+from consistency.schemas.errors import StateMismatch
 from consistency.versions.stored import load_threads
 from consistency.versions.sweep import try_thread
 from portal.deployment import deployments

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from consistency.approvals.actions import OpenAction, open_actions_among
 from consistency.approvals.models import ActionStatus, PendingAction
 from consistency.approvals.needs import Needs
-from consistency.connections.loops import run_sync
-from consistency.values.errors import UnreadableValue
+from consistency.base.connections.loops import run_sync
+from consistency.base.values.errors import UnreadableValue
 from portal.admin.inbox.wording import Wording, wording_of
 from portal.masking import masks_of
 from portal.text import visible

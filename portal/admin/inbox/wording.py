@@ -4,15 +4,15 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
-from consistency import payloads
 from consistency.approvals.kind import Kind, Proposal
 from consistency.approvals.kinds import Gate, PlainQuestion, kind_of
 from consistency.approvals.models import PendingAction
 from consistency.approvals.needs import Needs, Operator
-from consistency.approvals.question import Question
 from consistency.approvals.tool_kinds import AgentInbox
-from consistency.values.errors import UnreadableValue
-from consistency.values.jsonform import to_json
+from consistency.base import payloads
+from consistency.base.values.errors import UnreadableValue
+from consistency.base.values.jsonform import to_json
+from consistency.records.question import Question
 from portal.admin.showing import table_rows
 from portal.masking import Mask
 

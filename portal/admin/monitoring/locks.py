@@ -9,12 +9,12 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
 
-from consistency.connections.loops import run_sync
-from consistency.locks.fence import Hold
-from consistency.locks.models import Incident
-from consistency.refusals import Conflict, Refused
-from consistency.runs.takeover import effects_in_flight, take_over
-from consistency.threads.models import Thread
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import Conflict, Refused
+from consistency.base.locks.fence import Fence
+from consistency.operations.runs.takeover import effects_in_flight, take_over
+from consistency.records.incidents.models import Incident
+from consistency.records.threads.models import Thread
 from portal.admin.monitoring.charts import Chart
 from portal.admin.pages import PAGE_SIZE, keys_in, render_page
 from portal.monitoring import holders, past
@@ -58,7 +58,7 @@ def take_over_page(request: HttpRequest, thread: int, fence: int) -> HttpRespons
         known = set(keys_in(request.POST.getlist("effect")))
         by, reason = request.user.get_username(), form.cleaned_data["reason"]
         try:
-            run_sync(take_over(Hold(thread, fence), by, reason, known))
+            run_sync(take_over(Fence(thread, fence), by, reason, known))
         except Conflict as refusal:
             messages.warning(request, str(refusal))
             return redirect("locks")

@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 
-from consistency.connections.loops import run_sync
-from portal import readiness
+from consistency.base.connections.loops import run_sync
 from portal.admin.monitoring.charts import Chart
 from portal.admin.pages import render_page
 from portal.admin.showing import span
 from portal.deployment import deployments
 from portal.live.topics import PERMISSIONS, Topic
-from portal.monitoring import past, present
+from portal.monitoring import past, present, readiness
 from portal.monitoring.models import BOUNDS
 
 RUNS = "admin:consistency_run_changelist"

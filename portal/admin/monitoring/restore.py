@@ -4,9 +4,9 @@ from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from consistency.connections.loops import run_sync
-from consistency.installation import restores
-from consistency.refusals import Conflict
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import Conflict
+from consistency.records.installation import restores
 from portal.admin.pages import render_page
 from portal.monitoring.held import about_to_send, last_activity
 

@@ -12,8 +12,8 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from consistency.connections import postgres
-from consistency.connections.loops import run_sync
+from consistency.base.connections import postgres
+from consistency.base.connections.loops import run_sync
 from consistency.models import Run, Thread
 from portal.admin.pages import keys_in, render_page, require
 from portal.admin.runs.operations import (

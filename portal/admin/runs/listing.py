@@ -8,7 +8,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
 from consistency.models import Run
 from portal.admin.effects.ledger import effects_of
 from portal.admin.filters import GraphFilter

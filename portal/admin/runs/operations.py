@@ -10,15 +10,15 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import pluralize
 
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import Conflict, Refused
+from consistency.base.values.errors import UnreadableValue
 from consistency.effects.unsettled import unsettled_effect
 from consistency.models import Run
-from consistency.refusals import Conflict, Refused
-from consistency.runs.cancel import cancel_run
-from consistency.runs.models import RunStatus, Stop
-from consistency.runs.retry import retry_run
-from consistency.runs.rows import run_by_key
-from consistency.values.errors import UnreadableValue
+from consistency.operations.runs.cancel import cancel_run
+from consistency.operations.runs.retry import retry_run
+from consistency.records.runs.models import RunStatus, Stop
+from consistency.records.runs.rows import run_by_key
 from portal.admin.effects.past import by_run
 from portal.admin.pages import render_page, require
 from portal.masking import masks_of

@@ -10,9 +10,9 @@ from typing import Any
 from django.core.paginator import Paginator
 from django.db.models import Q, QuerySet
 
-from consistency.encryption.columns import forms_of_terms
+from consistency.base.encrypted_columns import forms_of_terms
+from consistency.base.values.jsoninput import from_json
 from consistency.models import Run, Thread
-from consistency.values.jsoninput import from_json
 from portal.deployment import deployments
 from portal.masking import secret_names
 

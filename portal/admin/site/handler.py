@@ -12,7 +12,7 @@ from django.core.exceptions import RequestAborted, RequestDataTooBig
 from django.core.handlers.asgi import ASGIHandler
 from django.http import HttpResponse
 
-from consistency.connections.loops import per_loop
+from consistency.base.connections.loops import per_loop
 
 PAGES_AT_ONCE = 16
 

@@ -7,7 +7,7 @@ from django.http import HttpRequest, HttpResponse
 from django.template.loader import render_to_string
 from django.utils.deprecation import MiddlewareMixin
 
-from consistency.connections.postgres import DatabaseDown
+from consistency.base.connections.postgres import DatabaseDown
 
 logger = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from langgraph.types import StateSnapshot
 
-from consistency.connections.loops import run_sync
-from consistency.connections.postgres import DatabaseDown
+from consistency.base.connections.loops import run_sync
+from consistency.base.connections.postgres import DatabaseDown
+from consistency.base.values.jsonform import showable, to_plain
 from consistency.models import Run
-from consistency.runs.rows import run_by_key
-from consistency.threads.rows import thread_by_key
-from consistency.threads.state import visible_values
-from consistency.values.jsonform import showable, to_plain
+from consistency.records.runs.rows import run_by_key
+from consistency.records.threads.rows import thread_by_key
+from consistency.state.thread_state import visible_values
 from portal import reading
 from portal.masking import Mask
 

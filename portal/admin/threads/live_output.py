@@ -6,7 +6,7 @@ from typing import Any
 
 from redis.exceptions import RedisError
 
-from consistency.runs.follow import latest_events
+from consistency.queue.follow import latest_events
 from portal.admin.showing import as_json
 from portal.admin.threads.conversation import text_in
 from portal.masking import Mask

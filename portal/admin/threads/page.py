@@ -9,7 +9,7 @@ from django.db.models.functions import Now
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
 from consistency.models import Run, Thread
 from portal.admin.effects.past import gone_back_over
 from portal.admin.pages import keys_in, render_page

@@ -9,14 +9,14 @@ from langgraph.graph import START
 from langgraph.types import StateSnapshot
 from pydantic import ValidationError
 
-from consistency.connections import postgres
-from consistency.connections.loops import run_sync
+from consistency.base.connections import postgres
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import NotFound
+from consistency.base.values.errors import UnstorableValue
+from consistency.base.values.jsonform import showable, to_plain
 from consistency.models import Thread
-from consistency.refusals import NotFound
-from consistency.threads.rows import thread_by_key
-from consistency.threads.state import StoredState, revision_of, visible_values
-from consistency.values.errors import UnstorableValue
-from consistency.values.jsonform import showable, to_plain
+from consistency.records.threads.rows import thread_by_key
+from consistency.state.thread_state import StoredState, revision_of, visible_values
 from portal import reading
 from portal.admin.graphs.picture import Picture, picture_of
 from portal.admin.threads.conversation import (
@@ -111,8 +111,8 @@ async def _read(key: int, mask: Mask, checkpoint_id: str, ns: str, messages: int
         else:
             snapshot = await state.current(subgraphs=True)
         graph, causes = state.graph, _causes(state)
-        shape = find_deployment(thread.graph_id).shape_of(graph) if graph else None
-        picture = await picture_of(graph, shape.id) if graph and shape else None
+        schema = find_deployment(thread.graph_id).schema_of(graph) if graph else None
+        picture = await picture_of(graph, schema.id) if graph and schema else None
         values = visible_values(graph, snapshot.values)
         parent_id = (snapshot.parent_config or {}).get("configurable", {}).get("checkpoint_id", "")
         before = await _values_before(state, parent_id, ns)
@@ -132,7 +132,7 @@ async def _read(key: int, mask: Mask, checkpoint_id: str, ns: str, messages: int
         picture=picture,
         marked=[ns.partition(":")[0]] if ns else _outermost(snapshot, next_nodes),
         nodes=[name for name in graph.nodes if name != START] if graph else [],
-        declared=shape.description["fields"] if shape else {},
+        declared=schema.description["fields"] if schema else {},
         checkpoint_id=shown_id,
         parent_id=parent_id,
         step=(snapshot.metadata or {}).get("step"),

@@ -11,17 +11,17 @@ from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.http import require_POST
 
 from consistency.approvals.governance import is_governed
-from consistency.audit import log
-from consistency.connections import postgres
-from consistency.connections.loops import run_sync
+from consistency.base.connections import postgres
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import Refused, Stale
+from consistency.base.values.errors import UnreadableValue, UnstorableValue
 from consistency.models import Thread
-from consistency.refusals import Refused, Stale
-from consistency.runs.accept import Caller, accept_run, fork_thread, settings_of
-from consistency.runs.order import Edit
-from consistency.runs.rows import NewRun
-from consistency.threads.rows import thread_by_key
-from consistency.threads.state import revision_of
-from consistency.values.errors import UnreadableValue, UnstorableValue
+from consistency.operations.runs.accept import Caller, accept_run, fork_thread, settings_of
+from consistency.records.audit import log
+from consistency.records.runs.rows import NewRun
+from consistency.records.runs.spec import Edit
+from consistency.records.threads.rows import thread_by_key
+from consistency.state.thread_state import revision_of
 from consistency.versions.types import fits, spelt
 from portal.admin.acting import access_of
 from portal.admin.effects.past import after_checkpoint
@@ -30,8 +30,8 @@ from portal.admin.pages import keys_in, render_page, require, status_of
 from portal.admin.threads.page import STEER, place_in
 from portal.admin.threads.state import StateView, state_or_fault
 from portal.deployment import deployments, find_deployment
-from portal.edits import finished_edit, prepare_edit
 from portal.masking import MASKED, Mask, mask_of
+from portal.submission.edits import finished_edit, prepare_edit
 from portal.text import visible
 
 THREAD_PAGE = "admin:consistency_thread_change"
@@ -177,8 +177,8 @@ def _tried(change: Coroutine[Any, Any, None], mask: Mask) -> tuple[str, int]:
 
 async def _edit(caller: Caller, key: int, seen: str, edit: Edit, comment: str) -> None:
     thread = await thread_by_key(key)
-    order = replace(await settings_of(thread), edit=edit)
-    new = await prepare_edit(find_deployment(thread.graph_id).name, thread.thread_id, order)
+    spec = replace(await settings_of(thread), edit=edit)
+    new = await prepare_edit(find_deployment(thread.graph_id).name, thread.thread_id, spec)
     # The log outlives the thread, so it gets the names of the fields and not their values.
     fields = list(edit["values"]) if isinstance(edit["values"], dict) else []
     async with postgres.transaction():
@@ -203,9 +203,9 @@ async def _fork(caller: Caller, key: int, seen: str, checkpoint_id: str, repeat:
 
 async def _continue(caller: Caller, key: int, seen: str, repeat: list[int]) -> None:
     thread = await thread_by_key(key)
-    deployment, order = find_deployment(thread.graph_id), await settings_of(thread)
-    order.repeat_effects = repeat or False
-    new = NewRun(deployment.name, order, strategy="reject", has_policy=deployment.has_policy)
+    deployment, spec = find_deployment(thread.graph_id), await settings_of(thread)
+    spec.repeat_effects = repeat or False
+    new = NewRun(deployment.name, spec, strategy="reject", has_policy=deployment.has_policy)
     async with postgres.transaction():
         run = await accept_run(caller, thread.thread_id, new, if_match=[seen])
         await log.record(caller.name, "thread.continued", f"run {run.run_id}", thread=key)

@@ -8,9 +8,9 @@ from typing import Any
 from django.db.models import Model, QuerySet
 from langgraph.graph import START
 
-from consistency.connections import postgres
-from consistency.connections.loops import run_sync
-from consistency.graph import node_path
+from consistency.base.connections import postgres
+from consistency.base.connections.loops import run_sync
+from consistency.base.graph import node_path
 from consistency.models import Attempt, Effect, PendingAction, Run, StateMigration
 
 PAGE_SIZE = 25

@@ -9,11 +9,11 @@ from django.template.defaultfilters import pluralize
 from django.urls import reverse
 
 from consistency.approvals.actions import open_actions_among
-from consistency.connections.loops import run_sync
-from consistency.installation.restores import is_held
+from consistency.base.connections.loops import run_sync
+from consistency.base.values.errors import UnreadableValue
 from consistency.models import Effect, Graph, PendingAction, Quarantine, Run, Thread, Worker
-from consistency.runs.workers import served_graphs
-from consistency.values.errors import UnreadableValue
+from consistency.queue.workers import served_graphs
+from consistency.records.installation.restores import is_held
 from portal.admin.showing import duration
 from portal.deployment import deployments
 from portal.masking import Mask

@@ -9,9 +9,9 @@ from django.db.models import Count, Min
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import Invalid, Refused
 from consistency.models import Backfill, Quarantine, StateMigration
-from consistency.refusals import Invalid, Refused
 from consistency.versions import backfill
 from consistency.versions.survey import Survey, survey
 from portal.admin.pages import page_of, render_page, require
@@ -125,7 +125,7 @@ def _card(code: Deployment, unfinished: Backfill | None) -> dict[str, Any]:
 def _versions(found: Survey) -> list[Bar]:
     threads = Counter[int]()
     for each in found.stored:
-        threads[each.shape.version] += each.threads
+        threads[each.schema.version] += each.threads
     deployed = found.deployed.version
     tones = {-1: "pending", 0: "success", 1: "error"}
     return scaled(

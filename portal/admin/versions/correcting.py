@@ -7,12 +7,12 @@ from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import Refused
+from consistency.base.values.jsonform import showable, to_json, to_plain
 from consistency.models import Quarantine
-from consistency.refusals import Refused
-from consistency.values.jsonform import showable, to_json, to_plain
+from consistency.versions.correctable import CorrectableValue
 from consistency.versions.correcting import HAS_CHANGED, Examined, correct, examine
-from consistency.versions.held import Held
 from consistency.versions.operations import MISSING
 from consistency.versions.types import spelt
 from portal.admin.fields.typed import read_json
@@ -31,7 +31,7 @@ LONGEST_TEXT = 50_000
 class ValueField(forms.Field):
     """Cleans to the very value that is stored, unless the admin has changed its JSON."""
 
-    def __init__(self, held: Held, mask: Mask) -> None:
+    def __init__(self, held: CorrectableValue, mask: Mask) -> None:
         self.held, self.text = held, ""
         if held.value is not MISSING:
             self.shown = to_plain(mask.field(held.name, showable(held.value)))

@@ -7,13 +7,13 @@ from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from consistency.checkpoints.shapes import load_shape
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import Refused
 from consistency.models import Quarantine
-from consistency.refusals import Refused
+from consistency.records.graph_schemas import load_schema
+from consistency.schemas.errors import StateMismatch
 from consistency.versions.backfill import retry_thread
 from consistency.versions.diff import differences
-from consistency.versions.errors import StateMismatch
 from consistency.versions.operations import MISSING
 from consistency.versions.rehearsal import sample_of
 from consistency.versions.stored import load_threads
@@ -97,8 +97,8 @@ async def _examine(code: Deployment, thread: int, mask: Mask) -> dict[str, Any]:
             (name, [[] if value is MISSING else [mask.field(name, value)] for value in values])
             for name, *values in (sample.changes() if sample else ())
         ]
-        if trial.shape and stored.row.shape_id:
-            old = found["stored_shape"] = await load_shape(stored.row.shape_id)
+        if trial.schema and stored.row.shape_id:
+            old = found["stored_shape"] = await load_schema(stored.row.shape_id)
             async with code.for_thread(stored.row) as graph:
-                found["differences"] = differences(graph, old, trial.shape)
+                found["differences"] = differences(graph, old, trial.schema)
     return found

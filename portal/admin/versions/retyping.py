@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import BaseModel, PydanticSchemaGenerationError, TypeAdapter, ValidationError
 
-from consistency.checkpoints.shapes import Json
-from consistency.values import names, standard
-from consistency.values.errors import UnreadableValue, label
-from consistency.values.jsonform import to_json
-from consistency.values.layout import layout_of
+from consistency.base.graph import Json
+from consistency.base.values import names, standard
+from consistency.base.values.errors import UnreadableValue, label
+from consistency.base.values.jsonform import to_json
+from consistency.base.values.layout import layout_of
 from consistency.versions.types import fits, spelt
 from portal.masking import MASKED
 

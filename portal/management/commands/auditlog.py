@@ -4,8 +4,8 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from consistency.audit.chain import BrokenChain, Head, verify
-from consistency.audit.export import FORMATS, Selection, export
+from consistency.records.audit.chain import BrokenChain, ChainHead, verify
+from consistency.records.audit.export import FORMATS, Selection, export
 from portal.management.base import ServerCommand, actor
 
 
@@ -37,9 +37,9 @@ class Command(ServerCommand):
         self.stdout.write(f"Head: {head}")
 
 
-def _head(text: str) -> Head:
+def _head(text: str) -> ChainHead:
     try:
-        return Head.parse(text)
+        return ChainHead.parse(text)
     except ValueError:
         raise ArgumentTypeError("expected POSITION:HASH, as `verify` prints it") from None
 

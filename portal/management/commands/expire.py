@@ -3,7 +3,7 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
 from portal.deployment import catalog
 from portal.management.base import ServerCommand, add_config_option
 from portal.management.output import load_graphs_aside

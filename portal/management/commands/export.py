@@ -7,13 +7,13 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from consistency.archive.exporting import export_thread
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import Refused
+from consistency.base.values.errors import UnreadableValue
 from consistency.models import Thread
-from consistency.refusals import Refused
-from consistency.threads.rows import find_thread
-from consistency.values.errors import UnreadableValue
-from portal.adoption.sources import SUFFIX
+from consistency.operations.threads.exporting import export_thread
+from consistency.records.threads.rows import find_thread
+from portal.importing.sources import SUFFIX
 from portal.management.base import ServerCommand, actor, add_config_option, client_named
 from portal.management.output import load_graphs_aside
 from portal.management.state.report import counted, progress_bar

@@ -4,7 +4,7 @@ from typing import Any
 from django.core.management import CommandError
 
 from consistency.models import Graph
-from consistency.runs.pausing import set_paused
+from consistency.operations.runs.pausing import set_paused
 from portal.deployment import deployments, find_deployment
 from portal.management.base import ServerCommand, actor, add_config_option
 from portal.management.output import load_graphs_aside

@@ -7,11 +7,11 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from consistency.connections.loops import run_sync
-from consistency.connections.postgres import DatabaseDown
-from portal.adoption.importing import Importer, Result
-from portal.adoption.sources import opened
+from consistency.base.connections.loops import run_sync
+from consistency.base.connections.postgres import DatabaseDown
 from portal.deployment import find_deployment
+from portal.importing.importer import Importer, Result
+from portal.importing.sources import opened
 from portal.management.base import ServerCommand, actor, add_config_option, client_named
 from portal.management.output import load_graphs_aside
 from portal.management.state.report import counted, progress_bar

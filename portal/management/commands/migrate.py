@@ -5,7 +5,7 @@ from django.core.management.commands import migrate
 from django.db import connection, transaction
 from django.db.migrations.executor import MigrationExecutor
 
-from consistency.refusals import Refused
+from consistency.base.errors import Refused
 from portal.startup.supported import check_postgres
 from portal.startup.table_locks import lock_tables
 

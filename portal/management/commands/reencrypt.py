@@ -2,11 +2,11 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from consistency.audit import log
-from consistency.encryption.keys import keyring
-from consistency.encryption.rotation import rewrite_all
-from consistency.refusals import Unavailable
-from consistency.values.errors import UnreadableValue
+from consistency.base.encryption_keys import keyring
+from consistency.base.errors import Unavailable
+from consistency.base.values.errors import UnreadableValue
+from consistency.operations.reencrypt import rewrite_all
+from consistency.records.audit import log
 from portal.access.sessions import hash_stored_cookies
 from portal.management.base import ServerCommand, actor
 from portal.startup.writers import OtherWriters

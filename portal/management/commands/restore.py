@@ -4,8 +4,8 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from consistency.connections.loops import run_sync
-from consistency.installation import restores
+from consistency.base.connections.loops import run_sync
+from consistency.records.installation import restores
 from portal.management.base import ServerCommand, actor, add_config_option
 from portal.management.output import load_graphs_aside
 from portal.monitoring.held import about_to_send, last_activity

@@ -4,9 +4,9 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
 from consistency.models import Run
-from consistency.runs.retry import retry_run
+from consistency.operations.runs.retry import retry_run
 from portal.deployment import find_deployment
 from portal.management.base import ServerCommand, actor, add_config_option
 from portal.management.output import load_graphs_aside

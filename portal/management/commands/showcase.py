@@ -7,7 +7,7 @@ from typing import Any
 import httpx
 from django.core.management import CommandError
 
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
 from portal.access.keys import digest_of
 from portal.access.models import ApiKey
 from portal.deployment import find_deployment

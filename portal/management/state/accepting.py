@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
 from consistency.versions.erased_keys import accept_erased_keys
 from consistency.versions.sweep import typical_graph
 from portal.deployment import Deployment
@@ -21,4 +21,4 @@ def accept_erased(names: list[str], options: dict[str, Any]) -> Report:
 
 async def _accept(code: Deployment, effect: str, by: str) -> int:
     async with typical_graph(code) as graph:
-        return await accept_erased_keys(code.shape_of(graph), effect, by)
+        return await accept_erased_keys(code.schema_of(graph), effect, by)

@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
-from consistency.checkpoints.shapes import load_shape
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
 from consistency.models import Backfill
+from consistency.records.graph_schemas import load_schema
 from consistency.versions import backfill
 from consistency.versions.models import BackfillStatus
 from consistency.versions.survey import survey
@@ -57,12 +57,12 @@ def _start(graphs: list[Deployment], by: str, rate: int | None) -> dict[Deployme
 
 def _follow(code: Deployment, key: int) -> Backfill:
     row = Backfill.objects.get(id=key)
-    shape = run_sync(load_shape(row.shape_id))
+    schema = run_sync(load_schema(row.shape_id))
     with progress_bar(code.name, row.total) as show:
         while row.status == BackfillStatus.RUNNING:
             time.sleep(0.25)
             row.refresh_from_db()
-            is_served = run_sync(backfill.has_worker(code, shape))
+            is_served = run_sync(backfill.has_worker(code, schema))
             note = "" if is_served else "waiting for a worker with this code"
             show(row.done, row.expected, note)
     return row

@@ -6,13 +6,13 @@ from typing import Any
 
 from django.db.models import Count
 
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
+from consistency.base.values.jsonform import to_json
 from consistency.models import Thread
-from consistency.values.jsonform import to_json
 from consistency.versions import rehearsal
 from consistency.versions.operations import MISSING
 from consistency.versions.rehearsal import Rehearsal, Sample
-from consistency.versions.survey import Need, StoredShape, needs, survey
+from consistency.versions.survey import Need, StoredSchema, needs, survey
 from portal.deployment import Deployment, deployments
 from portal.management.state.report import Report, chosen, counted, progress_bar
 from portal.masking import mask_of
@@ -38,7 +38,7 @@ def check(names: list[str], options: dict[str, Any]) -> Report:
         needed = run_sync(needs(code, crons_by_shape()))
         migrations = [_say_need(report, code, need) for need in needed]
         shapes = [
-            {"version": each.shape.version, "threads": each.threads, "is_current": each.is_current}
+            {"version": each.schema.version, "threads": each.threads, "is_current": each.is_current}
             | {"changes": list(map(asdict, each.differences))}
             for each in found.stored
         ]
@@ -71,18 +71,20 @@ def rehearse(names: list[str], options: dict[str, Any]) -> Report:
     return report
 
 
-def _rehearse(code: Deployment, shapes: list[StoredShape], samples: int) -> Rehearsal:
+def _rehearse(code: Deployment, shapes: list[StoredSchema], samples: int) -> Rehearsal:
     if not shapes:
         return Rehearsal()
     with progress_bar(code.name, sum(each.threads for each in shapes)) as show:
-        return run_sync(rehearsal.rehearse(code, [each.shape.id for each in shapes], samples, show))
+        return run_sync(
+            rehearsal.rehearse(code, [each.schema.id for each in shapes], samples, show)
+        )
 
 
-def _say_shape(report: Report, stored: StoredShape) -> None:
+def _say_shape(report: Report, stored: StoredSchema) -> None:
     if stored.is_current:
         report.say(f"{counted(stored.threads)} in the current shape", 1)
         return
-    report.say(f"{counted(stored.threads)} in a shape of version {stored.shape.version}", 1)
+    report.say(f"{counted(stored.threads)} in a shape of version {stored.schema.version}", 1)
     for each in stored.differences:
         place = f"In subgraph {each.subgraph!r}: " if each.subgraph else ""
         fix = f". Add {each.fix}" if each.fix else ""

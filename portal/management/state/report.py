@@ -9,7 +9,7 @@ from rich import progress
 from rich.console import Console
 from rich.markup import escape
 
-from consistency.values.jsonform import to_json
+from consistency.base.values.jsonform import to_json
 from portal.deployment import Deployment, deployments, find_deployment
 from portal.text import visible
 

@@ -3,9 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
-from consistency.connections.loops import run_sync
+from consistency.base.connections.loops import run_sync
+from consistency.base.errors import Invalid, NotFound
 from consistency.models import GraphShape, StateMigration
-from consistency.refusals import Invalid, NotFound
 from consistency.versions import undo as undoing
 from consistency.versions.chain import UNVERSIONED, chain_of
 from consistency.versions.sweep import typical_graph
@@ -58,4 +58,4 @@ def _by_code(names: list[str]) -> list[Selection]:
 async def _reach(code: Deployment) -> tuple[int, int]:
     async with typical_graph(code) as graph:
         chain = chain_of(graph) or UNVERSIONED
-        return code.shape_of(graph).generation, min(chain.steps, default=chain.version)
+        return code.schema_of(graph).generation, min(chain.steps, default=chain.version)

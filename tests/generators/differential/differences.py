@@ -7,9 +7,9 @@ from dataclasses import replace
 from langgraph.graph import END
 from langgraph.types import Command, Interrupt
 
-from consistency.graph import without_validation
-from consistency.handled_errors import keep_handled_errors
-from consistency.langgraph_private import INTERRUPT, NULL_TASK_ID, map_command
+from consistency.base.graph import without_validation
+from consistency.base.langgraph_internals.handled_errors import keep_handled_errors
+from consistency.base.langgraph_internals.names import INTERRUPT, NULL_TASK_ID, map_command
 from tests.generators.differential.graphs import DictState
 from tests.generators.differential.plain import THREAD, PlainThread
 from tests.generators.differential.plans import gates_in, graphs_in

@@ -6,7 +6,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphInterrupt
 from langgraph.graph import START
 
-from consistency.langgraph_private import (
+from consistency.base.langgraph_internals.names import (
     BRANCH,
     CONFIG_KEY_RESUMING,
     ERROR,

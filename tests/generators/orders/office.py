@@ -13,7 +13,7 @@ import httpx
 import psycopg
 from psycopg.rows import namedtuple_row
 
-from consistency.approvals.question import Question
+from consistency.records.question import Question
 from tests.generators.orders.oracle import Violation
 from tests.generators.orders.seed import Seed
 from tests.support.browser import Operator, text_of

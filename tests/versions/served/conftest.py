@@ -2,7 +2,7 @@ import secrets
 
 import pytest
 
-from consistency.encryption.keys import SETTING
+from consistency.base.encryption_keys import SETTING
 from tests.support.browser import Operator
 from tests.support.cluster import GRAPHS, Cluster
 

@@ -1,1 +1,0 @@
-"""Moving threads out of Postgres and into it: archives, exports and imports."""

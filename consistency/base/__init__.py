@@ -1,0 +1,1 @@
+"""The bottom floor: connections, values, locks and LangGraph's internals."""

@@ -1,0 +1,223 @@
+"""The async connection pool behind the hot statements. Everything else uses the ORM."""
+
+import asyncio
+import logging
+import select
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeVar
+
+import psycopg
+from django.conf import settings
+from django.db import connections
+from psycopg.rows import namedtuple_row
+from psycopg_pool import AsyncConnectionPool
+
+from consistency.base.connections.deadline import Deadline
+from consistency.base.connections.loops import per_loop
+from consistency.base.connections.outages import Outage
+
+outage = Outage(logging.getLogger(__name__), "Postgres")
+
+T = TypeVar("T")
+Connection = psycopg.AsyncConnection[Any]
+
+POOL_SIZE = 5
+SEARCH_POOL_SIZE = 3
+WAIT_FOR_CONNECTION = 3.0
+# Lost connection, read-only standby, idle timeout, deadlock, lack of resources, shutdown.
+PASSING_FAULTS = ("08", "25006", "25P03", "40", "53", "57")
+# A process that freezes inside a transaction must not keep a thread's row locked.
+BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'"
+# Prepared plans outlive the tiny tables that they were made for, so insist on indexes.
+# Plain index scans also clear away the dead entries that a queue leaves behind.
+# A scan that cannot be avoided then looks costly enough to compile, or to start processes for.
+TUNING = """
+SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off;
+SET max_parallel_workers_per_gather = 0; SET plan_cache_mode = force_generic_plan;
+-- Where the server has it: the default takes four times as long to compress text.
+SELECT set_config(name, 'lz4', false) FROM pg_settings
+WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)
+"""
+SEARCH_TUNING = "SET jit = off; SET plan_cache_mode = force_custom_plan"
+
+_open_transaction: ContextVar[Connection | None] = ContextVar("transaction", default=None)
+# The connections of all pools that were made since one was last found to be read-only.
+_trusted: weakref.WeakSet[Connection] = weakref.WeakSet()
+_after_commit: ContextVar[list[Callable[[], object]]] = ContextVar("after_commit")
+
+
+class DatabaseDown(Exception):
+    """Postgres did not answer. A write that was under way may or may not have landed."""
+
+
+class Pool(AsyncConnectionPool[Connection]):
+    """Hands out the connection that came back last, whose server process has warm CPU caches."""
+
+    async def getconn(self, timeout: float | None = None) -> Connection:
+        self._pool.rotate(1)
+        return await super().getconn(timeout)
+
+
+async def fetch(statement: str, /, **params: Any) -> list[Any]:
+    """Run one statement, in the open transaction if there is one, and return named tuples."""
+    if connection := _open_transaction.get():
+        return await _fetch(connection, statement, params)
+    async with _borrow(_pool()) as connection:
+        return await _fetch(connection, statement, params)
+
+
+async def search(statement: str, /, **params: Any) -> list[Any]:
+    """For a read whose best plan depends on its parameters. It never joins a transaction.
+
+    These have connections of their own, so that slow ones keep no run or key check waiting.
+    """
+    async with _borrow(_search_pool()) as connection:
+        return await _fetch(connection, statement, params)
+
+
+async def fetch_one(statement: str, /, **params: Any) -> Any:
+    rows = await fetch(statement, **params)
+    return rows[0] if rows else None
+
+
+@asynccontextmanager
+async def transaction() -> AsyncIterator[None]:
+    if _open_transaction.get():
+        yield
+        return
+    async with _borrow(_pool()) as connection:
+        token = _open_transaction.set(connection)
+        _after_commit.set([])
+        try:
+            await connection.execute(BEGIN, prepare=False)
+            yield
+            await connection.commit()
+        except Exception:
+            if not connection.broken:
+                await connection.rollback()
+            raise
+        finally:
+            _open_transaction.reset(token)
+    for callback in _after_commit.get():
+        callback()
+
+
+def is_in_transaction() -> bool:
+    return _open_transaction.get() is not None
+
+
+def after_commit(callback: Callable[[], object]) -> None:
+    if _open_transaction.get():
+        _after_commit.get().append(callback)
+    else:
+        callback()
+
+
+async def until_it_answers(work: Callable[[], Awaitable[T]]) -> T:
+    """Repeat `work` through an outage. It must be safe to do twice."""
+    while True:
+        try:
+            return await work()
+        except DatabaseDown:
+            await asyncio.sleep(0.25)
+
+
+async def within(seconds: float, work: Awaitable[T]) -> T:
+    """Stop waiting for a read. A frozen server keeps its connections open and says nothing."""
+    try:
+        async with asyncio.timeout(seconds):
+            return await work
+    except TimeoutError:
+        raise DatabaseDown(f"no answer within {seconds:g} s") from None
+
+
+async def _fetch(connection: Connection, statement: str, params: dict[str, Any]) -> list[Any]:
+    cursor = await connection.execute(statement, params, binary=True)
+    return await cursor.fetchall() if cursor.rownumber is not None else []
+
+
+@asynccontextmanager
+async def _borrow(connections: Pool) -> AsyncIterator[Connection]:
+    try:
+        if connections.closed:
+            await connections.open()
+        connection = await connections.getconn()
+        while connection not in _trusted or _was_hung_up_on(connection):
+            await connection.close()
+            await connections.putconn(connection)
+            connection = await connections.getconn()
+        try:
+            with Deadline(connection, settings.INTERLOCK_STATEMENT_SECONDS):
+                yield connection
+        except psycopg.errors.ReadOnlySqlTransaction:
+            # Its server has been demoted. New connections find the one that took its place.
+            _trusted.clear()
+            raise
+        finally:
+            await connections.putconn(connection)
+    except psycopg.Error as error:
+        if error.sqlstate is None and "cannot allocate memory" in str(error):
+            # libpq reports it like a lost connection, but trying again would never end.
+            raise MemoryError(str(error)) from error
+        is_lost = error.sqlstate is None and isinstance(error, psycopg.OperationalError)
+        if is_lost or (error.sqlstate or "").startswith(PASSING_FAULTS):
+            outage.report(error)
+            raise DatabaseDown(str(error).partition("\n")[0]) from error
+        raise
+    outage.end()
+
+
+def _was_hung_up_on(connection: Connection) -> bool:
+    """An idle connection has nothing to read, unless the server has said goodbye."""
+    watch = select.poll()
+    watch.register(connection.fileno(), select.POLLIN)
+    return bool(watch.poll(0))
+
+
+async def _configure(tuning: str, connection: Connection) -> None:
+    with Deadline(connection, settings.INTERLOCK_STATEMENT_SECONDS):
+        cursor = await connection.execute("SELECT pg_backend_pid() AS pid", prepare=False)
+        row: Any = await cursor.fetchone()
+        # A pooler such as PgBouncer announces a made-up process id, and keeps no session state.
+        if row.pid == connection.info.backend_pid:
+            await connection.execute(tuning, prepare=False)
+            connection.prepare_threshold = 1
+        # So that no lost id is given out again. Behind a pooler, the first claim sees to that.
+        with suppress(psycopg.errors.UndefinedFunction):  # Not migrated yet.
+            await connection.execute("SELECT consistency_era()", prepare=False)
+    _trusted.add(connection)
+
+
+@per_loop
+def _pool() -> Pool:
+    return _new_pool(POOL_SIZE, WAIT_FOR_CONNECTION, TUNING)
+
+
+@per_loop
+def _search_pool() -> Pool:
+    # Waiting behind slow searches is no sign of an outage.
+    return _new_pool(SEARCH_POOL_SIZE, settings.INTERLOCK_STATEMENT_SECONDS, SEARCH_TUNING)
+
+
+def _new_pool(size: int, wait: float, tuning: str) -> Pool:
+    params = connections["default"].get_connection_params()
+    del params["cursor_factory"], params["context"]
+    return Pool(
+        kwargs={
+            **params,
+            "autocommit": True,
+            "prepare_threshold": None,
+            "row_factory": namedtuple_row,
+        },
+        configure=partial(_configure, tuning),
+        min_size=1,
+        max_size=size,
+        timeout=wait,
+        # Give up early and start afresh on demand: the pool's own back-off grows to minutes.
+        reconnect_timeout=1,
+        open=False,
+    )

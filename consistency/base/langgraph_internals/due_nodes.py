@@ -1,0 +1,46 @@
+"""Which nodes are due at a checkpoint, told without the graph."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from consistency.base.langgraph_internals.names import (
+    BRANCH,
+    JOIN,
+    NULL_TASK_ID,
+    TASKS,
+)
+from consistency.base.langgraph_internals.task_ids import arrived_at, join_of
+
+
+def nodes_due(values: Mapping[str, Any]) -> list[str]:
+    """Also those that are only partly due, as a join or a deferred node can be."""
+    nodes = [send.node for send in values.get(TASKS) or ()]
+    for channel, value in values.items():
+        if channel.startswith(BRANCH):
+            nodes.append(channel.removeprefix(BRANCH))
+        elif channel.startswith(JOIN) and arrived_at(value):
+            nodes.append(join_of(channel)[1])
+    return nodes
+
+
+def commanded(writes: Iterable[tuple[str, str, Any]]) -> dict[str, Any]:
+    """What a client's `Command` has written beside a checkpoint, in the form of its values."""
+    values: dict[str, Any] = {}
+    for task, channel, value in writes:
+        if task == NULL_TASK_ID:
+            values[channel] = [*values.get(TASKS, ()), value] if channel == TASKS else value
+    return values
+
+
+def is_update(task: str, channel: str) -> bool:
+    """Whether a write is a command's `update`, which is shown as part of its checkpoint's state.
+
+    A decision at a gate is stored in the same way, and holds only for that gate.
+    """
+    is_decision = channel in ("pending_action", "human_approved")
+    return task == NULL_TASK_ID and is_field(channel) and not is_decision
+
+
+def is_field(channel: str) -> bool:
+    is_reserved = channel.startswith("__") and channel not in ("__root__", "__previous__")
+    return not is_reserved and not channel.startswith((BRANCH, JOIN))

@@ -1,0 +1,100 @@
+"""The tasks that wait at a checkpoint, under the ids that LangGraph gives them.
+
+An id is a hash of the checkpoint, the namespace, the node and its triggers. A change to any of
+them makes LangGraph overlook the task's writes, answers and subgraphs.
+"""
+
+import uuid
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from consistency.base.graph import Json
+from consistency.base.langgraph_internals.names import (
+    BRANCH,
+    JOIN,
+    PULL,
+    PUSH,
+    TASKS,
+    hash_task,
+    task_path_str,
+)
+
+# Notes in a migrated checkpoint. By the id that LangGraph now gives a question, the one that
+# clients hold; and by a node's earlier name, which older writes still bear, its present one.
+ALIASES, RENAMED = "interrupt_aliases", "renamed_nodes"
+
+
+class WaitingTask(NamedTuple):
+    id: str
+    node: str
+    # The node again, or which `Send` this is.
+    path: tuple[str, Any]
+    # The namespace of its subgraphs and questions.
+    ns: str
+
+    @property
+    def stored_path(self) -> str:
+        return task_path_str(self.path)
+
+
+class Position(NamedTuple):
+    ns: str
+    checkpoint_id: str
+    step: int
+
+    def task(self, node: str, send: int | None, graph: Json) -> WaitingTask:
+        prefix = f"{self.ns}|{node}" if self.ns else node
+        triggers = graph.get("nodes", {}).get(node, {}).get("triggers", [BRANCH + node])
+        cause = (PULL, *triggers) if send is None else (PUSH, str(send))
+        seed = uuid.UUID(self.checkpoint_id).bytes
+        task_id = hash_task(seed, prefix, str(self.step + 1), node, *cause)
+        path = (PULL, node) if send is None else (PUSH, send)
+        return WaitingTask(task_id, node, path, f"{prefix}:{task_id}")
+
+
+def waiting_tasks(at: Position, progress: Json, values: Json, graph: Json) -> list[WaitingTask]:
+    sends = values.get(TASKS) or []
+    tasks = [at.task(send.node, number, graph) for number, send in enumerate(sends)]
+    versions = progress["channel_versions"]
+    for node, described in graph.get("nodes", {}).items():
+        seen = progress["versions_seen"].get(node, {})
+        if any(
+            has_fired(channel, values) and versions.get(channel, 0) > seen.get(channel, 0)
+            for channel in described["triggers"]
+        ):
+            tasks.append(at.task(node, None, graph))
+    return tasks
+
+
+def join_of(channel: str) -> tuple[list[str], str]:
+    """The nodes that a join waits for, and the one that it starts."""
+    sources, _, target = channel.removeprefix(JOIN).rpartition(":")
+    return sources.split("+"), target
+
+
+def renamed_trigger(channel: str, rename: Callable[[str], str]) -> str:
+    """The channel that wakes a node, with `rename` applied to the nodes in its name."""
+    if channel.startswith(JOIN):
+        sources, target = join_of(channel)
+        return f"{JOIN}{'+'.join(map(rename, sources))}:{rename(target)}"
+    is_branch = channel.startswith(BRANCH)
+    return BRANCH + rename(channel.removeprefix(BRANCH)) if is_branch else rename(channel)
+
+
+def arrived_at(join: Any) -> set[str]:
+    """A deferred node's channels hold a pair: the value, and whether the rest has finished."""
+    return set(join[0] if isinstance(join, tuple) else join)
+
+
+def has_fired(channel: str, values: Json) -> bool:
+    if channel not in values:
+        return False
+    value = values[channel]
+    if channel.startswith((BRANCH, JOIN)) and isinstance(value, tuple) and not value[1]:
+        return False
+    return not channel.startswith(JOIN) or arrived_at(value) == set(join_of(channel)[0])
+
+
+def has_tasks(values: Json) -> bool:
+    triggers = (channel for channel in values if channel.startswith((BRANCH, JOIN)))
+    return bool(values.get(TASKS)) or any(has_fired(channel, values) for channel in triggers)

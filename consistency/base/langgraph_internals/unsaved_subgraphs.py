@@ -1,0 +1,22 @@
+"""Lets a subgraph compiled with `checkpointer=False` run under `durability="sync"`.
+
+The subgraph inherits that setting, and after each step LangGraph waits for a checkpoint that it
+never began to store. This gives it one that is already stored. Other graphs set their own.
+"""
+
+from collections.abc import Generator
+from typing import Any
+
+from consistency.base.langgraph_internals.names import PregelLoop
+
+
+class NothingToStore:
+    def result(self) -> None:
+        return None
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield from ()
+
+
+def allow_unsaved_subgraphs() -> None:
+    PregelLoop._put_checkpoint_fut = NothingToStore()  # type: ignore[assignment]

@@ -1,0 +1,98 @@
+"""The fence: a number, unique across all threads, that every write must still match.
+
+A failover can keep a run's fence and lose the steps that the run stored under it. So a write also
+names its era. In another era it is refused, until all earlier writes have been found again.
+"""
+
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from consistency.base.connections import postgres
+
+HELD_ROW = """FROM consistency_thread WHERE id = %(thread)s AND fence = %(fence)s
+    AND (SELECT era = coalesce(%(era)s::uuid, era) FROM consistency_era())"""
+# FOR SHARE makes a takeover wait for this write, or this write see the takeover.
+HELD = f"held AS MATERIALIZED (SELECT {HELD_ROW} FOR SHARE)"
+# A column for a write to return. Its rows have this as their `xmin`.
+RECEIPT = "pg_current_xact_id()::xid::text AS receipt"
+# The receipt of a write that leaves no row to be found by. Only a later write can vouch for it.
+NO_TRACE = ""
+# Postgres gives a lost transaction's id out again, so rows of the new era do not count.
+FIND_RECEIPTS = """
+SELECT era, %(receipts)s::text[] <@ ARRAY(
+    SELECT written_by::text FROM (
+        SELECT xmin FROM consistency_checkpoint WHERE thread_id = thread.id AND fence = thread.fence
+        UNION ALL
+        SELECT xmin FROM consistency_pendingwrite
+        WHERE thread_id = thread.id AND fence = thread.fence
+        UNION ALL
+        SELECT unnest(ARRAY[use.xmin, event.xmin]) FROM consistency_effectuse AS use
+        JOIN consistency_effectevent AS event USING (effect_id) WHERE use.thread_id = thread.id
+    ) AS rows(written_by)
+    WHERE age(written_by) > (SELECT age(xmin) FROM consistency_era WHERE id = 1)
+) AS is_whole
+FROM consistency_thread AS thread, consistency_era() WHERE id = %(thread)s AND fence = %(fence)s
+"""
+
+
+@dataclass
+class Receipts:
+    """The latest writes that Postgres has acknowledged under one fence."""
+
+    # None where all is written in one transaction, which is lost whole or not at all.
+    era: uuid.UUID | None = None
+    ids: frozenset[str] = frozenset()
+    are_lost: bool = False
+
+    def now(self) -> "Receipts":
+        return Receipts(self.era, self.ids)
+
+    def add(self, receipt: str, sent_with: "Receipts | None" = None) -> None:
+        """A standby replays commits in order, so a write vouches for those it was sent after."""
+        self.ids = self.ids.difference(sent_with.ids if sent_with else ()) | {receipt}
+        # Its reply may be older than the search that led into the next era.
+        self.era = sent_with.era if sent_with else self.era
+
+
+@dataclass(frozen=True)
+class Fence:
+    """The right to write to a thread. A fence without a number only allows reading."""
+
+    thread: int
+    number: int | None = None
+    run_id: str = ""
+    receipts: Receipts = field(default_factory=Receipts, compare=False)
+
+    async def fetch(self, statement: str, /, **params: Any) -> list[Any]:
+        """Run a statement that reads `HELD_ROW`, and returns no row if that is not there."""
+        while True:
+            sent = self.receipts.now()
+            own = {"thread": self.thread, "fence": self.number, "era": sent.era}
+            rows = await postgres.fetch(statement, **own | params)
+            if rows and (receipt := getattr(rows[0], "receipt", None)) is not None:
+                self.receipts.add(receipt, sent)
+            if rows or not await self.has_outlasted(sent.era):
+                return rows
+
+    async def is_current(self) -> bool:
+        return bool(await postgres.until_it_answers(lambda: self.fetch(f"SELECT {HELD_ROW}")))
+
+    async def lock(self) -> bool:
+        """Lock the thread's row for this transaction, unless the hold is lost."""
+        return bool(await self.fetch(f"SELECT {HELD_ROW} FOR NO KEY UPDATE"))
+
+    async def has_outlasted(self, era: uuid.UUID | None) -> bool:
+        """After a refusal in that era: whether it has ended with nothing lost, so try again."""
+        receipts, sought = self.receipts, self.receipts.now()
+        if era is None or receipts.are_lost or era != sought.era:
+            return era is not None and not receipts.are_lost
+        place = {"thread": self.thread, "fence": self.number}
+        found = await postgres.fetch_one(FIND_RECEIPTS, receipts=[*sought.ids], **place)
+        if found is None or found.era == era:
+            return False
+        if receipts == sought and found.is_whole:
+            receipts.era = found.era
+        elif receipts == sought:
+            receipts.are_lost = True
+        return not receipts.are_lost

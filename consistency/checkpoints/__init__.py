@@ -1,1 +1,0 @@
-"""The checkpointer and its storage format."""

@@ -1,1 +1,0 @@
-"""Optional encryption of what is stored. See docs/reference/encryption.md."""

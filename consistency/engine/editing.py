@@ -1,0 +1,148 @@
+"""Carrying out an order that edits a thread's state. It runs edges and reducers, and no node."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from langgraph.channels import LastValue
+from langgraph.types import Command, StateSnapshot, StateUpdate
+
+from consistency.approvals.actions import open_actions
+from consistency.base.graph import node_path
+from consistency.base.langgraph_internals.due_nodes import is_update
+from consistency.base.langgraph_internals.names import interrupt_id_of
+from consistency.effects.intents import matches_recorded
+from consistency.engine.execution import Execution, Progress
+from consistency.engine.going_back import EditFacts
+from consistency.records.question import Place, Question
+from consistency.records.runs.models import RunStatus
+from consistency.records.runs.outcome import Outcome
+from consistency.records.runs.spec import Edit
+from consistency.state.fork_point import path_to
+from consistency.storage.checkpoints import deleting
+
+
+class EditExecution(Execution):
+    async def is_request_at_fault(self, error: BaseException) -> bool:
+        return True
+
+    async def _carry_out(self) -> Outcome:
+        if self.is_repeat:
+            # What the edit changed can be told only from the state before it.
+            await deleting.delete_runs(self.claim.fence, self.own_runs)
+        return await super()._carry_out()
+
+    async def _apply(self, done: Progress) -> Outcome:
+        edit = self.spec.edit
+        assert edit is not None
+        if "supersteps" not in edit:
+            return await self._edit(edit)
+        steps = [
+            [StateUpdate(values, node) for values, node in each] for each in edit["supersteps"]
+        ]
+        await self.graph.abulk_update_state(self._edit_config(""), steps)
+        await self._check_runnable("")
+        return await self._edited()
+
+    async def _edit(self, edit: Edit) -> Outcome:
+        fork = self.spec.fork
+        ns = ((await self._progress()).forked_ns or "") if fork else edit.get("ns", "")
+        # A fork leaves the open questions behind.
+        waiting = [] if fork else [each.question for each in await open_actions(self.claim.thread)]
+        before, was_runnable = await self.state.current(ns), await self._is_runnable(ns)
+        if ns:
+            await self.saver.aget_tuple(self._edit_config(""))  # The ledger needs the turn.
+        edited = _changed(edit["values"], before.values)
+        self.saver.going_back.edit = EditFacts(edit["as_node"], before.next, edited)
+        await self._update(await self._after_updates(edit["values"], ns), edit["as_node"], ns)
+        if was_runnable:
+            # A spoilt state may take several edits to repair.
+            await self._check_runnable(ns)
+        if fork and await self._is_after_gate(fork, ns):
+            return await self._standing()
+        if not waiting:
+            return await self._edited()
+        after = await self.state.current(ns)
+        # A stored question shows that its step has begun, which would open the step's gates.
+        is_gated = await self._is_gated(after, ns)
+        for question in [] if is_gated else _carried(waiting, before, after):
+            await self.saver.carry_over(question)
+        if ns:
+            for question in waiting:
+                if question.place and not _is_within(question.place["ns"], ns):
+                    self.saver.leave_open(question)
+            await self.saver.hand_up(await self.state.current(subgraphs=True))
+        return await self._standing(subgraphs=bool(ns) or not is_gated)
+
+    async def _after_updates(self, values: Any, ns: str) -> Any:
+        """LangGraph would drop what a command has written since the last step."""
+        head = await self.state.reader.aget_tuple(self._edit_config(ns))
+        writes = (head and head.pending_writes) or ()
+        updates = [(name, value) for task, name, value in writes if is_update(task, name)]
+        if not updates or not isinstance(values, Mapping | None):
+            return values
+        given, channels = values or {}, self.state.graph_at(ns).channels
+        # A plain field takes one write in a step.
+        replaced = {name for name in given if isinstance(channels.get(name), LastValue)}
+        kept = [each for each in updates if each[0] not in replaced]
+        return Command(update=[*kept, *given.items()])
+
+    async def _edited(self) -> Outcome:
+        snapshot = await self.state.current()
+        return Outcome(
+            status=RunStatus.SUCCESS,
+            questions=[],
+            is_at_rest=not snapshot.next,
+            values=snapshot.values,
+        )
+
+    async def _is_gated(self, snapshot: StateSnapshot, ns: str) -> bool:
+        before = (not ns and self.spec.interrupt_before) or ()
+        gates = {*before, *self.state.graph_at(ns).interrupt_before_nodes}
+        checkpoint_id = snapshot.config["configurable"]["checkpoint_id"]
+        return bool(gates & {"*", *snapshot.next}) or await self._is_after_gate(checkpoint_id, ns)
+
+    async def _is_after_gate(self, checkpoint_id: str, ns: str) -> bool:
+        step = (await path_to(self.claim.thread, checkpoint_id))[-1]
+        gates = self._gates_after(is_new_turn=False).get(node_path(ns), ())
+        return await self.saver.follows_gate(step, gates)
+
+
+def _changed(given: Any, values: Any) -> list[str]:
+    if not (isinstance(given, Mapping) and isinstance(values, Mapping)):
+        return []
+    return [name for name, new in given.items() if not matches_recorded(new, values.get(name))]
+
+
+def _is_within(inner: str, ns: str) -> bool:
+    """The namespace of a subgraph with `checkpointer=True` has no task ids."""
+    outer = ns if ":" in inner.partition("|")[0] else node_path(ns)
+    return f"{inner}|".startswith(f"{outer}|")
+
+
+def _carried(
+    waiting: list[Question], before: StateSnapshot, after: StateSnapshot
+) -> list[Question]:
+    """Each question whose node is still due and will ask it first, as that node's new task's.
+
+    Only running the node would tell what it asks now, so the question is marked as being from
+    before the edit. Any other due node waits as at a gate, and asks once that is passed.
+    """
+    asked, due = Counter(node for each in waiting for node in each.nodes), Counter(after.next)
+    # An error handler is none of them. Its node starts again, and may ask something else first.
+    askers = {task.id: task.name for task in before.tasks}
+    carried = []
+    for task in after.tasks:
+        for question in waiting if asked[task.name] == due[task.name] == 1 else ():
+            old = question.place
+            if old and askers.get(old["task_id"]) == task.name and not old["answered"]:
+                ns, checkpoint_id = old["ns"], after.config["configurable"]["checkpoint_id"]
+                place = Place(ns=ns, checkpoint_id=checkpoint_id, task_id=task.id, answered=0)
+                place["is_before_edit"] = True
+                if "address" in old:
+                    place["address"] = old["address"]
+                task_ns = "|".join(filter(None, [ns, f"{task.name}:{task.id}"]))
+                new_id = interrupt_id_of(task_ns, 0)
+                carried.append(replace(question, interrupt_id=new_id, place=place))
+    return carried

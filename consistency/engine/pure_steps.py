@@ -1,0 +1,153 @@
+"""Leaves out the checkpoints between steps in which only pure nodes run.
+
+Each is still encoded, since a later node may change its values in place, and is held until the
+next one replaces it. If anything else has to be stored first, it is stored after all.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata
+
+from consistency.approvals.gates import PausingSaver
+from consistency.base.graph import Json, node_path
+from consistency.base.langgraph_internals.due_nodes import nodes_due
+from consistency.base.langgraph_internals.names import DeltaSnapshot, TranscriptWrite
+from consistency.base.locks.fence import Fence
+from consistency.records.graph_schemas import GraphSchema
+from consistency.storage.checkpoints.commit import Commit, Row
+from consistency.storage.checkpoints.reader import locate
+from consistency.storage.encoding.blobs import BlobSplitter, Digest, Pieces
+
+# These are rebuilt from every write to them, so none may be left out.
+REPLAYED = ("DeltaChannel", "TranscriptChannel")
+# What is held back ends up in one commit, which has a limit.
+MOST_HELD_BYTES = 8 * 2**20
+
+
+@dataclass
+class PureSteps:
+    """A checkpoint from which only pure nodes start, and what has not been stored so far."""
+
+    checkpoint_id: str
+    last_stored_id: str
+    replayed_fields: Collection[str]
+    checkpoints: list[Row] = field(default_factory=list)
+    writes: list[Row] = field(default_factory=list)
+    blobs: dict[bytes, Pieces] = field(default_factory=dict)
+
+
+class SkippingSaver(PausingSaver):
+    def __init__(
+        self, thread_id: str, fence: Fence, schema: GraphSchema, own_runs: Collection[str]
+    ) -> None:
+        super().__init__(thread_id, fence, schema.id, own_runs)
+        self.description = schema.description
+        self.may_skip = schema.has_pure_nodes
+        self._pure_steps: dict[str, PureSteps] = {}
+        # By the id of a checkpoint on its way to `_commit`: its graph, and if it may be left out.
+        self._before_pure: dict[str, tuple[Json, bool]] = {}
+        self._left_out: set[str] = set()
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        if self.may_skip and metadata.get("source") == "loop":
+            graph, values = self._graph_at(locate(config)[1]), checkpoint["channel_values"]
+            due = [graph.get("nodes", {}).get(name, {}) for name in nodes_due(values)]
+            if due and all(node.get("is_pure") for node in due):
+                is_needed = any(
+                    isinstance(value, DeltaSnapshot | TranscriptWrite) for value in values.values()
+                )
+                self._before_pure[checkpoint["id"]] = graph, not is_needed
+        return await super().aput(config, checkpoint, metadata, new_versions)
+
+    async def settle(self) -> None:
+        await super().settle()
+        await self._store_held(list(self._pure_steps))
+
+    async def _commit(self, change: Commit, splitter: BlobSplitter) -> None:
+        if not self.may_skip:
+            return await super()._commit(change, splitter)
+        if change.checkpoints:
+            return await self._commit_checkpoint(change, splitter)
+        columns = change.writes[0][0]
+        if columns["checkpoint_id"] in self._left_out:
+            return None  # A sync subgraph's writes may come after its next checkpoint.
+        pure_steps = self._pure_steps.get(columns["ns"])
+        if pure_steps and pure_steps.checkpoint_id == columns["checkpoint_id"]:
+            rows = [row for row, _ in change.writes]
+            may_wait = all(
+                row["idx"] >= 0 and row["channel"] not in pure_steps.replayed_fields for row in rows
+            )
+            if may_wait and _size(pure_steps.blobs) + _size(splitter.new_blobs) <= MOST_HELD_BYTES:
+                pure_steps.writes += change.writes
+                pure_steps.blobs |= splitter.new_blobs
+                return None
+            await self._store_held([columns["ns"]])
+        return await super()._commit(change, splitter)
+
+    async def _commit_checkpoint(self, change: Commit, splitter: BlobSplitter) -> None:
+        columns = change.checkpoints[0][0]
+        ns, checkpoint_id = columns["ns"], columns["checkpoint_id"]
+        graph, may_leave_out = self._before_pure.pop(checkpoint_id, (None, False))
+        # A pure node that calls a subgraph needs its own checkpoint, to find that subgraph again.
+        await self._store_held(
+            [each for each in self._pure_steps if each != ns and ns.startswith(each)]
+        )
+        pure_steps = self._pure_steps.pop(ns, None)
+        if pure_steps:
+            self._left_out.add(pure_steps.checkpoint_id)
+            columns["parent_id"] = pure_steps.last_stored_id
+            splitter.new_blobs = _reached(change.checkpoints, pure_steps.blobs | splitter.new_blobs)
+        fields = graph["fields"] if graph else {}
+        replayed = [name for name, each in fields.items() if each["channel"] in REPLAYED]
+        if pure_steps and may_leave_out:
+            self._pure_steps[ns] = PureSteps(
+                checkpoint_id,
+                pure_steps.last_stored_id,
+                replayed,
+                change.checkpoints,
+                [],
+                splitter.new_blobs,
+            )
+            return
+        if graph:
+            self._pure_steps[ns] = PureSteps(checkpoint_id, checkpoint_id, replayed)
+        await super()._commit(change, splitter)
+
+    async def _store_held(self, namespaces: list[str]) -> None:
+        for ns in namespaces:
+            pure_steps = self._pure_steps.pop(ns, None)
+            if pure_steps and (pure_steps.checkpoints or pure_steps.writes):
+                splitter = BlobSplitter(set())
+                splitter.new_blobs = pure_steps.blobs
+                held = Commit(
+                    self.fence, checkpoints=pure_steps.checkpoints, writes=pure_steps.writes
+                )
+                await super()._commit(held, splitter)
+
+    def _graph_at(self, ns: str) -> Json:
+        graph = self.description
+        for node in node_path(ns).split("|") if ns else ():
+            graph = graph.get("subgraphs", {}).get(node, {})
+        return graph
+
+
+def _size(blobs: dict[bytes, Pieces]) -> int:
+    return sum(len(piece) for pieces in blobs.values() for piece in pieces)
+
+
+def _reached(rows: list[Row], blobs: dict[bytes, Pieces]) -> dict[bytes, Pieces]:
+    reached: dict[bytes, Pieces] = {}
+    unvisited = [ref for _, packed in rows for ref in packed.refs]
+    while unvisited:
+        if (digest := unvisited.pop()) in blobs and digest not in reached:
+            reached[digest] = blobs[digest]
+            unvisited += [piece for piece in blobs[digest] if type(piece) is Digest]
+    return reached

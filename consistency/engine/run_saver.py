@@ -1,0 +1,96 @@
+"""The checkpointer that a run hands its graph. It carries the effect ledger to the nodes."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    get_checkpoint_id,
+)
+from langgraph.graph import START
+
+from consistency.approvals.grants import PostgresGrants
+from consistency.base.graph import Graph
+from consistency.base.langgraph_internals.names import ERROR, ERROR_SOURCE_NODE, INTERRUPT, RESUME
+from consistency.effects.ledger import Ledger
+from consistency.effects.store import PostgresStore
+from consistency.engine.going_back import GoingBack
+from consistency.engine.origin import RunOrigin
+from consistency.engine.pure_steps import SkippingSaver
+from consistency.queue.claims import Claim
+from consistency.records.graph_schemas import GraphSchema
+from consistency.storage.checkpoints.reader import locate
+from consistency.versions.earlier_effects import PostgresEarlierVersions
+
+
+class UnheardNo(Exception):
+    """A node has finished without asking the question that was refused."""
+
+
+class RunSaver(SkippingSaver):
+    def __init__(
+        self, claim: Claim, graph: Graph, schema: GraphSchema, own_runs: Collection[str]
+    ) -> None:
+        super().__init__(claim.thread_id, claim.fence, schema, own_runs)
+        store = PostgresStore(claim.fence, claim.client_id, claim.id, schema.id, RunOrigin(claim))
+        self.ledger = Ledger(
+            store, PostgresGrants(claim.thread), claim.thread, self.raise_if_failed
+        )
+        self.ledger.earlier_versions = PostgresEarlierVersions(
+            graph, schema, claim.client_id, claim.thread
+        )
+        self.has_run_nodes = False
+        # By task, the number of its answer that is a no.
+        self.noes: dict[str, int] = {}
+        self.going_back = GoingBack(claim, self.ledger.places)
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        found = await super().aget_tuple(config)
+        self.ledger.places.note_read(config, found.checkpoint if found else None)
+        if not get_checkpoint_id(config):
+            await self.going_back.note_read(locate(config)[1], found)
+        return found
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        self.ledger.check_storable()
+        if metadata.get("source") == "update":
+            await self.going_back.note_edit(locate(config)[1], checkpoint)
+        self.ledger.places.stamp(config, checkpoint, metadata)
+        stored = await super().aput(config, checkpoint, metadata, new_versions)
+        self.ledger.places.note_stored(config, checkpoint)
+        return stored
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        self.has_run_nodes |= bool(task_path) and not task_path.endswith(START)
+        if task_id in self.noes and _has_finished_without(self.noes[task_id], dict(writes)):
+            self.ledger.fail(UnheardNo())
+        if self.ledger.failure:
+            # Only the error: the rest would finish the task, or hand it to an error handler.
+            writes = [(channel, value) for channel, value in writes if channel == ERROR]
+        elif any(channel == ERROR for channel, _ in writes):
+            # A router fails after its node has written. With those writes stored, a retry would
+            # take the task for finished, and end the run with nowhere to go.
+            writes = [each for each in writes if each[0] in (ERROR, ERROR_SOURCE_NODE, RESUME)]
+        if writes:
+            await super().aput_writes(config, writes, task_id, task_path)
+
+
+def _has_finished_without(answer: int, writes: dict[str, Any]) -> bool:
+    """A task stores the answers that it has taken."""
+    return not writes.keys() & {ERROR, INTERRUPT} and len(writes.get(RESUME, ())) <= answer

@@ -1,0 +1,1 @@
+"""`ObjectStoreSaver`, a checkpointer for apps that run LangGraph without an Interlock server."""

@@ -1,0 +1,1 @@
+"""Accepting, forking, cancelling, retrying, taking over and deleting runs."""

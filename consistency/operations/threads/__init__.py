@@ -1,0 +1,1 @@
+"""Copying, pruning, archiving, exporting, importing and erasing threads."""

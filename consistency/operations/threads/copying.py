@@ -1,0 +1,79 @@
+"""Copying a thread with its history, such that nothing answered or paid counts twice."""
+
+import uuid
+
+from consistency.approvals import guards
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.errors import Conflict
+from consistency.effects.places import ORIGIN
+from consistency.effects.unsettled import refuse_if_unsettled
+from consistency.operations.runs.accept import settings_of
+from consistency.operations.threads.holding import fenced, holding
+from consistency.queue import status
+from consistency.records.audit import log
+from consistency.records.runs.models import Priority
+from consistency.records.runs.rows import NewRun
+from consistency.records.threads.models import ThreadStatus
+from consistency.records.threads.request_keys import RequestKey
+from consistency.records.threads.rows import ThreadRow, create_thread, thread_by_key
+from consistency.storage.checkpoints import deleting, queries
+
+# An effect's position begins with its turn. If that checkpoint was pruned, every answer counts.
+TURN_HAS_ACTED = """
+SELECT FROM consistency_effectuse AS use JOIN consistency_effect AS effect ON effect.id = effect_id
+WHERE use.thread_id = %(thread)s AND split_part(position, '"', 2) = %(turn)s AND kind <> 'model'
+UNION ALL
+SELECT FROM consistency_run AS run JOIN consistency_decision ON consistency_decision.run_id = run.id
+WHERE thread_id = %(thread)s AND fence >= coalesce((
+    SELECT fence FROM consistency_checkpoint
+    WHERE thread_id = %(thread)s AND ns = '' AND checkpoint_id = %(turn)s
+), 0) LIMIT 1
+"""
+TAKE_OVER = """
+UPDATE consistency_thread AS copy
+SET graph_id = source.graph_id, assistant_id = source.assistant_id, ttl = source.ttl,
+    ttl_strategy = source.ttl_strategy, searchable_values = source.searchable_values,
+    is_at_rest = source.is_at_rest
+FROM consistency_thread AS source WHERE copy.id = %(copy)s AND source.id = %(source)s
+"""
+
+
+async def copy_thread(
+    source: int, by: str, *, has_policy: bool, key: RequestKey | None = None
+) -> ThreadRow:
+    """Runs, questions and effects stay behind. A paused thread's copy asks for itself."""
+    if key and (earlier := await key.find()):
+        return await thread_by_key(earlier.thread_id)
+    async with holding(source) as (thread, _):
+        if key and (earlier := await key.earlier_use()):
+            return await thread_by_key(earlier.thread_id)
+        await refuse_if_unsettled(source)
+        spec = await settings_of(thread)
+        spec.webhook = ""
+        carry_on = NewRun(thread.graph_id, spec, has_policy=has_policy)
+        if not thread.is_at_rest:
+            await guards.refuse_fork(carry_on)
+            await refuse_if_turn_has_acted(source)
+        metadata = payloads.load(thread.metadata)
+        copy = await create_thread(thread.client_id, str(uuid.uuid4()), metadata)
+        async with fenced(copy.id) as hold:
+            await deleting.copy(source, hold)
+        await postgres.fetch(TAKE_OVER, copy=copy.id, source=source)
+        if thread.status == ThreadStatus.INTERRUPTED:
+            await status.add_run(copy, carry_on, Priority.AHEAD)
+            await status.advance(copy.id)
+        await log.record(by, "thread.copied", f"thread {source}", thread=source, to=copy.thread_id)
+        if key:
+            await key.record(copy.id)
+        return await thread_by_key(copy.id)
+
+
+async def refuse_if_turn_has_acted(thread: int) -> None:
+    for head in await queries.newest(thread, "", 1):
+        turn, _ = head.record.progress.get(ORIGIN, ("", 0))
+        if await postgres.fetch(TURN_HAS_ACTED, thread=thread, turn=turn):
+            raise Conflict(
+                "The thread is in the middle of a turn that has had an answer or an effect, which "
+                "a copy could repeat. Copy it when the turn has ended."
+            )

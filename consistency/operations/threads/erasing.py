@@ -1,0 +1,156 @@
+"""Erasing a thread: its content goes everywhere, and what protects others stays."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+from django.db import models
+from redis.exceptions import RedisError
+
+from consistency.approvals import guards
+from consistency.approvals.actions import open_actions, supersede
+from consistency.base import payloads
+from consistency.base.connections import postgres, redis
+from consistency.base.connections.loops import spawn
+from consistency.base.errors import Conflict, Forbidden
+from consistency.effects.records import ERASED
+from consistency.operations.unfinished import HAS_UNFINISHED
+from consistency.queue import events
+from consistency.records.audit import log
+from consistency.records.threads.models import Thread
+from consistency.storage.archives import store
+
+# Each is called inside the transaction, with the names by which other records refer to the
+# thread's parts, such as "action 12".
+erasers: list[Callable[[list[str]], Awaitable[None]]] = []
+
+# Every write of a run, and every claim of an effect, takes a share of this row to check its fence.
+LOCK = "SELECT thread_id FROM consistency_thread WHERE id = %(thread)s FOR UPDATE"
+OPEN_EFFECT = """
+SELECT name FROM consistency_effectuse AS use
+JOIN consistency_effect AS effect ON effect.id = effect_id
+WHERE use.thread_id = %(thread)s AND is_open LIMIT 1
+"""
+# A condition on `thread`.
+HAS_VERDICTS = """EXISTS (
+    SELECT FROM consistency_pendingaction AS action
+    JOIN consistency_decision ON action_id = action.id
+    WHERE action.thread_id = thread.id AND verdict IN ('approved', 'rejected')
+)"""
+IS_JUDGED = f"SELECT FROM consistency_thread AS thread WHERE id = %(thread)s AND {HAS_VERDICTS}"
+IS_UNFINISHED = (
+    f"SELECT FROM consistency_thread AS thread WHERE id = %(thread)s AND {HAS_UNFINISHED}"
+)
+SUBJECTS = """
+SELECT 'action ' || id AS subject FROM consistency_pendingaction WHERE thread_id = %(thread)s
+UNION ALL SELECT 'run ' || run_id FROM consistency_run WHERE thread_id = %(thread)s
+UNION ALL SELECT 'effect ' || id FROM consistency_effect WHERE thread_id = %(thread)s
+UNION ALL SELECT 'state ' || id FROM consistency_thread WHERE id = %(thread)s
+"""
+LIVE_RUNS = """
+SELECT run_id, worker_id, finished_at FROM consistency_run
+WHERE thread_id = %(thread)s AND coalesce(finished_at > now() - interval '1 hour', true)
+"""
+# By subject, since an entry names its client as it was called at the time.
+AUDIT_DETAILS = """
+DELETE FROM consistency_auditdetail WHERE entry_id = ANY(ARRAY(
+    SELECT id FROM consistency_auditentry WHERE subject = ANY(%(subjects)s::text[])
+))
+"""
+# A key is a digest, and stays. So does a result that another thread has been given.
+BLANK_EFFECTS = """
+WITH own AS (
+    SELECT id, EXISTS (
+        SELECT FROM consistency_effectuse WHERE effect_id = effect.id AND thread_id <> %(thread)s
+    ) AS is_shared
+    FROM consistency_effect AS effect WHERE id = ANY(%(effects)s::bigint[])
+), events AS (
+    UPDATE consistency_effectevent SET detail = NULL WHERE effect_id = ANY(%(effects)s::bigint[])
+)
+UPDATE consistency_effect AS effect
+SET thread_id = NULL, run_id = NULL, key_shape_id = NULL, arguments = %(nothing)s,
+    erased_key_shape_id = coalesce(key_shape_id, erased_key_shape_id),
+    result = CASE WHEN is_shared THEN result WHEN status = 'done' THEN %(erased)s END
+FROM own WHERE effect.id = own.id
+"""
+# Its own, and those of erased threads that it was given. Locked, so that no other joins meanwhile.
+EFFECTS = """
+SELECT id FROM consistency_effect WHERE id = ANY(ARRAY(
+    SELECT id FROM consistency_effect WHERE thread_id = %(thread)s
+    UNION SELECT effect_id FROM consistency_effectuse WHERE thread_id = %(thread)s
+)) AND coalesce(thread_id = %(thread)s, true) ORDER BY id FOR NO KEY UPDATE
+"""
+USES = "DELETE FROM consistency_effectuse WHERE thread_id = %(thread)s"
+# A request that is sent again must not do its work again.
+KEEP_KEYS = """
+UPDATE consistency_requestkey SET thread_id = NULL, run_id = NULL WHERE thread_id = %(thread)s
+"""
+
+
+async def erase_thread(thread: int, by: str | None, *, may_erase_verdicts: bool = True) -> bool:
+    """Return False if it was gone already. With no `by`, the audit log gets no entry.
+
+    It does not wait for a running run's lock: the fence goes with the row, and so ends the run.
+    """
+    async with postgres.transaction():
+        if not (row := await postgres.fetch_one(LOCK, thread=thread)):
+            return False
+        if effect := await postgres.fetch_one(OPEN_EFFECT, thread=thread):
+            raise Conflict(
+                f"Thread {row.thread_id} cannot be deleted while {effect.name} has no outcome. "
+                "Wait for it, or have an operator settle it in the effect ledger."
+            )
+        if await postgres.fetch(IS_UNFINISHED, thread=thread):
+            raise Conflict(
+                f"Thread {row.thread_id} cannot be deleted while an approved action has not been "
+                "carried out. Retry its run, or have an operator dismiss it under Unfinished."
+            )
+        guards.refuse_while_governed(await open_actions(thread))
+        if not may_erase_verdicts and await postgres.fetch(IS_JUDGED, thread=thread):
+            raise Forbidden(
+                f"Deleting thread {row.thread_id} erases what operators saw when they decided, "
+                "which needs a key with the `steer` scope."
+            )
+        await supersede(thread, by or "the server")
+        subjects = [each.subject for each in await postgres.fetch(SUBJECTS, thread=thread)]
+        await erase_mentions(subjects)
+        await store.erase(thread)
+        if by:
+            await log.record(by, "thread.erased", f"thread {thread}", thread=thread)
+        effects = [each.id for each in await postgres.fetch(EFFECTS, thread=thread)]
+        blanks = {"nothing": payloads.dump({}), "erased": payloads.dump(ERASED)}
+        await postgres.fetch(BLANK_EFFECTS, thread=thread, effects=effects, **blanks)
+        runs = await postgres.fetch(LIVE_RUNS, thread=thread)
+        for statement in (USES, KEEP_KEYS, *_deletions(Thread, "id = %(thread)s")):
+            await postgres.fetch(statement, thread=thread)
+        postgres.after_commit(lambda: spawn(_end_streams(runs)))
+    return True
+
+
+async def erase_mentions(subjects: list[str]) -> None:
+    """Do it as the subjects go: afterwards nothing leads from their thread to these records."""
+    await postgres.fetch(AUDIT_DETAILS, subjects=subjects)
+    for eraser in erasers:
+        await eraser(subjects)
+
+
+def _deletions(model: type[models.Model], chosen: str) -> Iterator[str]:
+    """The models' cascades as statements, so that a new table is erased without being listed."""
+    table = model._meta.db_table
+    for relation in model._meta.get_fields(include_hidden=True):
+        if isinstance(relation, models.ForeignObjectRel) and relation.on_delete is models.CASCADE:
+            key: Any = relation.field
+            keys = f"ARRAY(SELECT {key.target_field.column} FROM {table} WHERE {chosen})"
+            yield from _deletions(key.model, f"{key.column} = ANY({keys})")
+    yield f"DELETE FROM {table} WHERE {chosen}"
+
+
+async def _end_streams(runs: list[Any]) -> None:
+    for run in runs:
+        if not run.finished_at:
+            events.announce_end(run.run_id)
+        if run.worker_id and not run.finished_at:
+            events.nudge_worker(run.worker_id)
+    with contextlib.suppress(RedisError):  # They expire in any case.
+        if runs:
+            await redis.client().delete(*(events.stream_key(run.run_id) for run in runs))

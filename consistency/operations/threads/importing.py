@@ -1,0 +1,138 @@
+"""Taking in one thread from elsewhere: all of it, checked and in the inbox, or none of it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from langgraph.types import StateSnapshot
+
+from consistency.approvals.gates import PausingSaver
+from consistency.base.connections import postgres
+from consistency.base.errors import Conflict, Invalid, NotFound
+from consistency.base.graph import Graph
+from consistency.base.locks.fence import Fence
+from consistency.operations.threads.exporting import Export
+from consistency.queue import status
+from consistency.records.audit import log
+from consistency.records.graph_schemas import GraphSchema, record_schema
+from consistency.records.runs.models import Priority, RunStatus
+from consistency.records.runs.outcome import Outcome
+from consistency.records.runs.rows import NewRun
+from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.rows import create_thread, find_thread
+from consistency.state.thread_state import ThreadState
+from consistency.storage.archives import tables
+from consistency.storage.checkpoints import queries
+from consistency.storage.objects.format import Segment
+from consistency.storage.objects.history import History, shape_row
+from consistency.versions.migrate_thread import migrate_thread
+
+TAKE = """
+UPDATE consistency_thread
+SET fence = nextval('consistency_fence'), graph_id = %(graph_id)s, shape_id = %(shape)s,
+    assistant_id = %(assistant_id)s, last_run = %(run)s,
+    created_at = least(%(created_at)s::timestamptz, now())
+WHERE id = %(thread)s RETURNING fence
+"""
+# The run stands for all that happened elsewhere. Like an edit, it is not listed to clients.
+MARK_RUN = """
+UPDATE consistency_run SET is_edit = true, fence = %(fence)s, started_at = now() WHERE id = %(run)s
+"""
+
+
+async def is_adopted(client: int, thread_id: str, head_id: str) -> bool:
+    """Raises if the id is taken by a thread that lacks the source's last checkpoint."""
+    try:
+        thread = await find_thread(client, thread_id)
+    except NotFound:
+        return False
+    if not head_id or await queries.lineage(thread.id, "", head_id, or_hidden=True):
+        return True
+    raise Conflict(
+        "A thread of this id is here, without the source's last checkpoint. "
+        "If the source has moved on since the import, delete the thread here and import again."
+    )
+
+
+async def adopt(
+    client: int,
+    export: Export,
+    graph: Graph,
+    schema: GraphSchema,
+    spec: RunSpec,
+    by: str,
+    check: Callable[[int], Awaitable[None]] | None = None,
+) -> bool:
+    """Return whether it waits for an answer. `order` has the settings that it will go on with.
+
+    No node runs. `check` is given the new thread before it is migrated, and raises to refuse it.
+    """
+    rows = _under_graph(export.rows, schema.graph_id)
+    await record_schema(schema)
+    await tables.record_schemas(rows)
+    async with postgres.transaction():
+        await tables.be_patient()
+        thread = await create_thread(client, export.thread_id, export.metadata)
+        spec = replace(spec, **export.gates)
+        run = await status.add_run(thread, NewRun(schema.graph_id, spec), Priority.QUEUED)
+        written_by = History(rows).head_shape()
+        taken = await postgres.fetch_one(
+            TAKE,
+            thread=thread.id,
+            graph_id=schema.graph_id,
+            shape=written_by and written_by.id,
+            assistant_id=spec.assistant_id,
+            run=run.id,
+            created_at=export.created_at,
+        )
+        fence = Fence(thread.id, taken.fence, str(run.run_id))
+        await postgres.fetch(MARK_RUN, run=run.id, fence=taken.fence)
+        rows = _before(taken.fence, rows)
+        await tables.insert_rows(thread.id, rows)
+        if _stored_bytes(await tables.read_rows(thread.id)) != _stored_bytes(rows):
+            raise Invalid("It does not read back as it was written.")
+        if check:
+            await check(thread.id)
+        await migrate_thread(fence, graph, schema, spec)
+        snapshot = await ThreadState(graph, thread.id, thread.thread_id).current(subgraphs=True)
+        saver = PausingSaver(thread.thread_id, fence, schema.id, ())
+        await _recall_questions(saver, snapshot)
+        questions = saver.questions(snapshot) if snapshot.tasks else []
+        outcome = Outcome(status=RunStatus.SUCCESS, questions=questions, values=snapshot.values)
+        await status.finish(fence, run.id, replace(outcome, is_at_rest=not snapshot.tasks))
+        await log.record(by, "thread.imported", f"thread {thread.id}", thread=thread.id)
+    return bool(questions)
+
+
+async def _recall_questions(saver: PausingSaver, snapshot: StateSnapshot) -> None:
+    """Innermost first, which is the order in which they were saved."""
+    for task in snapshot.tasks:
+        if isinstance(task.state, StateSnapshot):
+            await _recall_questions(saver, task.state)
+    if snapshot.tasks:
+        await saver.recall_questions(snapshot.config)
+
+
+def _under_graph(rows: Segment, graph_id: str) -> Segment:
+    """A shape's id depends on its graph's name, which may have been another."""
+    shapes = {row["id"]: GraphSchema.of(graph_id, row["description"]) for row in rows.shapes}
+    ids = {old: schema.id for old, schema in shapes.items()}
+    checkpoints, writes = (
+        [row | {"shape_id": ids.get(row["shape_id"])} for row in part]
+        for part in (rows.checkpoints, rows.writes)
+    )
+    return Segment(checkpoints, writes, rows.blobs, list(map(shape_row, shapes.values())))
+
+
+def _before(fence: int, rows: Segment) -> Segment:
+    """Another database's fences are lowered, in order: what is stored next must come after."""
+    top = max((row["fence"] for row in (*rows.checkpoints, *rows.writes)), default=0)
+    checkpoints, writes = (
+        [row | {"fence": row["fence"] - top + fence - 1} for row in part]
+        for part in (rows.checkpoints, rows.writes)
+    )
+    return replace(rows, checkpoints=checkpoints, writes=writes)
+
+
+def _stored_bytes(rows: Segment) -> list[list[tuple[bytes, bytes]]]:
+    parts = rows.checkpoints, rows.writes, rows.blobs
+    return [sorted((row["data"], row["refs"]) for row in part) for part in parts]

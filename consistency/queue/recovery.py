@@ -1,0 +1,140 @@
+"""Taking runs from dead workers, and enforcing deadlines. Every worker does this for all."""
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from django.conf import settings
+from redis.exceptions import RedisError
+
+from consistency.base.connections import postgres, redis
+from consistency.base.connections.loops import spawn
+from consistency.base.locks.fence import Fence
+from consistency.base.locks.thread_lock import RedisThreadLock, lock_token
+from consistency.queue import events, status
+from consistency.records.runs.models import Attempt, Stop
+from consistency.records.runs.outcome import Outcome
+from consistency.records.threads.rows import thread_by_key
+
+logger = logging.getLogger(__name__)
+
+# A dead process drops its Redis connection at once, so it gets only a few missed heartbeats. One
+# that is connected but silent may be frozen or holding the interpreter lock, and gets the lease.
+QUIET_IF_DISCONNECTED = 1.5
+# A sweep earlier, so that it has been seen disconnected twice by then.
+WATCHED_AFTER = 0.9
+MOST_LONE_CRASHES = 2
+
+TROUBLED = f"""
+SELECT run.id, run.run_id, run.thread_id AS thread, run.fence, run.worker_id, run.stop,
+    run.attempt, run.crashes, run.lone_crashes, silence,
+    deadline < now() AND NOT ({status.IS_LONG_OVERDUE} AND (heartbeat_at > deadline) IS NOT TRUE)
+        AS is_overdue,
+    worker.is_spare AND count(*) OVER (PARTITION BY run.worker_id) = 1 AS is_alone,
+    EXISTS (
+        SELECT FROM consistency_checkpoint WHERE thread_id = run.thread_id AND ns = ''
+            AND fence = run.fence AND source = 'loop'
+    ) AS has_progressed
+FROM consistency_run AS run LEFT JOIN consistency_worker AS worker ON worker.id = run.worker_id,
+LATERAL (
+    -- A claim is a sign of life too, and no one could beat while Postgres was down.
+    SELECT extract(
+        epoch FROM now() - greatest(heartbeat_at, run.updated_at, pg_postmaster_start_time())
+    )::float AS silence
+) AS measured
+WHERE run.status = 'running' AND (silence > %(quiet)s OR run.deadline < now())
+"""
+
+
+class Sweeper:
+    def __init__(self) -> None:
+        self._disconnected: set[Any] = set()
+
+    async def sweep(self, calm: Callable[[], float]) -> None:
+        """`calm` says for how long the caller has reached both servers without trouble.
+
+        After an outage the others need time to be heard again. That is less than a whole lease,
+        or hiccups now and then would protect a frozen worker for ever.
+        """
+        runs = await postgres.fetch(TROUBLED, quiet=WATCHED_AFTER)
+        disconnected = await _disconnected({run.worker_id for run in runs})
+        # Seen twice, since a live worker is without a connection while it reconnects.
+        gone, self._disconnected = disconnected & self._disconnected, disconnected
+        lease = settings.INTERLOCK_LEASE_SECONDS
+        calm_for = calm()  # Only now, since the statement above may have waited out an outage.
+
+        def is_abandoned(run: Any) -> bool:
+            if run.worker_id in gone:
+                return bool(min(run.silence, calm_for) > QUIET_IF_DISCONNECTED)
+            return bool(run.silence > lease and calm_for > lease / 2)
+
+        for worker, count in Counter(run.worker_id for run in runs if is_abandoned(run)).items():
+            fate = "is gone" if worker in gone else f"has been silent for {lease:g} s"
+            logger.warning("Worker %s %s. Recovering its runs: %d.", worker, fate, count)
+        for run in runs:
+            try:
+                if is_abandoned(run):
+                    await _take_from_dead_worker(run)
+                elif run.is_overdue and not run.stop:
+                    await _time_out(run)
+                elif run.is_overdue:
+                    await fence_out(run, Attempt.Cause.HANDOVER)
+            except postgres.DatabaseDown:
+                raise
+            except Exception:  # It must not keep the runs after it from being recovered.
+                logger.exception("Could not recover run %s.", run.run_id, extra=_ids(run))
+
+
+async def fence_out(run: Any, cause: Attempt.Cause, **counts: Any) -> None:
+    """Take a run from its worker without that worker's help."""
+    if await status.requeue(Fence(run.thread, run.fence), run.id, cause, **counts):
+        events.announce_end(run.run_id)
+    spawn(free_lock(run))
+
+
+def _ids(run: Any) -> dict[str, Any]:
+    return {"run_id": run.run_id, "attempt": run.attempt}
+
+
+async def _disconnected(workers: set[Any]) -> set[Any]:
+    if workers:
+        with contextlib.suppress(RedisError):
+            counts = await redis.client().pubsub_numsub(*map(events.worker_channel, workers))
+            return {worker for worker, (_, count) in zip(workers, counts, strict=True) if not count}
+    return set()
+
+
+async def _take_from_dead_worker(run: Any) -> None:
+    crashes = 1 if run.has_progressed else run.crashes + 1
+    lone_crashes = 0 if run.has_progressed else run.lone_crashes + bool(run.is_alone)
+    if lone_crashes < MOST_LONE_CRASHES:
+        await fence_out(run, Attempt.Cause.CRASH, crashes=crashes, lone_crashes=lone_crashes)
+        return
+    outcome = Outcome.failed(
+        "WorkerCrashed",
+        f"The worker died {crashes} times at the same step of this run, the last {lone_crashes} "
+        "times running nothing else. Look for a node that exits, crashes or exhausts memory.",
+    )
+    if await status.finish(Fence(run.thread, run.fence), run.id, outcome):
+        message = "Run %s has failed, because it keeps killing its worker."
+        logger.error(message, run.run_id, extra=_ids(run))
+        events.announce_end(run.run_id)
+    spawn(free_lock(run))
+
+
+async def _time_out(run: Any) -> None:
+    async with postgres.transaction():
+        thread = await thread_by_key(run.thread, lock=True)
+        if thread and thread.fence == run.fence:
+            logger.warning("Run %s has timed out.", run.run_id, extra=_ids(run))
+            await status.stop_run(run.id, Stop.TIMEOUT)
+            await status.advance(run.thread)
+
+
+async def free_lock(run: Any) -> None:
+    with contextlib.suppress(RedisError):  # It expires by itself.
+        await RedisThreadLock(redis.client()).release(
+            run.thread, lock_token(run.worker_id, run.fence)
+        )

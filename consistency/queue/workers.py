@@ -1,0 +1,62 @@
+"""The record of which workers are alive."""
+
+import json
+import os
+import socket
+import uuid
+from typing import Any
+
+from django.conf import settings
+
+from consistency.base.connections import postgres
+
+BEAT = """
+WITH beat AS (
+    INSERT INTO consistency_worker (id, host, pid, graphs, shapes, is_spare, is_consuming)
+    VALUES (%(worker)s, %(host)s, %(pid)s, %(graphs)s::text[], %(shapes)s::jsonb, %(is_spare)s,
+        %(is_consuming)s)
+    ON CONFLICT (id) DO UPDATE
+    SET heartbeat_at = now(), is_consuming = excluded.is_consuming, shapes = excluded.shapes
+)
+SELECT fence, id, run_id, worker_id, thread_id AS thread, stop FROM consistency_run
+WHERE status = 'running' AND worker_id = %(worker)s
+"""
+FORGET = """
+DELETE FROM consistency_worker WHERE id IN (
+    SELECT id FROM consistency_worker AS worker
+    WHERE (id = %(worker)s OR heartbeat_at < now() - make_interval(secs => %(lease)s))
+        AND NOT EXISTS (
+            SELECT FROM consistency_run WHERE status = 'running' AND worker_id = worker.id
+        )
+    FOR UPDATE SKIP LOCKED
+)
+"""
+SERVED = """
+SELECT DISTINCT unnest(graphs) AS graph_id FROM consistency_worker
+WHERE is_consuming AND NOT is_spare AND heartbeat_at > now() - interval '3 s'
+"""
+
+
+async def beat(
+    worker: uuid.UUID, shapes: dict[str, int | None], *, is_spare: bool, is_consuming: bool
+) -> list[Any]:
+    """One statement for all of a process's runs. Returns the runs that are still its own."""
+    return await postgres.fetch(
+        BEAT,
+        worker=worker,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        graphs=list(shapes),
+        shapes=json.dumps(shapes),
+        is_spare=is_spare,
+        is_consuming=is_consuming,
+    )
+
+
+async def forget_workers(leaving: uuid.UUID | None = None) -> None:
+    """Remove those that have left or long been silent, once they hold no run."""
+    await postgres.fetch(FORGET, worker=leaving, lease=float(settings.INTERLOCK_LEASE_SECONDS))
+
+
+async def served_graphs() -> set[str]:
+    return {row.graph_id for row in await postgres.fetch(SERVED)}

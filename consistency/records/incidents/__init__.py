@@ -1,0 +1,1 @@
+"""Counts of what goes wrong with locks, for the dashboards."""

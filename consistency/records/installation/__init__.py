@@ -1,0 +1,1 @@
+"""Which database this is, and whether it is a restored copy."""

@@ -1,0 +1,74 @@
+"""Finding runs."""
+
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from consistency.base.connections import postgres
+from consistency.base.errors import NotFound
+from consistency.records.runs.spec import RunSpec
+
+COLUMNS = """run.id, run.run_id, run.thread_id AS thread, run.graph_id, run.status, run.metadata,
+    run.multitask_strategy, run.attempt, run.fence, run.worker_id, run.stop, run.outcome,
+    run.assistant_id, run.is_edit, run.is_deleted, run.created_at, run.updated_at,
+    run.finished_at"""
+BY_KEY = f"SELECT {COLUMNS}, run.work_order FROM consistency_run AS run WHERE id = %(run)s"
+# To clients, a run that was rolled back has been deleted.
+OF_THREAD = """
+FROM consistency_run AS run
+WHERE thread_id = %(thread)s AND NOT is_edit AND NOT is_deleted
+    AND (stop <> 'rollback' OR finished_at IS NULL)
+"""
+BY_ID = f"SELECT {COLUMNS}, run.work_order {OF_THREAD} AND run_id = %(run_id)s"
+PAGE = f"""SELECT {COLUMNS} {OF_THREAD} AND status = coalesce(%(status)s, status)
+ORDER BY id DESC LIMIT %(limit)s OFFSET %(offset)s"""
+
+# A row with `COLUMNS` as attributes and, when looked up singly, its `work_order`.
+RunRow = Any
+
+
+@dataclass(frozen=True)
+class Start:
+    """The checkpoint that a run is to start from, in the graph or in a subgraph."""
+
+    checkpoint_id: str
+    # The caller may have the graph act again on answers that the old state holds.
+    may_reuse_answers: bool = False
+    # Begin a new turn even if it is the latest checkpoint.
+    always_forks: bool = False
+
+
+@dataclass(frozen=True)
+class NewRun:
+    graph_id: str
+    spec: RunSpec
+    metadata: dict[str, Any] = field(default_factory=dict)
+    strategy: str = "enqueue"
+    delay: float = 0
+    # It leaves out one of the graph's own static gates.
+    lifts_gate: bool = False
+    # The graph's code is known to use a policy.
+    has_policy: bool = False
+    start: Start | None = None
+    # The settings that came from its assistant.
+    preset: RunSpec = field(default_factory=RunSpec)
+    # See `Run.request_id`.
+    request_id: uuid.UUID | None = None
+
+    @property
+    def goes_round_edges(self) -> bool:
+        return self.spec.steers or self.spec.edit is not None or self.lifts_gate
+
+
+async def run_by_key(run: int) -> RunRow:
+    return await postgres.fetch_one(BY_KEY, run=run)
+
+
+async def find_run(thread: int, run_id: uuid.UUID) -> RunRow:
+    if run := await postgres.fetch_one(BY_ID, thread=thread, run_id=run_id):
+        return run
+    raise NotFound(f"Run {run_id} not found.")
+
+
+async def list_runs(thread: int, status: str | None, limit: int, offset: int) -> list[RunRow]:
+    return await postgres.fetch(PAGE, thread=thread, status=status, limit=limit, offset=offset)

@@ -1,0 +1,1 @@
+"""Clients and their threads: the models, and creating, finding and locking a thread."""

@@ -1,0 +1,103 @@
+"""Creating, finding and locking threads."""
+
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from consistency.base import payloads
+from consistency.base.connections import postgres
+from consistency.base.encrypted_columns import seal_terms
+from consistency.base.eras import ERA
+from consistency.base.errors import Conflict, NotFound
+from consistency.records.threads.request_keys import RequestKey
+from consistency.records.threads.searchable import searchable_metadata
+
+COLUMNS = """id, client_id, thread_id, status, metadata, graph_id, fence, head_run, last_run,
+    assistant_id, is_at_rest, ttl, ttl_strategy, created_at, updated_at, state_updated_at,
+    turn_fence, archive"""
+# Asking for the era keeps it from getting the key of a thread that a failover has lost.
+CREATE = f"""
+INSERT INTO consistency_thread (client_id, thread_id, metadata, searchable_metadata, ttl,
+    ttl_strategy, is_temporary)
+SELECT %(client)s, %(thread_id)s, %(metadata)s, %(searchable)s::jsonb, %(ttl)s::interval,
+    %(strategy)s, %(is_temporary)s
+WHERE {ERA} IS NOT NULL
+ON CONFLICT DO NOTHING RETURNING {COLUMNS}
+"""
+BY_NAME = f"""
+SELECT {COLUMNS} FROM consistency_thread WHERE client_id = %(client)s AND thread_id = %(thread_id)s
+"""
+BY_KEY = f"SELECT {COLUMNS} FROM consistency_thread WHERE id = %(thread)s"
+PATCH = f"""
+UPDATE consistency_thread
+SET metadata = %(metadata)s, searchable_metadata = %(searchable)s::jsonb, ttl = %(ttl)s::interval,
+    ttl_strategy = %(strategy)s, updated_at = now()
+WHERE id = %(thread)s RETURNING {COLUMNS}
+"""
+LOCK = " FOR NO KEY UPDATE"
+
+# A row with `COLUMNS` as attributes.
+ThreadRow = Any
+
+
+class Ttl(NamedTuple):
+    ttl: timedelta | None = None
+    strategy: str = "delete"
+
+
+async def create_thread(
+    client: int,
+    thread_id: str,
+    metadata: dict[str, Any],
+    *,
+    exist_ok: bool = False,
+    key: RequestKey | None = None,
+    ttl: Ttl | None = None,
+    is_temporary: bool = False,
+) -> ThreadRow:
+    if key:
+        async with postgres.transaction():
+            if earlier := await key.earlier_use():
+                return await thread_by_key(earlier.thread_id)
+            thread = await create_thread(
+                client, thread_id, metadata, exist_ok=exist_ok, ttl=ttl, is_temporary=is_temporary
+            )
+            await key.record(thread.id)
+            return thread
+    thread = await postgres.fetch_one(
+        CREATE,
+        client=client,
+        thread_id=thread_id,
+        metadata=payloads.dump(metadata),
+        searchable=seal_terms(searchable_metadata(metadata)),
+        is_temporary=is_temporary,
+        **(ttl or Ttl())._asdict(),
+    )
+    if thread is None and not exist_ok:
+        raise Conflict(f"Thread {thread_id} already exists.")
+    return thread or await find_thread(client, thread_id)
+
+
+async def patch_thread(
+    client: int, thread_id: str, metadata: dict[str, Any], ttl: Ttl | None
+) -> ThreadRow:
+    async with postgres.transaction():
+        thread = await find_thread(client, thread_id, lock=True)
+        merged = payloads.load(thread.metadata) | metadata
+        return await postgres.fetch_one(
+            PATCH,
+            thread=thread.id,
+            metadata=payloads.dump(merged),
+            searchable=seal_terms(searchable_metadata(merged)),
+            **(ttl or Ttl(thread.ttl, thread.ttl_strategy))._asdict(),
+        )
+
+
+async def find_thread(client: int, thread_id: str, *, lock: bool = False) -> ThreadRow:
+    statement = BY_NAME + LOCK if lock else BY_NAME
+    if thread := await postgres.fetch_one(statement, client=client, thread_id=thread_id):
+        return thread
+    raise NotFound(f"Thread {thread_id} not found.")
+
+
+async def thread_by_key(thread: int, *, lock: bool = False) -> ThreadRow:
+    return await postgres.fetch_one(BY_KEY + LOCK if lock else BY_KEY, thread=thread)

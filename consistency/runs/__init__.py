@@ -1,1 +1,0 @@
-"""Runs, from acceptance to their final status."""

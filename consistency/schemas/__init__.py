@@ -1,0 +1,1 @@
+"""What can be learnt from a graph's code: its types, questions, reads and pure nodes."""

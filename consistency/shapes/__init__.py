@@ -1,1 +1,0 @@
-"""Describing a graph: its fields, nodes and questions."""

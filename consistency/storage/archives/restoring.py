@@ -1,0 +1,38 @@
+"""Bringing an archived thread's state back, row for row."""
+
+import asyncio
+import uuid
+
+from consistency.base.connections import postgres
+from consistency.storage.archives import store, tables
+from consistency.storage.objects.errors import CorruptObject
+
+WHERE_IS = "SELECT archive FROM consistency_thread WHERE id = %(thread)s AND archive IS NOT NULL"
+# Of those who restore at once, one gets the row. The others wait here until it has committed.
+TAKE_BACK = """
+UPDATE consistency_thread SET archive = NULL, restored_at = now()
+WHERE id = %(thread)s AND archive = %(archive)s RETURNING id
+"""
+
+
+async def restore(thread: int) -> None:
+    """Safe at any time, also inside a transaction and from many processes at once."""
+    if (archive := await _archive_of(thread)) is None:
+        return
+    if postgres.is_in_transaction():
+        await tables.be_patient()
+    try:
+        rows = await asyncio.to_thread(store.download, archive)
+    except CorruptObject:
+        if await _archive_of(thread) == archive:
+            raise
+        return  # It has been erased, with its archive.
+    async with postgres.transaction():
+        if await postgres.fetch(TAKE_BACK, thread=thread, archive=archive):
+            await tables.insert_rows(thread, rows)
+            await store.release(thread)
+
+
+async def _archive_of(thread: int) -> uuid.UUID | None:
+    row = await postgres.fetch_one(WHERE_IS, thread=thread)
+    return row.archive if row else None

@@ -1,0 +1,18 @@
+from consistency.base.errors import Conflict, Unavailable
+from consistency.base.values.errors import UnreadableValue
+
+
+class CorruptObject(UnreadableValue):
+    """An object is truncated, altered or missing."""
+
+
+class ParentSuperseded(Conflict):
+    """The thread has moved on from the checkpoint that this work was built on."""
+
+
+class StoreUnavailable(Unavailable):
+    """The object store did not answer, or refused."""
+
+
+class UnsafeStore(Unavailable):
+    """The object store ignores conditions, so two writers would overwrite each other."""

@@ -1,1 +1,0 @@
-"""Clients, their threads, and reading a thread's state."""

@@ -1,1 +1,0 @@
-"""Upkeep that any worker may do. `portal.worker.chores` lists it all."""

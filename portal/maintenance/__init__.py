@@ -1,0 +1,1 @@
+"""Periodic jobs that any worker may do. `jobs.py` lists them, each with its interval."""

@@ -1,0 +1,38 @@
+"""Erasing the threads of stateless runs, once their callers have had time to get the result."""
+
+from consistency.base.connections import postgres
+from consistency.operations.threads.erasing import erase_thread
+from consistency.queue.events import KEEP_IF_RESUMABLE
+
+BATCH = 500
+OVER = """
+SELECT id, EXISTS (SELECT FROM consistency_pendingaction WHERE thread_id = thread.id)
+    OR EXISTS (
+        SELECT FROM consistency_effectuse AS use
+        JOIN consistency_effect AS effect ON effect.id = effect_id
+        WHERE use.thread_id = thread.id AND kind <> 'model'
+    ) AS has_records
+FROM consistency_thread AS thread
+WHERE is_temporary AND status <> 'busy' AND updated_at < now() - make_interval(secs => %(keep)s)
+    -- A webhook is sent from its run.
+    AND NOT EXISTS (
+        SELECT FROM consistency_run AS run
+        JOIN portal_notice AS notice ON notice.subject = 'run ' || run.run_id
+        WHERE run.thread_id = thread.id AND has_webhook AND notice.status = 'pending'
+    )
+ORDER BY id LIMIT 1 FOR UPDATE OF thread SKIP LOCKED
+"""
+KEEP = "UPDATE consistency_thread SET is_temporary = false WHERE id = %(thread)s"
+
+
+async def erase_temporary_threads() -> None:
+    """One that has asked a question or had an effect becomes an ordinary thread instead."""
+    for _ in range(BATCH):
+        async with postgres.transaction():
+            thread = await postgres.fetch_one(OVER, keep=float(KEEP_IF_RESUMABLE))
+            if thread is None:
+                return
+            if thread.has_records:
+                await postgres.fetch(KEEP, thread=thread.id)
+            else:
+                await erase_thread(thread.id, None)
