@@ -12,7 +12,6 @@ from django.core.management import CommandError
 from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 
-from consistency.approvals import addressing
 from consistency.base import payloads
 from consistency.base.connections.postgres import DatabaseDown
 from consistency.base.errors import Invalid, NotFound, Refused
@@ -20,6 +19,7 @@ from consistency.base.graph import Graph
 from consistency.base.langgraph_internals.strict_nodes import ignored_keys
 from consistency.base.locks.fence import Fence
 from consistency.effects.declaration import Declaration
+from consistency.engine.patches import patch_langgraph
 from consistency.queue.claims import Claim
 from consistency.records.graph_schemas import GraphSchema, load_schema, record_schema
 from consistency.records.runs.outcome import origin_of
@@ -209,7 +209,7 @@ class Deployment:
 
 @functools.cache
 def catalog() -> Catalog:
-    addressing.install()
+    patch_langgraph()
     try:
         return load_catalog(settings.INTERLOCK_CONFIG)
     except ConfigError as error:

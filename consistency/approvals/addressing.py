@@ -11,24 +11,23 @@ question that it was given to. An edit does not hold after a conversion at all: 
 was edited to 5 euros is asked about as 0 in cents too.
 """
 
-import dataclasses
 import functools
 import hashlib
 import json
 import threading
 from typing import Any, Literal
 
-import langgraph.types
-from langchain_core.runnables.config import var_child_runnable_config
+from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
-from consistency.base.langgraph_internals.names import (
-    CONFIG_KEY_CHECKPOINTER,
-    CONFIG_KEY_SCRATCHPAD,
-    CONFIG_KEY_SEND,
-    RESUME,
+from consistency.base.langgraph_internals.interrupts import (
+    answers_given,
+    interrupt_with,
+    stock_interrupt,
+    store_answers,
 )
+from consistency.base.run_context import from_run
 from consistency.base.values.errors import UnstorableValue
 from consistency.base.values.jsonform import to_plain
 from consistency.records.question import Address, Crossed
@@ -41,15 +40,12 @@ BY_VALUE, IN_ORDER = "value:", "in order"
 # What an answer has to do with the arguments of its question, if anything.
 Concerns = Literal["arguments", "edit"] | None
 
-_stock_interrupt = langgraph.types.interrupt
-
 
 class TaskAnswers:
     """The answers that one execution of a task was given. Its tool calls may run on threads."""
 
-    def __init__(self, task: dict[str, Any]) -> None:
-        self.scratchpad = task[CONFIG_KEY_SCRATCHPAD]
-        self.given: list[Any] = self.scratchpad.resume
+    def __init__(self, given: list[Any]) -> None:
+        self.given = given
         self._used: set[int] = set()
         self._kept = 0
         self._lock = threading.Lock()
@@ -68,19 +64,19 @@ class TaskAnswers:
     def unused(self) -> list[int]:
         return [number for number in range(len(self.given)) if number not in self._used]
 
-    def keep(self, count: int, task: dict[str, Any]) -> None:
+    def keep(self, count: int, config: Any) -> None:
         """Store the first `count` with the task. Each write replaces the one before."""
         with self._lock:
             self._kept = max(self._kept, count)
             if self._kept:
-                task[CONFIG_KEY_SEND]([(RESUME, self.given[: self._kept])])
+                store_answers(config, self.given[: self._kept])
 
 
 class AskedQuestions:
-    """What an attempt's tasks have asked. Its checkpointer carries it."""
+    """What an attempt's tasks have asked. Nodes find it in the run context."""
 
     def __init__(self) -> None:
-        # By the id of an interrupt and of a scratchpad, which are kept so that it is not reused.
+        # By the `id()` of an interrupt and of a list of answers. Keeping those keeps ids unique.
         self._asked: dict[int, tuple[Interrupt[Any], Address, TaskAnswers]] = {}
         self._answers: dict[int, TaskAnswers] = {}
 
@@ -91,26 +87,20 @@ class AskedQuestions:
         return address | {"unused": unused} if (unused := answers.unused()) else address
 
     def ask(self, config: Any, address: Address, value: Any, **options: Any) -> Any:
-        task = config["configurable"]
-        scratchpad = task[CONFIG_KEY_SCRATCHPAD]
-        answers = self._answers.setdefault(id(scratchpad), TaskAnswers(task))
-        given, own = answers.given, answers.take(address, value)
+        given = answers_given(config)
+        answers = self._answers.setdefault(id(given), TaskAnswers(given))
+        own = answers.take(address, value)
         # Show LangGraph only this question's answer, or else that every answer is used up.
         shown, place = (given, len(given)) if own is None else ([given[own]["answer"]], 0)
-        view = dataclasses.replace(scratchpad, resume=shown, interrupt_counter=lambda: place)
-        alone = {CONFIG_KEY_SCRATCHPAD: view, CONFIG_KEY_SEND: lambda writes: None}
-        token = var_child_runnable_config.set(config | {"configurable": task | alone})
         try:
-            answer = _stock_interrupt(value, **options)
+            answer = interrupt_with(config, shown, place, value, **options)
         except GraphInterrupt as pause:
             asked = pause.args[0][0]
             self._asked[id(asked)] = asked, address, answers
-            answers.keep(len(given), task)
+            answers.keep(len(given), config)
             raise
-        finally:
-            var_child_runnable_config.reset(token)
         # Not a later answer, which its own question may yet refuse.
-        answers.keep((own or 0) + 1, task)
+        answers.keep((own or 0) + 1, config)
         return answer
 
 
@@ -139,11 +129,9 @@ def in_order(answer: Any) -> Any:
 
 def ask(value: Any, name: str, terms: Any, **options: Any) -> Any:
     """`interrupt(value)`. An exact answer is for this question only while `terms` are the same."""
-    config = var_child_runnable_config.get() or {}
-    saver = config.get("configurable", {}).get(CONFIG_KEY_CHECKPOINTER)
-    questions: AskedQuestions | None = getattr(saver, "asked_questions", None)
-    if questions is None:
-        return _stock_interrupt(value, **options)
+    if (questions := from_run(AskedQuestions)) is None:
+        return stock_interrupt(value, **options)
+    config = get_config()
     tool_call = config.get("metadata", {}).get("lc_tool_call_id")
     asker = [tool_call, name]
     address = Address(asker=_digest(asker), exact=_digest([asker, terms]))
@@ -152,14 +140,9 @@ def ask(value: Any, name: str, terms: Any, **options: Any) -> Any:
     return questions.ask(config, address, value, **options)
 
 
-@functools.wraps(_stock_interrupt)
+@functools.wraps(stock_interrupt)
 def interrupt(value: Any, **options: Any) -> Any:
     return ask(value, "", value, **options)
-
-
-def install() -> None:
-    """Call it before graph code imports `interrupt`. LangGraph has no hook for this."""
-    langgraph.types.interrupt = interrupt
 
 
 def _digest(value: Any) -> str:

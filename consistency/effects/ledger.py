@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from langgraph.config import get_config
 from langgraph.runtime import ExecutionInfo, get_runtime
 
-from consistency.base.langgraph_internals.names import CONFIG_KEY_CHECKPOINTER
 from consistency.base.locks.errors import FencedOut
+from consistency.base.run_context import from_run
 from consistency.effects.earlier_versions import EarlierVersions
 from consistency.effects.errors import EffectError
 from consistency.effects.past_calls import PastCalls
@@ -67,7 +67,7 @@ class TaskCalls:
 
 
 class Ledger:
-    """The run's checkpointer carries it to the nodes, and stops storing at its `failure`."""
+    """Nodes find the ledger in the run context. The checkpointer stops storing at `failure`."""
 
     def __init__(
         self, store: EffectStore, grants: GrantStore, thread: int, check_saver: Callable[[], None]
@@ -147,10 +147,8 @@ class Ledger:
 
 def current_task() -> tuple[Ledger, CallingTask, ExecutionInfo] | None:
     """None outside a node that a worker, or `consistency.testing`, is running."""
-    try:
-        config = get_config()
-        ledger = config["configurable"][CONFIG_KEY_CHECKPOINTER].ledger
-        execution = get_runtime().execution_info
-        return (ledger, CallingTask.of(config), execution) if execution else None
-    except (RuntimeError, KeyError, AttributeError):
-        return None
+    ledger = from_run(Ledger)
+    runtime = ledger and get_runtime()
+    if ledger and runtime and runtime.execution_info:
+        return ledger, CallingTask.of(get_config()), runtime.execution_info
+    return None

@@ -140,7 +140,7 @@ class RunAttempt:
         work = asyncio.create_task(self._execute(stream))
         try:
             await asyncio.wait([work, self._is_halted], return_when=asyncio.FIRST_COMPLETED)
-            if self._execution and await self._execution.saver.ledger.wind_down():
+            if self._execution and await self._execution.effects.ledger.wind_down():
                 # Let the node put the effect's result into the state, where the next turn sees it.
                 await asyncio.wait([work], timeout=FINISH_STEP_SECONDS)
         finally:

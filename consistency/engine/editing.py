@@ -9,6 +9,7 @@ from langgraph.channels import LastValue
 from langgraph.types import Command, StateSnapshot, StateUpdate
 
 from consistency.approvals.actions import open_actions
+from consistency.approvals.gates import follows_gate
 from consistency.base.graph import node_path
 from consistency.base.langgraph_internals.due_nodes import is_update
 from consistency.base.langgraph_internals.names import interrupt_id_of
@@ -54,7 +55,7 @@ class EditExecution(Execution):
         if ns:
             await self.saver.aget_tuple(self._edit_config(""))  # The ledger needs the turn.
         edited = _changed(edit["values"], before.values)
-        self.saver.going_back.edit = EditFacts(edit["as_node"], before.next, edited)
+        self.effects.going_back.edit = EditFacts(edit["as_node"], before.next, edited)
         await self._update(await self._after_updates(edit["values"], ns), edit["as_node"], ns)
         if was_runnable:
             # A spoilt state may take several edits to repair.
@@ -67,12 +68,12 @@ class EditExecution(Execution):
         # A stored question shows that its step has begun, which would open the step's gates.
         is_gated = await self._is_gated(after, ns)
         for question in [] if is_gated else _carried(waiting, before, after):
-            await self.saver.carry_over(question)
+            await self.questions.carry_over(question)
         if ns:
             for question in waiting:
                 if question.place and not _is_within(question.place["ns"], ns):
-                    self.saver.leave_open(question)
-            await self.saver.hand_up(await self.state.current(subgraphs=True))
+                    self.questions.leave_open(question)
+            await self.questions.hand_up(await self.state.current(subgraphs=True))
         return await self._standing(subgraphs=bool(ns) or not is_gated)
 
     async def _after_updates(self, values: Any, ns: str) -> Any:
@@ -106,7 +107,7 @@ class EditExecution(Execution):
     async def _is_after_gate(self, checkpoint_id: str, ns: str) -> bool:
         step = (await path_to(self.claim.thread, checkpoint_id))[-1]
         gates = self._gates_after(is_new_turn=False).get(node_path(ns), ())
-        return await self.saver.follows_gate(step, gates)
+        return await follows_gate(step, gates)
 
 
 def _changed(given: Any, values: Any) -> list[str]:

@@ -17,19 +17,21 @@ from langgraph.runtime import RunControl
 from langgraph.types import Command
 from pydantic import ValidationError
 
+from consistency.approvals.gates import Gates
+from consistency.approvals.open_questions import OpenQuestions
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict
 from consistency.base.graph import Graph, without_validation
-from consistency.base.langgraph_internals.handled_errors import keep_handled_errors
 from consistency.base.langgraph_internals.names import (
     CONFIG_KEY_CHECKPOINTER,
     CONFIG_KEY_NODE_FINISHED,
     NULL_TASK_ID,
 )
-from consistency.base.langgraph_internals.unsaved_subgraphs import allow_unsaved_subgraphs
+from consistency.base.run_context import run_context
 from consistency.engine.dangling_tool_calls import with_open_calls_answered
 from consistency.engine.durable_first import DurableFirst
-from consistency.engine.run_saver import RunSaver, UnheardNo
+from consistency.engine.ledger_hook import LedgerHook, UnheardNo
+from consistency.engine.pure_steps import PureStepBuffer
 from consistency.engine.stream_modes import RunStream
 from consistency.engine.write_conflicts import with_writers_named
 from consistency.queue.claims import Claim
@@ -41,13 +43,10 @@ from consistency.records.runs.spec import RunSpec
 from consistency.state.fork_point import store_fork_point
 from consistency.state.thread_state import ThreadState
 from consistency.storage.checkpoints.reader import address
-from consistency.storage.checkpoints.saver import finished_node
+from consistency.storage.checkpoints.saver import FencedSaver, finished_node
 from consistency.storage.objects.errors import StoreUnavailable
 from consistency.versions.migrate_thread import migrate_spec
 from consistency.versions.unheard_rejections import may_go_unheard
-
-allow_unsaved_subgraphs()
-keep_handled_errors()
 
 # How LangGraph's note on an exception begins, if a task raised it.
 IN_TASK = "During task with name"
@@ -105,20 +104,27 @@ class Execution:
         self.stream, self.control = stream, control
         self.own_runs = [*spec.earlier_runs, str(claim.run_id)]
         self.is_repeat = claim.attempt > 1 or bool(spec.earlier_runs)
-        self.saver = RunSaver(claim, graph, schema, self.own_runs)
-        # Those two modes hand out the id of every checkpoint.
-        if spec.interrupt_after or {"checkpoints", "debug"} & {*spec.stream_modes}:
-            self.saver.may_skip = False
         self.state = ThreadState(graph, claim.thread, claim.thread_id)
-        hooks = {CONFIG_KEY_CHECKPOINTER: self.saver, CONFIG_KEY_NODE_FINISHED: finished_node.set}
+        saver = self.saver = FencedSaver({claim.thread_id: claim.fence}, schema.id)
+        self.gates = Gates(saver, claim.thread_id, self.own_runs)
+        self.effects = LedgerHook(saver, claim, graph, schema)
+        self.questions = OpenQuestions(saver, claim.thread_id, self.gates.entered)
+        saver.hooks = [self.gates, self.effects, self.questions]
+        # Those two stream modes hand out the id of every checkpoint.
+        shows_each_step = spec.interrupt_after or {"checkpoints", "debug"} & {*spec.stream_modes}
+        if schema.has_pure_nodes and not shows_each_step:
+            saver.buffer = buffer = PureStepBuffer(saver, schema)
+            saver.hooks.append(buffer)
+        own = {CONFIG_KEY_CHECKPOINTER: saver, CONFIG_KEY_NODE_FINISHED: finished_node.set}
+        context = run_context(self.effects.ledger, self.questions.asked_questions)
         self.config = cast(
-            RunnableConfig, {**config, "configurable": config["configurable"] | hooks}
+            RunnableConfig, {**config, "configurable": config["configurable"] | own | context}
         )
         if not isinstance(graph, CompiledStateGraph):
             self.config["callbacks"] = [DurableFirst(self.saver.settle)]
 
     async def run(self) -> Outcome:
-        ledger = self.saver.ledger
+        ledger = self.effects.ledger
         try:
             return await self._carry_out()
         except InvalidUpdateError as error:
@@ -144,7 +150,7 @@ class Execution:
         answers = [
             answer
             for answer in spec.answers
-            if not self.is_repeat or await self.saver.is_unused(answer)
+            if not self.is_repeat or await self.questions.is_unused(answer)
         ]
         noes = [answer["place"] for answer in answers if answer.get("is_no")]
         if spec.end_turn is not None or (noes and done.has_updated):
@@ -155,7 +161,7 @@ class Execution:
             return await self._end_turn(done)
 
         for gate in spec.passes:
-            await self.saver.pass_gate(gate)
+            await self.gates.pass_gate(gate)
         if spec.input is not None and not done.has_stepped:
             return await self._stream(await self._new_turn(spec.input), is_new_turn=True)
         resume = {
@@ -164,17 +170,19 @@ class Execution:
             if not answer["place"].get("is_withdrawn")
         }
         # With no address, a remote or unsaved subgraph asked, and the task itself takes nothing.
-        self.saver.noes = {each["task_id"]: each["answered"] for each in noes if "address" in each}
+        self.effects.noes = {
+            each["task_id"]: each["answered"] for each in noes if "address" in each
+        }
         # Always by id: a bare answer goes to whichever question comes next.
         command: Command[Any] = Command(resume=resume or None)
         if spec.steers and not (done.has_commanded or done.has_stepped):
             command = Command(resume=resume or None, update=spec.update, goto=spec.goto)
-            self.saver.going_back.command = Command(update=spec.update, goto=spec.goto)
+            self.effects.going_back.command = Command(update=spec.update, goto=spec.goto)
         try:
             return await self._stream(command if command != Command() else None)
         except UnheardNo:
             # Nothing of the node has been stored, and what comes after it must not run.
-            self.saver.ledger.failure, self.saver.noes = None, {}
+            self.effects.ledger.failure, self.effects.noes = None, {}
             return await self._end_turn(done)
         except Exception as error:
             if not is_invalid_resume(error):
@@ -193,7 +201,7 @@ class Execution:
 
     async def _end_turn(self, done: Progress) -> Outcome:
         if not done.has_updated:
-            await self.saver.write_fields(self.config, self.spec.end_turn or {})
+            await self.gates.write_fields(self.config, self.spec.end_turn or {})
             await self._update(None, END)
         return await self._standing()
 
@@ -202,7 +210,7 @@ class Execution:
 
         LangGraph stores that first, and would trip over it on every later run.
         """
-        has_begun = self.saver.has_run_nodes or self.saver.ledger.has_been_called
+        has_begun = self.effects.has_run_nodes or self.effects.ledger.has_been_called
         is_passing = not isinstance(error, Exception) or isinstance(error, StoreUnavailable)
         if has_begun or is_passing or not (self.spec.steers or self.spec.input is not None):
             return False
@@ -258,10 +266,10 @@ class Execution:
     async def _stream(self, graph_input: Any, *, is_new_turn: bool = False) -> Outcome:
         spec, graph = self.spec, self.graph
         gates, before = self._gates_after(is_new_turn), spec.interrupt_before
-        if spec.steers and await self.saver.is_shut_after(self.config, gates.get("", ())):
+        if spec.steers and await self.gates.is_shut_after(self.config, gates.get("", ())):
             # The saver would stop the graph before it has stored the command.
             gates[""], before = (), list(graph.nodes)
-        self.saver.gates_after = gates
+        self.gates.gates_after = gates
         try:
             await self.stream.run(
                 graph,
@@ -277,11 +285,11 @@ class Execution:
         except GraphInterrupt:
             self.stream.has_paused = True  # The saver found a gate shut.
         except Exception:
-            if self.saver.may_skip:
+            if self.saver.buffer:
                 await self.saver.settle()  # It may hold the last good step.
             raise
         finally:
-            self.saver.gates_after = None
+            self.gates.gates_after = None
         await self.saver.settle()
         if self.stream.has_paused:
             return await self._standing()
@@ -293,7 +301,7 @@ class Execution:
         snapshot = await self.state.current(subgraphs=subgraphs)
         outcome = Outcome(
             status=RunStatus.SUCCESS,
-            questions=self.saver.questions(snapshot),
+            questions=self.questions.waiting_in(snapshot),
             values=snapshot.values,
         )
         if outcome.questions:

@@ -5,20 +5,20 @@ next one replaces it. If anything else has to be stored first, it is stored afte
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata
+from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
 
-from consistency.approvals.gates import PausingSaver
 from consistency.base.graph import Json, node_path
 from consistency.base.langgraph_internals.due_nodes import nodes_due
 from consistency.base.langgraph_internals.names import DeltaSnapshot, TranscriptWrite
-from consistency.base.locks.fence import Fence
 from consistency.records.graph_schemas import GraphSchema
 from consistency.storage.checkpoints.commit import Commit, Row
+from consistency.storage.checkpoints.hooks import SaverHook
 from consistency.storage.checkpoints.reader import locate
-from consistency.storage.encoding.blobs import BlobSplitter, Digest, Pieces
+from consistency.storage.checkpoints.saver import FencedSaver
+from consistency.storage.encoding.blobs import Digest, Pieces
 
 # These are rebuilt from every write to them, so none may be left out.
 REPLAYED = ("DeltaChannel", "TranscriptChannel")
@@ -33,31 +33,21 @@ class PureSteps:
     checkpoint_id: str
     last_stored_id: str
     replayed_fields: Collection[str]
-    checkpoints: list[Row] = field(default_factory=list)
-    writes: list[Row] = field(default_factory=list)
-    blobs: dict[bytes, Pieces] = field(default_factory=dict)
+    held: Commit
 
 
-class SkippingSaver(PausingSaver):
-    def __init__(
-        self, thread_id: str, fence: Fence, schema: GraphSchema, own_runs: Collection[str]
-    ) -> None:
-        super().__init__(thread_id, fence, schema.id, own_runs)
-        self.description = schema.description
-        self.may_skip = schema.has_pure_nodes
+class PureStepBuffer(SaverHook):
+    def __init__(self, saver: FencedSaver, schema: GraphSchema) -> None:
+        self.saver, self.description = saver, schema.description
         self._pure_steps: dict[str, PureSteps] = {}
-        # By the id of a checkpoint on its way to `_commit`: its graph, and if it may be left out.
+        # By the id of a checkpoint on its way to `add`: its graph, and if it may be left out.
         self._before_pure: dict[str, tuple[Json, bool]] = {}
         self._left_out: set[str] = set()
 
-    async def aput(
-        self,
-        config: RunnableConfig,
-        checkpoint: Checkpoint,
-        metadata: CheckpointMetadata,
-        new_versions: ChannelVersions,
-    ) -> RunnableConfig:
-        if self.may_skip and metadata.get("source") == "loop":
+    async def before_put(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
+    ) -> None:
+        if metadata.get("source") == "loop":
             graph, values = self._graph_at(locate(config)[1]), checkpoint["channel_values"]
             due = [graph.get("nodes", {}).get(name, {}) for name in nodes_due(values)]
             if due and all(node.get("is_pure") for node in due):
@@ -65,17 +55,13 @@ class SkippingSaver(PausingSaver):
                     isinstance(value, DeltaSnapshot | TranscriptWrite) for value in values.values()
                 )
                 self._before_pure[checkpoint["id"]] = graph, not is_needed
-        return await super().aput(config, checkpoint, metadata, new_versions)
 
-    async def settle(self) -> None:
-        await super().settle()
+    async def flush(self) -> None:
         await self._store_held(list(self._pure_steps))
 
-    async def _commit(self, change: Commit, splitter: BlobSplitter) -> None:
-        if not self.may_skip:
-            return await super()._commit(change, splitter)
+    async def add(self, change: Commit) -> None:
         if change.checkpoints:
-            return await self._commit_checkpoint(change, splitter)
+            return await self._commit_checkpoint(change)
         columns = change.writes[0][0]
         if columns["checkpoint_id"] in self._left_out:
             return None  # A sync subgraph's writes may come after its next checkpoint.
@@ -85,14 +71,14 @@ class SkippingSaver(PausingSaver):
             may_wait = all(
                 row["idx"] >= 0 and row["channel"] not in pure_steps.replayed_fields for row in rows
             )
-            if may_wait and _size(pure_steps.blobs) + _size(splitter.new_blobs) <= MOST_HELD_BYTES:
-                pure_steps.writes += change.writes
-                pure_steps.blobs |= splitter.new_blobs
+            if may_wait and _size(pure_steps.held.blobs) + _size(change.blobs) <= MOST_HELD_BYTES:
+                pure_steps.held.writes += change.writes
+                pure_steps.held.blobs |= change.blobs
                 return None
             await self._store_held([columns["ns"]])
-        return await super()._commit(change, splitter)
+        return await self.saver.send(change)
 
-    async def _commit_checkpoint(self, change: Commit, splitter: BlobSplitter) -> None:
+    async def _commit_checkpoint(self, change: Commit) -> None:
         columns = change.checkpoints[0][0]
         ns, checkpoint_id = columns["ns"], columns["checkpoint_id"]
         graph, may_leave_out = self._before_pure.pop(checkpoint_id, (None, False))
@@ -104,33 +90,25 @@ class SkippingSaver(PausingSaver):
         if pure_steps:
             self._left_out.add(pure_steps.checkpoint_id)
             columns["parent_id"] = pure_steps.last_stored_id
-            splitter.new_blobs = _reached(change.checkpoints, pure_steps.blobs | splitter.new_blobs)
+            change.blobs = _reached(change.checkpoints, pure_steps.held.blobs | change.blobs)
         fields = graph["fields"] if graph else {}
         replayed = [name for name, each in fields.items() if each["channel"] in REPLAYED]
         if pure_steps and may_leave_out:
             self._pure_steps[ns] = PureSteps(
-                checkpoint_id,
-                pure_steps.last_stored_id,
-                replayed,
-                change.checkpoints,
-                [],
-                splitter.new_blobs,
+                checkpoint_id, pure_steps.last_stored_id, replayed, change
             )
             return
         if graph:
-            self._pure_steps[ns] = PureSteps(checkpoint_id, checkpoint_id, replayed)
-        await super()._commit(change, splitter)
+            self._pure_steps[ns] = PureSteps(
+                checkpoint_id, checkpoint_id, replayed, Commit(change.fence)
+            )
+        await self.saver.send(change)
 
     async def _store_held(self, namespaces: list[str]) -> None:
         for ns in namespaces:
             pure_steps = self._pure_steps.pop(ns, None)
-            if pure_steps and (pure_steps.checkpoints or pure_steps.writes):
-                splitter = BlobSplitter(set())
-                splitter.new_blobs = pure_steps.blobs
-                held = Commit(
-                    self.fence, checkpoints=pure_steps.checkpoints, writes=pure_steps.writes
-                )
-                await super()._commit(held, splitter)
+            if pure_steps and (pure_steps.held.checkpoints or pure_steps.held.writes):
+                await self.saver.send(pure_steps.held)
 
     def _graph_at(self, ns: str) -> Json:
         graph = self.description

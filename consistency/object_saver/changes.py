@@ -20,6 +20,7 @@ from consistency.base.langgraph_internals.names import (
     ERROR,
     NULL_TASK_ID,
 )
+from consistency.base.langgraph_internals.task_ids import node_of_task
 from consistency.records.graph_schemas import GraphSchema
 from consistency.storage.checkpoints.reader import locate
 from consistency.storage.encoding.blobs import BlobSplitter, join
@@ -85,7 +86,7 @@ def writes_added(
     fence = max((row["fence"] for row in rows.values()), default=history.top_fence)
     stored = {idx for task, idx, _ in rows if task == task_id}
     run_id = str(config.get("metadata", {}).get("run_id", ""))
-    node = task_path.partition(", ")[2] if task_path.startswith("~__pregel_pull, ") else ""
+    node = node_of_task(task_path)
     splitter, new = BlobSplitter(history.blobs.keys()), []
     for position, (channel, value) in enumerate(writes):
         if channel == ERROR and isinstance(value, asyncio.CancelledError):

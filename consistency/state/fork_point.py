@@ -98,9 +98,7 @@ async def store_fork_point(
         for old in stage.tasks:
             send = old.path[1] if old.path[0] == PUSH else None
             task_ids[old.id] = at.task(old.node, send, described).id
-    change.blobs = [
-        ({"digest": digest.hex()}, pack([pieces])) for digest, pieces in splitter.new_blobs.items()
-    ]
+    change.blobs = splitter.new_blobs
     await commit(change)
 
 

@@ -6,9 +6,17 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
 
-from consistency.base.langgraph_internals.names import ERROR, DeltaSnapshot, TranscriptRef
+from consistency.approvals.addressing import AskedQuestions
+from consistency.base.langgraph_internals.names import (
+    ERROR,
+    INTERRUPT,
+    DeltaSnapshot,
+    TranscriptRef,
+)
+from consistency.base.langgraph_internals.task_ids import node_of_task
 from consistency.base.values.codec import decode, encode
 from consistency.effects.ledger import Ledger
+from consistency.records.question import Address
 from consistency.testing.process import Process
 
 
@@ -28,10 +36,13 @@ class StrictSerializer:
 
 class MemorySaver(InMemorySaver):
     ledger: Ledger
+    questions: AskedQuestions
 
     def __init__(self, process: Process) -> None:
         super().__init__(serde=StrictSerializer())
         self.process = process
+        # By the id of each question that has been asked.
+        self.addresses: dict[str, Address] = {}
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         found = super().get_tuple(config)
@@ -56,8 +67,11 @@ class MemorySaver(InMemorySaver):
     ) -> None:
         if any(channel == ERROR for channel, _ in writes):
             return
-        task = task_path.removeprefix("~__pregel_pull, ")
+        task = node_of_task(task_path) or (task_path and "a task")
+        for asked in dict(writes).get(INTERRUPT, ()):
+            if address := self.questions.address_of(asked):
+                self.addresses[asked.id] = address
         with self.process.lock:
             self.ledger.check_storable()
-            self.process.reach(f"before the writes of {'a task' if '__pregel' in task else task}")
+            self.process.reach(f"before the writes of {task}")
             super().put_writes(config, writes, task_id, task_path)

@@ -11,11 +11,12 @@ from langchain_core.runnables.config import merge_configs
 from langgraph.graph import StateGraph
 from langgraph.types import Command
 
+from consistency.approvals.addressing import AskedQuestions, addressed
+from consistency.approvals.kinds import kind_of
 from consistency.base import payloads
 from consistency.base.connections.loops import LoopThread
-from consistency.base.langgraph_internals.handled_errors import keep_handled_errors
 from consistency.base.langgraph_internals.names import CONFIG_KEY_CHECKPOINTER
-from consistency.base.langgraph_internals.unsaved_subgraphs import allow_unsaved_subgraphs
+from consistency.base.run_context import run_context
 from consistency.base.values.jsonform import to_plain
 from consistency.base.values.trust import trust
 from consistency.effects.errors import OutcomeUnknown
@@ -23,6 +24,7 @@ from consistency.effects.ledger import Ledger
 from consistency.effects.records import Status
 from consistency.effects.results import check_result
 from consistency.engine.durable_first import DurableFirst
+from consistency.engine.patches import patch_langgraph
 from consistency.records.question import GatePass, Question
 from consistency.testing.grants import MemoryGrants
 from consistency.testing.process import Process
@@ -50,8 +52,7 @@ class LocalThread:
         self, graph: Any, *, config: RunnableConfig | None = None, context: Any = None
     ) -> None:
         trust(folders=[Path.cwd()], names=[])
-        allow_unsaved_subgraphs()
-        keep_handled_errors()
+        patch_langgraph()
         self.graph = graph.compile() if isinstance(graph, StateGraph) else graph
         self.context = context
         self.process = Process()
@@ -97,7 +98,10 @@ class LocalThread:
             for asked in task.interrupts if task.result is None else ():
                 question = Question(interrupt_id=asked.id, nodes=[task.name], value=asked.value)
                 self.grants.add(question, answer)
-                return Command(resume={asked.id: answer})
+                kind, address = kind_of(question), self.saver.addresses.get(asked.id)
+                is_exact = kind.is_exact and not kind.is_refusal(answer)
+                sent = addressed(answer, address, is_exact=is_exact, concerns=None)
+                return Command(resume={asked.id: sent})
         raise ValueError("No question is waiting.")
 
     def settle(self, *, happened: bool, result: Any = None) -> Any:
@@ -141,7 +145,12 @@ class LocalThread:
     async def _attempt(self, input: Any) -> Any:
         self.process.attempt += 1
         ledger = self.saver.ledger = Ledger(self.store, self.grants, 0, self.process.check)
-        config = merge_configs(self.config, {"callbacks": [DurableFirst(self.process.settle)]})
+        questions = self.saver.questions = AskedQuestions()
+        config = merge_configs(
+            self.config,
+            {"callbacks": [DurableFirst(self.process.settle)]},
+            {"configurable": run_context(ledger, questions)},
+        )
         try:
             return await self.graph.ainvoke(input, config, context=self.context, durability="sync")
         finally:

@@ -9,7 +9,7 @@ from pathlib import Path
 from agents.booking.graph import graph as booking  # noqa: F401
 from consistency.effects import ledger, tries
 from consistency.effects.store import PostgresStore
-from consistency.engine.run_saver import RunSaver
+from consistency.storage.checkpoints.saver import FencedSaver
 
 ledger.GRACE = 3
 tries.RESEND_PAUSES = (0.01,) * len(tries.RESEND_PAUSES)
@@ -26,11 +26,16 @@ async def reach(point, run):
         await asyncio.Event().wait()
 
 
+def run_of(writer):
+    (fence,) = writer.fences.values() if isinstance(writer, FencedSaver) else [writer.fence]
+    return fence.run_id
+
+
 def around(cls, name, before, after):
     method = getattr(cls, name)
 
     async def parking(self, first, *args):
-        run = self.fence.run_id
+        run = run_of(self)
         if name == "claim":
             last_claimed[run] = first.name
         await reach(before, run)
@@ -41,13 +46,13 @@ def around(cls, name, before, after):
     setattr(cls, name, parking)
 
 
-async def noting_settings(self, config, read=RunSaver.aget_tuple):
-    settings.setdefault(self.fence.run_id, config["configurable"])
+async def noting_settings(self, config, read=FencedSaver.aget_tuple):
+    settings.setdefault(run_of(self), config["configurable"])
     return await read(self, config)
 
 
-RunSaver.aget_tuple = noting_settings
+FencedSaver.aget_tuple = noting_settings
 around(PostgresStore, "claim", "before-intent", "after-intent")
 around(PostgresStore, "conclude", "after-the-provider-accepted", "after-result")
 around(PostgresStore, "link", None, "after-link")
-around(RunSaver, "aput", None, "after-checkpoint")
+around(FencedSaver, "aput", None, "after-checkpoint")

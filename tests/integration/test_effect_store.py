@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from consistency.base.connections import postgres
-from consistency.engine.run_saver import RunSaver
+from consistency.engine.execution import Execution
+from consistency.engine.ledger_hook import LedgerHook
 from consistency.operations.runs.accept import Caller, accept_run
 from consistency.queue import status
 from consistency.queue.claims import claim_runs
@@ -37,10 +38,9 @@ class InProcess(Thread):
         limits = {self.id: SimpleNamespace(timeout=60, concurrency=None, fixed_shape=None)}
         (claim,) = [each async for each in claim_runs(uuid.uuid4(), limits, 1)]
         await record_schema(shape := GraphSchema.of(self.id, describe(self.graph)))
-        saver = RunSaver(claim, self.graph, shape, [])
-        own = {"thread_id": claim.thread_id, "__pregel_checkpointer": saver}
-        own |= {"checkpoint_ns": "", **place}
-        await work({"configurable": self.config["configurable"] | own})
+        config = {"configurable": {"thread_id": claim.thread_id, "checkpoint_ns": "", **place}}
+        config["configurable"] |= self.config["configurable"]
+        await work(Execution(claim, RunSpec(), self.graph, shape, config, None, None).config)
         await status.finish(claim.fence, claim.id, Outcome(status=RunStatus.SUCCESS))
 
     async def invoke(self, input, **place):
@@ -63,19 +63,19 @@ async def test_effect_adds_two_writes_and_a_model_call_one(tmp_path, monkeypatch
 
 
 async def test_recorded_model_call_is_not_paid_for_again(tmp_path, monkeypatch):
-    thread, put_writes = InProcess(tmp_path, graphs.thinking), RunSaver.aput_writes
+    thread, put_writes = InProcess(tmp_path, graphs.thinking), LedgerHook.before_writes
 
-    async def losing_the_nodes_writes(self, config, writes, task_id, task_path=""):
+    def losing_the_nodes_writes(self, config, writes, task_id, task_path):
         if task_path.endswith("think"):
             self.ledger.fail(ConnectionError())
-        await put_writes(self, config, writes, task_id, task_path)
+        return put_writes(self, config, writes, task_id, task_path)
 
     async def fails(config):
         with pytest.raises(ConnectionError):
             await graphs.thinking.ainvoke(ORDER, config, durability="sync")
 
     with monkeypatch.context() as patch:
-        patch.setattr(RunSaver, "aput_writes", losing_the_nodes_writes)
+        patch.setattr(LedgerHook, "before_writes", losing_the_nodes_writes)
         await thread.run(fails)
     await thread.invoke(None)
 

@@ -11,10 +11,9 @@ from langgraph.channels.delta import DeltaChannel
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
 from consistency import ConvertField, CorruptObject, RenameNode, idempotent_node, versioned
-from consistency.approvals.addressing import interrupt
 from consistency.base.errors import Conflict, Invalid
 from consistency.operations.threads.erasing import erase_thread
 from consistency.operations.threads.exporting import export_thread

@@ -12,6 +12,7 @@ from consistency.approvals.bare_answers import note_sent, waiting_on
 from consistency.base import payloads
 from consistency.base.values.trust import trust
 from consistency.engine.attempt import RunAttempt
+from consistency.engine.patches import patch_langgraph
 from consistency.operations.runs.accept import NO_RESUME, Caller, accept_run
 from consistency.operations.runs.retry import retry_run
 from consistency.queue.claims import claim_runs
@@ -59,6 +60,7 @@ class Thread:
         deployed = DeployedGraph(
             name=self.name, description=None, options=options, source=self.graph
         )
+        patch_langgraph()
         self.deployment = Deployment(deployed)
 
     async def send(self, input=None, *, resume=NO_RESUME, strategy="enqueue", **order):

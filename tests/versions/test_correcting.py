@@ -7,10 +7,10 @@ from typing import Annotated
 
 import pytest
 from langgraph.channels import DeltaChannel
+from langgraph.types import interrupt
 from pydantic import BaseModel
 
 from consistency import ConvertField, RenameField, versioned
-from consistency.approvals.addressing import interrupt
 from consistency.base import payloads
 from consistency.base.errors import Conflict, Invalid, Stale
 from consistency.base.values.jsonform import to_plain

@@ -3,7 +3,7 @@ named by the action that comes in its place."""
 
 import pytest
 from langgraph.graph import END, START
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 from pydantic import BaseModel, field_validator
 
 from consistency import (
@@ -17,7 +17,6 @@ from consistency import (
     versioned,
 )
 from consistency.approvals.actions import open_actions
-from consistency.approvals.addressing import interrupt
 from consistency.base import payloads
 from consistency.base.errors import Conflict
 from consistency.operations.deadlines import review_due_actions

@@ -1,9 +1,9 @@
 """A node may no longer ask once its state has changed, so a no must not let it run."""
 
 import pytest
+from langgraph.types import interrupt
 
 from consistency import ConvertField, Policy, request_approval, versioned
-from consistency.approvals.addressing import interrupt
 from consistency.base.errors import Conflict
 from tests.versions.deploys import Thread, graph_of, state
 from tests.versions.test_correcting import quarantined, replace_all

@@ -98,3 +98,9 @@ def has_fired(channel: str, values: Json) -> bool:
 def has_tasks(values: Json) -> bool:
     triggers = (channel for channel in values if channel.startswith((BRANCH, JOIN)))
     return bool(values.get(TASKS)) or any(has_fired(channel, values) for channel in triggers)
+
+
+def node_of_task(stored_path: str) -> str:
+    """The node that an edge has started. Empty for a `Send` or a call of a `@task`."""
+    kind, _, node = stored_path.partition(", ")
+    return node if kind == f"~{PULL}" else ""

@@ -34,6 +34,23 @@ _TYPE_WORDS: dict[str, Any] = {
 }
 
 _moves: dict[str, type] = {}
+# A graph may have put one of our exceptions in its state. Release 0.1.0 had them in these modules.
+_MOVED_MODULES = {
+    f"consistency.{old}": f"consistency.{new}"
+    for old, new in {
+        "checkpoints.reader": "storage.checkpoints.reader",
+        "checkpoints.records": "storage.encoding.records",
+        "checkpoints.steps": "storage.encoding.steps",
+        "connections.postgres": "base.connections.postgres",
+        "locks.errors": "base.locks.errors",
+        "locks.thread_lock": "base.locks.thread_lock",
+        "objects.errors": "storage.objects.errors",
+        "refusals": "base.errors",
+        "values.errors": "base.values.errors",
+        "versions.errors": "schemas.errors",
+        "versions.strict": "base.langgraph_internals.strict_nodes",
+    }.items()
+}
 
 
 def note_move(old: str, new: type) -> None:
@@ -72,6 +89,7 @@ def find(name: Name) -> Any:
     if isinstance(name, list):
         return _find_generic(*name)
     module, _, qualname = name.partition(":")
+    module = _MOVED_MODULES.get(module, module)
     found: Any = sys.modules.get(module)
     try:
         for part in qualname.split("."):

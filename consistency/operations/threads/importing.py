@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from langgraph.types import StateSnapshot
 
-from consistency.approvals.gates import PausingSaver
+from consistency.approvals.open_questions import OpenQuestions
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict, Invalid, NotFound
 from consistency.base.graph import Graph
@@ -22,6 +22,7 @@ from consistency.records.threads.rows import create_thread, find_thread
 from consistency.state.thread_state import ThreadState
 from consistency.storage.archives import tables
 from consistency.storage.checkpoints import queries
+from consistency.storage.checkpoints.saver import FencedSaver
 from consistency.storage.objects.format import Segment
 from consistency.storage.objects.history import History, shape_row
 from consistency.versions.migrate_thread import migrate_thread
@@ -94,22 +95,22 @@ async def adopt(
             await check(thread.id)
         await migrate_thread(fence, graph, schema, spec)
         snapshot = await ThreadState(graph, thread.id, thread.thread_id).current(subgraphs=True)
-        saver = PausingSaver(thread.thread_id, fence, schema.id, ())
-        await _recall_questions(saver, snapshot)
-        questions = saver.questions(snapshot) if snapshot.tasks else []
+        asked = OpenQuestions(FencedSaver({thread.thread_id: fence}), thread.thread_id)
+        await _recall_questions(asked, snapshot)
+        questions = asked.waiting_in(snapshot) if snapshot.tasks else []
         outcome = Outcome(status=RunStatus.SUCCESS, questions=questions, values=snapshot.values)
         await status.finish(fence, run.id, replace(outcome, is_at_rest=not snapshot.tasks))
         await log.record(by, "thread.imported", f"thread {thread.id}", thread=thread.id)
     return bool(questions)
 
 
-async def _recall_questions(saver: PausingSaver, snapshot: StateSnapshot) -> None:
+async def _recall_questions(asked: OpenQuestions, snapshot: StateSnapshot) -> None:
     """Innermost first, which is the order in which they were saved."""
     for task in snapshot.tasks:
         if isinstance(task.state, StateSnapshot):
-            await _recall_questions(saver, task.state)
+            await _recall_questions(asked, task.state)
     if snapshot.tasks:
-        await saver.recall_questions(snapshot.config)
+        await asked.recall(snapshot.config)
 
 
 def _under_graph(rows: Segment, graph_id: str) -> Segment:

@@ -13,7 +13,7 @@ from consistency.base.connections.loops import per_loop
 from consistency.base.eras import ERA
 from consistency.base.locks.fence import RECEIPT, Fence, Receipts
 from consistency.records.incidents.counting import stale_write
-from consistency.storage.encoding.blobs import Packed
+from consistency.storage.encoding.blobs import Packed, Pieces, pack
 
 # Storing and streaming a step takes many times its size in memory.
 LARGEST_COMMIT = 64 * 2**20
@@ -73,7 +73,7 @@ class Commit:
     """Rows that land together or not at all."""
 
     fence: Fence
-    blobs: list[Row] = field(default_factory=list)
+    blobs: dict[bytes, Pieces] = field(default_factory=dict)
     checkpoints: list[Row] = field(default_factory=list)
     writes: list[Row] = field(default_factory=list)
 
@@ -117,7 +117,11 @@ def _params(changes: list[Commit], sent: dict[Fence, Receipts]) -> dict[str, Any
         for number, fence in enumerate(sent)
     }
     tables = {
-        "blobs": [(change.fence, row) for change in changes for row in change.blobs],
+        "blobs": [
+            (change.fence, ({"digest": digest.hex()}, pack([pieces])))
+            for change in changes
+            for digest, pieces in change.blobs.items()
+        ],
         "checkpoints": [(change.fence, row) for change in changes for row in change.checkpoints],
         "writes": _distinct_writes(changes),
     }

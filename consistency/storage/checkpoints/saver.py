@@ -12,6 +12,7 @@ from langgraph.checkpoint.base import (
     ChannelVersions,
     Checkpoint,
     CheckpointMetadata,
+    CheckpointTuple,
     get_checkpoint_id,
     get_checkpoint_metadata,
 )
@@ -23,10 +24,12 @@ from consistency.base.langgraph_internals.names import (
     INTERRUPT,
     NULL_TASK_ID,
 )
+from consistency.base.langgraph_internals.task_ids import node_of_task
 from consistency.base.locks.errors import FencedOut
 from consistency.base.locks.fence import Fence
 from consistency.storage.checkpoints import deleting, queries
 from consistency.storage.checkpoints.commit import Commit, Row, commit
+from consistency.storage.checkpoints.hooks import CommitBuffer, SaverHook, Writes
 from consistency.storage.checkpoints.reader import CheckpointReader, address, locate
 from consistency.storage.encoding.blobs import BlobSplitter, pack
 from consistency.storage.encoding.records import UnstorableField, make_record, write_field
@@ -39,11 +42,13 @@ finished_node: ContextVar[str] = ContextVar("finished_node", default="")
 
 
 class FencedSaver(CheckpointReader):
-    """Writes to the threads in `holds`. It lives for one attempt of one run."""
+    """Writes to the threads in `fences`. It lives for one attempt of one run."""
 
     def __init__(self, fences: Mapping[str, Fence], shape: int | None = None) -> None:
         super().__init__(fences)
         self.shape = shape
+        self.hooks: list[SaverHook] = []
+        self.buffer: CommitBuffer | None = None
         self._has_large_write = False
         self._failure: BaseException | None = None
         self._writers: defaultdict[tuple[int, str], set[str]] = defaultdict(set)
@@ -51,6 +56,16 @@ class FencedSaver(CheckpointReader):
         # By thread and namespace, the last checkpoint put, or None if LangGraph's loop had not
         # just made it.
         self._made: dict[tuple[str, str], str | None] = {}
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        step = await self.find_step(config)
+        found = await self.load_step(config, step) if step else None
+        for hook in self.hooks:
+            await hook.after_read(config, step, found)
+        return found
+
+    async def read_without_hooks(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return await super().aget_tuple(config)
 
     async def find_step(self, config: RunnableConfig) -> Step | None:
         return None if self._is_first_call(config) else await super().find_step(config)
@@ -74,6 +89,8 @@ class FencedSaver(CheckpointReader):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        for hook in self.hooks:
+            await hook.before_put(config, checkpoint, metadata)
         is_new = metadata.get("source") in ("input", "loop")
         self._made[locate(config)] = checkpoint["id"] if is_new else None
         if self._has_large_write:
@@ -112,19 +129,25 @@ class FencedSaver(CheckpointReader):
             "parent_id": parent_id,
             "source": metadata.get("source", ""),
         }
-        await self._commit(Commit(fence, checkpoints=[(columns, record.pack())]), splitter)
+        await self._commit(Commit(fence, splitter.new_blobs, [(columns, record.pack())]))
         memory.heads[ns] = record
         if record.has_transcript:
             memory.transcript_blobs.update(splitter.new_blobs)
+        for hook in self.hooks:
+            hook.after_put(config, checkpoint)
         return address(thread_id, ns, checkpoint["id"])
 
     async def aput_writes(
         self,
         config: RunnableConfig,
-        writes: Sequence[tuple[str, Any]],
+        writes: Writes,
         task_id: str,
         task_path: str = "",
     ) -> None:
+        for hook in self.hooks:
+            writes = hook.before_writes(config, writes, task_id, task_path)
+        if not writes:
+            return
         thread_id, ns = locate(config)
         fence = self.fences[thread_id]
         node = _node_name(writes, task_id, task_path)
@@ -144,12 +167,14 @@ class FencedSaver(CheckpointReader):
         if node:
             self._writers[fence.thread, ns].add(node)
         self._has_large_write |= len(splitter.new_blobs) > MANY_BLOBS
-        await self._commit(Commit(fence, writes=rows), splitter)
+        await self._commit(Commit(fence, splitter.new_blobs, writes=rows))
 
     async def settle(self) -> None:
         """Wait until every write so far is durable, or raise why one is not."""
         await asyncio.sleep(0)  # LangGraph may have scheduled a write that has not begun.
         await self.settle_commits()
+        if self.buffer:
+            await self.buffer.flush()
 
     async def settle_commits(self) -> None:
         loop = asyncio.get_running_loop()
@@ -177,11 +202,10 @@ class FencedSaver(CheckpointReader):
             "checkpoint_id": checkpoint_id,
         }
 
-    async def _commit(self, change: Commit, splitter: BlobSplitter) -> None:
-        change.blobs = [
-            ({"digest": digest.hex()}, pack([pieces]))
-            for digest, pieces in splitter.new_blobs.items()
-        ]
+    async def _commit(self, change: Commit) -> None:
+        await (self.buffer.add(change) if self.buffer else self.send(change))
+
+    async def send(self, change: Commit) -> None:
         done = asyncio.get_running_loop().create_future()
         self._commits.add(done)
         try:
@@ -192,7 +216,7 @@ class FencedSaver(CheckpointReader):
         finally:
             self._commits.discard(done)
             done.set_result(None)
-        self.memory[change.fence.thread].stored.update(splitter.new_blobs)
+        self.memory[change.fence.thread].stored.update(change.blobs)
 
     async def adelete_thread(self, thread_id: str) -> None:
         await deleting.delete_all(self._forgetting(thread_id))
@@ -225,7 +249,7 @@ class FencedSaver(CheckpointReader):
     def put_writes(
         self,
         config: RunnableConfig,
-        writes: Sequence[tuple[str, Any]],
+        writes: Writes,
         task_id: str,
         task_path: str = "",
     ) -> None:
@@ -244,8 +268,8 @@ class FencedSaver(CheckpointReader):
         run_sync(self.aprune(thread_ids, strategy=strategy))
 
 
-def _node_name(writes: Sequence[tuple[str, Any]], task_id: str, task_path: str) -> str:
-    if task_path.startswith("~__pregel_pull, "):
-        return task_path.partition(", ")[2]
+def _node_name(writes: Writes, task_id: str, task_path: str) -> str:
+    if node := node_of_task(task_path):
+        return node
     has_finished = all(channel not in (ERROR, INTERRUPT) for channel, _ in writes)
     return finished_node.get() if has_finished and task_id != NULL_TASK_ID else ""

@@ -1,11 +1,9 @@
-"""The checkpointer that a run hands its graph. It carries the effect ledger to the nodes."""
+"""Keeps a run's effect ledger in step with its checkpoints."""
 
-from collections.abc import Collection, Sequence
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
-    ChannelVersions,
     Checkpoint,
     CheckpointMetadata,
     CheckpointTuple,
@@ -20,10 +18,12 @@ from consistency.effects.ledger import Ledger
 from consistency.effects.store import PostgresStore
 from consistency.engine.going_back import GoingBack
 from consistency.engine.origin import RunOrigin
-from consistency.engine.pure_steps import SkippingSaver
 from consistency.queue.claims import Claim
 from consistency.records.graph_schemas import GraphSchema
+from consistency.storage.checkpoints.hooks import SaverHook, Writes
 from consistency.storage.checkpoints.reader import locate
+from consistency.storage.checkpoints.saver import FencedSaver
+from consistency.storage.encoding.steps import Step
 from consistency.versions.earlier_effects import PostgresEarlierVersions
 
 
@@ -31,52 +31,38 @@ class UnheardNo(Exception):
     """A node has finished without asking the question that was refused."""
 
 
-class RunSaver(SkippingSaver):
-    def __init__(
-        self, claim: Claim, graph: Graph, schema: GraphSchema, own_runs: Collection[str]
-    ) -> None:
-        super().__init__(claim.thread_id, claim.fence, schema, own_runs)
-        store = PostgresStore(claim.fence, claim.client_id, claim.id, schema.id, RunOrigin(claim))
-        self.ledger = Ledger(
-            store, PostgresGrants(claim.thread), claim.thread, self.raise_if_failed
-        )
-        self.ledger.earlier_versions = PostgresEarlierVersions(
-            graph, schema, claim.client_id, claim.thread
-        )
+class LedgerHook(SaverHook):
+    def __init__(self, saver: FencedSaver, claim: Claim, graph: Graph, schema: GraphSchema) -> None:
+        client, thread = claim.client_id, claim.thread
+        store = PostgresStore(claim.fence, client, claim.id, schema.id, RunOrigin(claim))
+        self.ledger = Ledger(store, PostgresGrants(thread), thread, saver.raise_if_failed)
+        self.ledger.earlier_versions = PostgresEarlierVersions(graph, schema, client, thread)
+        self.going_back = GoingBack(claim, self.ledger.places)
         self.has_run_nodes = False
         # By task, the number of its answer that is a no.
         self.noes: dict[str, int] = {}
-        self.going_back = GoingBack(claim, self.ledger.places)
 
-    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        found = await super().aget_tuple(config)
+    async def after_read(
+        self, config: RunnableConfig, step: Step | None, found: CheckpointTuple | None
+    ) -> None:
         self.ledger.places.note_read(config, found.checkpoint if found else None)
         if not get_checkpoint_id(config):
             await self.going_back.note_read(locate(config)[1], found)
-        return found
 
-    async def aput(
-        self,
-        config: RunnableConfig,
-        checkpoint: Checkpoint,
-        metadata: CheckpointMetadata,
-        new_versions: ChannelVersions,
-    ) -> RunnableConfig:
+    async def before_put(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
+    ) -> None:
         self.ledger.check_storable()
         if metadata.get("source") == "update":
             await self.going_back.note_edit(locate(config)[1], checkpoint)
         self.ledger.places.stamp(config, checkpoint, metadata)
-        stored = await super().aput(config, checkpoint, metadata, new_versions)
-        self.ledger.places.note_stored(config, checkpoint)
-        return stored
 
-    async def aput_writes(
-        self,
-        config: RunnableConfig,
-        writes: Sequence[tuple[str, Any]],
-        task_id: str,
-        task_path: str = "",
-    ) -> None:
+    def after_put(self, config: RunnableConfig, checkpoint: Checkpoint) -> None:
+        self.ledger.places.note_stored(config, checkpoint)
+
+    def before_writes(
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str
+    ) -> Writes:
         self.has_run_nodes |= bool(task_path) and not task_path.endswith(START)
         if task_id in self.noes and _has_finished_without(self.noes[task_id], dict(writes)):
             self.ledger.fail(UnheardNo())
@@ -87,8 +73,7 @@ class RunSaver(SkippingSaver):
             # A router fails after its node has written. With those writes stored, a retry would
             # take the task for finished, and end the run with nowhere to go.
             writes = [each for each in writes if each[0] in (ERROR, ERROR_SOURCE_NODE, RESUME)]
-        if writes:
-            await super().aput_writes(config, writes, task_id, task_path)
+        return writes
 
 
 def _has_finished_without(answer: int, writes: dict[str, Any]) -> bool:
