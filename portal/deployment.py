@@ -154,7 +154,7 @@ class Deployment:
             metadata = payloads.load(claim.metadata)
             return (await self._graph_and_stamp(claim.thread_id, spec, metadata))[1]
 
-        store = self.store_of(claim.client_id, claim.fence)
+        store = self.store_of(claim.principal.client, claim.fence)
         async with self.deployed.open(config, context=context, for_run=True, store=store) as graph:
             schema = self.schema_of(graph)
             await record_schema(schema, claim.fence.receipts.era)

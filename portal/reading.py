@@ -21,12 +21,12 @@ Reading = contextlib.AbstractAsyncContextManager[StoredState]
 
 
 def state_of(thread: ThreadRow) -> Reading:
-    return _opened(thread.id, thread.thread_id, thread, None)
+    return _opened(thread.id, thread.thread_id, thread)
 
 
 def state_after(run: RunRow, thread_id: str) -> Reading:
     """The state as this run left it, even if later runs have moved the thread on."""
-    return _opened(run.thread, thread_id, None, run)
+    return _opened(run.thread, thread_id, run)
 
 
 def spec_of(run: RunRow) -> RunSpec:
@@ -36,19 +36,17 @@ def spec_of(run: RunRow) -> RunSpec:
 
 
 @contextlib.asynccontextmanager
-async def _opened(
-    key: int, thread_id: str, thread: ThreadRow, run: RunRow
-) -> AsyncIterator[StoredState]:
+async def _opened(key: int, thread_id: str, row: ThreadRow | RunRow) -> AsyncIterator[StoredState]:
     """The graph may be gone, or its factory may refuse the settings that a client sent."""
-    as_of, graph_id = (run and run.fence) or NO_LIMIT, (run or thread).graph_id
+    as_of, graph_id = (isinstance(row, RunRow) and row.fence) or NO_LIMIT, row.graph_id
     async with contextlib.AsyncExitStack() as stack:
         state: StoredState
         try:
             deployment = find_deployment(graph_id)
             graph = await stack.enter_async_context(
-                deployment.for_reading(thread_id, spec_of(run))
-                if run
-                else deployment.for_thread(thread)
+                deployment.for_reading(thread_id, spec_of(row))
+                if isinstance(row, RunRow)
+                else deployment.for_thread(row)
             )
             state = deployment.state_of(graph, key, thread_id, as_of)
         except DatabaseDown:

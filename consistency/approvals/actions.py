@@ -9,11 +9,11 @@ from typing import Any
 from consistency.approvals.governance import ARE_STEADY, Rules, note_policy
 from consistency.approvals.kind import Kind, Proposal
 from consistency.approvals.kinds import kind_of
-from consistency.approvals.listeners import ActionEvent, announce
 from consistency.approvals.models import Cause
 from consistency.approvals.needs import Given, Needs, Operator
 from consistency.approvals.policy import Policy
 from consistency.approvals.replacing import Earlier, Replaced, has_unused_answers, replaced_by
+from consistency.approvals.signals import ActionEvent, announce
 from consistency.base import payloads
 from consistency.base.connections import postgres
 from consistency.base.encryption_keys import keyring
@@ -101,7 +101,8 @@ SET approvals_needed = %(approvals_needed)s, groups = %(groups)s::text[],
 WHERE id = %(action)s
 """
 SUPERSEDE = """
-UPDATE consistency_pendingaction SET status = 'superseded', closed_at = now()
+UPDATE consistency_pendingaction
+SET status = 'superseded', closed_at = now(), superseded_by = %(run)s::bigint
 WHERE thread_id = %(thread)s AND status = 'pending' AND id <> ALL(%(kept)s::bigint[]) RETURNING id
 """
 # Not if the run made way for another, which would then have to wait for the answer.
@@ -113,12 +114,10 @@ WHERE decision.run_id = %(run)s AND NOT EXISTS (
         AND id > %(run)s AND multitask_strategy IN ('interrupt', 'rollback')
 )
 """
-# Closed in the transaction that accepted the run.
 SUPERSEDED_BY = """
-SELECT action.id, action.thread_id, asked_by_id, action.graph_id, question
-FROM consistency_run AS run
-JOIN consistency_pendingaction AS action USING (thread_id)
-WHERE run.id = %(run)s AND action.status = 'superseded' AND closed_at = run.created_at
+SELECT id, thread_id, asked_by_id, graph_id, question FROM consistency_pendingaction
+WHERE thread_id = (SELECT thread_id FROM consistency_run WHERE id = %(run)s)
+    AND superseded_by = %(run)s
 """
 
 
@@ -247,8 +246,12 @@ def _is_still_asked(stored: bytes, question: Question) -> bool:
     return False
 
 
-async def supersede(thread: int, by: str, kept: list[int] | None = None) -> None:
-    closed = [row.id for row in await postgres.fetch(SUPERSEDE, thread=thread, kept=kept or [])]
+async def supersede(
+    thread: int, by: str, kept: list[int] | None = None, *, run: int | None = None
+) -> None:
+    """If `run` is later refused, the questions that it closed are asked again."""
+    rows = await postgres.fetch(SUPERSEDE, thread=thread, kept=kept or [], run=run)
+    closed = [row.id for row in rows]
     for action in closed:
         await log.record(by, "action.superseded", f"action {action}", thread=thread)
     await announce(ActionEvent.SUPERSEDED, closed)

@@ -45,6 +45,8 @@ class PendingAction(models.Model):
     status = models.TextField(choices=ActionStatus, db_default=ActionStatus.PENDING)
     created_at = models.DateTimeField(db_default=Now())
     closed_at = models.DateTimeField(null=True)
+    # The id of the run whose acceptance closed the action.
+    superseded_by = models.BigIntegerField(null=True)
     # When its client was first sent it. Noted only where a bare answer would depend on that.
     sent_at = models.DateTimeField(null=True)
 

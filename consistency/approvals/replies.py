@@ -7,8 +7,8 @@ from typing import Any
 from consistency.approvals.actions import OpenAction
 from consistency.approvals.addressing import addressed, having_crossed
 from consistency.approvals.kind import END_TURN
-from consistency.approvals.listeners import ActionEvent, announce
 from consistency.approvals.models import Verdict
+from consistency.approvals.signals import ActionEvent, announce
 from consistency.base import payloads
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict, Invalid

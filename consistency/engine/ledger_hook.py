@@ -33,7 +33,7 @@ class UnheardNo(Exception):
 
 class LedgerHook(SaverHook):
     def __init__(self, saver: FencedSaver, claim: Claim, graph: Graph, schema: GraphSchema) -> None:
-        client, thread = claim.client_id, claim.thread
+        client, thread = claim.principal.client, claim.thread
         store = PostgresStore(claim.fence, client, claim.id, schema.id, RunOrigin(claim))
         self.ledger = Ledger(store, PostgresGrants(thread), thread, saver.raise_if_failed)
         self.ledger.earlier_versions = PostgresEarlierVersions(graph, schema, client, thread)

@@ -2,9 +2,9 @@
 
 import logging
 
-from consistency.approvals.listeners import ActionEvent, announce
 from consistency.approvals.models import Verdict
 from consistency.approvals.replies import Reply
+from consistency.approvals.signals import ActionEvent, announce
 from consistency.base.connections import postgres
 from consistency.base.eras import MAY_ACT
 from consistency.base.errors import Refused

@@ -6,11 +6,11 @@ from typing import Any
 
 from consistency.approvals.actions import OpenAction, open_actions, supersede
 from consistency.approvals.kind import Edits
-from consistency.approvals.listeners import ActionEvent, announce
 from consistency.approvals.models import Verdict
 from consistency.approvals.needs import Needs
 from consistency.approvals.needs import Operator as Operator
 from consistency.approvals.replies import Reply
+from consistency.approvals.signals import ActionEvent, announce
 from consistency.base import payloads
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict, Forbidden, Invalid, NotFound
@@ -161,7 +161,7 @@ async def deliver(reply: Reply) -> None:
     run = await status.add_run(thread, new_run, Priority.AHEAD)
     await reply.record(run.id)
     if reply.ends_turn:
-        await supersede(thread.id, reply.by)
+        await supersede(thread.id, reply.by, run=run.id)
     await status.advance(thread.id)
 
 

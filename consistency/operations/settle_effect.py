@@ -141,6 +141,7 @@ def is_cancelled(run: Any) -> bool:
 
 async def _carry_on(thread_key: int) -> None:
     thread = await thread_by_key(thread_key, lock=True)
+    assert thread.last_run  # The run that called the effect, or a later one.
     run = await run_by_key(thread.last_run)
     if run.status == RunStatus.RUNNING:
         # It has just met the unknown outcome, and would fail after this with no one to restart it.

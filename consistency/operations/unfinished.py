@@ -4,7 +4,7 @@ from consistency.base.connections import postgres
 from consistency.base.errors import Conflict, Invalid
 from consistency.queue import status
 from consistency.records.audit import log
-from consistency.records.threads.rows import thread_by_key
+from consistency.records.threads.rows import thread_if_exists
 
 # A condition on `due`. Another thread may have done an effect whose key is global.
 IS_UNFINISHED = """due.closed_at IS NULL AND due.listed_at IS NOT NULL AND NOT EXISTS (
@@ -25,7 +25,7 @@ async def dismiss(action: int, by: str, reason: str) -> None:
         raise Invalid("Give a reason.")
     async with postgres.transaction():
         found = await postgres.fetch_one(THREAD, action=action)
-        thread = found and await thread_by_key(found.thread_id, lock=True)
+        thread = found and await thread_if_exists(found.thread_id, lock=True)
         if not (
             thread and (rows := await postgres.fetch(DISMISS, thread=thread.id, action=action))
         ):

@@ -10,6 +10,7 @@ from consistency.base.connections import postgres
 from consistency.base.locks.fence import Fence, Receipts
 from consistency.queue import status
 from consistency.records.installation.restores import IS_HELD
+from consistency.records.principal import Principal
 from consistency.records.runs.models import SUSPECT_AFTER
 from consistency.records.runs.spec import FORMAT
 
@@ -100,7 +101,7 @@ class Claim:
     worker_id: uuid.UUID
     work_order: bytes
     metadata: bytes
-    client_id: int
+    principal: Principal
     thread: int
     thread_id: str
     is_at_rest: bool
@@ -120,7 +121,8 @@ class Claim:
     def of(cls, row: Any) -> "Claim":
         columns = row._asdict()
         fence = Fence(row.thread, row.fence, str(row.run_id), Receipts(columns.pop("era")))
-        return cls(**columns | {"fence": fence})
+        principal = Principal(columns.pop("client_id"), key=columns.pop("api_key"))
+        return cls(**columns | {"fence": fence, "principal": principal})
 
 
 async def claim_runs(

@@ -11,7 +11,6 @@ from redis.exceptions import RedisError
 from consistency.base.connections import postgres, redis
 from consistency.base.connections.batching import Batcher
 from consistency.base.connections.loops import per_loop
-from consistency.base.errors import NotFound
 from consistency.queue.events import stream_key
 from consistency.queue.watch import watching
 from consistency.records.runs.rows import RunRow, run_by_key
@@ -118,11 +117,9 @@ async def until_ended(run: RunRow) -> AsyncIterator[RunRow | None]:
     read = functools.partial(run_by_key, run.id)
     with watching(run.run_id, wants_events=False) as watch:
         # Read once more, since the run may have ended before the watch began.
-        while (run := await postgres.until_it_answers(read)) and not run.finished_at:
+        while not (run := await postgres.until_it_answers(read)).finished_at:
             while not await watch.wait(KEEP_ALIVE_EVERY):
                 yield None
-    if run is None:
-        raise NotFound("The run's thread has been deleted.")
     yield run
 
 

@@ -37,21 +37,21 @@ async def starting_point(thread: int, asked: Position | None) -> Position:
 
 
 class ThreadRuns:
-    """Yields each run that has begun, and None now and then. Stops if the thread is deleted.
+    """Yields each run that has begun, with whether its events are complete, and None now and then.
 
-    The reader sets `after` once it is done with a run.
+    It stops if the thread is deleted. The reader sets `after` once it is done with a run.
     """
 
     def __init__(self, thread: int, after: Position) -> None:
         self.thread, self.after = thread, after
 
-    async def __aiter__(self) -> AsyncIterator[RunRow | None]:
+    async def __aiter__(self) -> AsyncIterator[tuple[RunRow, bool] | None]:
         with watching_thread(self.thread) as watch:
             while not watch.has_ended:
                 fence = self.after[0] + (self.after[1] == DONE)
                 read = partial(postgres.fetch_one, NEXT_RUN, thread=self.thread, fence=fence)
-                if run := await postgres.until_it_answers(read):
-                    yield run
+                if row := await postgres.until_it_answers(read):
+                    yield RunRow(*row[:-1]), row.is_over
                     continue
                 while not await watch.wait(KEEP_ALIVE_EVERY):
                     yield None

@@ -16,7 +16,7 @@ from consistency.base.locks.thread_lock import RedisThreadLock, lock_token
 from consistency.queue import events, status
 from consistency.records.runs.models import Attempt, Stop
 from consistency.records.runs.outcome import Outcome
-from consistency.records.threads.rows import thread_by_key
+from consistency.records.threads.rows import thread_if_exists
 
 logger = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ async def _take_from_dead_worker(run: Any) -> None:
 
 async def _time_out(run: Any) -> None:
     async with postgres.transaction():
-        thread = await thread_by_key(run.thread, lock=True)
+        thread = await thread_if_exists(run.thread, lock=True)
         if thread and thread.fence == run.fence:
             logger.warning("Run %s has timed out.", run.run_id, extra=_ids(run))
             await status.stop_run(run.id, Stop.TIMEOUT)

@@ -14,11 +14,12 @@ from consistency.base.connections import postgres
 from consistency.base.encrypted_columns import seal_terms
 from consistency.base.eras import ERA
 from consistency.base.locks.fence import Fence
+from consistency.base.signal import Signal
 from consistency.effects import ledger, unsettled
 from consistency.queue import events
-from consistency.queue.signals import run_ready
 from consistency.records.incidents import counting
 from consistency.records.incidents.models import Incident
+from consistency.records.principal import VISIBLE, Principal
 from consistency.records.runs import rows
 from consistency.records.runs.models import Attempt, Priority, RunStatus, Stop
 from consistency.records.runs.outcome import Outcome
@@ -31,11 +32,11 @@ from consistency.unfinished import due
 INSERT = f"""
 INSERT INTO consistency_run AS run (id, thread_id, client_id, ready_at, due_at, run_id, graph_id,
     multitask_strategy, metadata, searchable_metadata, work_order, is_edit, has_webhook, priority,
-    assistant_id, begins_turn, order_format, request_id, created_at)
+    assistant_id, begins_turn, order_format, request_id, api_key, created_at)
 SELECT slot.run, slot.thread, %(client)s, CASE WHEN slot.is_first THEN due_at END, due_at,
     %(run_id)s, %(graph_id)s, %(strategy)s, %(metadata)s, %(searchable)s::jsonb, %(order)s,
     %(is_edit)s, %(has_webhook)s, %(priority)s, %(assistant_id)s, %(begins_turn)s, %(format)s,
-    %(request_id)s::uuid, now()
+    %(request_id)s::uuid, %(api_key)s::bigint, now()
 FROM slot, LATERAL (SELECT clock_timestamp() + make_interval(secs => %(delay)s) AS due_at) AS due
 RETURNING {rows.COLUMNS}
 """
@@ -43,7 +44,7 @@ ADD_ALONE = f"""
 WITH slot AS (
     UPDATE consistency_thread
     SET status = 'busy', head_run = nextval('consistency_run_id_seq'), updated_at = now()
-    WHERE client_id = %(client)s AND thread_id = %(thread_id)s AND status IN ('idle', 'error')
+    WHERE {VISIBLE} AND thread_id = %(thread_id)s AND status IN ('idle', 'error')
         AND NOT is_crowded AND graph_id IN ('', %(graph_id)s)
     RETURNING id AS thread, head_run AS run, true AS is_first
 ) {INSERT}"""
@@ -87,7 +88,8 @@ SET status = 'running', priority = 2, ready_at = NULL, attempt = attempt + 1,
 FROM fenced WHERE run.id = fenced.run
 RETURNING run.id, run.run_id, run.graph_id, run.attempt, run.failures, run.fence, run.worker_id,
     run.work_order, run.metadata, run.client_id, fenced.thread, fenced.thread_id, fenced.is_at_rest,
-    run.request_id, fenced.era, fenced.shape_id, fenced.archive IS NOT NULL AS is_archived,
+    run.request_id, run.api_key, fenced.era, fenced.shape_id,
+    fenced.archive IS NOT NULL AS is_archived,
     EXISTS (SELECT FROM consistency_quarantine WHERE thread_id = fenced.thread) AS is_quarantined,
     EXISTS (SELECT FROM consistency_run WHERE thread_id = fenced.thread AND stop = 'rollback')
         AS has_rollbacks,
@@ -202,23 +204,30 @@ RETURNING (SELECT graph_id FROM head WHERE status = 'pending') AS ready_graph,
     EXISTS (SELECT FROM due) AS has_due_effects
 """
 
+# With the name of a graph that has a run to claim.
+run_ready: Signal[[str], None] = Signal()
 # How long a run that is told to stop may take, before it is fenced out.
 STOP_GRACE = ledger.GRACE + 4
 INCIDENTS = {Attempt.Cause.CRASH: Incident.RECOVERY, Attempt.Cause.TAKEOVER: Incident.TAKEOVER}
 
 
-async def add_run_if_alone(client: int, thread_id: str, new: NewRun) -> RunRow | None:
+async def add_run_if_alone(principal: Principal, thread_id: str, new: NewRun) -> RunRow | None:
     params = _run_params(new, Priority.QUEUED)
-    run = await postgres.fetch_one(ADD_ALONE, client=client, thread_id=thread_id, **params)
-    if run:
-        _announce(new.graph_id)
-    return run
+    added = await postgres.fetch_as(
+        RunRow, ADD_ALONE, thread_id=thread_id, **principal.params, **params
+    )
+    if added:
+        await run_ready.send(new.graph_id)
+    return added[0] if added else None
 
 
 async def add_run(thread: ThreadRow, new: NewRun, priority: Priority) -> RunRow:
     """The thread's row must be locked."""
     params = _run_params(new, priority)
-    return await postgres.fetch_one(ADD, client=thread.client_id, thread=thread.id, **params)
+    (run,) = await postgres.fetch_as(
+        RunRow, ADD, client=thread.client_id, thread=thread.id, **params
+    )
+    return run
 
 
 async def start_runs(candidates: str, **params: Any) -> list[Any]:
@@ -284,8 +293,8 @@ async def stop_run(run: int, stop: Stop) -> bool:
     if row.finished_at:
         return False
     await postgres.fetch(ASK_TO_STOP, run=run, stop=stop.value, grace=STOP_GRACE)
-    if row.status == RunStatus.RUNNING:
-        postgres.after_commit(lambda: events.nudge_worker(row.worker_id))
+    if row.status == RunStatus.RUNNING and row.worker_id:
+        postgres.after_commit(partial(events.nudge_worker, row.worker_id))
         return True
     # It has written to the thread and is first in line, so no one else holds the fence.
     taken = await postgres.fetch_one(TAKE_FENCE, thread=row.thread)
@@ -315,7 +324,7 @@ async def advance(thread: int) -> None:
     """Choose the thread's next run and set its status. The thread's row must be locked."""
     row = await postgres.fetch_one(ADVANCE, thread=thread)
     if row.ready_graph:
-        _announce(row.ready_graph)
+        await run_ready.send(row.ready_graph)
     if row.has_due_effects:
         await due.review(thread)
 
@@ -372,13 +381,10 @@ def _run_params(new: NewRun, priority: Priority) -> dict[str, Any]:
         "order": new.spec.dump(),
         "format": new.spec.format,
         "request_id": new.request_id,
+        "api_key": new.api_key,
         "is_edit": new.spec.edit is not None,
         "begins_turn": new.spec.begins_turn,
         "has_webhook": bool(new.spec.webhook),
         "priority": priority.value,
         "delay": float(new.delay),
     }
-
-
-def _announce(graph_id: str) -> None:
-    postgres.after_commit(lambda: run_ready.send(None, graph_id=graph_id))

@@ -1,7 +1,7 @@
 """Noting which effects an approval makes due, and what becomes of them. The thread is locked."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -10,6 +10,7 @@ from consistency.approvals.kinds import kind_of
 from consistency.approvals.tool_kinds import ToolBatch, ToolCall
 from consistency.base import payloads
 from consistency.base.connections import postgres
+from consistency.base.signal import Signal
 from consistency.base.values.errors import UnreadableValue
 from consistency.effects.declaration import Declaration
 from consistency.records.question import Question
@@ -92,13 +93,13 @@ SET effect_id = %(effect)s, closed_at = CASE WHEN %(is_closed)s THEN now() END,
 WHERE id = %(id)s
 """
 
-# Each is given an action's id, and returns the effects that its graph's code declares.
-effect_finders: list[Callable[[int], Awaitable[list[Declaration]]]] = []
+# Sent with an action's id. A receiver returns the effects that its graph's code declares.
+effects_wanted: Signal[[int], list[Declaration]] = Signal()
 
 
 async def effects_for(action: int) -> list[Declaration]:
     """Call it before the thread is locked: it may import graphs, or wait for a factory."""
-    return [effect for find in effect_finders for effect in await find(action)]
+    return [effect for found in await effects_wanted.send(action) for effect in found]
 
 
 async def note_approval(

@@ -4,8 +4,7 @@ import contextlib
 import hashlib
 import json
 import secrets
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from django.db import transaction
 from django.db.models import QuerySet
@@ -14,11 +13,10 @@ from django.db.models.functions import Now
 from consistency.base.connections import postgres
 from consistency.base.connections.batching import Batcher
 from consistency.base.connections.loops import per_loop, spawn
-from consistency.base.errors import Forbidden
 from consistency.models import Client
-from consistency.operations.runs.accept import Caller
+from consistency.records.principal import Principal
 from portal.access.changes import record_change, record_creation
-from portal.access.models import ApiKey, Scope
+from portal.access.models import ApiKey
 
 # Asked on every request, with no cache, so that a key stops working at once.
 ACTIVE = """
@@ -37,28 +35,9 @@ UPDATE portal_apikey SET last_used_at = now() WHERE id IN (
 """
 
 
-@dataclass(frozen=True)
-class Access:
-    """What a request's key may do."""
-
-    client: int
-    name: str
-    scopes: list[str]
-    owner: int | None
-    key: int
-
-    @classmethod
-    def of(cls, row: Any) -> Self:
-        name = f"{row.name} (key {row.prefix})"
-        return cls(row.client_id, name, row.scopes, row.owner_id, row.id)
-
-    @property
-    def caller(self) -> Caller:
-        return Caller(self.client, self.name, Scope.ANSWER in self.scopes, self.owner)
-
-    def require(self, scope: Scope, purpose: str = "This") -> None:
-        if scope not in self.scopes:
-            raise Forbidden(f"{purpose} needs a key with the `{scope.value}` scope.")
+def _principal(row: Any) -> Principal:
+    name = f"{row.name} (key {row.prefix})"
+    return Principal(row.client_id, name, row.scopes, row.owner_id, row.id)
 
 
 def digest_of(secret: str) -> str:
@@ -94,21 +73,21 @@ def revoke_keys(keys: QuerySet[ApiKey], by: str) -> int:
     return len(active)
 
 
-async def access_of(secret: str) -> Access | None:
+async def principal_of(secret: str) -> Principal | None:
     return await _batcher().submit(digest_of(secret)) if secret else None
 
 
-async def access_of_key(key: int) -> Access | None:
+async def principal_of_key(key: int) -> Principal | None:
     """For work that is done later on a key's behalf."""
     row = await postgres.fetch_one(BY_ID, key=key)
-    return Access.of(row) if row else None
+    return _principal(row) if row else None
 
 
-async def _look_up(digests: list[str]) -> list[Access | None]:
+async def _look_up(digests: list[str]) -> list[Principal | None]:
     rows = await postgres.fetch(LOOK_UP, digests=json.dumps(digests))
     if used := [row.id for row in rows if row.is_use_due]:
         spawn(_note_use(used))
-    found = {row.digest: Access.of(row) for row in rows}
+    found = {row.digest: _principal(row) for row in rows}
     return [found.get(digest) for digest in digests]
 
 
@@ -119,5 +98,5 @@ async def _note_use(keys: list[int]) -> None:
 
 
 @per_loop
-def _batcher() -> Batcher[str, Access | None]:
+def _batcher() -> Batcher[str, Principal | None]:
     return Batcher(_look_up)

@@ -3,13 +3,7 @@ from django.db import models
 from django.db.models.functions import Now
 from django.utils import timezone
 
-
-class Scope(models.TextChoices):
-    READ = "read", "read: the client's own data"
-    RUN = "run", "run: create threads, and start, cancel and retry runs"
-    ANSWER = "answer", "answer: answer questions and pass static gates"
-    STEER = "steer", "steer: goto, command updates, state edits and lifting a static gate"
-    METRICS = "metrics", "metrics: Prometheus figures about all clients' work"
+from consistency.records.principal import Scope
 
 
 def default_scopes() -> list[str]:

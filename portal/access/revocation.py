@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+from collections.abc import Collection
 
 from consistency.base.connections import postgres
 from consistency.base.connections.loops import per_loop, spawn
-from portal.access.keys import access_of
+from portal.access.keys import principal_of
 
 CHECK_EVERY = 1.0
 
@@ -17,7 +18,7 @@ class Revocations:
         self._waiting: dict[str, dict[asyncio.Future[None], set[str]]] = {}
         spawn(self._check())
 
-    def of(self, key: str, scopes: list[str]) -> asyncio.Future[None]:
+    def of(self, key: str, scopes: Collection[str]) -> asyncio.Future[None]:
         """Done once the key is gone, or lacks one of `scopes`. Cancel it to stop watching."""
         future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(key, {})[future] = set(scopes)
@@ -34,10 +35,12 @@ class Revocations:
             await asyncio.sleep(CHECK_EVERY)
             keys = [*self._waiting]
             with contextlib.suppress(postgres.DatabaseDown):
-                found = await asyncio.gather(*map(access_of, keys))
-                for key, access in zip(keys, found, strict=True):
+                found = await asyncio.gather(*map(principal_of, keys))
+                for key, principal in zip(keys, found, strict=True):
                     for future, scopes in self._waiting.get(key, {}).items():
-                        if not future.done() and (access is None or scopes - {*access.scopes}):
+                        if not future.done() and (
+                            principal is None or scopes - {*principal.scopes}
+                        ):
                             future.set_result(None)
 
 

@@ -6,16 +6,13 @@ from django.contrib.auth.models import User
 from django.http import HttpRequest
 
 from consistency.operations.decide import Operator
-from portal.access.keys import Access
-from portal.access.models import Scope
-
-NO_KEY = 0
+from consistency.records.principal import Principal, Scope
 
 
-def access_of(request: HttpRequest, client: int) -> Access:
+def principal_of(request: HttpRequest, client: int) -> Principal:
     """They answer only in the inbox, and cannot approve what they have set going here."""
     user = cast(User, request.user)
-    return Access(client, user.username, [Scope.RUN], user.id, NO_KEY)
+    return Principal(client, user.username, [Scope.RUN], user.id)
 
 
 def operator_of(request: HttpRequest) -> Operator:

@@ -81,7 +81,7 @@ class Assistant(TypedDict):
 async def create_assistant(request: ApiRequest, body: AssistantCreate) -> HttpResponse:
     key = request_key(request)
     assistant = await changes.create_assistant(
-        request.access.client,
+        request.principal.client,
         str(body.assistant_id or new_id(key)),
         body.saved_fields(),
         exist_ok=body.if_exists == "do_nothing",
@@ -93,18 +93,18 @@ async def create_assistant(request: ApiRequest, body: AssistantCreate) -> HttpRe
 @router.post("/assistants/search", response=list[Assistant])
 async def search_assistants(request: ApiRequest, body: AssistantSearch) -> HttpResponse:
     order = f"{body.sort_by} {body.sort_order}, assistant_id"
-    params = body.params(request.access.client)
+    params = body.params(request.principal.client)
     return await page_response(rows.MATCHING, params, order, body, _shape, body.select)
 
 
 @router.post("/assistants/count", response=int)
 async def count_assistants(request: ApiRequest, body: AssistantFilter) -> HttpResponse:
-    return respond(await searching.count(rows.MATCHING, body.params(request.access.client)))
+    return respond(await searching.count(rows.MATCHING, body.params(request.principal.client)))
 
 
 @router.get("/assistants/{assistant_id}", response=Assistant)
 async def get_assistant(request: ApiRequest, assistant_id: str) -> HttpResponse:
-    return respond(_shape(await rows.find_assistant(request.access.client, assistant_id)))
+    return respond(_shape(await rows.find_assistant(request.principal.client, assistant_id)))
 
 
 @router.patch("/assistants/{assistant_id}", response=Assistant)
@@ -113,7 +113,7 @@ async def update_assistant(
 ) -> HttpResponse:
     """Makes a new version. Metadata is merged, and any other field that is sent is replaced."""
     sent = {name: new for name, new in body.saved_fields().items() if name in body.model_fields_set}
-    assistant = await changes.update_assistant(request.access.client, assistant_id, sent)
+    assistant = await changes.update_assistant(request.principal.client, assistant_id, sent)
     return respond(_shape(assistant))
 
 
@@ -121,14 +121,14 @@ async def update_assistant(
 async def delete_assistant(
     request: ApiRequest, assistant_id: str, delete_threads: bool = False
 ) -> HttpResponse:
-    await changes.delete_assistant(request.access, assistant_id, with_threads=delete_threads)
+    await changes.delete_assistant(request.principal, assistant_id, with_threads=delete_threads)
     return HttpResponse(status=204)
 
 
 @router.post("/assistants/{assistant_id}/versions", response=list[Assistant])
 async def get_versions(request: ApiRequest, assistant_id: str, body: VersionSearch) -> HttpResponse:
     """Newest first."""
-    client = request.access.client
+    client = request.principal.client
     assistant = await rows.find_assistant(client, assistant_id)
     params = rows.params_for(client, body.metadata, assistant_id=assistant.assistant_id)
     return await page_response(rows.HISTORY, params, "version DESC", body, _version_shape)
@@ -136,7 +136,7 @@ async def get_versions(request: ApiRequest, assistant_id: str, body: VersionSear
 
 @router.post("/assistants/{assistant_id}/latest", response=Assistant)
 async def set_latest(request: ApiRequest, assistant_id: str, body: VersionChoice) -> HttpResponse:
-    assistant = await changes.use_version(request.access.client, assistant_id, body.version)
+    assistant = await changes.use_version(request.principal.client, assistant_id, body.version)
     return respond(_shape(assistant))
 
 

@@ -12,8 +12,8 @@ from typing_extensions import TypedDict
 from consistency.base import payloads
 from consistency.base.encrypted_columns import forms_of_terms, unseal_text
 from consistency.base.values.jsoninput import from_json
+from consistency.records.principal import Scope
 from portal import searching
-from portal.access.models import Scope
 from portal.api.handler import ApiRequest
 from portal.api.headers import request_key
 from portal.api.listing import SortedPage, new_id, page_response
@@ -123,13 +123,13 @@ async def create_thread_cron(request: ApiRequest, thread_id: str, body: CronCrea
 @router.post("/runs/crons/search", response=list[Cron])
 async def search_crons(request: ApiRequest, body: CronSearch) -> HttpResponse:
     order = f"{body.sort_by} {body.sort_order} NULLS LAST, id"
-    params = body.params(request.access.client)
+    params = body.params(request.principal.client)
     return await page_response(crons.MATCHING, params, order, body, _shape, body.select)
 
 
 @router.post("/runs/crons/count", response=int)
 async def count_crons(request: ApiRequest, body: CronFilter) -> HttpResponse:
-    return respond(await searching.count(crons.MATCHING, body.params(request.access.client)))
+    return respond(await searching.count(crons.MATCHING, body.params(request.principal.client)))
 
 
 @router.patch("/runs/crons/{cron_id}", response=Cron)
@@ -140,25 +140,29 @@ async def update_cron(request: ApiRequest, cron_id: uuid.UUID, body: CronChange)
     # To `Body`, a null means "unset".
     if "end_time" in from_json(request.body or b"{}"):
         times["end_time"] = body.end_time
-    return respond(_shape(await crons.update_cron(request.access, cron_id, times, body.run_body())))
+    return respond(
+        _shape(await crons.update_cron(request.principal, cron_id, times, body.run_body()))
+    )
 
 
 @router.delete("/runs/crons/{cron_id}", response={204: None})
 async def delete_cron(request: ApiRequest, cron_id: uuid.UUID) -> HttpResponse:
-    await crons.delete_cron(request.access.client, cron_id)
+    await crons.delete_cron(request.principal.client, cron_id)
     return HttpResponse(status=204)
 
 
 def _check_webhook(request: ApiRequest, body: CronChange) -> None:
     """Only a new cron with no thread is sure to send nothing but the results of its own input."""
     if body.webhook is not None:
-        request.access.require(Scope.READ, "A webhook on this cron")
+        request.principal.require(Scope.READ, "A webhook on this cron")
 
 
 async def _create(request: ApiRequest, thread_id: str | None, body: CronCreate) -> HttpResponse:
     key, timing = request_key(request), Timing(**body.times())
     cron_id = uuid.UUID(new_id(key))
-    cron = await crons.create_cron(request.access, cron_id, thread_id, timing, body.run_body(), key)
+    cron = await crons.create_cron(
+        request.principal, cron_id, thread_id, timing, body.run_body(), key
+    )
     return respond(_shape(cron))
 
 

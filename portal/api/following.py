@@ -12,7 +12,7 @@ from consistency.engine.stream_modes import mode_of
 from consistency.operations.runs.cancel import cancel_run
 from consistency.queue.follow import GAP, START, Event, Position, follow, until_ended
 from consistency.records.runs.models import Stop
-from consistency.records.runs.rows import RunRow, run_by_key
+from consistency.records.runs.rows import RunRow, run_if_exists
 from consistency.records.runs.spec import RunSpec
 from portal import reading
 from portal.api.responses import EVENT_STREAM, LiveResponse
@@ -79,7 +79,7 @@ def stream_response(
             yield await wanted(events)
             if events and events[-1].name == "end":
                 return
-        ended = await postgres.until_it_answers(partial(run_by_key, run.id))
+        ended = await postgres.until_it_answers(partial(run_if_exists, run.id))
         if ended is None:
             ending = {"run_id": run.run_id, "status": "interrupted"}
             yield frames([DELETED, Event("end", to_json(ending))])

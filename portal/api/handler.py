@@ -17,8 +17,8 @@ from django.urls import Resolver404, get_resolver
 
 from consistency.base.connections import postgres
 from consistency.base.errors import NotFound
-from portal.access.keys import Access, access_of
-from portal.access.models import Scope
+from consistency.records.principal import Principal, Scope
+from portal.access.keys import principal_of
 from portal.api import cors, withholding
 from portal.api.live import send_live
 from portal.api.responses import LiveResponse, error_response, refusal
@@ -34,13 +34,13 @@ Receive = Callable[[], Awaitable[Any]]
 
 
 class ApiRequest(ASGIRequest):
-    access: Access
+    principal: Principal
     # Carry it out only on a thread that has no state yet.
     needs_new_thread = False
 
     @property
     def may_read(self) -> bool:
-        return Scope.READ in self.access.scopes
+        return self.principal.may(Scope.READ)
 
 
 class ApiHandler(ASGIHandler):
@@ -73,11 +73,11 @@ class ApiHandler(ASGIHandler):
             return refusal(400, "The query string is not UTF-8.")
         if request.path not in OPEN_PATHS:
             key = request.META.get("HTTP_X_API_KEY", "")
-            access = await postgres.within(WAIT_FOR_KEY, access_of(key))
-            if access is None:
+            principal = await postgres.within(WAIT_FOR_KEY, principal_of(key))
+            if principal is None:
                 return refusal(401, "Send a valid API key in the x-api-key header.")
-            limits.admit_request(access.key)
-            request.access = access
+            limits.admit_request(principal.key)
+            request.principal = principal
         try:
             if "\0" in request.path:
                 raise Resolver404
@@ -86,7 +86,7 @@ class ApiHandler(ASGIHandler):
             raise NotFound("There is no such route.") from None
         if request.path not in OPEN_PATHS:
             is_read = request.method == "GET" or match.route.endswith(READING_POSTS)
-            request.access.require(Scope.READ if is_read else Scope.RUN)
+            request.principal.require(Scope.READ if is_read else Scope.RUN)
 
         limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
         message = {"more_body": True}
@@ -101,7 +101,7 @@ class ApiHandler(ASGIHandler):
         view = match.func if iscoroutinefunction(match.func) else sync_to_async(match.func)
         response: HttpResponseBase = await view(request, **match.kwargs)
         if isinstance(response, LiveResponse):
-            response.key, response.scopes = key, request.access.scopes
+            response.key, response.scopes = key, request.principal.scopes
         elif request.path not in OPEN_PATHS and not request.may_read:
             return withholding.without_content(cast(HttpResponse, response))
         return response

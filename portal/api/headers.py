@@ -23,7 +23,7 @@ def request_key(request: ApiRequest) -> RequestKey | None:
     if request.needs_new_thread:
         parts.append(NO_STATE)  # Or repeating another key's request would fetch its result.
     content = json.dumps(parts, sort_keys=True)
-    return RequestKey(request.access.client, key, hashlib.sha256(content.encode()).digest())
+    return RequestKey(request.principal.client, key, hashlib.sha256(content.encode()).digest())
 
 
 def if_match(request: ApiRequest) -> list[str] | None:

@@ -17,8 +17,8 @@ from consistency.base.connections import postgres, redis
 from consistency.base.connections.loops import spawn
 from consistency.queue.workers import served_graphs
 from consistency.records.incidents.models import Incident
-from portal.access.keys import access_of
-from portal.access.models import Scope
+from consistency.records.principal import Scope
+from portal.access.keys import principal_of
 from portal.api.handler import WAIT_FOR_KEY, ApiHandler, Receive
 from portal.api.responses import refusal
 from portal.deployment import deployments
@@ -53,11 +53,11 @@ class MetricsHandler(ApiHandler):
         headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
         scheme, _, token = headers.get(b"authorization", "").partition(" ")
         key = headers.get(b"x-api-key") or (token.strip() if scheme.lower() == "bearer" else "")
-        access = await postgres.within(WAIT_FOR_KEY, access_of(key))
-        if access is None:
+        principal = await postgres.within(WAIT_FOR_KEY, principal_of(key))
+        if principal is None:
             return refusal(401, "Send a valid API key as a bearer token, or in x-api-key.")
-        limits.admit_request(access.key)
-        access.require(Scope.METRICS)
+        limits.admit_request(principal.key)
+        principal.require(Scope.METRICS)
         if scope["method"] != "GET":
             return refusal(405, "Use GET.")
         text = generate_latest(await read_metrics())

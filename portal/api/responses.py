@@ -1,7 +1,7 @@
 """JSON responses, and what each kind of error looks like to a client."""
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from typing import Any
 
 from django.core.exceptions import SuspiciousOperation
@@ -39,7 +39,7 @@ class LiveResponse(HttpResponseBase):
     streaming = True
     # The API key that asked for it and its scopes then, which the handler fills in.
     key: str
-    scopes: list[str]
+    scopes: Collection[str]
 
     def __init__(
         self,

@@ -12,12 +12,12 @@ from consistency.base.errors import Conflict, Forbidden, Invalid, Stale
 from consistency.operations.runs.cancel import cancel_all, cancel_run
 from consistency.operations.runs.deleting import delete_run
 from consistency.operations.runs.retry import retry_run
+from consistency.records.principal import Scope
 from consistency.records.runs.models import RunStatus, Stop
 from consistency.records.runs.rows import RunRow, find_run, list_runs, run_by_key
 from consistency.records.runs.spec import RunSpec
 from consistency.records.threads.rows import find_thread
 from portal import reading
-from portal.access.models import Scope
 from portal.api import headers, selecting
 from portal.api.following import modes_in, position_of, run_path, stream_response, wait_response
 from portal.api.handler import ApiRequest
@@ -62,7 +62,7 @@ async def get_runs(
     select: Query[list[str]] = [],  # noqa: B006
 ) -> HttpResponse:
     """Newest first."""
-    thread = await find_thread(request.access.client, thread_id)
+    thread = await find_thread(request.principal, thread_id)
     runs = await list_runs(thread.id, status and status.value, limit, offset)
     if not (fields := [name for name in select if name]):
         return respond([replies.run_json(run, thread_id) for run in runs])
@@ -85,7 +85,7 @@ async def get_run(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> Htt
 @router.delete("/threads/{thread_id}/runs/{run_id}", response={204: None})
 async def remove_run(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> HttpResponse:
     """Deletes a finished run with its input. What it wrote stays in the thread."""
-    await delete_run(await _find(request, thread_id, run_id), request.access.name)
+    await delete_run(await _find(request, thread_id, run_id), request.principal.name)
     return HttpResponse(status=204)
 
 
@@ -96,7 +96,7 @@ async def join(
     """Wait for a run and return its result."""
     run = await _find(request, thread_id, run_id)
     if cancel_on_disconnect:
-        request.access.require(Scope.RUN, "cancel_on_disconnect")
+        request.principal.require(Scope.RUN, "cancel_on_disconnect")
     return wait_response(run, thread_id, cancels=cancel_on_disconnect)
 
 
@@ -118,7 +118,7 @@ async def join_stream(
     if missing := set(modes) - set(spec.stream_modes):
         raise Invalid(f"stream_mode: the run was not started with {min(missing)!r}.")
     if cancel_on_disconnect:
-        request.access.require(Scope.RUN, "cancel_on_disconnect")
+        request.principal.require(Scope.RUN, "cancel_on_disconnect")
     after = position_of(request.META.get("HTTP_LAST_EVENT_ID", ""))
     return stream_response(
         run, thread_id, spec, after=after, modes=modes, cancels=cancel_on_disconnect
@@ -135,7 +135,7 @@ async def cancel(
 ) -> HttpResponse | LiveResponse:
     """`rollback` also deletes the run and what it wrote. A finished run is left as it is."""
     run = await _find(request, thread_id, run_id)
-    if not await cancel_run(run, Stop(action), request.access.name) and action == "rollback":
+    if not await cancel_run(run, Stop(action), request.principal.name) and action == "rollback":
         raise Conflict("The run has already finished, so it can no longer be rolled back.")
     if wait:
         return wait_response(run, thread_id, has_result=request.may_read)
@@ -146,15 +146,14 @@ async def cancel(
 async def cancel_many(
     request: ApiRequest, body: bodies.BulkCancel, action: CancelAction = "interrupt"
 ) -> HttpResponse:
-    client = request.access.client
-    thread = (await find_thread(client, body.thread_id)).id if body.thread_id else None
+    thread = (await find_thread(request.principal, body.thread_id)).id if body.thread_id else None
     if body.status:
         statuses: list[str] = ["pending", "running"] if body.status == "all" else [body.status]
-        await cancel_all(client, statuses, Stop(action), thread, request.access.name)
+        await cancel_all(request.principal, statuses, Stop(action), thread)
     elif thread:
         runs = [await find_run(thread, run_id) for run_id in body.run_ids]
         for run in sorted(runs, key=lambda run: -run.id):
-            await cancel_run(run, Stop(action), request.access.name)
+            await cancel_run(run, Stop(action), request.principal.name)
     return HttpResponse(status=204)
 
 
@@ -162,7 +161,7 @@ async def cancel_many(
 async def retry(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> HttpResponse:
     """Start a new run that carries on a failed one from its last good step."""
     failed = await _find(request, thread_id, run_id)
-    run = await retry_run(failed.id, request.access.name, headers.request_key(request))
+    run = await retry_run(failed.id, request.principal.name, headers.request_key(request))
     return run_response(run, thread_id)
 
 
@@ -186,7 +185,7 @@ def spec_in(body: bodies.RunCreate) -> RunSpec:
 
 
 async def _find(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> RunRow:
-    thread = await find_thread(request.access.client, thread_id)
+    thread = await find_thread(request.principal, thread_id)
     return await find_run(thread.id, run_id)
 
 
@@ -198,14 +197,18 @@ def run_response(run: RunRow, thread_id: str) -> HttpResponse:
 async def start_run(
     request: ApiRequest, thread_id: str, body: bodies.RunCreate, *, has_events: bool = True
 ) -> RunRow:
-    access, if_match, key = request.access, headers.if_match(request), headers.request_key(request)
+    principal, if_match, key = (
+        request.principal,
+        headers.if_match(request),
+        headers.request_key(request),
+    )
     if body.after_seconds and if_match:
         raise Invalid("If-Match cannot go with after_seconds: the state may change meanwhile.")
     try:
-        new = await prepare_run(access, thread_id, body, has_events=has_events)
+        new = await prepare_run(principal, thread_id, body, has_events=has_events)
     except Invalid:
         # A deploy may have outdated the request since it was first accepted.
         if key and (earlier := await key.find()):
             return await run_by_key(earlier.run_id)
         raise
-    return await accept_prepared(access, thread_id, body, new, if_match=if_match, key=key)
+    return await accept_prepared(principal, thread_id, body, new, if_match=if_match, key=key)

@@ -10,10 +10,10 @@ from pydantic import Field
 
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict, Invalid
+from consistency.records.principal import Principal
 from consistency.records.runs.rows import NewRun, RunRow, run_by_key
 from consistency.records.threads.request_keys import RequestKey
 from consistency.records.threads.rows import create_thread, thread_by_key
-from portal.access.keys import Access
 from portal.api import headers
 from portal.api.following import stream_response, wait_response
 from portal.api.handler import ApiRequest
@@ -58,32 +58,36 @@ async def _start(
     """Each run with its thread's id."""
     if headers.if_match(request):
         raise Invalid("If-Match needs a thread, and a stateless run has none.")
-    access, key = request.access, headers.request_key(request)
+    principal, key = request.principal, headers.request_key(request)
     prepared = []
     for number, body in enumerate(batch):
         # No header holds a line break, so this is no other request's key.
         own_key = replace(key, key=f"{key.key}\n{number}") if key and number else key
         # If a failover loses the run, its repeat gets the same thread, and so the same keys.
-        seed = own_key and f"{access.client} {own_key.fingerprint.hex()} {own_key.key}"
+        seed = own_key and f"{principal.client} {own_key.fingerprint.hex()} {own_key.key}"
         thread_id = str(uuid.uuid5(uuid.NAMESPACE_OID, seed) if seed else uuid.uuid4())
-        new = await prepare_run(access, thread_id, body, has_events=has_events)
+        new = await prepare_run(principal, thread_id, body, has_events=has_events)
         prepared.append((thread_id, body, new, own_key))
     async with postgres.transaction():
-        return [await _accept(access, *each) for each in prepared]
+        return [await _accept(principal, *each) for each in prepared]
 
 
 async def _accept(
-    access: Access, thread_id: str, body: bodies.StatelessRun, new: NewRun, key: RequestKey | None
+    principal: Principal,
+    thread_id: str,
+    body: bodies.StatelessRun,
+    new: NewRun,
+    key: RequestKey | None,
 ) -> tuple[RunRow, str]:
     if key and (earlier := await key.earlier_use()):
         return await run_by_key(earlier.run_id), (await thread_by_key(earlier.thread_id)).thread_id
     is_temporary = body.on_completion == "delete"
     try:
-        await create_thread(access.client, thread_id, {}, is_temporary=is_temporary)
+        await create_thread(principal.client, thread_id, {}, is_temporary=is_temporary)
     except Conflict:  # The key has expired, and its first thread was kept.
         thread_id = str(uuid.uuid4())
-        await create_thread(access.client, thread_id, {}, is_temporary=is_temporary)
-    run = await accept_prepared(access, thread_id, body, new)
+        await create_thread(principal.client, thread_id, {}, is_temporary=is_temporary)
+    run = await accept_prepared(principal, thread_id, body, new)
     if key:
         await key.record(run.thread, run.id)
     return run, thread_id

@@ -14,6 +14,7 @@ from consistency.base import payloads
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict, Invalid, NotFound
 from consistency.operations.runs.accept import accept_run, settings_of
+from consistency.records.principal import Scope
 from consistency.records.runs.rows import Start
 from consistency.records.threads.models import ThreadStatus
 from consistency.records.threads.rows import ThreadRow, find_thread
@@ -22,7 +23,6 @@ from consistency.storage.checkpoints import queries
 from consistency.storage.checkpoints.reader import address
 from consistency.storage.encoding.steps import Step
 from portal import reading
-from portal.access.models import Scope
 from portal.api import headers, selecting
 from portal.api.handler import ApiRequest
 from portal.api.responses import respond
@@ -59,14 +59,14 @@ async def get_state(
     select: Query[list[str]] = [],  # noqa: B006
 ) -> HttpResponse:
     """The `ETag` can be sent as `If-Match` with a state update or a new run."""
-    thread = await find_thread(request.access.client, thread_id)
+    thread = await find_thread(request.principal, thread_id)
     state, revision = await _selected_state(thread, bodies.CheckpointRef(), subgraphs, select)
     return respond(state, headers={"ETag": f'"{revision}"'})
 
 
 @router.post("/threads/{thread_id}/state/checkpoint", response=replies.State)
 async def find_state(request: ApiRequest, thread_id: str, body: bodies.StateQuery) -> HttpResponse:
-    thread = await find_thread(request.access.client, thread_id)
+    thread = await find_thread(request.principal, thread_id)
     state, _ = await _selected_state(thread, body.checkpoint, body.subgraphs, body.select)
     return respond(state)
 
@@ -79,7 +79,7 @@ async def get_state_at(
     subgraphs: bool = False,
     select: Query[list[str]] = [],  # noqa: B006
 ) -> HttpResponse:
-    thread = await find_thread(request.access.client, thread_id)
+    thread = await find_thread(request.principal, thread_id)
     place = bodies.CheckpointRef.model_construct(checkpoint_id=checkpoint_id)
     state, _ = await _selected_state(thread, place, subgraphs, select)
     return respond(state)
@@ -90,8 +90,8 @@ async def update_state(
     request: ApiRequest, thread_id: str, body: bodies.StateUpdate
 ) -> HttpResponse:
     """A worker makes the edit under the thread's lock. It is refused while the thread is busy."""
-    request.access.require(Scope.STEER, "Editing state")
-    thread = await find_thread(request.access.client, thread_id)
+    request.principal.require(Scope.STEER, "Editing state")
+    thread = await find_thread(request.principal, thread_id)
     graph_id = thread.graph_id or payloads.load(thread.metadata).get("graph_id")
     if not isinstance(graph_id, str) or graph_id not in deployments():
         raise Conflict("The thread has no graph. Run one on it, or create it with a graph_id.")
@@ -104,7 +104,7 @@ async def update_state(
             raise NotFound(f"checkpoint: the thread has no state in {ns}.")
         named = heads[0].record.checkpoint_id
     run = await accept_run(
-        request.access.caller,
+        request.principal,
         thread_id,
         replace(new, start=Start(named, may_reuse_answers=True)) if named else new,
         if_match=headers.if_match(request),
@@ -129,7 +129,7 @@ async def update_state(
 async def history(
     request: ApiRequest, thread_id: str, body: bodies.HistoryQuery = FIRST_PAGE
 ) -> HttpResponse:
-    thread = await find_thread(request.access.client, thread_id)
+    thread = await find_thread(request.principal, thread_id)
     selecting.check_state_fields(body.select)
     if not thread.graph_id:
         return respond([])

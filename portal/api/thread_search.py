@@ -12,12 +12,12 @@ from consistency.approvals.bare_answers import note_sent
 from consistency.base.connections.postgres import DatabaseDown
 from consistency.base.errors import Refused
 from consistency.base.values.errors import UnreadableValue
+from consistency.records.principal import Principal
 from consistency.records.runs.outcome import origin_of
 from consistency.records.threads import search
 from consistency.records.threads.rows import ThreadRow
 from consistency.storage.checkpoints import queries
 from portal import searching
-from portal.access.keys import Access
 from portal.api import selecting, states, thread_bodies
 from portal.api.handler import ApiRequest
 from portal.api.listing import page_headers
@@ -38,7 +38,7 @@ async def search_threads(
 ) -> HttpResponse:
     """It reads each thread's state only if `select` or `extract` needs that."""
     selecting.check_fields(body.select, replies.Thread.__annotations__)
-    query = _query(request.access, body, body.ids)
+    query = _query(request.principal, body, body.ids)
     order = f"{body.sort_by} {body.sort_order}, id {body.sort_order}"
     threads, total = await searching.page(*query, order, body.limit, body.offset)
     fields = body.select or list(replies.Thread.__annotations__)
@@ -58,15 +58,15 @@ async def search_threads(
 async def count_threads(
     request: ApiRequest, body: thread_bodies.ThreadFilter = NO_FILTER
 ) -> HttpResponse:
-    return respond(await searching.count(*_query(request.access, body)))
+    return respond(await searching.count(*_query(request.principal, body)))
 
 
 def _query(
-    access: Access, wanted: thread_bodies.ThreadFilter, ids: list[str] | None = None
+    principal: Principal, wanted: thread_bodies.ThreadFilter, ids: list[str] | None = None
 ) -> tuple[str, dict[str, Any]]:
     defaults = {each.assistant_id: name for name, each in deployments().items()}
     return search.thread_query(
-        access.client, wanted.metadata, wanted.values, wanted.status, ids, defaults
+        principal, wanted.metadata, wanted.values, wanted.status, ids, defaults
     )
 
 

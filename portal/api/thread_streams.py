@@ -44,7 +44,7 @@ async def join_thread_stream(
     last_id = request.META.get("HTTP_LAST_EVENT_ID")
     asked = following.position_of(last_id) if last_id else None
     asked = (0, DONE) if asked == START else asked
-    thread = await find_thread(request.access.client, thread_id)
+    thread = await find_thread(request.principal, thread_id)
     after = await starting_point(thread.id, asked)
     opening = [] if asked in (None, after) else [UNKNOWN_ID]
     location = following.stream_location(following.thread_path(thread_id), modes)
@@ -60,15 +60,15 @@ class ThreadStream:
     async def frames(self, opening: list[Event]) -> AsyncIterator[bytes]:
         # An id at once, so that a client which is cut off before any event misses none.
         yield self._marked(opening, self.runs.after)
-        async for run in self.runs:
-            if run is None:
+        async for found in self.runs:
+            if found is None:
                 yield following.KEEP_ALIVE
                 continue
-            async for part in self._frames_of(run):
+            async for part in self._frames_of(*found):
                 yield part
         yield following.frames([following.DELETED])
 
-    async def _frames_of(self, run: RunRow) -> AsyncIterator[bytes]:
+    async def _frames_of(self, run: RunRow, is_over: bool) -> AsyncIterator[bytes]:
         fence, number = self.runs.after
         spec = reading.spec_of(run)
         sent = SentQuestions(run, spec)
@@ -79,7 +79,7 @@ class ThreadStream:
 
         wants_events, has_heard_end = "run_modes" in self.modes and not run.is_edit, False
         if wants_events:
-            async for events in follow(run.run_id, self.runs.after, is_over=run.is_over):
+            async for events in follow(run.run_id, self.runs.after, is_over=is_over):
                 has_heard_end = bool(events) and events[-1].name == "end"
                 await sent.note_events(events)
                 yield following.frames(e for e in events if e.name not in ("metadata", "end"))
@@ -89,15 +89,16 @@ class ThreadStream:
                     if ended is None:
                         yield following.KEEP_ALIVE
 
-        run = await postgres.until_it_answers(partial(run_by_key, run.id))
-        if run is None:
+        try:
+            run = await postgres.until_it_answers(partial(run_by_key, run.id))
+        except NotFound:
             return
         events = []
         if wants_events and not has_heard_end:
             events = await following.last_events(run, self.thread_id)
         events += await self._ending(run)
         await sent.note_events(events, ends_run=bool(events))
-        yield self._marked(events, (run.fence, DONE))
+        yield self._marked(events, (run.fence or fence, DONE))
 
     def _shows(self, run: RunRow) -> bool:
         """To clients a state edit is not a run."""

@@ -14,6 +14,7 @@ from consistency.operations.runs.accept import accept_run
 from consistency.operations.threads.copying import copy_thread
 from consistency.operations.threads.erasing import erase_thread
 from consistency.operations.threads.pruning import prune_thread
+from consistency.records.principal import Principal, Scope
 from consistency.records.runs.rows import run_by_key
 from consistency.records.runs.spec import RunSpec
 from consistency.records.threads.rows import (
@@ -23,8 +24,6 @@ from consistency.records.threads.rows import (
     patch_thread,
     thread_by_key,
 )
-from portal.access.keys import Access
-from portal.access.models import Scope
 from portal.api import headers, states, thread_bodies
 from portal.api.handler import ApiRequest
 from portal.api.responses import respond
@@ -46,7 +45,7 @@ async def create(
     if body.supersteps:
         return await _thread_response(request, await _create_with_state(request, thread_id, body))
     thread = await create_thread(
-        request.access.client,
+        request.principal.client,
         thread_id,
         body.metadata,
         exist_ok=body.if_exists == "do_nothing",
@@ -59,14 +58,14 @@ async def create(
 @router.post("/threads/prune")
 async def prune(request: ApiRequest, body: thread_bodies.Prune) -> HttpResponse:
     """Unknown ids are not counted. A thread that refuses does not hold up the others."""
-    access, count, refusals = request.access, 0, []
+    principal, count, refusals = request.principal, 0, []
     for thread_id in dict.fromkeys(body.thread_ids):
         try:
-            thread = await find_thread(access.client, thread_id)
+            thread = await find_thread(principal, thread_id)
             if body.strategy == "delete":
-                await _erase(access, thread)
+                await _erase(principal, thread)
             else:
-                await prune_thread(thread.id, access.name)
+                await prune_thread(thread.id, principal.name)
             count += 1
         except NotFound:
             continue
@@ -82,7 +81,7 @@ async def get(request: ApiRequest, thread_id: str, include: str = "") -> HttpRes
     included = {name.strip() for name in include.split(",")} - {""}
     if unknown := included - {"ttl"}:
         raise Invalid(f"include: {min(unknown)!r} is not supported. There is only 'ttl'.")
-    thread = await find_thread(request.access.client, thread_id)
+    thread = await find_thread(request.principal, thread_id)
     return await _thread_response(
         request, thread, {"ttl": replies.ttl_json(thread)} if included else {}
     )
@@ -94,7 +93,7 @@ async def patch(
 ) -> HttpResponse:
     """Merges top-level keys into the metadata."""
     ttl = body.ttl.stored() if body.ttl else None
-    thread = await patch_thread(request.access.client, thread_id, body.metadata, ttl)
+    thread = await patch_thread(request.principal, thread_id, body.metadata, ttl)
     if "return=minimal" in request.META.get("HTTP_PREFER", ""):
         return HttpResponse(status=204)
     return await _thread_response(request, thread)
@@ -103,36 +102,36 @@ async def patch(
 @router.delete("/threads/{thread_id}", response={204: None})
 async def delete(request: ApiRequest, thread_id: str) -> HttpResponse:
     """Erases its content everywhere, and ends its runs."""
-    await _erase(request.access, await find_thread(request.access.client, thread_id))
+    await _erase(request.principal, await find_thread(request.principal, thread_id))
     return HttpResponse(status=204)
 
 
 @router.post("/threads/{thread_id}/copy", response=replies.Thread)
 async def copy(request: ApiRequest, thread_id: str) -> HttpResponse:
     """A paused thread's copy is busy for a moment, until it has asked its own question."""
-    source = await find_thread(request.access.client, thread_id)
+    source = await find_thread(request.principal, thread_id)
     deployment = deployments().get(source.graph_id)
     if source.graph_id and not deployment:
         raise Conflict(f"The thread's graph {source.graph_id!r} is no longer deployed.")
     copied = await copy_thread(
         source.id,
-        request.access.name,
+        request.principal.name,
         has_policy=bool(deployment and deployment.has_policy),
         key=headers.request_key(request),
     )
     return await _thread_response(request, copied)
 
 
-async def _erase(access: Access, thread: ThreadRow) -> None:
-    await erase_thread(thread.id, access.name, may_erase_verdicts=Scope.STEER in access.scopes)
+async def _erase(principal: Principal, thread: ThreadRow) -> None:
+    await erase_thread(thread.id, principal.name, may_erase_verdicts=principal.may(Scope.STEER))
 
 
 async def _create_with_state(
     request: ApiRequest, thread_id: str, body: thread_bodies.ThreadCreate
 ) -> ThreadRow:
     """If the steps cannot be applied, no thread is left."""
-    access, key = request.access, headers.request_key(request)
-    access.require(Scope.STEER, "Creating a thread with supersteps")
+    principal, key = request.principal, headers.request_key(request)
+    principal.require(Scope.STEER, "Creating a thread with supersteps")
     graph_id = body.metadata.get("graph_id")
     if not isinstance(graph_id, str) or graph_id not in deployments():
         raise Invalid("supersteps: metadata.graph_id must name a deployed graph.")
@@ -146,13 +145,13 @@ async def _create_with_state(
         else:
             try:
                 ttl = body.ttl.stored() if body.ttl else None
-                thread = await create_thread(access.client, thread_id, body.metadata, ttl=ttl)
+                thread = await create_thread(principal.client, thread_id, body.metadata, ttl=ttl)
             except Conflict:
                 if body.if_exists == "raise":
                     raise
-                thread, run = await find_thread(access.client, thread_id), None
+                thread, run = await find_thread(principal, thread_id), None
             else:
-                run = await accept_run(access.caller, thread_id, new)
+                run = await accept_run(principal, thread_id, new)
             if key:
                 await key.record(thread.id, run and run.id)
     if not run:
@@ -165,7 +164,7 @@ async def _create_with_state(
                 await key.forget()
             await erase_thread(thread.id, None)
         raise
-    return await find_thread(access.client, thread.thread_id)
+    return await find_thread(principal, thread.thread_id)
 
 
 async def _thread_response(

@@ -8,9 +8,8 @@ from consistency.base.connections import postgres
 from consistency.base.encrypted_columns import seal_terms
 from consistency.base.errors import Conflict, NotFound
 from consistency.operations.threads.erasing import erase_thread
+from consistency.records.principal import Principal, Scope
 from consistency.records.threads.request_keys import RequestKey
-from portal.access.keys import Access
-from portal.access.models import Scope
 from portal.assistants.rows import AssistantRow, canonical_id, details_of, find_assistant
 from portal.deployment import deployments, find_deployment
 from portal.searching import as_jsonb
@@ -84,14 +83,14 @@ async def use_version(client: int, name: str, version: int) -> AssistantRow:
         return await find_assistant(client, name)
 
 
-async def delete_assistant(access: Access, name: str, *, with_threads: bool) -> None:
+async def delete_assistant(principal: Principal, name: str, *, with_threads: bool) -> None:
     """The threads go first, one by one, so that a request refused midway can be repeated."""
-    client = access.client
+    client = principal.client
     if with_threads:
         await lock_assistant(client, name)
         for thread in await postgres.fetch(THREADS, client=client, assistant_id=canonical_id(name)):
-            may_steer = Scope.STEER in access.scopes
-            await erase_thread(thread.id, access.name, may_erase_verdicts=may_steer)
+            may_steer = principal.may(Scope.STEER)
+            await erase_thread(thread.id, principal.name, may_erase_verdicts=may_steer)
     async with postgres.transaction():
         await postgres.fetch(DELETE, id=await lock_assistant(client, name))
 

@@ -6,7 +6,6 @@ from enum import StrEnum
 from channels.layers import get_channel_layer
 from redis.exceptions import RedisError
 
-from consistency.approvals.listeners import ActionEvent
 from consistency.base.connections import postgres, redis
 from consistency.base.connections.loops import per_loop, spawn
 
@@ -34,10 +33,6 @@ PERMISSIONS: dict[str, str] = {
 def announce(topic: Topic) -> None:
     """Call it on an event loop. It is sent after the open transaction commits, and never waits."""
     postgres.after_commit(lambda: _sender().add(topic))
-
-
-async def announce_inbox(change: ActionEvent, actions: list[int]) -> None:
-    announce(Topic.INBOX)
 
 
 class Sender:

@@ -1,6 +1,5 @@
-"""The chore that archives idle threads, and deletes the archives of restored and erased ones."""
+"""The job that archives idle threads, and deletes the archives of restored and erased ones."""
 
-import asyncio
 from datetime import timedelta
 
 from django.conf import settings
@@ -12,11 +11,11 @@ from consistency.storage.archives.store import discard_due_archives
 LONGEST_PAUSE = 600
 
 
+def archive_interval() -> float:
+    return float(min(settings.INTERLOCK_ARCHIVE_DAYS * 86400 or LONGEST_PAUSE, LONGEST_PAUSE))
+
+
 async def tend_archives() -> None:
-    if not settings.INTERLOCK_ARCHIVE_URL:
-        return
-    idle = timedelta(days=settings.INTERLOCK_ARCHIVE_DAYS)
-    await asyncio.sleep(min(idle.total_seconds() or LONGEST_PAUSE, LONGEST_PAUSE))
     await discard_due_archives()
-    if idle:
+    if idle := timedelta(days=settings.INTERLOCK_ARCHIVE_DAYS):
         await archive_idle_threads(idle)

@@ -1,4 +1,4 @@
-"""The chore that migrates stored threads."""
+"""The job that migrates stored threads."""
 
 import asyncio
 

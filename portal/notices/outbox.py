@@ -11,8 +11,8 @@ from django.dispatch import receiver
 
 from consistency.approvals.actions import open_actions_among
 from consistency.approvals.kinds import kind_of
-from consistency.approvals.listeners import ActionEvent
 from consistency.approvals.models import group_renamed
+from consistency.approvals.signals import ActionEvent
 from consistency.base import payloads
 from consistency.base.connections import postgres
 from consistency.base.values.errors import UnreadableValue, UnstorableValue

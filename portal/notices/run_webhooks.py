@@ -8,7 +8,7 @@ from consistency.base.connections import postgres
 from consistency.base.encrypted_columns import seal_text
 from consistency.base.errors import Forbidden, Invalid
 from consistency.base.values.jsonform import to_json_anyway
-from consistency.records.runs.rows import run_by_key
+from consistency.records.runs.rows import run_if_exists
 from consistency.records.threads.rows import thread_by_key
 from portal import reading
 from portal.notices import addresses
@@ -44,7 +44,7 @@ async def admit(client: int, webhook: str) -> None:
 
 
 async def url_and_body(notice: Any) -> tuple[str, bytes]:
-    run = await run_by_key(notice.run_key)
+    run = await run_if_exists(notice.run_key)
     if run is None:
         raise NotDelivered("The run has been deleted.", is_final=True)
     body = notice.body

@@ -10,10 +10,10 @@ from consistency.base import payloads
 from consistency.base.connections import postgres
 from consistency.base.encrypted_columns import seal_terms
 from consistency.base.errors import Conflict, Invalid, NotFound
+from consistency.records.principal import Principal
 from consistency.records.runs.spec import RunSpec
 from consistency.records.threads.request_keys import RequestKey
 from consistency.records.threads.rows import find_thread
-from portal.access.keys import Access
 from portal.assistants.changes import lock_assistant
 from portal.assistants.presets import apply_preset, find_preset
 from portal.assistants.rows import canonical_id
@@ -80,17 +80,17 @@ async def find_cron(client: int, cron_id: uuid.UUID) -> CronRow:
 
 
 async def create_cron(
-    access: Access,
+    principal: Principal,
     cron_id: uuid.UUID,
     thread_id: str | None,
     timing: Timing,
     payload: dict[str, Any],
     key: RequestKey | None,
 ) -> CronRow:
-    client, name = access.client, payload["assistant_id"]
+    client, name = principal.client, payload["assistant_id"]
     if thread_id:
-        await find_thread(client, thread_id)
-    spec = await _check_run(access, thread_id, payload)
+        await find_thread(principal, thread_id)
+    spec = await _check_run(principal, thread_id, payload)
     async with postgres.transaction():
         is_repeat = key and await replace(key, is_for_thread=False).earlier_use()
         columns = _columns(timing, payload, (await postgres.fetch_one(NOW)).now)
@@ -100,22 +100,22 @@ async def create_cron(
             CREATE,
             client=client,
             cron_id=cron_id,
-            key=access.key,
+            key=principal.key,
             assistant_id=canonical_id(name),
             own_assistant=await lock_assistant(client, name) if spec.assistant_id else None,
             shape=spec.shape,
-            thread=(await find_thread(client, thread_id, lock=True)).id if thread_id else None,
+            thread=(await find_thread(principal, thread_id, lock=True)).id if thread_id else None,
             **columns,
         )
         return await find_cron(client, cron_id)
 
 
 async def update_cron(
-    access: Access, cron_id: uuid.UUID, times: dict[str, Any], changes: dict[str, Any]
+    principal: Principal, cron_id: uuid.UUID, times: dict[str, Any], changes: dict[str, Any]
 ) -> CronRow:
     """It passes to this key, or a weak key could put its own words in a strong key's mouth."""
     for _ in range(MOST_TRIES):
-        cron = await find_cron(access.client, cron_id)
+        cron = await find_cron(principal.client, cron_id)
         timing, old = replace(timing_of(cron), **times), payloads.load(cron.payload)
         payload = old | changes
         if "metadata" in changes:
@@ -123,18 +123,18 @@ async def update_cron(
         shape = None if "input" in changes else await shape_of(cron)
         # Switching it off must work even if its run has since become impossible.
         if timing.enabled or changes:
-            spec = await _check_run(access, cron.thread_id, payload, shape)
+            spec = await _check_run(principal, cron.thread_id, payload, shape)
             shape = shape or spec.shape
         if await postgres.fetch(
             UPDATE,
             id=cron.id,
             seen=cron.updated_at,
-            key=access.key,
+            key=principal.key,
             shape=shape,
             is_retimed=timing != timing_of(cron),
             **_columns(timing, payload, cron.now),
         ):
-            return await find_cron(access.client, cron_id)
+            return await find_cron(principal.client, cron_id)
     raise Conflict("Others keep changing this cron. Try again.")
 
 
@@ -170,13 +170,13 @@ async def pin_shapes() -> None:
 
 
 async def _check_run(
-    access: Access, thread_id: str | None, payload: dict[str, Any], shape: int | None = None
+    principal: Principal, thread_id: str | None, payload: dict[str, Any], shape: int | None = None
 ) -> RunSpec:
     """Refuse now what each firing would refuse."""
     if thread_id and "on_completion" in payload:
         raise Invalid("on_run_completed: a cron on a thread always keeps that thread.")
     body = RunCreate.model_validate(payload | {"on_completion": None})
-    new = await prepare_run(access, thread_id or "", body, shape=shape)
+    new = await prepare_run(principal, thread_id or "", body, shape=shape)
     await guards.refuse_steering(new)
     return new.spec
 

@@ -12,10 +12,10 @@ from consistency.base.connections import postgres
 from consistency.base.encrypted_columns import seal_text
 from consistency.base.eras import MAY_ACT
 from consistency.base.errors import Conflict, Refused
+from consistency.records.principal import Principal, Scope
 from consistency.records.runs.outcome import origin_of
 from consistency.records.threads.rows import create_thread
-from portal.access.keys import Access, access_of_key
-from portal.access.models import Scope
+from portal.access.keys import principal_of_key
 from portal.deployment import deployments
 from portal.protocol.bodies import RunCreate
 from portal.schedules.crons import CRONS, CronRow, shape_of, timing_of
@@ -72,8 +72,8 @@ async def fire_due_crons() -> None:
 
 async def fire(cron: CronRow) -> None:
     """However many firings were missed, there is one run, and the next is counted from now."""
-    access = await access_of_key(cron.key_id)
-    if access is None:
+    principal = await principal_of_key(cron.key_id)
+    if principal is None:
         await postgres.fetch(
             DISABLE,
             id=cron.id,
@@ -83,7 +83,7 @@ async def fire(cron: CronRow) -> None:
         )
         return
     try:
-        await _start_run(cron, access)
+        await _start_run(cron, principal)
     except Overtaken:
         pass
     except postgres.DatabaseDown:
@@ -96,12 +96,12 @@ async def fire(cron: CronRow) -> None:
         await _advance(cron, error=f"Starting the run raised {type(error).__name__}.")
 
 
-async def _start_run(cron: CronRow, access: Access) -> None:
+async def _start_run(cron: CronRow, principal: Principal) -> None:
     if cron.is_paused:
         raise Conflict("An admin has paused this cron.")
     if cron.end_time and cron.now - GRACE > cron.end_time:
         raise Conflict("No worker took this firing before the cron's end time.")
-    access.require(Scope.RUN, "A cron")
+    principal.require(Scope.RUN, "A cron")
     payload = payloads.load(cron.payload)
     payload["metadata"] = payload.get("metadata", {}) | {"cron_id": str(cron.cron_id)}
     is_temporary = payload.pop("on_completion", "delete") == "delete"
@@ -110,12 +110,12 @@ async def _start_run(cron: CronRow, access: Access) -> None:
     body, thread_id = RunCreate.model_validate(payload), cron.thread_id or str(firing)
     # A factory that hangs must not hold up every other cron.
     async with asyncio.timeout(CLAIM_SECONDS):
-        new = await prepare_run(access, thread_id, body, shape=await shape_of(cron))
+        new = await prepare_run(principal, thread_id, body, shape=await shape_of(cron))
     new = replace(new, request_id=firing)
     async with postgres.transaction():
         if cron.thread_id is None:
-            await create_thread(access.client, thread_id, {}, is_temporary=is_temporary)
-        run = await accept_prepared(access, thread_id, body, new)
+            await create_thread(principal.client, thread_id, {}, is_temporary=is_temporary)
+        run = await accept_prepared(principal, thread_id, body, new)
         if not await _advance(cron, run_id=run.run_id):
             raise Overtaken
 

@@ -7,8 +7,9 @@ import httpx
 
 from consistency.base.connections import postgres
 from consistency.engine.attempt import RunAttempt
-from consistency.operations.runs.accept import Caller, accept_run
+from consistency.operations.runs.accept import accept_run
 from consistency.queue.claims import claim_runs
+from consistency.records.principal import Principal
 from consistency.records.runs.rows import NewRun
 from consistency.records.runs.spec import RunSpec
 from consistency.records.threads.rows import create_thread
@@ -59,7 +60,7 @@ async def run_on_old_code(old: Deployment, client: int, given: dict[str, str]) -
     # In one transaction, so that no worker with today's code can take the run first.
     async with postgres.transaction():
         await create_thread(client, thread_id, {}, exist_ok=False)
-        run = await accept_run(Caller(client, "demo", False), thread_id, new)
+        run = await accept_run(Principal(client, "demo"), thread_id, new)
         claims = [each async for each in claim_runs(uuid.uuid4(), {old.name: old}, 1)]
         if [each.id for each in claims] != [run.id]:
             raise NotOurs

@@ -34,11 +34,11 @@ class Queue:
 
 
 # By key, when its requests so far would have ended had they come evenly at the limit.
-_paid_until: defaultdict[int, float] = defaultdict(float)
+_paid_until: defaultdict[int | None, float] = defaultdict(float)
 _queues: defaultdict[int, Queue] = defaultdict(Queue)
 
 
-def admit_request(key: int) -> None:
+def admit_request(key: int | None) -> None:
     rate, now = settings.INTERLOCK_REQUESTS_PER_SECOND, time.monotonic()
     paid_until = max(_paid_until[key], now) + 1 / rate
     if paid_until - now > BURST_SECONDS:

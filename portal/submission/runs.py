@@ -6,11 +6,10 @@ from langgraph.graph import END
 
 from consistency.base.errors import Invalid
 from consistency.operations.runs.accept import NO_RESUME, accept_run
+from consistency.records.principal import Principal, Scope
 from consistency.records.runs.rows import NewRun, RunRow, Start
 from consistency.records.runs.spec import RunSpec
 from consistency.records.threads.request_keys import RequestKey
-from portal.access.keys import Access
-from portal.access.models import Scope
 from portal.assistants.presets import apply_preset, find_preset
 from portal.deployment import Deployment, deployments
 from portal.notices import run_webhooks
@@ -19,7 +18,7 @@ from portal.submission import limits
 
 
 async def prepare_run(
-    access: Access,
+    principal: Principal,
     thread_id: str,
     body: bodies.RunCreate,
     *,
@@ -30,7 +29,7 @@ async def prepare_run(
 
     `shape` is the one that a stored body was written for.
     """
-    deployment, preset = await find_preset(access.client, body.assistant_id)
+    deployment, preset = await find_preset(principal.client, body.assistant_id)
     command = body.command
     spec = RunSpec(
         input=body.input,
@@ -48,18 +47,18 @@ async def prepare_run(
     )
     apply_preset(preset, spec)
     if spec.steers:
-        access.require(Scope.STEER, "A command with update or goto")
+        principal.require(Scope.STEER, "A command with update or goto")
     if spec.repeat_effects:
-        access.require(Scope.STEER, "repeat_effects")
+        principal.require(Scope.STEER, "repeat_effects")
     lifts_gate = False
     if spec.goto or spec.interrupt_before or spec.interrupt_after:
         lifts_gate = await _check_nodes(deployment, thread_id, spec)
     if lifts_gate:
-        access.require(Scope.STEER, "Leaving out one of the graph's own gates")
+        principal.require(Scope.STEER, "Leaving out one of the graph's own gates")
     if body.if_not_exists == "create":
         bodies.check_thread_id(thread_id)
     if body.webhook is not None:
-        await run_webhooks.admit(access.client, body.webhook)
+        await run_webhooks.admit(principal.client, body.webhook)
     named = body.checkpoint_id or body.checkpoint.checkpoint_id
     await deployment.stamp(thread_id, spec, body.metadata, written_for=shape)
     return NewRun(
@@ -71,12 +70,12 @@ async def prepare_run(
         lifts_gate=lifts_gate,
         preset=preset,
         has_policy=deployment.has_policy,
-        start=Start(named, Scope.STEER in access.scopes) if named else None,
+        start=Start(named, principal.may(Scope.STEER)) if named else None,
     )
 
 
 async def accept_prepared(
-    access: Access,
+    principal: Principal,
     thread_id: str,
     body: bodies.RunCreate,
     new: NewRun,
@@ -85,9 +84,9 @@ async def accept_prepared(
     key: RequestKey | None = None,
 ) -> RunRow:
     if not body.command.is_answer:
-        await limits.admit_run(access.client)
+        await limits.admit_run(principal.client)
     return await accept_run(
-        access.caller,
+        principal,
         thread_id,
         new,
         resume=body.command.resume if body.command.is_answer else NO_RESUME,

@@ -5,7 +5,6 @@ import asyncio
 import functools
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from celery import Celery
 
@@ -55,7 +54,7 @@ def celery_app() -> Celery:
     return app
 
 
-def wake_worker(graph_id: str, **_: Any) -> None:
+def wake_worker(graph_id: str) -> None:
     _batcher().submit(graph_id)
 
 

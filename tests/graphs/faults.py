@@ -19,7 +19,7 @@ from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Send, interrupt
 
-from consistency.queue.signals import run_ready
+from consistency.queue.status import run_ready
 from consistency.storage.checkpoints import saver
 
 FOLDER = Path(os.environ["FAULTS_FOLDER"])
@@ -242,4 +242,4 @@ async def commit_until_parked(change):
 saver.commit = commit_until_parked
 
 if "FAULTS_DIE_BEFORE_PUBLISH" in os.environ:
-    run_ready.connect(lambda **_: os.kill(os.getpid(), signal.SIGKILL), weak=False)
+    run_ready.after_commit(lambda _: os.kill(os.getpid(), signal.SIGKILL))

@@ -10,10 +10,11 @@ import pytest
 from consistency.base.connections import postgres
 from consistency.engine.execution import Execution
 from consistency.engine.ledger_hook import LedgerHook
-from consistency.operations.runs.accept import Caller, accept_run
+from consistency.operations.runs.accept import accept_run
 from consistency.queue import status
 from consistency.queue.claims import claim_runs
 from consistency.records.graph_schemas import GraphSchema, record_schema
+from consistency.records.principal import Principal, Scope
 from consistency.records.runs.models import RunStatus
 from consistency.records.runs.outcome import Outcome
 from consistency.records.runs.rows import NewRun
@@ -33,7 +34,7 @@ class InProcess(Thread):
         (self.row,) = sql("SELECT * FROM consistency_thread WHERE id = %s", self.stored.key)
 
     async def run(self, work, **place):
-        caller = Caller(self.row.client_id, "test", may_answer=True)
+        caller = Principal(self.row.client_id, "test", [Scope.ANSWER])
         await accept_run(caller, self.row.thread_id, NewRun(self.id, RunSpec()))
         limits = {self.id: SimpleNamespace(timeout=60, concurrency=None, fixed_shape=None)}
         (claim,) = [each async for each in claim_runs(uuid.uuid4(), limits, 1)]

@@ -17,6 +17,7 @@ from consistency import ConvertField, CorruptObject, RenameNode, idempotent_node
 from consistency.base.errors import Conflict, Invalid
 from consistency.operations.threads.erasing import erase_thread
 from consistency.operations.threads.exporting import export_thread
+from consistency.records.principal import Principal
 from consistency.records.threads.rows import find_thread, thread_by_key
 from consistency.schemas.errors import SchemaDrift
 from portal.importing.importer import Importer, Result
@@ -48,7 +49,7 @@ class Adopter(Thread):
         result = await (
             importer.from_file(source) if is_file else importer.from_saver(source, "thread")
         )
-        self.key = self.stored.key = (await find_thread(self.client, "thread")).id
+        self.key = self.stored.key = (await find_thread(Principal(self.client), "thread")).id
         return result
 
     async def answer(self, answer):

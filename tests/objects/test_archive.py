@@ -17,7 +17,7 @@ from consistency import ConvertField, CorruptObject, versioned
 from consistency.base.connections.loops import run_sync
 from consistency.base.encryption_keys import SETTING, keyring
 from consistency.base.errors import Unavailable
-from consistency.operations.runs.accept import Caller, fork_thread
+from consistency.operations.runs.accept import fork_thread
 from consistency.operations.threads.archiving import (
     archive_idle_threads,
     archive_thread,
@@ -28,6 +28,7 @@ from consistency.operations.threads.erasing import erase_thread
 from consistency.operations.threads.pruning import prune_thread
 from consistency.records.graph_schemas import record_schema
 from consistency.records.installation import restores
+from consistency.records.principal import Principal, Scope
 from consistency.records.threads.rows import thread_by_key
 from consistency.state.thread_state import revision_of
 from consistency.storage.archives.store import discard_due_archives
@@ -143,7 +144,7 @@ async def test_every_way_in_restores(archived):
     assert await thread.run(edit={"values": {"log": [4]}, "as_node": "note"}) is None
     assert (await thread.values())["log"] == [1, 2, 3, 4]
     await archive_again()
-    caller = Caller(thread.row.client_id, "test", may_answer=True)
+    caller = Principal(thread.row.client_id, "test", [Scope.ANSWER])
     fork = await fork_thread(caller, await thread_by_key(key), first, has_policy=False)
     assert await thread.error_of(fork) is None
     await archive_again()

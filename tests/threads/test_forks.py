@@ -11,10 +11,11 @@ from consistency import RenameField, versioned
 from consistency.base.errors import Conflict, Forbidden
 from consistency.engine.attempt import RunAttempt
 from consistency.engine.execution import Execution
-from consistency.operations.runs.accept import NO_RESUME, Caller, accept_run, fork_thread
+from consistency.operations.runs.accept import NO_RESUME, accept_run, fork_thread
 from consistency.operations.threads.pruning import prune_thread
 from consistency.queue import status
 from consistency.queue.claims import claim_runs
+from consistency.records.principal import Principal, Scope
 from consistency.records.runs.models import Attempt
 from consistency.records.runs.rows import NewRun, Start
 from consistency.records.runs.spec import RunSpec
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("database")
 
 
 def caller(thread):
-    return Caller(thread.row.client_id, "test", may_answer=True)
+    return Principal(thread.row.client_id, "test", [Scope.ANSWER])
 
 
 async def history(thread, ns=""):

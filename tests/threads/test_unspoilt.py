@@ -13,9 +13,10 @@ from pydantic import BaseModel
 from consistency.approvals.actions import open_actions
 from consistency.base.errors import Invalid
 from consistency.operations.decide import Operator, approve
-from consistency.operations.runs.accept import Caller, accept_run
+from consistency.operations.runs.accept import accept_run
 from consistency.operations.runs.cancel import cancel_run
 from consistency.operations.runs.retry import retry_run
+from consistency.records.principal import Principal, Scope
 from consistency.records.runs.models import Stop
 from consistency.records.runs.rows import NewRun, Start
 from consistency.records.runs.spec import RunSpec
@@ -386,7 +387,7 @@ async def edit_inside(thread, node):
     inner = next(task.state for task in tasks if task.name == node)
     order = RunSpec(edit={"values": {"amount": 5}, "as_node": None})
     new = NewRun(thread.name, order, start=Start(inner.config["configurable"]["checkpoint_id"]))
-    run = await accept_run(Caller(thread.row.client_id, "test", may_answer=True), "thread", new)
+    run = await accept_run(Principal(thread.row.client_id, "test", [Scope.ANSWER]), "thread", new)
     assert await thread.error_of(run) is None
 
 

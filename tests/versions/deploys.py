@@ -13,9 +13,10 @@ from consistency.base import payloads
 from consistency.base.values.trust import trust
 from consistency.engine.attempt import RunAttempt
 from consistency.engine.patches import patch_langgraph
-from consistency.operations.runs.accept import NO_RESUME, Caller, accept_run
+from consistency.operations.runs.accept import NO_RESUME, accept_run
 from consistency.operations.runs.retry import retry_run
 from consistency.queue.claims import claim_runs
+from consistency.records.principal import Principal, Scope
 from consistency.records.runs.rows import NewRun, run_by_key
 from consistency.records.runs.spec import RunSpec
 from portal.deployment import Deployment
@@ -68,7 +69,7 @@ class Thread:
             await note_sent(await waiting_on(self.key))  # As a client that has read the state.
         order = RunSpec(input=input, **order)
         await self.deployment.stamp("thread", order)
-        caller = Caller(self.row.client_id, "test", may_answer=True)
+        caller = Principal(self.row.client_id, "test", [Scope.ANSWER])
         new = NewRun(self.name, order, strategy=strategy)
         return await accept_run(caller, "thread", new, resume=resume)
 

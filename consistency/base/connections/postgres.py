@@ -70,6 +70,11 @@ async def fetch(statement: str, /, **params: Any) -> list[Any]:
         return await _fetch(connection, statement, params)
 
 
+async def fetch_as(row_type: Callable[..., T], statement: str, /, **params: Any) -> list[T]:
+    """As `fetch`, for a statement whose columns are the fields of `row_type`, in their order."""
+    return [row_type(*row) for row in await fetch(statement, **params)]
+
+
 async def search(statement: str, /, **params: Any) -> list[Any]:
     """For a read whose best plan depends on its parameters. It never joins a transaction.
 

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from consistency.approvals import guards
@@ -15,8 +15,9 @@ from consistency.base.errors import Conflict, Forbidden, Stale
 from consistency.effects.unsettled import refuse_if_unsettled
 from consistency.operations.runs.forks import audit_going_back, place_run
 from consistency.queue import status
+from consistency.records.principal import Principal, Scope
 from consistency.records.runs.models import Priority, Stop
-from consistency.records.runs.rows import NewRun, RunRow, Start, run_by_key
+from consistency.records.runs.rows import NewRun, RunRow, Start, run_by_key, run_if_exists
 from consistency.records.runs.spec import Edit, RunSpec
 from consistency.records.threads.models import ThreadStatus
 from consistency.records.threads.request_keys import RequestKey
@@ -34,18 +35,8 @@ IS_EDIT = "SELECT FROM consistency_run WHERE id = %(run)s AND is_edit"
 NO_RESUME: Any = object()
 
 
-@dataclass(frozen=True)
-class Caller:
-    client: int
-    # How a decision names them.
-    name: str
-    may_answer: bool
-    # The operator to whom the key belongs, if any.
-    operator: int | None = None
-
-
 async def accept_run(
-    caller: Caller,
+    principal: Principal,
     thread_id: str,
     new: NewRun,
     *,
@@ -55,18 +46,19 @@ async def accept_run(
     key: RequestKey | None = None,
     graphs_with_policy: Collection[str] = (),
 ) -> RunRow:
-    new.spec.requesters = [caller.operator] if caller.operator else []
-    new = replace(new, request_id=uuid.uuid5(uuid.NAMESPACE_OID, key.key)) if key else new
+    new.spec.requesters = [principal.operator] if principal.operator else []
+    request_id = uuid.uuid5(uuid.NAMESPACE_OID, key.key) if key else new.request_id
+    new = replace(new, request_id=request_id, api_key=principal.key)
     is_plain_input = new.spec.input is not None and not new.goes_round_edges and not new.start
     is_simple = is_plain_input and if_match is None and key is None
-    if is_simple and (run := await status.add_run_if_alone(caller.client, thread_id, new)):
+    if is_simple and (run := await status.add_run_if_alone(principal, thread_id, new)):
         return run
     async with postgres.transaction():
         if key and (earlier := await key.earlier_use()):
             return await run_by_key(earlier.run_id)
         if may_create_thread:
-            await create_thread(caller.client, thread_id, {}, exist_ok=True)
-        thread = await find_thread(caller.client, thread_id, lock=True)
+            await create_thread(principal.client, thread_id, {}, exist_ok=True)
+        thread = await find_thread(principal, thread_id, lock=True)
         if thread.archive:
             await restore(thread.id)
         await refuse_if_unsettled(thread.id)
@@ -79,7 +71,7 @@ async def accept_run(
             await place_run(thread, new, new.start, is_answer=resume is not NO_RESUME)
 
         actions = await open_actions(thread.id)
-        replies = await _replies(caller, thread, actions, new, resume)
+        replies = await _replies(principal, thread, actions, new, resume)
         guards.refuse_governed(thread, actions, new, replies)
         for reply in replies:
             # With `If-Match` it was made for this very state, and a repeat would have failed.
@@ -100,15 +92,15 @@ async def accept_run(
         for reply in replies:
             await reply.record(run.id)
             await reply.action.audit(
-                caller.name, "action.answered", saw=reply.action.proposals, answer=reply.answer
+                principal.name, "action.answered", saw=reply.action.proposals, answer=reply.answer
             )
-        await audit_going_back(caller.name, run, new.spec)
+        await audit_going_back(principal.name, run, new.spec)
         # An edit closes questions only once it has worked.
         is_forking_run = bool(new.spec.fork) and not new.spec.edit
         changes_state = new.spec.input is not None or new.spec.steers or is_forking_run
         ends_turn = any(reply.ends_turn for reply in replies)
         if ends_turn or (changes_state and (is_paused or has_made_way or replies)):
-            await supersede(thread.id, caller.name)
+            await supersede(thread.id, principal.name, run=run.id)
         await status.advance(thread.id)
         if key:
             await key.record(thread.id, run.id)
@@ -116,7 +108,7 @@ async def accept_run(
 
 
 async def fork_thread(
-    caller: Caller,
+    principal: Principal,
     thread: ThreadRow,
     checkpoint_id: str,
     *,
@@ -131,12 +123,12 @@ async def fork_thread(
     )
     start = Start(checkpoint_id, may_reuse_answers=True, always_forks=True)
     new = NewRun(thread.graph_id, spec, strategy="reject", has_policy=has_policy, start=start)
-    return await accept_run(caller, thread.thread_id, new, key=key)
+    return await accept_run(principal, thread.thread_id, new, key=key)
 
 
 async def settings_of(thread: ThreadRow) -> RunSpec:
     """Those of its last run, which the graph's edges and questions may depend on."""
-    last = thread.last_run and await run_by_key(thread.last_run)
+    last = thread.last_run and await run_if_exists(thread.last_run)
     return (RunSpec.load(last.work_order) if last else RunSpec()).follow_up()
 
 
@@ -159,21 +151,21 @@ async def _check_first_in_line(thread: ThreadRow) -> None:
 
 
 async def _replies(
-    caller: Caller, thread: ThreadRow, actions: list[OpenAction], new: NewRun, resume: Any
+    principal: Principal, thread: ThreadRow, actions: list[OpenAction], new: NewRun, resume: Any
 ) -> list[Reply]:
     continues = new.spec.input is None and new.spec.edit is None and not new.spec.fork
     if resume is NO_RESUME and not (continues and thread.status == ThreadStatus.INTERRUPTED):
         return []
     # Continuing at a static gate is answering it.
     gates = [action for action in actions if action.question.is_gate]
-    if (resume is not NO_RESUME or gates) and not caller.may_answer:
+    if (resume is not NO_RESUME or gates) and not principal.may(Scope.ANSWER):
         raise Forbidden(
             "Answering a question or passing a gate needs a key with the `answer` scope."
         )
     if resume is NO_RESUME:
-        return [Reply(gate, Verdict.ANSWERED, None, caller.name) for gate in gates]
+        return [Reply(gate, Verdict.ANSWERED, None, principal.name) for gate in gates]
     await refuse_during_edit(thread)
-    return replies_to(actions, resume, caller.name)
+    return replies_to(actions, resume, principal.name)
 
 
 async def _apply_strategy(thread: ThreadRow, strategy: str, goes_ahead: bool) -> bool:

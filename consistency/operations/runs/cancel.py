@@ -3,14 +3,15 @@
 from consistency.base.connections import postgres
 from consistency.queue import status
 from consistency.records.audit import log
+from consistency.records.principal import VISIBLE, Principal
 from consistency.records.runs.models import Stop
 from consistency.records.runs.rows import RunRow, run_by_key
-from consistency.records.threads.rows import thread_by_key
+from consistency.records.threads.rows import thread_by_key, thread_if_exists
 
 # Newest first, so that no run is started only to be cancelled.
-OPEN_RUNS = """
+OPEN_RUNS = f"""
 SELECT id, run_id, thread_id AS thread FROM consistency_run
-WHERE finished_at IS NULL AND client_id = %(client)s AND NOT is_edit
+WHERE finished_at IS NULL AND {VISIBLE} AND NOT is_edit
     AND status = ANY(%(statuses)s::text[]) AND thread_id = coalesce(%(thread)s, thread_id)
 ORDER BY id DESC
 """
@@ -29,8 +30,8 @@ async def cancel_run(run: RunRow, action: Stop, by: str | None = None) -> bool:
     `by` is who asked, for the audit log. No one did if a client has merely hung up.
     """
     async with postgres.transaction():
-        await thread_by_key(run.thread, lock=True)
-        was_open = await status.stop_run(run.id, action)
+        exists = await thread_if_exists(run.thread, lock=True)
+        was_open = bool(exists) and await status.stop_run(run.id, action)
         if was_open:
             await _advance_and_audit([run], action, by)
         return was_open
@@ -46,9 +47,10 @@ async def withdraw_if_waiting(run: RunRow) -> None:
 
 
 async def cancel_all(
-    client: int, statuses: list[str], action: Stop, thread: int | None, by: str
+    principal: Principal, statuses: list[str], action: Stop, thread: int | None
 ) -> None:
-    runs = await postgres.fetch(OPEN_RUNS, client=client, statuses=statuses, thread=thread)
+    by = principal.name
+    runs = await postgres.fetch(OPEN_RUNS, statuses=statuses, thread=thread, **principal.params)
     for start in range(0, len(runs), BATCH):
         batch = runs[start : start + BATCH]
         async with postgres.transaction():

@@ -7,7 +7,7 @@ from consistency.effects.unsettled import refuse_if_unsettled
 from consistency.records.audit import log
 from consistency.records.runs.rows import RunRow, run_by_key
 from consistency.records.runs.spec import RunSpec
-from consistency.records.threads.rows import thread_by_key
+from consistency.records.threads.rows import thread_if_exists
 
 # Its settings stay, since an answer to its question carries on with them.
 DELETE = """
@@ -19,7 +19,7 @@ WHERE id = %(run)s
 
 async def delete_run(run: RunRow, by: str) -> None:
     async with postgres.transaction():
-        if await thread_by_key(run.thread, lock=True) is None:
+        if await thread_if_exists(run.thread, lock=True) is None:
             return
         run = await run_by_key(run.id)
         if not run.finished_at:

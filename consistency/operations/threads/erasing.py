@@ -1,7 +1,7 @@
 """Erasing a thread: its content goes everywhere, and what protects others stays."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from django.db import models
@@ -13,6 +13,7 @@ from consistency.base import payloads
 from consistency.base.connections import postgres, redis
 from consistency.base.connections.loops import spawn
 from consistency.base.errors import Conflict, Forbidden
+from consistency.base.signal import Signal
 from consistency.effects.records import ERASED
 from consistency.operations.unfinished import HAS_UNFINISHED
 from consistency.queue import events
@@ -20,9 +21,8 @@ from consistency.records.audit import log
 from consistency.records.threads.models import Thread
 from consistency.storage.archives import store
 
-# Each is called inside the transaction, with the names by which other records refer to the
-# thread's parts, such as "action 12".
-erasers: list[Callable[[list[str]], Awaitable[None]]] = []
+# With the names by which other records refer to what is erased, such as "action 12".
+subjects_erased: Signal[[list[str]], None] = Signal()
 
 # Every write of a run, and every claim of an effect, takes a share of this row to check its fence.
 LOCK = "SELECT thread_id FROM consistency_thread WHERE id = %(thread)s FOR UPDATE"
@@ -130,8 +130,7 @@ async def erase_thread(thread: int, by: str | None, *, may_erase_verdicts: bool 
 async def erase_mentions(subjects: list[str]) -> None:
     """Do it as the subjects go: afterwards nothing leads from their thread to these records."""
     await postgres.fetch(AUDIT_DETAILS, subjects=subjects)
-    for eraser in erasers:
-        await eraser(subjects)
+    await subjects_erased.send(subjects)
 
 
 def _deletions(model: type[models.Model], chosen: str) -> Iterator[str]:

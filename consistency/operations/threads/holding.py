@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from redis.exceptions import RedisError
 
 from consistency.base.connections import postgres, redis
-from consistency.base.errors import Conflict, NotFound, Unavailable
+from consistency.base.errors import Conflict, Unavailable
 from consistency.base.locks.fence import Fence
 from consistency.base.locks.thread_lock import LockLostError, LockTimeoutError, RedisThreadLock
 from consistency.queue.status import TAKE_FENCE
@@ -45,7 +45,5 @@ async def fenced(thread: int) -> AsyncIterator[Fence]:
 
 
 def _refuse_if_busy(thread: ThreadRow) -> None:
-    if thread is None:
-        raise NotFound("The thread has been deleted.")
     if thread.status == ThreadStatus.BUSY:
         raise Conflict(f"Thread {thread.thread_id} is busy with a run.")

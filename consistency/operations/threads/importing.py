@@ -14,6 +14,7 @@ from consistency.operations.threads.exporting import Export
 from consistency.queue import status
 from consistency.records.audit import log
 from consistency.records.graph_schemas import GraphSchema, record_schema
+from consistency.records.principal import Principal
 from consistency.records.runs.models import Priority, RunStatus
 from consistency.records.runs.outcome import Outcome
 from consistency.records.runs.rows import NewRun
@@ -43,7 +44,7 @@ UPDATE consistency_run SET is_edit = true, fence = %(fence)s, started_at = now()
 async def is_adopted(client: int, thread_id: str, head_id: str) -> bool:
     """Raises if the id is taken by a thread that lacks the source's last checkpoint."""
     try:
-        thread = await find_thread(client, thread_id)
+        thread = await find_thread(Principal(client), thread_id)
     except NotFound:
         return False
     if not head_id or await queries.lineage(thread.id, "", head_id, or_hidden=True):

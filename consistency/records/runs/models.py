@@ -107,6 +107,8 @@ class Run(models.Model):
     # What its request would be known by if it were sent again: from its `Idempotency-Key`, or its
     # cron and due time. It tells two turns with equal input apart in providers' keys.
     request_id = models.UUIDField(null=True)
+    # The id of the API key that started the run. Null if an operator or a command did.
+    api_key = models.BigIntegerField(null=True)
     stop = models.TextField(choices=Stop, db_default="")
     # When it times out or, once told to stop, when it is fenced out.
     deadline = models.DateTimeField(null=True)

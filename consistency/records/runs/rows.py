@@ -2,16 +2,42 @@
 
 import uuid
 from dataclasses import dataclass, field
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from consistency.base.connections import postgres
 from consistency.base.errors import NotFound
 from consistency.records.runs.spec import RunSpec
 
-COLUMNS = """run.id, run.run_id, run.thread_id AS thread, run.graph_id, run.status, run.metadata,
-    run.multitask_strategy, run.attempt, run.fence, run.worker_id, run.stop, run.outcome,
-    run.assistant_id, run.is_edit, run.is_deleted, run.created_at, run.updated_at,
-    run.finished_at"""
+
+class RunRow(NamedTuple):
+    """See the model `Run`."""
+
+    id: int
+    run_id: uuid.UUID
+    thread: int
+    graph_id: str
+    status: str
+    metadata: bytes
+    multitask_strategy: str
+    attempt: int
+    fence: int | None
+    worker_id: uuid.UUID | None
+    stop: str
+    outcome: bytes | None
+    assistant_id: str | None
+    is_edit: bool
+    is_deleted: bool
+    created_at: datetime
+    updated_at: datetime
+    finished_at: datetime | None
+    # The stored `RunSpec`. It may be large, so it is loaded only when one run is looked up.
+    work_order: bytes = b""
+
+
+COLUMNS = ", ".join(
+    "run.thread_id AS thread" if name == "thread" else f"run.{name}" for name in RunRow._fields[:-1]
+)
 BY_KEY = f"SELECT {COLUMNS}, run.work_order FROM consistency_run AS run WHERE id = %(run)s"
 # To clients, a run that was rolled back has been deleted.
 OF_THREAD = """
@@ -22,9 +48,6 @@ WHERE thread_id = %(thread)s AND NOT is_edit AND NOT is_deleted
 BY_ID = f"SELECT {COLUMNS}, run.work_order {OF_THREAD} AND run_id = %(run_id)s"
 PAGE = f"""SELECT {COLUMNS} {OF_THREAD} AND status = coalesce(%(status)s, status)
 ORDER BY id DESC LIMIT %(limit)s OFFSET %(offset)s"""
-
-# A row with `COLUMNS` as attributes and, when looked up singly, its `work_order`.
-RunRow = Any
 
 
 @dataclass(frozen=True)
@@ -54,6 +77,7 @@ class NewRun:
     preset: RunSpec = field(default_factory=RunSpec)
     # See `Run.request_id`.
     request_id: uuid.UUID | None = None
+    api_key: int | None = None
 
     @property
     def goes_round_edges(self) -> bool:
@@ -61,14 +85,23 @@ class NewRun:
 
 
 async def run_by_key(run: int) -> RunRow:
-    return await postgres.fetch_one(BY_KEY, run=run)
+    if found := await run_if_exists(run):
+        return found
+    raise NotFound("The run's thread has been deleted.")
+
+
+async def run_if_exists(run: int) -> RunRow | None:
+    found = await postgres.fetch_as(RunRow, BY_KEY, run=run)
+    return found[0] if found else None
 
 
 async def find_run(thread: int, run_id: uuid.UUID) -> RunRow:
-    if run := await postgres.fetch_one(BY_ID, thread=thread, run_id=run_id):
+    for run in await postgres.fetch_as(RunRow, BY_ID, thread=thread, run_id=run_id):
         return run
     raise NotFound(f"Run {run_id} not found.")
 
 
 async def list_runs(thread: int, status: str | None, limit: int, offset: int) -> list[RunRow]:
-    return await postgres.fetch(PAGE, thread=thread, status=status, limit=limit, offset=offset)
+    return await postgres.fetch_as(
+        RunRow, PAGE, thread=thread, status=status, limit=limit, offset=offset
+    )

@@ -1,6 +1,7 @@
 """Creating, finding and locking threads."""
 
-from datetime import timedelta
+import uuid
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from consistency.base import payloads
@@ -8,12 +9,35 @@ from consistency.base.connections import postgres
 from consistency.base.encrypted_columns import seal_terms
 from consistency.base.eras import ERA
 from consistency.base.errors import Conflict, NotFound
+from consistency.records.principal import VISIBLE, Principal
 from consistency.records.threads.request_keys import RequestKey
 from consistency.records.threads.searchable import searchable_metadata
 
-COLUMNS = """id, client_id, thread_id, status, metadata, graph_id, fence, head_run, last_run,
-    assistant_id, is_at_rest, ttl, ttl_strategy, created_at, updated_at, state_updated_at,
-    turn_fence, archive"""
+
+class ThreadRow(NamedTuple):
+    """See the model `Thread`."""
+
+    id: int
+    client_id: int
+    thread_id: str
+    status: str
+    metadata: bytes
+    graph_id: str
+    fence: int | None
+    head_run: int | None
+    last_run: int | None
+    assistant_id: str | None
+    is_at_rest: bool
+    ttl: timedelta | None
+    ttl_strategy: str
+    created_at: datetime
+    updated_at: datetime
+    state_updated_at: datetime
+    turn_fence: int
+    archive: uuid.UUID | None
+
+
+COLUMNS = ", ".join(ThreadRow._fields)
 # Asking for the era keeps it from getting the key of a thread that a failover has lost.
 CREATE = f"""
 INSERT INTO consistency_thread (client_id, thread_id, metadata, searchable_metadata, ttl,
@@ -24,7 +48,7 @@ WHERE {ERA} IS NOT NULL
 ON CONFLICT DO NOTHING RETURNING {COLUMNS}
 """
 BY_NAME = f"""
-SELECT {COLUMNS} FROM consistency_thread WHERE client_id = %(client)s AND thread_id = %(thread_id)s
+SELECT {COLUMNS} FROM consistency_thread WHERE {VISIBLE} AND thread_id = %(thread_id)s
 """
 BY_KEY = f"SELECT {COLUMNS} FROM consistency_thread WHERE id = %(thread)s"
 PATCH = f"""
@@ -34,9 +58,6 @@ SET metadata = %(metadata)s, searchable_metadata = %(searchable)s::jsonb, ttl = 
 WHERE id = %(thread)s RETURNING {COLUMNS}
 """
 LOCK = " FOR NO KEY UPDATE"
-
-# A row with `COLUMNS` as attributes.
-ThreadRow = Any
 
 
 class Ttl(NamedTuple):
@@ -63,7 +84,8 @@ async def create_thread(
             )
             await key.record(thread.id)
             return thread
-    thread = await postgres.fetch_one(
+    made = await postgres.fetch_as(
+        ThreadRow,
         CREATE,
         client=client,
         thread_id=thread_id,
@@ -72,32 +94,43 @@ async def create_thread(
         is_temporary=is_temporary,
         **(ttl or Ttl())._asdict(),
     )
-    if thread is None and not exist_ok:
+    if not made and not exist_ok:
         raise Conflict(f"Thread {thread_id} already exists.")
-    return thread or await find_thread(client, thread_id)
+    return made[0] if made else await find_thread(Principal(client), thread_id)
 
 
 async def patch_thread(
-    client: int, thread_id: str, metadata: dict[str, Any], ttl: Ttl | None
+    principal: Principal, thread_id: str, metadata: dict[str, Any], ttl: Ttl | None
 ) -> ThreadRow:
     async with postgres.transaction():
-        thread = await find_thread(client, thread_id, lock=True)
+        thread = await find_thread(principal, thread_id, lock=True)
         merged = payloads.load(thread.metadata) | metadata
-        return await postgres.fetch_one(
+        (patched,) = await postgres.fetch_as(
+            ThreadRow,
             PATCH,
             thread=thread.id,
             metadata=payloads.dump(merged),
             searchable=seal_terms(searchable_metadata(merged)),
             **(ttl or Ttl(thread.ttl, thread.ttl_strategy))._asdict(),
         )
+        return patched
 
 
-async def find_thread(client: int, thread_id: str, *, lock: bool = False) -> ThreadRow:
+async def find_thread(principal: Principal, thread_id: str, *, lock: bool = False) -> ThreadRow:
     statement = BY_NAME + LOCK if lock else BY_NAME
-    if thread := await postgres.fetch_one(statement, client=client, thread_id=thread_id):
+    for thread in await postgres.fetch_as(
+        ThreadRow, statement, thread_id=thread_id, **principal.params
+    ):
         return thread
     raise NotFound(f"Thread {thread_id} not found.")
 
 
 async def thread_by_key(thread: int, *, lock: bool = False) -> ThreadRow:
-    return await postgres.fetch_one(BY_KEY + LOCK if lock else BY_KEY, thread=thread)
+    if found := await thread_if_exists(thread, lock=lock):
+        return found
+    raise NotFound("The thread has been deleted.")
+
+
+async def thread_if_exists(thread: int, *, lock: bool = False) -> ThreadRow | None:
+    found = await postgres.fetch_as(ThreadRow, BY_KEY + LOCK if lock else BY_KEY, thread=thread)
+    return found[0] if found else None

@@ -7,6 +7,7 @@ from typing import Any
 from consistency.base.encrypted_columns import forms_of_terms
 from consistency.base.encryption_keys import keyring
 from consistency.base.errors import Invalid
+from consistency.records.principal import VISIBLE, Principal
 from consistency.records.threads import searchable
 from consistency.records.threads.rows import COLUMNS
 
@@ -21,7 +22,7 @@ STAMPED = {
 
 
 def thread_query(
-    client: int,
+    principal: Principal,
     metadata: Mapping[str, Any],
     values: Mapping[str, Any],
     status: str | None,
@@ -43,7 +44,7 @@ def thread_query(
     }
     rest = {name: value for name, value in metadata.items() if name not in stamps}
     conditions = {
-        "client_id = %(client)s AND NOT is_temporary": True,
+        f"{VISIBLE} AND NOT is_temporary": True,
         "searchable_metadata @> ANY(%(metadata)s::jsonb[])": rest,
         "searchable_values @> %(values)s::jsonb": values,
         "status = %(status)s": status,
@@ -51,7 +52,7 @@ def thread_query(
         **{f"({STAMPED[name]} OR ({UNSTAMPED.format(name)}))": True for name in stamps},
     }
     where = " AND ".join(condition for condition, is_asked in conditions.items() if is_asked)
-    params = {"client": client, "status": status, "ids": ids, **stamps}
+    params = {**principal.params, "status": status, "ids": ids, **stamps}
     params["default_of"] = default_assistants.get(stamps.get("assistant_id", ""))
     params |= {f"own_{name}": forms_of_terms(json.dumps({name: stamps[name]})) for name in stamps}
     params |= {"metadata": forms_of_terms(json.dumps(rest)), "values": json.dumps(values)}

@@ -20,8 +20,9 @@ from django.utils.html import format_html
 from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget, UnfoldAdminTextInputWidget
 
 from consistency.models import Client
+from consistency.records.principal import Scope
 from portal.access.keys import issue_key, revoke_keys
-from portal.access.models import ApiKey, Scope, default_scopes
+from portal.access.models import ApiKey, default_scopes
 from portal.admin.audited import UndeletableAdmin
 from portal.admin.pages import render_page
 from portal.admin.showing import ago, badge, time_left

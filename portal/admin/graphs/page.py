@@ -22,7 +22,7 @@ from consistency.records.runs.spec import RunSpec
 from consistency.records.threads.rows import create_thread
 from consistency.schemas.annotations import members_of
 from consistency.versions.types import spelt
-from portal.admin.acting import access_of
+from portal.admin.acting import principal_of
 from portal.admin.fields.typed import ABSENT, fields_for, filled_in, read_json
 from portal.admin.graphs.listing import graph_rows
 from portal.admin.graphs.node_figures import figures_of
@@ -137,20 +137,20 @@ def _short(dotted: str) -> str:
 
 
 def _start(request: HttpRequest, name: str, given: dict[str, Any]) -> HttpResponse:
-    access, thread_id = access_of(request, given["client"].id), str(given["thread_id"])
+    principal, thread_id = principal_of(request, given["client"].id), str(given["thread_id"])
     body = bodies.RunCreate(assistant_id=name, input=given["input"])
     body.stream_mode = ["updates", "messages-tuple", "custom"]  # For the page's live output.
 
     async def start() -> RunRow:
-        new = await prepare_run(access, thread_id, body)
+        new = await prepare_run(principal, thread_id, body)
         async with postgres.transaction():
-            await create_thread(access.client, thread_id, {})
-            run = await accept_prepared(access, thread_id, body, new)
+            await create_thread(principal.client, thread_id, {})
+            run = await accept_prepared(principal, thread_id, body, new)
             subject = f"run {run.run_id}"
-            await log.record(access.name, "run.started", subject, thread=run.thread, graph=name)
+            await log.record(principal.name, "run.started", subject, thread=run.thread, graph=name)
             return run
 
-    made = Thread.objects.filter(client=access.client, thread_id=thread_id)
+    made = Thread.objects.filter(client=principal.client, thread_id=thread_id)
     if thread := made.values_list("id", flat=True).first():
         messages.warning(request, "This form had already started a run. No second one was started.")
     else:

@@ -16,14 +16,15 @@ from consistency.base.connections.loops import run_sync
 from consistency.base.errors import Refused, Stale
 from consistency.base.values.errors import UnreadableValue, UnstorableValue
 from consistency.models import Thread
-from consistency.operations.runs.accept import Caller, accept_run, fork_thread, settings_of
+from consistency.operations.runs.accept import accept_run, fork_thread, settings_of
 from consistency.records.audit import log
+from consistency.records.principal import Principal
 from consistency.records.runs.rows import NewRun
 from consistency.records.runs.spec import Edit
 from consistency.records.threads.rows import thread_by_key
 from consistency.state.thread_state import revision_of
 from consistency.versions.types import fits, spelt
-from portal.admin.acting import access_of
+from portal.admin.acting import principal_of
 from portal.admin.effects.past import after_checkpoint
 from portal.admin.fields.typed import read_json
 from portal.admin.pages import keys_in, render_page, require, status_of
@@ -84,8 +85,8 @@ def edit_page(request: HttpRequest, key: int) -> HttpResponse:
         given = form.cleaned_data
         mask.learn(given["values"])
         edit: Edit = {"values": given["values"], "as_node": given["as_node"] or None}
-        caller = _caller(request, thread)
-        refusal, status = _tried(_edit(caller, key, seen, edit, given["comment"]), mask)
+        principal = _principal(request, thread)
+        refusal, status = _tried(_edit(principal, key, seen, edit, given["comment"]), mask)
         if not refusal:
             messages.success(request, "The state was changed.")
             return redirect(THREAD_PAGE, key)
@@ -110,8 +111,8 @@ def fork_page(request: HttpRequest, key: int) -> HttpResponse:
     if not checkpoint_id:
         raise Http404
     if request.method == "POST":
-        caller, seen = _caller(request, thread), request.POST.get("revision", "")
-        refusal, status = _tried(_fork(caller, key, seen, checkpoint_id, _ticked(request)), mask)
+        principal, seen = _principal(request, thread), request.POST.get("revision", "")
+        refusal, status = _tried(_fork(principal, key, seen, checkpoint_id, _ticked(request)), mask)
         if not refusal:
             messages.success(request, "The thread was forked, and runs again from that step.")
             return redirect(THREAD_PAGE, key)
@@ -134,8 +135,8 @@ def fork_page(request: HttpRequest, key: int) -> HttpResponse:
 def continue_thread(request: HttpRequest, key: int) -> HttpResponse:
     """After an edit or a cancel has left it between two steps."""
     thread, mask = _thread(key)
-    caller, seen = _caller(request, thread), request.POST.get("revision", "")
-    if refusal := _tried(_continue(caller, key, seen, _ticked(request)), mask)[0]:
+    principal, seen = _principal(request, thread), request.POST.get("revision", "")
+    if refusal := _tried(_continue(principal, key, seen, _ticked(request)), mask)[0]:
         messages.error(request, f"It was not continued. {refusal}")
     else:
         messages.success(request, "The thread goes on from where it had stopped.")
@@ -147,8 +148,8 @@ def _thread(key: int) -> tuple[Thread, Mask]:
     return thread, run_sync(mask_of(key, thread.graph_id))
 
 
-def _caller(request: HttpRequest, thread: Thread) -> Caller:
-    return access_of(request, thread.client_id).caller
+def _principal(request: HttpRequest, thread: Thread) -> Principal:
+    return principal_of(request, thread.client_id)
 
 
 def _ticked(request: HttpRequest) -> list[int]:
@@ -175,21 +176,23 @@ def _tried(change: Coroutine[Any, Any, None], mask: Mask) -> tuple[str, int]:
     return "", 200
 
 
-async def _edit(caller: Caller, key: int, seen: str, edit: Edit, comment: str) -> None:
+async def _edit(principal: Principal, key: int, seen: str, edit: Edit, comment: str) -> None:
     thread = await thread_by_key(key)
     spec = replace(await settings_of(thread), edit=edit)
     new = await prepare_edit(find_deployment(thread.graph_id).name, thread.thread_id, spec)
     # The log outlives the thread, so it gets the names of the fields and not their values.
     fields = list(edit["values"]) if isinstance(edit["values"], dict) else []
     async with postgres.transaction():
-        run = await accept_run(caller, thread.thread_id, new, if_match=[seen])
+        run = await accept_run(principal, thread.thread_id, new, if_match=[seen])
         detail = {"fields": fields, "as_node": edit["as_node"], "comment": comment}
         subject = f"run {run.run_id}"
-        await log.record(caller.name, "thread.edit_requested", subject, thread=key, **detail)
+        await log.record(principal.name, "thread.edit_requested", subject, thread=key, **detail)
     await finished_edit(run)
 
 
-async def _fork(caller: Caller, key: int, seen: str, checkpoint_id: str, repeat: list[int]) -> None:
+async def _fork(
+    principal: Principal, key: int, seen: str, checkpoint_id: str, repeat: list[int]
+) -> None:
     async with postgres.transaction():
         thread = await thread_by_key(key, lock=True)
         # The operator has agreed to the effects of the thread as it then was.
@@ -197,15 +200,15 @@ async def _fork(caller: Caller, key: int, seen: str, checkpoint_id: str, repeat:
             raise Stale
         has_policy = find_deployment(thread.graph_id).has_policy
         await fork_thread(
-            caller, thread, checkpoint_id, has_policy=has_policy, repeat_effects=repeat
+            principal, thread, checkpoint_id, has_policy=has_policy, repeat_effects=repeat
         )
 
 
-async def _continue(caller: Caller, key: int, seen: str, repeat: list[int]) -> None:
+async def _continue(principal: Principal, key: int, seen: str, repeat: list[int]) -> None:
     thread = await thread_by_key(key)
     deployment, spec = find_deployment(thread.graph_id), await settings_of(thread)
     spec.repeat_effects = repeat or False
     new = NewRun(deployment.name, spec, strategy="reject", has_policy=deployment.has_policy)
     async with postgres.transaction():
-        run = await accept_run(caller, thread.thread_id, new, if_match=[seen])
-        await log.record(caller.name, "thread.continued", f"run {run.run_id}", thread=key)
+        run = await accept_run(principal, thread.thread_id, new, if_match=[seen])
+        await log.record(principal.name, "thread.continued", f"run {run.run_id}", thread=key)

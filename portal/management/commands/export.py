@@ -12,6 +12,7 @@ from consistency.base.errors import Refused
 from consistency.base.values.errors import UnreadableValue
 from consistency.models import Thread
 from consistency.operations.threads.exporting import export_thread
+from consistency.records.principal import Principal
 from consistency.records.threads.rows import find_thread
 from portal.importing.sources import SUFFIX
 from portal.management.base import ServerCommand, actor, add_config_option, client_named
@@ -39,7 +40,7 @@ class Command(ServerCommand):
         with progress_bar("Exporting", len(names)) as show:
             for done, name in enumerate(names, 1):
                 try:
-                    thread = run_sync(find_thread(client, name))
+                    thread = run_sync(find_thread(Principal(client), name))
                     _write(
                         folder / _file_name(name), run_sync(export_thread(thread, actor())).dump()
                     )

@@ -6,8 +6,9 @@ from django.contrib.auth.models import User
 from django.core.management import CommandError
 from django.utils import timezone
 
+from consistency.records.principal import Scope
 from portal.access.keys import issue_key_to, revoke_keys
-from portal.access.models import ApiKey, Scope, default_scopes
+from portal.access.models import ApiKey, default_scopes
 from portal.management.base import ServerCommand, actor
 
 

@@ -7,9 +7,10 @@ from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.db import transaction
 
+from consistency.records.principal import Scope
 from portal.access.changes import record_creation
 from portal.access.keys import digest_of, issue_key_to
-from portal.access.models import ApiKey, Scope
+from portal.access.models import ApiKey
 from portal.deployment import catalog
 from portal.management.base import ServerCommand, actor
 

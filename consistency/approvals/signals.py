@@ -1,7 +1,8 @@
 """Telling the rest of the product what happens to actions."""
 
-from collections.abc import Awaitable, Callable
 from enum import StrEnum
+
+from consistency.base.signal import Signal
 
 
 class ActionEvent(StrEnum):
@@ -17,10 +18,10 @@ class ActionEvent(StrEnum):
     SUPERSEDED = "superseded"
 
 
-# Each is called inside the change's transaction, with the ids of the actions, and must be quick.
-listeners: list[Callable[[ActionEvent, list[int]], Awaitable[None]]] = []
+# With the ids of the actions.
+actions_changed: Signal[[ActionEvent, list[int]], None] = Signal()
 
 
-async def announce(change: ActionEvent, actions: list[int]) -> None:
-    for listener in listeners if actions else ():
-        await listener(change, actions)
+async def announce(event: ActionEvent, actions: list[int]) -> None:
+    if actions:
+        await actions_changed.send(event, actions)
