@@ -34,7 +34,7 @@ class ApiKey(APIKeyHeader):
     param_name = "x-api-key"
 
     async def authenticate(self, request: HttpRequest, key: str | None) -> Any:
-        return getattr(request, "access", None)
+        return getattr(request, "principal", None)
 
 
 class StrictJson(Parser):
