@@ -21,6 +21,10 @@ from consistency.storage.checkpoints import queries
 
 TOOK_EFFECT = "This call took effect, but its turn ended before its result was stored."
 NOT_PERFORMED = "This call was not performed: it did nothing, and its turn has ended."
+MAY_HAVE_ACTED = (
+    "This call has no result, but may have taken effect: its step has done {}. "
+    "Check before you repeat it."
+)
 ENDED = """
 SELECT name, arguments, status, result FROM consistency_effect
 WHERE id = ANY(%(effects)s::bigint[]) AND status IN ('done', 'not_performed') AND kind = 'call'
@@ -42,6 +46,10 @@ async def recorded_answers(
             unused.remove(record)
             is_done = record.status == Status.DONE
             answers[call["id"]] = _text_of(record.result) if is_done else NOT_PERFORMED, is_done
+    # A tool may call an effect that has another name, or other arguments.
+    if names := sorted({each.name for each in unused if each.status == Status.DONE}):
+        for call in calls:
+            answers.setdefault(call["id"], (MAY_HAVE_ACTED.format(", ".join(names)), False))
     return answers
 
 

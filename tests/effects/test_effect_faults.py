@@ -177,3 +177,13 @@ def test_frozen_workers_late_result_is_evidence_that_an_operator_can_adopt(rig):
         assert (thread.ending(), thread.log()) == ("success", [f"{call}-1"])
     wait_for(lambda: "returned late" in rig.operator.read(resent.effects()[0].path))
     assert (resent.log(), len(set(resent.calls("key")))) == (["charge-2"], 1)
+
+
+def test_next_turn_hears_of_an_effect_that_a_tool_made_under_another_name(rig):
+    thread = OnWorker(rig, "tool_node").start(wish("delegating endless"))
+    wait_for(lambda: thread.statuses() == ["done"])
+    thread.last.cancel()
+
+    assert thread.run(wish(" ")) == "success"
+
+    assert "may have taken effect: its step has done pay" in thread.log()[0]

@@ -327,6 +327,12 @@ async def endless(amount: int):
     await asyncio.Event().wait()
 
 
+@tool
+def delegating(amount: int):
+    """The ledger has its effect under another name, and in cents."""
+    return pay(amount * 100)
+
+
 class Subclassed(BaseTool):
     name: str = "subclassed"
     description: str = "Pay."
@@ -353,7 +359,7 @@ reviewed_agent = create_agent(
 tool_node = (
     StateGraph(MessagesState)
     .add_node("model", lambda state: {"messages": [Payer().invoke(state["messages"])]})
-    .add_node("tools", ToolNode([*TOOLS, endless], handle_tool_errors=True))
+    .add_node("tools", ToolNode([*TOOLS, endless, delegating], handle_tool_errors=True))
     .add_edge(START, "model")
     .add_conditional_edges("model", tools_condition)
     .add_edge("tools", "model")
