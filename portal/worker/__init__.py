@@ -1,1 +1,1 @@
-"""The Celery worker, and the process around its runs."""
+"""The worker process: it claims and executes runs, sends heartbeats, and is woken by Celery."""

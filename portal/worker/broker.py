@@ -1,7 +1,7 @@
 """Celery's Redis transport, made to read `REDIS_URL` as our other connections do.
 
-Its own reading checks no certificate, fails on options such as `protocol`, and splits a password
-at a semicolon.
+Kombu's own URL parser checks no certificate, fails on options such as `protocol`, and splits a
+password at a semicolon.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ TCP_ONLY = {"host", "port", "socket_keepalive", "socket_keepalive_options"}
 class Channel(kombu_redis.Channel):
     def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
         options = parse_url(settings.REDIS_URL)
-        # Kombu derives the class that it uses from this one.
+        # Kombu makes its connections from a subclass of this class.
         self.connection_class = options.pop("connection_class", Connection)
         params = super()._connparams(asynchronous) | options  # type: ignore[no-untyped-call]
         unused = TCP_ONLY if "path" in options else ()

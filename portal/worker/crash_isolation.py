@@ -1,7 +1,7 @@
-"""Finding the run that kills its worker, without failing those that shared the process.
+"""Finding the run that kills its worker, without failing the other runs of that worker.
 
-Runs that have been through two crashes are split among spare processes, and split again after each
-further crash, until the culprit has a process to itself.
+Runs that have been through two crashes are split among child processes. After each further crash
+they are split again, until the run that causes the crashes has a process to itself.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from portal.worker.runner import Runner
 
 logger = logging.getLogger(__name__)
 
-MOST_SPARES = 8
+MAX_CHILDREN = 8
 WAYS_TO_SPLIT = 4
 
 
@@ -28,15 +28,15 @@ class CrashIsolation:
         self.launch = launch
         self.runner = runner
         self.queues = queues
-        # Each process, and the runs given to it.
-        self._given: dict[subprocess.Popen[bytes], list[int]] = {}
-        self._is_ending = False
+        # The ids of the runs that each child process was given.
+        self._children: dict[subprocess.Popen[bytes], list[int]] = {}
+        self._is_stopping = False
 
     async def serve(self) -> None:
-        outage = Outage(logger, "Starting a spare process")
-        while not self._is_ending:
-            self._given = {
-                spare: runs for spare, runs in self._given.items() if spare.poll() is None
+        outage = Outage(logger, "Starting a process for crash isolation")
+        while not self._is_stopping:
+            self._children = {
+                child: runs for child, runs in self._children.items() if child.poll() is None
             }
             with outage.surviving(postgres.DatabaseDown):
                 if self.runner.may_claim:
@@ -44,24 +44,25 @@ class CrashIsolation:
             await asyncio.sleep(0.5)
 
     def terminate(self) -> None:
-        self._is_ending = True
-        for spare in list(self._given):
-            spare.terminate()
+        self._is_stopping = True
+        for child in list(self._children):
+            child.terminate()
 
     def wait(self, until: float) -> None:
-        for spare in list(self._given):
+        for child in list(self._children):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                spare.wait(max(0, until - time.monotonic()))
-            spare.kill()
+                child.wait(max(0, until - time.monotonic()))
+            child.kill()
 
     def _start_for(self, suspects: list[Any]) -> None:
-        given = {run for runs in self._given.values() for run in runs}
+        given = {run for runs in self._children.values() for run in runs}
         waiting = sorted((run for run in suspects if run.id not in given), key=lambda run: run.id)
-        crowd = [run for run in waiting if not run.lone_crashes]
+        shared = [run for run in waiting if not run.lone_crashes]
+        # A run that has already crashed a process on its own is given its own process again.
         groups = [[run] for run in waiting if run.lone_crashes]
-        groups += [crowd[start::WAYS_TO_SPLIT] for start in range(min(WAYS_TO_SPLIT, len(crowd)))]
-        for group in groups[: MOST_SPARES - len(self._given)]:
-            if not self._is_ending:
+        groups += [shared[start::WAYS_TO_SPLIT] for start in range(min(WAYS_TO_SPLIT, len(shared)))]
+        for group in groups[: MAX_CHILDREN - len(self._children)]:
+            if not self._is_stopping:
                 ids = [run.id for run in group]
                 options = ["--queues", *self.queues, "--only", *map(str, ids)]
-                self._given[self.launch.start("worker", *options)] = ids
+                self._children[self.launch.start("worker", *options)] = ids

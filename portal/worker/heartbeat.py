@@ -1,4 +1,4 @@
-"""Heartbeats and sweeps, on a thread of their own so that no node can hold them up."""
+"""Heartbeats and the sweep for abandoned runs, on a thread that no graph's node can block."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from portal.worker.runner import Runner
 logger = logging.getLogger(__name__)
 
 INTERVAL = 0.5
-# Runs are claimed only this soon after a heartbeat.
+# The worker claims runs only for this many seconds after a successful heartbeat.
 CLAIM_WITHIN = 3.0
 
 
@@ -26,84 +26,77 @@ class Heartbeat:
     def __init__(self, runner: Runner, run_loop: asyncio.AbstractEventLoop) -> None:
         self.runner = runner
         self._run_loop, self._run_loop_watch = run_loop, LoopWatch(run_loop)
-        self._is_nudged = asyncio.Event()
+        self._beat_now = asyncio.Event()
         self._is_redis_up = False
         self._has_subscribed = False
         self._beat_at: float | None = None
-        self._troubled_at = float("-inf")
+        self._outage_at = float("-inf")
         self._tasks: list[asyncio.Task[None]] = []
         self.is_loop_wedged = False
 
     async def start(self) -> None:
         channel = events.worker_channel(self.runner.id)
-        # The subscription itself is the sign of life that other workers look for.
-        presence = redis.listen(channel, lambda _: self._is_nudged.set(), self._on_subscribed)
-        maintenance = presence, self._beat(), self._ping(), self._watch_run_loop(), self._sweep()
-        self._tasks = [spawn(chore) for chore in maintenance]
+        # Other workers check for this subscription to see whether this worker is alive.
+        presence = redis.listen(channel, lambda _: self._beat_now.set(), self._on_subscribed)
+        loops = presence, self._beat(), self._ping(), self._watch_run_loop(), self._sweep()
+        self._tasks = [spawn(loop) for loop in loops]
 
     async def leave(self) -> None:
-        """Hand over whatever the run loop could not. The process must end right after this."""
+        """Hand over the runs that the drain left behind. The process must end right after this."""
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks, timeout=1)
         with contextlib.suppress(postgres.DatabaseDown):
-            for run in await self._tell_alive(is_consuming=False):
+            for run in await self._send_beat(is_consuming=False):
                 await fence_out(run, Attempt.Cause.HANDOVER)
             await workers.forget_workers(leaving=self.runner.id)
 
-    async def _tell_alive(self, *, is_consuming: bool) -> list[Any]:
-        runner = self.runner
+    async def _send_beat(self, *, is_consuming: bool) -> list[Any]:
+        runner, served = self.runner, self.runner.deployments.items()
+        schemas = {name: each.schema.id if each.schema else None for name, each in served}
         return await workers.beat(
-            runner.id,
-            {
-                name: each.schema.id if each.schema else None
-                for name, each in runner.deployments.items()
-            },
-            is_spare=bool(runner.only),
-            is_consuming=is_consuming,
+            runner.id, schemas, is_spare=bool(runner.only), is_consuming=is_consuming
         )
 
     def _on_subscribed(self) -> None:
         if self._has_subscribed:
-            self._troubled_at = time.monotonic()  # The other workers are reconnecting too.
+            self._outage_at = time.monotonic()  # The other workers are reconnecting too.
         self._has_subscribed = self._is_redis_up = True
-        self._is_nudged.set()
+        self._beat_now.set()
 
     async def _beat(self) -> None:
         runner, outage = self.runner, Outage(logger, "The heartbeat")
         while True:
-            self._is_nudged.clear()
+            self._beat_now.clear()
             asked_at = time.monotonic()
             is_responsive = not self._run_loop_watch.is_blocked
             is_consuming = self._is_redis_up and is_responsive and not runner.is_draining
             try:
-                owned = await self._tell_alive(is_consuming=is_consuming)
+                owned = await self._send_beat(is_consuming=is_consuming)
             except Exception as error:
                 if not isinstance(error, postgres.DatabaseDown):
                     outage.report(error)
-                self._troubled_at = time.monotonic()
+                self._outage_at = time.monotonic()
             else:
                 outage.end()
-                self._note_beat()
+                if self._is_late():
+                    self._outage_at = time.monotonic()
+                self._beat_at = time.monotonic()
                 runner.may_claim_until = time.monotonic() + CLAIM_WITHIN if self._is_redis_up else 0
                 fences = {row.fence for row in owned}
                 self.is_loop_wedged = self._run_loop_watch.is_wedged(fences, runner.in_flight)
                 self._run_loop.call_soon_threadsafe(runner.on_heartbeat, asked_at, owned)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(INTERVAL):
-                    await self._is_nudged.wait()
-
-    def _note_beat(self) -> None:
-        if self._is_late():
-            self._troubled_at = time.monotonic()
-        self._beat_at = time.monotonic()
+                    await self._beat_now.wait()
 
     def _is_late(self) -> bool:
-        """Whatever held this worker up may have held the others up as well."""
+        """Whether a heartbeat is overdue. The same cause may have delayed the other workers."""
         return bool(self._beat_at and time.monotonic() - self._beat_at > QUIET_IF_DISCONNECTED)
 
-    def _calm_for(self) -> float:
-        return 0 if self._is_late() else time.monotonic() - self._troubled_at
+    def _seconds_since_outage(self) -> float:
+        """Seconds since the last outage, which would also explain another worker's silence."""
+        return 0 if self._is_late() else time.monotonic() - self._outage_at
 
     async def _ping(self) -> None:
         while True:
@@ -114,7 +107,7 @@ class Heartbeat:
         watch = self._run_loop_watch
         while True:
             was_blocked = watch.is_blocked
-            watch.look()
+            watch.sample()
             if watch.is_blocked and not was_blocked:
                 run = self.runner.in_flight.get(watch.culprit or 0)
                 logger.warning(
@@ -129,5 +122,5 @@ class Heartbeat:
         while not self.runner.only:
             await asyncio.sleep(INTERVAL)
             with outage.surviving(postgres.DatabaseDown):
-                await sweeper.sweep(self._calm_for)
+                await sweeper.sweep(self._seconds_since_outage)
                 await workers.forget_workers()

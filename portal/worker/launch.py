@@ -1,4 +1,4 @@
-"""Starting another worker process as this one was started."""
+"""Starting a worker process with this process's original environment and working folder."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from typing import NoReturn
 
 
 class Launch:
-    """Create it before the graphs are loaded.
+    """Create this object before the graphs are loaded.
 
     A project's `.env` may name a `DATABASE_URL` of its own, and its code may change the working
     folder. A process that inherited either would use other servers or other graphs.

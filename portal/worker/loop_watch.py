@@ -1,4 +1,4 @@
-"""Noticing, from another thread, that an async node blocks the run loop, and whose node it is."""
+"""Detecting from another thread that an async node blocks the run loop, and in which attempt."""
 
 import asyncio
 from collections.abc import Collection
@@ -6,8 +6,8 @@ from typing import Any
 
 from portal.worker.node_threads import current_fence
 
-# Looks are counted and not timed, so that a process that was frozen does not blame its loop.
-BLOCKED_AFTER_LOOKS = 10
+# A count and not a time, so that a process that was suspended does not blame its event loop.
+BLOCKED_AFTER_SAMPLES = 10
 
 
 class AttemptTask(asyncio.Task[Any]):
@@ -24,23 +24,23 @@ class LoopWatch:
         loop.set_task_factory(AttemptTask)
         self._loop = loop
         self._task: asyncio.Task[Any] | None = None
-        self._looks = 0
+        self._samples = 0
 
-    def look(self) -> None:
+    def sample(self) -> None:
         task, self._task = self._task, asyncio.current_task(self._loop)
-        self._looks = self._looks + 1 if task is self._task else 0
-        self._loop.call_soon_threadsafe(setattr, self, "_looks", 0)
+        self._samples = self._samples + 1 if task is self._task else 0
+        self._loop.call_soon_threadsafe(setattr, self, "_samples", 0)
 
     @property
     def is_blocked(self) -> bool:
-        return self._looks >= BLOCKED_AFTER_LOOKS
+        return self._samples >= BLOCKED_AFTER_SAMPLES
 
     @property
     def culprit(self) -> int | None:
-        """The fence of the attempt that blocks the loop, unless that is some other code."""
+        """The fence of the attempt that blocks the loop, or None if other code blocks it."""
         return self._task.fence if isinstance(self._task, AttemptTask) else None
 
     def is_wedged(self, owned: Collection[int], in_flight: Collection[int]) -> bool:
-        """A node may block the loop, but not past the end of its own attempt."""
+        """Whether the loop is blocked by an attempt that has ended, and so cannot be stopped."""
         suspects = [self.culprit] if self.culprit else list(in_flight)
         return self.is_blocked and any(fence not in owned for fence in suspects)

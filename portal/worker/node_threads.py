@@ -27,7 +27,7 @@ class NodeThreads(ThreadPoolExecutor):
         return future
 
     def stuck_for(self, live_fences: Container[int]) -> list[float]:
-        """How long each thread has outlived its attempt, counted from the first call to see it."""
+        """Seconds by which each thread has outlived its attempt, since this method first saw it."""
         now = time.monotonic()
         self._stuck_since = {
             future: self._stuck_since.get(future, now)

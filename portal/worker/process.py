@@ -1,4 +1,4 @@
-"""A worker process: Celery on the main thread, and a thread each for runs, pulse and chores."""
+"""A worker: Celery on the main thread, and a thread each for runs, heartbeat and maintenance."""
 
 import contextlib
 import logging
@@ -27,9 +27,9 @@ from portal.worker.waking import WAKE_TASK, celery_app
 
 logger = logging.getLogger(__name__)
 
-# Seconds for which sync nodes may outlive their runs: when they take up an eighth of the threads,
-# and when they are few. For a few, the restart also waits until no run would be disturbed.
-PATIENCE_WITH_MANY, PATIENCE_WITH_FEW = 5, 60
+# A worker restarts if sync nodes outlive their runs by this many seconds. The first limit applies
+# when such nodes fill an eighth of the threads. With fewer, the worker also waits until it is idle.
+MANY_STUCK_SECONDS, FEW_STUCK_SECONDS = 5, 60
 
 
 class WorkerProcess:
@@ -42,26 +42,26 @@ class WorkerProcess:
     ) -> None:
         self.queues, self.launch = queues, launch
         self.runner = Runner(deployments, settings.INTERLOCK_CONCURRENCY, only)
-        self.run_loop, self.heartbeat_loop = LoopThread("runs"), LoopThread("pulse")
+        self.run_loop, self.heartbeat_loop = LoopThread("runs"), LoopThread("heartbeat")
         self.heartbeat = Heartbeat(self.runner, self.run_loop.loop)
         self.crash_isolation = CrashIsolation(self.runner, queues, launch)
-        self.is_told_to_stop = threading.Event()
+        self.stop_requested = threading.Event()
 
     def serve(self) -> NoReturn:
         for stop_signal in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(stop_signal, lambda *_: self.is_told_to_stop.set())
+            signal.signal(stop_signal, lambda *_: self.stop_requested.set())
         self.run_loop.submit(self.runner.serve())
         self.heartbeat_loop.submit(self.heartbeat.start())
         if self.runner.only:
-            self._watch_over()
+            self._supervise()
         self.heartbeat_loop.submit(self.crash_isolation.serve())
-        LoopThread("chores").submit(run_maintenance())
-        threading.Thread(target=self._watch_over, name="watch", daemon=True).start()
+        LoopThread("maintenance").submit(run_maintenance())
+        threading.Thread(target=self._supervise, name="watch", daemon=True).start()
         try:
             self._consume()
         finally:
-            self.is_told_to_stop.set()
-            threading.Event().wait()  # `_watch_over` ends the process.
+            self.stop_requested.set()
+            threading.Event().wait()  # `_supervise` ends the process.
         raise AssertionError
 
     def _consume(self) -> None:
@@ -73,8 +73,8 @@ class WorkerProcess:
 
         # The warning is about pickled messages, which this worker does not accept.
         warnings.filterwarnings("ignore", category=SecurityWarning)
-        signals.setup_logging.connect(lambda **_: None, weak=False)  # Keep Django's.
-        signals.worker_shutting_down.connect(lambda **_: self.is_told_to_stop.set(), weak=False)
+        signals.setup_logging.connect(lambda **_: None, weak=False)  # Keep Django's logging.
+        signals.worker_shutting_down.connect(lambda **_: self.stop_requested.set(), weak=False)
         outage = Outage(logger, "Celery")
 
         def is_shown(record: logging.LogRecord) -> bool:
@@ -86,7 +86,7 @@ class WorkerProcess:
             return False
 
         logging.getLogger("celery.worker").addFilter(is_shown)
-        while not self.is_told_to_stop.is_set():
+        while not self.stop_requested.is_set():
             # Celery gives up on some replies, such as a read-only Redis's. The runs must go on.
             try:
                 app.Worker(
@@ -100,15 +100,15 @@ class WorkerProcess:
                 ).start()
             except Exception as error:
                 outage.report(error)
-            self.is_told_to_stop.wait(2)
+            self.stop_requested.wait(2)
 
-    def _watch_over(self) -> NoReturn:
-        """End the process when told to or when done, and restart it when clogged."""
+    def _supervise(self) -> NoReturn:
+        """End the process when it is told to stop or has no work left. Restart it when stuck."""
         runner, reason = self.runner, None
-        while not self.is_told_to_stop.wait(0.2):
+        while not self.stop_requested.wait(0.2):
             if runner.is_done:
                 break
-            if reason := self._clogged():
+            if reason := self._restart_reason():
                 logger.error("Restarting this worker: %s", reason)
                 break
         self.crash_isolation.terminate()
@@ -121,23 +121,21 @@ class WorkerProcess:
         ):
             time.sleep(0.02)
         self.crash_isolation.wait(until=end_by + 1)
-        with contextlib.suppress(Exception):  # What is not handed over will be recovered.
+        with contextlib.suppress(Exception):  # Other workers recover any run that is left.
             self.heartbeat_loop.submit(self.heartbeat.leave()).result(2)
         logging.shutdown()
         sys.stdout.flush()
-        if reason and not runner.only and not self.is_told_to_stop.is_set():
+        if reason and not runner.only and not self.stop_requested.is_set():
             self.launch.replace_this_process()
         # Python would wait for every thread, and a sync node may never return.
         os._exit(0)
 
-    def _clogged(self) -> str | None:
+    def _restart_reason(self) -> str | None:
         runner = self.runner
         stuck = runner.threads.stuck_for(runner.in_flight)
-        are_many = sum(age > PATIENCE_WITH_MANY for age in stuck) >= runner.threads.size // 8
-        if are_many or (max(stuck, default=0) > PATIENCE_WITH_FEW and not runner.in_flight):
+        are_many = sum(age > MANY_STUCK_SECONDS for age in stuck) >= runner.threads.size // 8
+        if are_many or (max(stuck, default=0) > FEW_STUCK_SECONDS and not runner.in_flight):
             return f"sync nodes are still running although their runs have ended: {len(stuck)}."
         if self.heartbeat.is_loop_wedged:
-            return (
-                "an async node is blocking the event loop, so that an ended run cannot be stopped."
-            )
+            return "an async node is blocking the event loop, so an ended run cannot be stopped."
         return None

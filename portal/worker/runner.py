@@ -1,4 +1,4 @@
-"""Claims runs and has them in flight, all on one event loop."""
+"""Claims runs and executes them concurrently, all on one event loop."""
 
 import asyncio
 import contextlib
@@ -36,7 +36,7 @@ class InFlight:
 
 
 class Runner:
-    """Apart from its attributes, use it only from its own loop."""
+    """Other threads may use the attributes. Call the methods only on the runner's own loop."""
 
     def __init__(
         self, deployments: Mapping[str, Deployment], slots: int, only: list[int] | None
@@ -50,11 +50,11 @@ class Runner:
         self.is_draining = False
         # A run cannot start without its lock, and must not start unless heartbeats get through.
         self.may_claim_until = 0.0
-        # For a spare: none of its runs is left.
+        # Set in a crash isolation process, once none of the runs in `only` is left.
         self.is_done = False
         self._outage = Outage(logger, "Looking for runs")
-        self._strays: set[int] = set()
-        self._has_news = asyncio.Event()
+        self._not_in_flight: set[int] = set()
+        self._wakeup = asyncio.Event()
         self._may_have_backlog = False
         self._owned: tuple[float, list[Any]] | None = None
 
@@ -63,7 +63,7 @@ class Runner:
         return not self.is_draining and time.monotonic() < self.may_claim_until
 
     def wake(self) -> None:
-        self._has_news.set()
+        self._wakeup.set()
 
     def on_heartbeat(self, asked_at: float, owned: list[Any]) -> None:
         self._owned = asked_at, owned
@@ -72,8 +72,8 @@ class Runner:
     async def serve(self) -> None:
         asyncio.get_running_loop().set_default_executor(self.threads)
         while True:
-            await self._has_news.wait()
-            self._has_news.clear()
+            await self._wakeup.wait()
+            self._wakeup.clear()
             with self._outage.surviving(postgres.DatabaseDown):
                 await self._reconcile()
                 await self._claim()
@@ -114,7 +114,7 @@ class Runner:
         try:
             await attempt.run()
         except Exception as error:
-            # Left alone it would be claimed again, and meet the same fault for ever.
+            # Otherwise a worker would claim the run again and hit the same error, for ever.
             logger.exception("Could not conclude run %s.", claim.run_id)
             with contextlib.suppress(Exception):
                 await attempt.give_up(error)
@@ -125,7 +125,7 @@ class Runner:
                 self.wake()
 
     async def _reconcile(self) -> None:
-        """Act on what the last heartbeat found. No claim is under way meanwhile."""
+        """Compare the runs in flight with the last heartbeat's. Never overlaps with `_claim`."""
         if self._owned is None:
             return
         (asked_at, owned), self._owned = self._owned, None
@@ -134,8 +134,9 @@ class Runner:
             is_taken_away = fence not in stops and run.claimed_at < asked_at
             if is_taken_away or stops.get(fence):
                 run.attempt.halt()
-        # Seen once, a run may have just finished. Seen twice, the reply to its claim was lost.
-        earlier, self._strays = self._strays, stops.keys() - self.in_flight.keys()
+        # Postgres may say that this worker owns a run that is not in flight. After one heartbeat,
+        # the run may just have finished. After two, the reply to its claim must have been lost.
+        earlier, self._not_in_flight = self._not_in_flight, stops.keys() - self.in_flight.keys()
         for row in owned:
             if row.fence in earlier:
                 await fence_out(row, Attempt.Cause.HANDOVER)

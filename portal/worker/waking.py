@@ -1,5 +1,5 @@
-"""Telling a worker that there is work. Workers also look by themselves, so a lost message only
-delays a run by a moment, and a doubled one finds nothing to claim."""
+"""Sending the Celery message that wakes a worker. Workers also poll for runs, so a lost message
+only delays a run by a moment, and after a duplicate the worker finds nothing to claim."""
 
 import asyncio
 import functools
@@ -15,7 +15,7 @@ from consistency.base.connections.outages import cause_of
 logger = logging.getLogger(__name__)
 
 WAKE_TASK = "interlock.wake"
-# One message stands for all the runs that arrive this close together.
+# Runs that arrive within this many seconds of each other share one message.
 PAUSE_AFTER_WAKING = 0.01
 
 # Celery publishes synchronously, and must not hold up the event loop when Redis hangs.
@@ -24,11 +24,11 @@ _publisher = ThreadPoolExecutor(1, thread_name_prefix="waking")
 
 @functools.cache
 def celery_app() -> Celery:
-    # Not as the current app, which a graph's own Celery tasks would then be sent through.
+    # If this were Celery's current app, a graph's own Celery tasks would be sent through it.
     app = Celery("interlock", set_as_current=False, fixups=[])
     app.conf.update(
-        # Not `broker_url`, which a CELERY_BROKER_URL meant for a graph's own tasks would replace.
-        # The transport has the address, and Kombu would warn of a URL with no host.
+        # A CELERY_BROKER_URL meant for a graph's own tasks would override `broker_url`. The host is
+        # a placeholder that avoids a warning from Kombu: the transport reads REDIS_URL itself.
         broker_read_url="redis://localhost",
         broker_write_url="redis://localhost",
         broker_transport="portal.worker.broker:Transport",
@@ -75,6 +75,4 @@ def _publish(graph_ids: set[str]) -> None:
         celery_app().send_task(WAKE_TASK, queue=queue)
 
 
-@per_loop
-def _batcher() -> Batcher[str, None]:
-    return Batcher(_send)
+_batcher = per_loop(lambda: Batcher[str, None](_send))
