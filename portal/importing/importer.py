@@ -32,11 +32,11 @@ class Result(StrEnum):
 class Importer:
     client: int
     by: str
-    # None for that which an exported thread names.
+    # None means the graph that each exported file names.
     deployment: Deployment | None
-    # Of the state in a checkpointer, which does not record it: a number, "current", or unsaid.
+    # `--state-version`: a number, "current" or None. A checkpointer does not record the version.
     version: int | str | None
-    # `config` and `context`, for a factory and for the runs that answer its questions.
+    # The `config` and `context` for a graph factory, and for runs that resume the threads.
     settings: dict[str, Any]
 
     async def from_file(self, path: str) -> Result:
@@ -48,7 +48,7 @@ class Importer:
             await create_thread(self.client, export.thread_id, export.metadata)
             return Result.IMPORTED
         deployment = self.deployment or find_deployment(export.graph_id)
-        spec = self._order(deployment)
+        spec = self._spec(deployment)
         async with deployment.for_reading(export.thread_id, spec) as graph:
             schema = deployment.schema_of(graph)
             return _result(await adopt(self.client, export, graph, schema, spec, self.by))
@@ -62,22 +62,22 @@ class Importer:
         if await is_adopted(self.client, thread_id, head.checkpoint["id"]):
             return Result.PRESENT
         found = list(map(converting.with_answers_addressed, await converting.listed(saver, name)))
-        spec = self._order(self.deployment)
+        spec = self._spec(self.deployment)
         async with self.deployment.for_reading(thread_id, spec) as graph:
             schema = self.deployment.schema_of(graph)
-            rows = converting.as_rows(found, self._written_by(graph, schema))
+            rows = converting.as_rows(found, self._source_schema(graph, schema))
             began = datetime.fromisoformat(found[0].checkpoint["ts"])
             export = Export(thread_id, rows, created_at=began)
             check = partial(converting.check_same, found=found)
             return _result(await adopt(self.client, export, graph, schema, spec, self.by, check))
 
-    def _order(self, deployment: Deployment) -> RunSpec:
+    def _spec(self, deployment: Deployment) -> RunSpec:
         return RunSpec(client=self.client, assistant_id=deployment.assistant_id, **self.settings)
 
-    def _written_by(self, graph: Graph, schema: GraphSchema) -> GraphSchema:
+    def _source_schema(self, graph: Graph, schema: GraphSchema) -> GraphSchema:
         if self.version is None and schema.generation > 1:
             raise Invalid(
-                "The graph has migrations, and the source does not say which it has had. "
+                "The graph has migrations, and the source does not say which were applied. "
                 "Give --state-version: 1 for none, `current` for all."
             )
         if not isinstance(self.version, int):

@@ -47,7 +47,7 @@ async def opened(source: str, only: list[str]) -> AsyncIterator[Source]:
         except psycopg.errors.UndefinedTable:
             raise Invalid("The source has no table `checkpoints` on its search path.") from None
         except psycopg.Error as error:
-            # Its text may quote the address, password and all.
+            # The error's text may quote the URL, including its password.
             raise Invalid(f"Cannot read the source: {type(error).__name__}.") from None
         yield found
 
@@ -69,7 +69,7 @@ async def _open(source: str, only: list[str], stack: AsyncExitStack) -> Source:
         lite = sqlite3.connect(address, uri=True, check_same_thread=False)
         ids = [row[0] for row in stack.enter_context(closing(lite)).execute(THREAD_IDS)]
         saver = _langgraph_saver("sqlite", "SqliteSaver")(lite)
-        # Its own set-up would switch the file's journal mode.
+        # `SqliteSaver.setup()` would switch the file's journal mode.
         saver.is_setup = True
         columns = [row[1] for row in lite.execute("PRAGMA table_info(writes)")]
         saver._has_task_path = "task_path" in columns
@@ -81,7 +81,7 @@ async def _open(source: str, only: list[str], stack: AsyncExitStack) -> Source:
 
 
 def _open_postgres(url: str, only: list[str], stack: AsyncExitStack) -> Source:
-    """Nothing is set or prepared for the session, which PgBouncer would pass on to others."""
+    """Uses no session settings or prepared statements, which PgBouncer would leak to others."""
 
     def read_only(connection: psycopg.Connection[Any]) -> None:
         connection.read_only = True  # Each transaction begins with READ ONLY.
@@ -124,7 +124,7 @@ async def _by_import_path(source: str, stack: AsyncExitStack) -> Saver:
 
 
 async def _thread_ids(saver: Saver) -> list[str]:
-    """LangGraph has no list of threads, only that of all checkpoints."""
+    """A LangGraph checkpointer cannot list threads, so this goes through all its checkpoints."""
     if has_async_reads(saver):
         ids = {each.config["configurable"]["thread_id"] async for each in saver.alist(None)}
     else:

@@ -1,1 +1,1 @@
-"""What the overview, Prometheus and log collectors are told."""
+"""The figures behind the admin's monitoring pages, `/metrics` and `/ready`, and JSON logs."""

@@ -1,6 +1,5 @@
-"""What a restored database will do once it is confirmed, for the page and the command alike."""
+"""What a restored database will do once confirmed. The admin and `interlock restore` show it."""
 
-from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -42,56 +41,7 @@ def last_activity(held_since: datetime) -> datetime | None:
 
 
 def about_to_send() -> list[Section]:
-    runs = Run.objects.filter(id__in=RawSQL(HELD_RUNS, []))
-    approved = DueEffect.objects.filter(closed_at=None, listed_at=None)
-    in_flight = Effect.objects.filter(status="started")
-    waiting = PendingAction.objects.filter(closed_at=None)
-    crons = Cron.objects.filter(next_run_date__isnull=False, is_paused=False)
-    notices = Notice.objects.filter(status="pending", destination__is_active=True)
-    return [
-        Section(
-            "runs",
-            "Runs that will go on",
-            "Each may call its graph's effects. Cancel those that the original has finished.",
-            runs.count(),
-            list(_runs(runs)),
-        ),
-        Section(
-            "approved",
-            "Approved effects that are still due",
-            "Look for each in its provider's own record.",
-            approved.count(),
-            list(_approved(approved)),
-        ),
-        Section(
-            "effects",
-            "Effects that were in flight",
-            "Each is sent again under its key, or waits for an operator, as its on_unknown says.",
-            in_flight.count(),
-            list(_effects(in_flight)),
-        ),
-        Section(
-            "actions",
-            "Actions that wait for a decision",
-            "Reject those that were decided after the backup was made.",
-            waiting.count(),
-            list(_actions(waiting)),
-        ),
-        Section(
-            "crons",
-            "Crons that will fire",
-            "One that is overdue fires once, at once. Pause those that must not.",
-            crons.count(),
-            list(_crons(crons)),
-        ),
-        Section(
-            "notices",
-            "Notices that will be sent",
-            "Switch a destination off to go on holding its notices.",
-            notices.count(),
-            list(_notices(notices)),
-        ),
-    ]
+    return [_runs(), _approved(), _effects(), _actions(), _crons(), _notices()]
 
 
 def _first(rows: QuerySet[Any], *fields: str) -> list[Any]:
@@ -102,43 +52,63 @@ def _line(text: str, page: str, key: int) -> Line:
     return Line(shortened(visible(text), 300), reverse(page, args=[key]))
 
 
-def _runs(runs: QuerySet[Run]) -> Iterator[Line]:
+def _runs() -> Section:
+    runs, lines = Run.objects.filter(id__in=RawSQL(HELD_RUNS, [])), []
     for run in _first(runs, "graph_id", "run_id", "thread__thread_id"):
         text = f"{run.graph_id}: run {run.run_id} of thread {run.thread__thread_id}"
-        yield _line(text, "admin:consistency_run_change", run.id)
+        lines.append(_line(text, "admin:consistency_run_change", run.id))
+    advice = "Each run may call effects. Cancel the runs that the original database has finished."
+    return Section("runs", "Runs that will go on", advice, runs.count(), lines)
 
 
-def _approved(dues: QuerySet[DueEffect]) -> Iterator[Line]:
+def _approved() -> Section:
+    dues, lines = DueEffect.objects.filter(closed_at=None, listed_at=None), []
     shown = list(dues.select_related("action__decision").order_by("id")[:MOST_SHOWN])
     masks = run_sync(masks_of((due.thread_id, due.action.graph_id) for due in shown))
     for due in shown:
         action, mask = due.action, masks[due.thread_id, due.action.graph_id]
         args = approved_arguments(action.question, action.decision.detail, due.proposal)
         name = mask.excerpt(due.name or action.name)
-        yield _line(f"{name} {to_json(mask.hide(args)).decode()}", "action", action.id)
+        lines.append(_line(f"{name} {to_json(mask.hide(args)).decode()}", "action", action.id))
+    advice = "Check in the provider's own records whether each effect has already happened."
+    return Section("approved", "Approved effects that are still due", advice, dues.count(), lines)
 
 
-def _effects(effects: QuerySet[Effect]) -> Iterator[Line]:
+def _effects() -> Section:
+    effects, lines = Effect.objects.filter(status="started"), []
     for each in _first(effects, "name", "provider_key", "sent_at"):
         text = f"{each.name}, sent {exact_time(each.sent_at)} under the key {each.provider_key}"
-        yield _line(text, "effect", each.id)
+        lines.append(_line(text, "effect", each.id))
+    advice = "Depending on on_unknown, each is sent again under its key or waits for an operator."
+    return Section("effects", "Effects that were in flight", advice, effects.count(), lines)
 
 
-def _actions(actions: QuerySet[PendingAction]) -> Iterator[Line]:
+def _actions() -> Section:
+    actions, lines = PendingAction.objects.filter(closed_at=None), []
     shown = _first(actions, "name", "thread_id", "graph_id", "thread__thread_id")
     masks = run_sync(masks_of((each.thread_id, each.graph_id) for each in shown))
     for each in shown:
         name = masks[each.thread_id, each.graph_id].excerpt(each.name)
-        yield _line(f"{name} in thread {each.thread__thread_id}", "action", each.id)
+        lines.append(_line(f"{name} in thread {each.thread__thread_id}", "action", each.id))
+    advice = "Reject the actions that were decided after the backup was made."
+    return Section("actions", "Actions that wait for a decision", advice, actions.count(), lines)
 
 
-def _crons(crons: QuerySet[Cron]) -> Iterator[Line]:
+def _crons() -> Section:
+    crons, lines = Cron.objects.filter(next_run_date__isnull=False, is_paused=False), []
     for cron in _first(crons, "schedule", "client__name", "next_run_date"):
         text = f"{cron.schedule} of {cron.client__name}, next at {exact_time(cron.next_run_date)}"
-        yield _line(text, "admin:portal_cron_change", cron.id)
+        lines.append(_line(text, "admin:portal_cron_change", cron.id))
+    advice = "An overdue cron fires once, immediately. Pause the crons that must not fire."
+    return Section("crons", "Crons that will fire", advice, crons.count(), lines)
 
 
-def _notices(notices: QuerySet[Notice]) -> Iterator[Line]:
+def _notices() -> Section:
+    notices = Notice.objects.filter(status="pending", destination__is_active=True)
     counts = notices.values_list("destination", "destination__name").annotate(Count("id"))
-    for key, name, count in counts.order_by("destination")[:MOST_SHOWN]:
-        yield _line(f"{count:,} to {name}", "admin:portal_destination_change", key)
+    lines = [
+        _line(f"{count:,} to {name}", "admin:portal_destination_change", key)
+        for key, name, count in counts.order_by("destination")[:MOST_SHOWN]
+    ]
+    advice = "To keep a destination's notices from being sent, switch the destination off."
+    return Section("notices", "Notices that will be sent", advice, notices.count(), lines)

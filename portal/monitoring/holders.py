@@ -13,10 +13,10 @@ from consistency.base.values.errors import UnreadableValue
 from consistency.storage.encoding.records import CheckpointRecord
 from portal.monitoring.present import SILENT_AFTER
 
-# A worker takes the lock just after the fence, and gives it back just after dropping the fence.
-# So a disagreement counts only this many seconds after either.
-SETTLING = 1.0
-PATIENCE = 1.0
+# A worker takes the Redis lock just after getting its fence, and releases the lock just after
+# dropping the fence. For this many seconds after either, Postgres and Redis may disagree.
+HANDOVER_SECONDS = 1.0
+REDIS_TIMEOUT = 1.0
 TRIGGER = "branch:to:"
 
 HELD = """
@@ -80,7 +80,7 @@ class Lock:
 
     @property
     def nodes(self) -> list[str]:
-        """Those that the latest checkpoint has due."""
+        """The nodes that run next, according to the latest checkpoint."""
         if not (self.details and self.details.data):
             return []
         refs = b"".join(ref.bytes for ref in self.details.refs)
@@ -92,8 +92,8 @@ class Lock:
 
 
 async def held_locks() -> tuple[list[Lock], bool]:
-    """Those in trouble first, then the oldest; and whether Redis answered."""
-    locks, has_redis = await _look()
+    """The locks, with those in trouble first and then the oldest, and whether Redis answered."""
+    locks, has_redis = await _read_locks()
     suspects = [lock for lock in locks.values() if has_redis and _disagreement(lock)]
     threads = await postgres.fetch(THREADS_NOW, threads=[lock.thread for lock in suspects])
     now = {thread.id: thread for thread in threads}
@@ -115,10 +115,10 @@ async def workers() -> list[Any]:
     return await postgres.fetch(WORKERS)
 
 
-async def _look() -> tuple[dict[int, Lock], bool]:
+async def _read_locks() -> tuple[dict[int, Lock], bool]:
     locks = {row.thread: Lock(row.thread, row) for row in await postgres.fetch(HELD)}
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(REDIS_TIMEOUT):
             in_redis = await _redis_locks()
     except (RedisError, TimeoutError):
         return locks, False
@@ -130,15 +130,15 @@ async def _look() -> tuple[dict[int, Lock], bool]:
 
 async def _redis_locks() -> list[tuple[int, str, int]]:
     client, prefix = redis.client(), lock_key("")
-    # Graphs may use the same lock under names of their own.
+    # Graphs can take locks with names of their own. Only a numeric name is a thread's lock.
     found = client.scan_iter(f"{prefix}*", count=10_000)
     names = [key[len(prefix) :] async for key in found]
     threads = [int(name) for name in names if name.isdigit() and len(name) < 19]
-    asking = client.pipeline(transaction=False)
+    pipeline = client.pipeline(transaction=False)
     for thread in threads:
-        asking.get(lock_key(thread))
-        asking.pttl(lock_key(thread))
-    replies = await asking.execute()
+        pipeline.get(lock_key(thread))
+        pipeline.pttl(lock_key(thread))
+    replies = await pipeline.execute()
     return [
         (thread, token.decode(errors="replace"), ttl_ms)
         for thread, token, ttl_ms in zip(threads, replies[::2], replies[1::2], strict=True)
@@ -147,12 +147,12 @@ async def _redis_locks() -> list[tuple[int, str, int]]:
 
 
 def _is_changing_hands(lock: Lock, thread: Any) -> bool:
-    """`thread` was read after Redis was."""
+    """Whether the lock is just being taken or released. `thread` is a row read after Redis."""
     if thread is None:
         return False
     if lock.holder:
-        return bool(lock.holder.age < SETTLING or thread.fence != lock.holder.fence)
-    return bool(thread.fence or thread.quiet_for < SETTLING)
+        return bool(lock.holder.age < HANDOVER_SECONDS or thread.fence != lock.holder.fence)
+    return bool(thread.fence or thread.quiet_for < HANDOVER_SECONDS)
 
 
 def _disagreement(lock: Lock) -> str:

@@ -1,6 +1,6 @@
 """JSON log lines that say which request, thread and run they are about.
 
-Settings name the formatter, so this must not import models.
+Django loads this module while it sets up logging, so the module must not import models.
 """
 
 import json
@@ -16,12 +16,12 @@ logger = logging.getLogger("portal.requests")
 
 # A log call may also give these in `extra`.
 FIELDS = ("request_id", "thread_id", "run_id", "graph_id", "attempt", "status", "seconds")
-# A proxy's id is kept if it looks like one.
+# An X-Request-ID header from a proxy is used if it matches this pattern.
 REQUEST_ID = re.compile(rb"[\w.:=-]{1,128}")
 IDS_IN_PATH = re.compile(r"/threads/(?P<thread_id>[^/]+)(?:/runs/(?P<run_id>[0-9a-f-]{36}))?")
 NOT_THREADS = ("/threads/search", "/threads/count", "/threads/prune")
 
-# Tasks, and the threads that run sync nodes, inherit it.
+# The ids to add to log lines. Tasks, and the threads that run sync nodes, inherit them.
 log_ids: ContextVar[dict[str, Any] | None] = ContextVar("log_ids", default=None)
 
 
@@ -60,7 +60,7 @@ def with_request_id(scope: dict[str, Any], send: Any) -> Any:
 
 
 def _log_request(scope: dict[str, Any], response: dict[str, Any], seconds: float) -> None:
-    """It names the run that the request made. Never the query, which holds what people search."""
+    """Logs the id of any run created. Omits the query string, which holds people's searches."""
     headers = {name.lower(): value for name, value in response["headers"]}
     made = _ids_in(headers.get(b"content-location", b"").decode("latin-1"))
     extra = {**made, **_ids_in(scope["path"]), "status": response["status"]}

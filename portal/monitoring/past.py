@@ -1,4 +1,4 @@
-"""Reading the tallies."""
+"""Statistics of past runs and incidents, read from the per-minute counts."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -74,7 +74,7 @@ async def incident_totals() -> dict[str, int]:
 
 
 def time_within(row: Any, share: float) -> float | None:
-    """The lowest bound within which this share of the runs finished. None if there is none."""
+    """A percentile: the lowest of `BOUNDS` within which `share` of the runs finished, or None."""
     enough = (b for b, runs in zip(BOUNDS, row.within, strict=True) if runs >= share * row.runs)
     return next(enough, None)
 

@@ -1,11 +1,11 @@
-"""How things stand now, for the overview and for Prometheus alike."""
+"""Current counts of runs, workers and waiting work, for the overview page and Prometheus."""
 
 from typing import Any
 
 from consistency.base.connections import postgres
 from consistency.operations.unfinished import UNFINISHED
 
-# A worker beats twice a second.
+# Seconds without a heartbeat after which a worker counts as silent. It sends two a second.
 SILENT_AFTER = 3
 
 # A run is queued while it waits for a worker, and a waiter while another run holds its thread.
@@ -41,7 +41,7 @@ SELECT (SELECT count(*) FROM consistency_pendingaction WHERE closed_at IS NULL) 
 
 
 async def open_runs() -> list[Any]:
-    """A row for each graph that has any."""
+    """One row of counts for each graph that has unfinished runs."""
     return await postgres.fetch(OPEN_RUNS)
 
 

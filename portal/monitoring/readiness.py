@@ -16,9 +16,9 @@ from consistency.records.installation import restores
 from portal.deployment import deployments
 
 APPLIED = "SELECT app, name FROM django_migrations"
-# A new table, since on a full disk a write to an old one may still find room in its pages.
-# The exception takes it away again. A role that may not make tables goes without this check.
-GROW = """
+# Creates a table, because on a full disk an existing table may still have room in its pages. The
+# exception rolls the table back. The check is skipped for a role that may not create tables.
+PROBE_WRITE = """
 DO $$ BEGIN
     EXECUTE format(
         'CREATE TABLE interlock_probe_%%s WITH (fillfactor = 10) AS SELECT generate_series(1, 100)',
@@ -27,7 +27,7 @@ DO $$ BEGIN
 EXCEPTION WHEN raise_exception OR insufficient_privilege THEN NULL;
 END $$
 """
-# Anyone may ask, so one write answers for this many seconds.
+# `/ready` needs no key, so the result of one successful write is reused for this many seconds.
 WRITE_EVERY = 1.0
 # Each limit on connections that applies to us.
 CONNECTIONS = """
@@ -46,7 +46,7 @@ SELECT 'the role''s CONNECTION LIMIT',
 FROM pg_roles WHERE rolname = session_user AND rolconnlimit >= 0
 """
 FEW_CONNECTIONS = 5
-PATIENCE = 3.0
+TIMEOUT = 3.0
 NO_DATABASE = {"database": "Postgres does not answer."}
 FULL_DISK = {"database": "Postgres cannot store anything more: its disk is full."}
 READ_ONLY = {"database": "Postgres is read-only."}
@@ -55,20 +55,20 @@ NO_REDIS = {"redis": "Redis does not answer, or refuses writes."}
 
 async def problems() -> dict[str, str]:
     """A sentence for each part that is not ready."""
-    # Apart from this task, since the driver takes its time over a cancelled statement.
-    asking = asyncio.shield(spawn(_database_problems()))
+    # In a separate task, because psycopg is slow to return from a cancelled statement.
+    checking = asyncio.shield(spawn(_database_problems()))
     is_redis_usable = spawn(redis.is_usable())
     try:
-        found = await postgres.within(PATIENCE, asking)
+        found = await postgres.within(TIMEOUT, checking)
     except postgres.DatabaseDown:
         found = NO_DATABASE
     return found if await is_redis_usable else found | NO_REDIS
 
 
 async def warnings() -> dict[str, str]:
-    """What will stop runs soon. As a problem, it would take every web process out of service."""
+    """What will soon stop runs. Listed in `problems`, it would take every web process offline."""
     try:
-        limits = await postgres.within(PATIENCE, asyncio.shield(spawn(_connection_limits())))
+        limits = await postgres.within(TIMEOUT, asyncio.shield(spawn(_connection_limits())))
     except postgres.DatabaseDown:
         return {}
     for name, used, most in limits:
@@ -114,7 +114,7 @@ class WriteProbe:
 
     async def _write(self) -> dict[str, str]:
         try:
-            await postgres.fetch(GROW)
+            await postgres.fetch(PROBE_WRITE)
         except postgres.DatabaseDown as error:
             if isinstance(error.__cause__, DiskFull):
                 return FULL_DISK

@@ -1,5 +1,5 @@
-"""Web and workers may start before their servers, or before the tables. A check that cannot be
-made at the start is made as soon as it can."""
+"""Start-up checks. A process may start before Postgres, Redis or the tables are there, so a
+background thread repeats each check that could not be made until the check can be made."""
 
 import contextlib
 import logging
@@ -24,35 +24,36 @@ Check = Callable[[], None]
 
 
 @contextlib.contextmanager
-def checked_and_recorded(command: str, *further: Check) -> Iterator[None]:
-    """For as long as a command runs. It records nothing if a check refuses at the start."""
-    # See `writers.NAMELESS`.
+def checked_and_recorded(command: str, *extra_checks: Check) -> Iterator[None]:
+    """Check the servers, then keep a `Writer` row fresh while the command runs."""
+    # `reencrypt` takes a connection with no name for a process of release 0.1.0.
     connection.settings_dict["OPTIONS"].setdefault("application_name", "interlock")
     record, has_ended = writers.WriterRow(command), threading.Event()
-    on_postgres = [check_postgres, check_keys, *further, note_key_in_use, record.add]
-    on_redis, on_postgres = _left_of([check_redis]), _left_of(on_postgres)
+    # The two that write come last, so a process that a check refuses records nothing.
+    on_postgres = [check_postgres, check_keys, *extra_checks, note_key_in_use, record.add]
+    on_redis, on_postgres = _run_checks([check_redis]), _run_checks(on_postgres)
 
-    def keep_up() -> None:
+    def check_and_record() -> None:
         outage = Outage(logger, "Recording this process")
         while not has_ended.wait(writers.BEAT_EVERY):
             with outage.surviving(DatabaseDown, psycopg.errors.UndefinedTable):
                 try:
-                    on_postgres[:], on_redis[:] = _left_of(on_postgres), _left_of(on_redis)
+                    on_postgres[:], on_redis[:] = _run_checks(on_postgres), _run_checks(on_redis)
                 except Refused as refusal:
                     logger.critical("%s", refusal)
-                    os._exit(1)  # At once, since its runs could only do harm.
+                    os._exit(1)  # No drain: this process's runs could only do harm.
                 if not on_postgres:
                     run_sync(record.beat())
 
-    threading.Thread(target=keep_up, name="checks", daemon=True).start()
+    threading.Thread(target=check_and_record, name="checks", daemon=True).start()
     try:
         yield
     finally:
         has_ended.set()
 
 
-def _left_of(checks: list[Check]) -> list[Check]:
-    """Make them in order, up to the first that its server is not ready for."""
+def _run_checks(checks: list[Check]) -> list[Check]:
+    """Run the checks in order until one finds its server not ready. Return the ones not passed."""
     left = list(checks)
     try:
         with contextlib.suppress(DatabaseError, Unavailable):
@@ -61,5 +62,5 @@ def _left_of(checks: list[Check]) -> list[Check]:
                 del left[0]
     finally:
         if not connection.in_atomic_block:
-            connection.close()  # A worker would hold it for good.
+            connection.close()  # A worker would otherwise keep this connection open for ever.
     return left

@@ -2,13 +2,13 @@ from django.db import models
 
 
 class Writer(models.Model):
-    """A process, and the encryption key with which it writes. The row outlasts it by a day."""
+    """A process, and the encryption key that it writes with. Kept for a day after it ends."""
 
     id = models.UUIDField(primary_key=True)
     command = models.TextField()
     host = models.TextField()
     pid = models.IntegerField()
-    # The key's id. Empty if it writes in the clear.
+    # The key's id. Empty if the process does not encrypt.
     key = models.TextField()
     seen_at = models.DateTimeField()
 

@@ -1,4 +1,4 @@
-"""Refusing a server on which Interlock would start, and fail later."""
+"""Refusing an unsupported Postgres or Redis at start-up, where Interlock would fail later."""
 
 import contextlib
 from typing import Any
@@ -13,10 +13,10 @@ from consistency.base.errors import Invalid, Unavailable
 
 OLDEST_POSTGRES = 14
 OLDEST_REDIS = 6, 2
-# It needs scripts, a range that came with Redis 6.2, and two keys that a cluster would keep apart.
+# Fails without Lua scripts, without Redis 6.2's exclusive ranges, or on a cluster (two key slots).
 PROBE = "return redis.call('XRANGE', KEYS[1], '(0-0', '+')"
 PROBE_KEYS = "interlock:probe:a", "interlock:probe:b"
-PASSING_FAULTS = (
+TRANSIENT_ERRORS = (
     exceptions.ConnectionError,
     exceptions.TimeoutError,
     exceptions.MasterDownError,
@@ -43,14 +43,14 @@ def check_postgres() -> None:
 
 
 def check_redis() -> None:
-    """Raises `Unavailable` if Redis cannot tell yet."""
+    """Raises `Unavailable` if Redis cannot answer yet, and `Invalid` if it is not supported."""
     try:
-        _check_description(_description())
+        _check_server_info(_server_info())
         with _client() as client:
             client.eval(PROBE, len(PROBE_KEYS), *PROBE_KEYS)
     except (exceptions.RedisError, ValueError, TypeError) as error:
         cause = cause_of(error).rstrip(". ")
-        if isinstance(error, PASSING_FAULTS) or cause.startswith("BUSY"):
+        if isinstance(error, TRANSIENT_ERRORS) or cause.startswith("BUSY"):
             raise Unavailable(cause) from None
         if isinstance(error, exceptions.ClusterError | exceptions.ClusterCrossSlotError) or (
             "cluster mode" in cause
@@ -59,14 +59,14 @@ def check_redis() -> None:
         raise Invalid(f"Cannot use the Redis at REDIS_URL: {cause}.") from None
 
 
-def _description() -> Any:
-    """Empty if this user may not ask. An old server knows only the old protocol."""
+def _server_info() -> Any:
+    """Empty if the Redis user may not run INFO. Uses RESP2, since an old server lacks RESP3."""
     with contextlib.suppress(exceptions.ResponseError), _client(protocol=2) as client:
         return client.info("server")
     return {}
 
 
-def _check_description(server: dict[str, Any]) -> None:
+def _check_server_info(server: dict[str, Any]) -> None:
     mode = server.get("redis_mode") or server.get("server_mode")  # The second is Valkey's.
     if mode in ("cluster", "sentinel"):
         raise _not_one_server(mode.title())

@@ -1,4 +1,4 @@
-"""Locking every table for a migration, while processes are at work on them."""
+"""Locking every table for a database migration, while other processes are using the tables."""
 
 import itertools
 import time
@@ -8,10 +8,10 @@ from psycopg.errors import DeadlockDetected, LockNotAvailable
 
 from consistency.base.errors import Unavailable
 
-PATIENCE = 20
-# Mostly far below `deadlock_timeout`. Now and then above, since only then does autovacuum give way.
+TIMEOUT = 20
+# Most waits are far below `deadlock_timeout`. Autovacuum yields only to a wait that is above it.
 WAITS = ["50ms"] * 10 + ["1500ms"]
-# They hold this table and wait for one that is locked already. Each tries again, or answers 503.
+# Cancels sessions that hold this table and wait for one that we locked. They retry or answer 503.
 CANCEL_DEADLOCKED = """
 SELECT pg_cancel_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
 WHERE relation = %s::regclass AND granted AND usename = session_user
@@ -20,12 +20,12 @@ WHERE relation = %s::regclass AND granted AND usename = session_user
 
 
 def lock_tables() -> None:
-    """Inside the migration's transaction. Taken one by one as it goes, they would deadlock."""
-    give_up_at = time.monotonic() + PATIENCE
+    """Call it in the migration's transaction. Locking tables only as needed would deadlock."""
+    give_up_at = time.monotonic() + TIMEOUT
     with connection.cursor() as cursor:
         for table in sorted(connection.introspection.django_table_names(only_existing=True)):
             waits = itertools.cycle(WAITS)
-            while not _has_locked(table, next(waits)):
+            while not _try_lock(table, next(waits)):
                 if time.monotonic() > give_up_at:
                     raise Unavailable(
                         "Nothing was changed: a long transaction, such as a backup, is using "
@@ -36,7 +36,7 @@ def lock_tables() -> None:
         cursor.execute("SET LOCAL lock_timeout TO DEFAULT")
 
 
-def _has_locked(table: str, wait: str) -> bool:
+def _try_lock(table: str, wait: str) -> bool:
     try:
         with transaction.atomic(), connection.cursor() as cursor:
             cursor.execute("SELECT set_config('lock_timeout', %s, true)", [wait])
