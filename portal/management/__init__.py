@@ -1,0 +1,1 @@
+"""The `interlock` commands, and the code that only commands use."""

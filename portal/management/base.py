@@ -49,7 +49,7 @@ class ServerCommand(BaseCommand):
             raise CommandError("The database lacks a table. Run `interlock migrate`.") from error
 
     def check_database(self) -> None:
-        """A command's own reason to refuse, before its key is marked as in use."""
+        """Override this to refuse to start, before the process marks its key as in use."""
 
 
 def actor() -> str:

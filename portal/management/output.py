@@ -7,6 +7,6 @@ from portal.deployment import catalog
 
 
 def load_graphs_aside() -> None:
-    """What graph files print as they load goes to standard error."""
+    """Load the graphs, sending anything that their files print to standard error."""
     with contextlib.redirect_stdout(sys.stderr):
         catalog()

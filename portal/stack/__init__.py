@@ -1,1 +1,1 @@
-"""The local stack behind `interlock up`. Only `showcase` needs Django."""
+"""The servers and processes that `interlock up` runs. Only `showcase` needs Django."""

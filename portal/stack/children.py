@@ -11,7 +11,7 @@ from typing import IO
 
 from portal.stack import processes
 
-# Children and their own children inherit this variable. It proves whose an orphan is.
+# All descendants inherit this variable, so it shows which data folder an orphan belongs to.
 MARK_VARIABLE = "INTERLOCK_STACK_MARK"
 
 
@@ -83,7 +83,7 @@ def stop_together(children: Sequence[Child], grace: float) -> None:
     def all_stopped() -> bool:
         for child in children:
             if not child.running:
-                child.stop()  # At once: the id of an empty group may be given to a stranger.
+                child.stop()  # Without delay: an unrelated process may get the empty group's id.
         return not any(child.running for child in children)
 
     for child in children:

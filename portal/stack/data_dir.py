@@ -45,7 +45,7 @@ class DataDir:
             yield
 
     def secrets(self) -> Secrets:
-        """Generated on first use, and kept."""
+        """The secrets are generated on first use, and stored in `secrets.json`."""
         kept = self.read("secrets.json")
         complete = asdict(Secrets()) | kept
         if complete != kept:

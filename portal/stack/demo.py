@@ -10,16 +10,16 @@ INPUT = {"city": "Lisbon", "nights": 2, "guest": "Demo guest"}
 
 
 def leave_booking(url: str, api_key: str, data_dir: DataDir) -> None:
-    """A failure is reported and no more, since the stack is of use without the demo."""
+    """A failure is only printed, since the stack is useful without the demo."""
     headers = {"x-api-key": api_key}
     try:
         with httpx.Client(base_url=url, headers=headers, timeout=30, trust_env=False) as api:
             earlier = data_dir.read("demo.json").get("thread_id")
-            # A busy one was cut short by the last stop, and is on its way to the inbox.
+            # A busy thread was cut short when `up` last stopped, and will still reach the inbox.
             if earlier and _status(api, earlier) in ("interrupted", "busy"):
                 return
             thread_id = api.post("/threads", json={}).raise_for_status().json()["thread_id"]
-            # Noted before the run starts, so that a crash cannot leave a booking we forget.
+            # Saved before the run starts, so that a crash cannot lead to a second booking.
             data_dir.write("demo.json", {"thread_id": thread_id})
             run = {"assistant_id": GRAPH, "input": INPUT}
             reply = api.post(f"/threads/{thread_id}/runs/wait", json=run)

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
 
@@ -24,16 +25,16 @@ WORKER_GRACE_SECONDS = 35  # A worker drains for up to 30.
 READY_SECONDS = 120
 
 
+@dataclass
 class LocalStack:
-    def __init__(
-        self, *, data_dir: Path, config: Path | None, port: int, workers: int, demo: bool
-    ) -> None:
-        self.data = DataDir(data_dir)
-        self.config = config
-        self.port = port
-        self.workers = workers
-        self.demo = demo
-        self.url = f"http://{ports.HOST}:{port}"
+    data: DataDir
+    config: Path | None
+    port: int
+    workers: int
+    demo: bool
+
+    def __post_init__(self) -> None:
+        self.url = f"http://{ports.HOST}:{self.port}"
         self.supervisor = Supervisor()
         self.on_exit = ExitStack()
 
@@ -130,7 +131,7 @@ class LocalStack:
         def answers() -> bool:
             with suppress(httpx.HTTPError):
                 reply = client.get(url)
-                # A restored database is confirmed in the admin, so that has to be up first.
+                # A restored database is not ready until it is confirmed, which needs the admin.
                 return reply.is_success or '"restore":' in reply.text
             return False
 
@@ -141,14 +142,14 @@ class LocalStack:
         if demo.GRAPH not in prepared.graphs:
             say(f"No demo booking: this config has no graph named {demo.GRAPH!r}.")
             return
-        # On a thread, so that signals and deaths are dealt with meanwhile.
+        # On a thread, so that the supervisor can handle signals and restart processes meanwhile.
         arguments = (self.url, self.secrets.api_key, self.data)
         booking = Thread(target=demo.leave_booking, args=arguments, daemon=True)
         booking.start()
         self.supervisor.wait_for(lambda: not booking.is_alive(), "the demo", READY_SECONDS)
 
     def _start_showcase(self) -> None:
-        """Nothing waits for it, and it is not restarted."""
+        """Start-up does not wait for this process, and the supervisor does not restart it."""
         old_config = str(AGENTS / "version_1.json")
         command = interlock("showcase", str(self.data.path), self.url, "--config", old_config)
         child = Child("The demo", command, self.environment)
@@ -179,6 +180,6 @@ def _check_redis(url: str) -> None:
         with Redis.from_url(url, socket_connect_timeout=5, socket_timeout=5) as client:
             client.ping()
     except (ResponseError, TypeError):
-        pass  # `prepare` names what is not supported.
+        pass  # Redis answered. `prepare` will say what is not supported about it.
     except (RedisError, ValueError) as error:
         raise StackError(f"Cannot use the Redis at REDIS_URL: {error}") from None

@@ -24,7 +24,7 @@ def is_free(port: int) -> bool:
 def free_port() -> int:
     """A port that is free now. Nothing reserves it."""
     while True:
-        # Not the shared generator: processes that seed it alike would pick the same ports.
+        # Not `random.choice`: processes that use the same seed would pick the same ports.
         port = random.SystemRandom().choice(PRIVATE_PORTS)
         if is_free(port):
             return port

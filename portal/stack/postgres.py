@@ -64,7 +64,7 @@ class PrivatePostgres(PrivateServer):
         return postgres_account.spawn(command, self.data, log)
 
     def _create_cluster(self, log: IO[bytes]) -> None:
-        """Builds the cluster aside, so that `data` is either whole or absent."""
+        """Runs initdb in a temporary folder and renames it, so `data` is complete or absent."""
         initdb = programs.postgres_folder() / "initdb"
         for abandoned in self.folder.glob("unfinished-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
@@ -79,7 +79,7 @@ class PrivatePostgres(PrivateServer):
         unfinished.rename(self.data)
 
     def _remove_stale_pid_file(self) -> None:
-        """Postgres will not start while that pid exists, even as a zombie or another program."""
+        """Postgres will not start if any process has the pid in this file, even a zombie."""
         pid_file = self.data / "postmaster.pid"
         with suppress(FileNotFoundError, ValueError, psutil.NoSuchProcess):
             process = psutil.Process(abs(int(pid_file.read_text().partition("\n")[0])))
@@ -108,16 +108,16 @@ class PrivatePostgres(PrivateServer):
         mark = processes.mark_of(self.folder)
         main = processes.find(lambda p: _is_postgres(p) and f"--cluster_name={mark}" in p.cmdline())
 
-        def helpers() -> list[psutil.Process]:
+        def backends() -> list[psutil.Process]:
             return processes.find(
                 lambda p: _is_postgres(p) and f" {mark}:" in " ".join(p.cmdline())
             )
 
         if main:
-            processes.send(helpers(), signal.SIGCONT)  # A frozen one would hold up the shutdown.
+            processes.send(backends(), signal.SIGCONT)  # A frozen backend would delay shutdown.
             processes.end(main, signal.SIGINT, grace=30)  # SIGTERM would wait for every client.
         # A busy backend outlives a killed server, and keeps the next one from starting.
-        processes.end(helpers(), signal.SIGQUIT, grace=2)
+        processes.end(backends(), signal.SIGQUIT, grace=2)
 
 
 def _is_postgres(process: psutil.Process) -> bool:

@@ -22,7 +22,7 @@ def account() -> pwd.struct_passwd | None:
 
 
 def hand_over(data: Path) -> None:
-    """Gives the account a folder that is new, or that root has copied or restored."""
+    """Makes the account the owner of a folder that is new, or that root has copied or restored."""
     user = account()
     if user is None or data.stat().st_uid == user.pw_uid:
         return

@@ -19,10 +19,10 @@ class Prepared:
 
 
 def prepare(supervisor: Supervisor, environment: Mapping[str, str], secrets: Secrets) -> Prepared:
-    """Checks the graphs, applies migrations, and makes sure of the operator and the key."""
+    """Checks the graphs, applies migrations, and creates the first login and key if missing."""
     child = Child("prepare", interlock("prepare"), environment)
     login = {"api_key": secrets.api_key, "username": secrets.username, "password": secrets.password}
-    # Nameless files rather than pipes, so that neither process waits for the other to read.
+    # Temporary files rather than pipes, so that neither process waits for the other to read.
     with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout:
         stdin.write(json.dumps(login).encode())
         stdin.seek(0)
@@ -37,7 +37,7 @@ def prepare(supervisor: Supervisor, environment: Mapping[str, str], secrets: Sec
         printed = stdout.read()
 
     if exit_code == 1:
-        raise SystemExit(1)  # It has said why.
+        raise SystemExit(1)  # The child has printed the reason.
     if exit_code != 0 or not printed:
         raise StackError(f"The process that loads the graphs ended early, with status {exit_code}.")
     return Prepared(**json.loads(printed))

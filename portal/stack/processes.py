@@ -1,7 +1,7 @@
 """Finding and ending processes.
 
-The stack keeps no pid files, since a pid may belong to a stranger by the time it is read. Each
-process carries a mark of the folder it serves, and is found by that.
+The stack keeps no pid files, since an unrelated process may have the pid by the time it is read.
+Instead, each process carries a mark of the folder that it serves, and is found by that mark.
 """
 
 import signal
@@ -16,7 +16,7 @@ POLL_SECONDS = 0.05
 
 
 def mark_of(folder: Path) -> str:
-    """Names a folder so that a copy of it differs, and a link to it or a rename does not."""
+    """Identifies a folder by inode. A copy gets another mark. A link or a rename keeps the mark."""
     status = folder.stat()
     return f"interlock-{status.st_dev:x}-{status.st_ino:x}"
 

@@ -19,7 +19,7 @@ ROOT = Path("/")
 
 
 def postgres_folder(major: str | None = None) -> Path:
-    """The folder with `initdb` and `postgres`: of version `major` if there is one."""
+    """The folder with `initdb` and `postgres`: preferably of the major version `major`."""
     versioned = [folder for pattern in POSTGRES_FOLDERS for folder in ROOT.glob(pattern)]
     versioned.sort(key=_version, reverse=True)
     # Data can be opened only by the major version that wrote it.

@@ -39,7 +39,7 @@ class PrivateServer(ABC):
         return self._process is not None and self._process.poll() is None
 
     def start(self) -> None:
-        """Returns once the server answers. First ends any earlier one on this folder."""
+        """Returns once the server answers. First stops any old server on this folder."""
         self.launch()
         try:
             if not processes.wait_until(self.is_ready, START_SECONDS):
@@ -64,7 +64,7 @@ class PrivateServer(ABC):
         return self._answers()
 
     def stop(self) -> None:
-        """Ends the server on this folder, also a frozen one or one whose owner was killed."""
+        """Ends the server on this folder, even if it is frozen or an earlier `up` started it."""
         if self.folder.exists():
             self._end_processes()
         if self._process is not None:

@@ -26,7 +26,7 @@ def chat_document(title: str) -> dict[str, str]:
     return document(title, output_channel="chat", recipient="#front-desk")
 
 
-# A graph, its input, and the fault that the sandbox shows meanwhile.
+# A graph, its input, and the fault that the sandbox provider simulates during the run.
 SCENES: list[tuple[str, dict[str, Any], dict[str, Any] | None]] = [
     ("documents", document("Opening hours"), None),
     ("documents", chat_document("Lift repairs"), {"path": "/chat", "lose_replies": 1}),
@@ -53,10 +53,10 @@ def play_scenes(url: str, api_key: str, sandbox_url: str) -> None:
 
 
 async def run_on_old_code(old: Deployment, client: int, given: dict[str, str]) -> None:
-    """Be the worker of an earlier deploy, for one run."""
+    """Execute one run in this process, as a worker of an earlier deploy would have."""
     thread_id, spec = str(uuid.uuid4()), RunSpec(input=given)
     await old.stamp(thread_id, spec)
-    new = NewRun(old.name, spec, delay=-1)  # Due by the transaction's clock, and first in line.
+    new = NewRun(old.name, spec, delay=-1)  # Due before the transaction began, so claimed first.
     # In one transaction, so that no worker with today's code can take the run first.
     async with postgres.transaction():
         await create_thread(client, thread_id, {}, exist_ok=False)

@@ -16,7 +16,7 @@ from portal.stack.server import PrivateServer
 BACK_OFF = (0, 0.5, 1, 2, 4, 8)
 # A process that lived this long was not in a crash loop.
 STEADY_SECONDS = 10
-# Before the stack has ever been ready, a crash loop is a mistake that waiting will not mend.
+# Start-up fails after this many deaths in a row, since waiting will not fix a wrong set-up.
 DEATHS_AT_START = 4
 
 
@@ -100,6 +100,6 @@ class Supervisor:
             raise StopRequested
 
     def _request_stop(self, *_: object) -> None:
-        # Only a flag. Raising here could land between spawning a process and noting it,
+        # Only set a flag. An exception could strike between spawning a process and recording it,
         # and a second Ctrl-C would cut the shutdown short.
         self._stop_requested = True

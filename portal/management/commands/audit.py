@@ -17,7 +17,7 @@ from portal.review.output import as_json, as_text
 
 
 class Command(BaseCommand):
-    help = "Review the graphs, with no servers. Exits with 1 on a problem, and 2 if one is unread."
+    help = "Review the graphs' code offline. Exits with 1 on a problem, 2 if a graph is unreadable."
     requires_system_checks = []
 
     def add_arguments(self, parser: ArgumentParser) -> None:

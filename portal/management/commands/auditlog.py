@@ -15,7 +15,7 @@ class Command(ServerCommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         verbs = parser.add_subparsers(dest="verb", required=True)
         checking = verbs.add_parser("verify", help="check every entry, and print the head")
-        checking.add_argument("--head", type=_head, help="one that an earlier check printed")
+        checking.add_argument("--head", type=_head, help="a head printed earlier, to check for")
         exporting = verbs.add_parser("export", help="print the entries, oldest first")
         exporting.add_argument("--format", choices=FORMATS, default="jsonl")
         exporting.add_argument("--search", default="", help="an actor, subject, client or thread")

@@ -10,7 +10,7 @@ from portal.management.base import actor
 
 
 class Command(createsuperuser.Command):
-    """Django's own, with an entry in the audit log."""
+    """Django's command, plus an entry in the audit log."""
 
     def handle(self, *args: Any, **options: Any) -> None:
         def record(instance: User, **_: Any) -> None:

@@ -14,7 +14,7 @@ class Command(ServerCommand):
     help = "Delete what is past its retention limit or its thread's ttl, as workers do."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("--dry-run", action="store_true", help="only count what is due")
+        parser.add_argument("--dry-run", action="store_true", help="count, but delete nothing")
         add_config_option(parser)
 
     def handle(self, *args: Any, dry_run: bool, **options: Any) -> None:

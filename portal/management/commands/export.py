@@ -33,7 +33,7 @@ class Command(ServerCommand):
 
     def handle(self, *args: Any, folder: Path, only: list[str], **options: Any) -> None:
         client = client_named(options["client"])
-        load_graphs_aside()  # A run's settings may hold the project's own classes.
+        load_graphs_aside()  # A run's spec may hold the project's own classes.
         threads = Thread.objects.filter(client=client, is_temporary=False).order_by("id")
         threads = threads.filter(graph_id=options["graph"]) if options["graph"] else threads
         names, failed = only or list(threads.values_list("thread_id", flat=True)), 0
@@ -41,9 +41,8 @@ class Command(ServerCommand):
             for done, name in enumerate(names, 1):
                 try:
                     thread = run_sync(find_thread(Principal(client), name))
-                    _write(
-                        folder / _file_name(name), run_sync(export_thread(thread, actor())).dump()
-                    )
+                    export = run_sync(export_thread(thread, actor()))
+                    _write(folder / _file_name(name), export.dump())
                 except (Refused, UnreadableValue) as error:
                     self.stderr.write(visible(f"{name}: {error}"))
                     failed += 1
@@ -54,13 +53,13 @@ class Command(ServerCommand):
 
 
 def _file_name(thread_id: str) -> str:
-    """The digest keeps apart ids that differ only in case, or in what a file name cannot hold."""
+    """The hash tells apart ids that differ only in case, or in characters that are replaced."""
     digest = hashlib.sha256(thread_id.encode()).hexdigest()[:12]
     return f"{re.sub('[^A-Za-z0-9-]', '_', thread_id)[:60]}-{digest}{SUFFIX}"
 
 
 def _write(path: Path, data: bytes) -> None:
-    """Whole or not at all, and readable by its owner alone."""
+    """Write the file atomically, readable only by its owner."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:

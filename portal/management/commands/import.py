@@ -26,18 +26,18 @@ class Command(ServerCommand):
             "source",
             help="a postgresql:// URL, a SQLite file, module:name, or exported files' folder",
         )
-        parser.add_argument("--client", required=True, help="whose threads they become")
-        parser.add_argument("--graph", help="the deployed graph that they belong to")
+        parser.add_argument("--client", required=True, help="the client that gets the threads")
+        parser.add_argument("--graph", help="the deployed graph that the threads belong to")
         parser.add_argument("--thread", action="append", default=[], metavar="ID", dest="only")
         parser.add_argument("--state-version", type=_version, metavar="N", help="or `current`")
         for name in ("configurable", "context"):
-            parser.add_argument(f"--{name}", type=_object, metavar="JSON", help="to go on with")
+            parser.add_argument(f"--{name}", type=_object, metavar="JSON", help="for resuming")
         add_config_option(parser)
 
     def handle(self, *args: Any, source: str, only: list[str], **options: Any) -> None:
         client = client_named(options["client"])
         load_graphs_aside()
-        sys.path.append(str(Path.cwd()))  # Where `module:name` is, as for any script.
+        sys.path.append(str(Path.cwd()))  # So that `module:name` is found in the current folder.
         deployment = find_deployment(options["graph"]) if options["graph"] else None
         config = {"configurable": options["configurable"]} if options["configurable"] else {}
         settings = {"config": config, "context": options["context"]}
@@ -46,7 +46,7 @@ class Command(ServerCommand):
         for result, number in results.items():
             self.stdout.write(f"{counted(number)} {result}.")
         if results[Result.FAILED]:
-            raise CommandError("Nothing of the failed threads was stored. Run this again for them.")
+            raise CommandError("The failed threads were not stored. Run this again to retry them.")
 
     async def _import_all(self, importer: Importer, name: str, only: list[str]) -> Counter[Result]:
         results = Counter[Result]()
@@ -64,7 +64,7 @@ class Command(ServerCommand):
                             results[await importer.from_file(each)] += 1
                     except DatabaseDown:
                         raise
-                    except Exception as error:  # The source's code and the graph's run here too.
+                    except Exception as error:  # A checkpointer or graph may raise anything.
                         self.stderr.write(visible(f"{each}: {type(error).__name__}: {error}"))
                         results[Result.FAILED] += 1
                     show(done)

@@ -17,18 +17,18 @@ class Command(ServerCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         verbs = parser.add_subparsers(dest="verb", required=True)
-        create = verbs.add_parser("create", help="print a new key, this once")
+        create = verbs.add_parser("create", help="create a key, and print it this one time")
         create.add_argument("client", help="the client's name; a new name makes a new client")
         create.add_argument("--scopes", nargs="+", choices=Scope.values, default=default_scopes())
         create.add_argument("--name", default="", help="what the key is for")
-        create.add_argument("--owner", metavar="USER", help="who may not approve what it asks for")
-        create.add_argument("--days", type=_days, help="until it expires; by default it never does")
+        create.add_argument("--owner", metavar="USER", help="cannot approve this key's actions")
+        create.add_argument("--days", type=_days, help="days until it expires (default: never)")
         verbs.add_parser("list")
-        verbs.add_parser("revoke").add_argument("prefix", help="as `list` shows it")
+        verbs.add_parser("revoke").add_argument("prefix", help="the key's prefix, from `list`")
 
     def handle(self, *args: Any, verb: str, **options: Any) -> None:
         if verb == "create":
-            owner = _user(options["owner"])
+            owner = None if options["owner"] is None else _active_user(options["owner"])
             key = ApiKey(name=options["name"], scopes=options["scopes"], owner=owner)
             key.expires_at = options["days"] and timezone.now() + options["days"]
             self.stdout.write(issue_key_to(options["client"], key, actor()))
@@ -48,11 +48,9 @@ def _days(text: str) -> timedelta:
     return timedelta(days=int(text))
 
 
-def _user(name: str | None) -> User | None:
-    try:
-        user = None if name is None else User.objects.get(username=name)
-    except User.DoesNotExist:
-        raise CommandError(f"There is no user {name!r}.") from None
-    if user and not user.is_active:
+def _active_user(name: str) -> User:
+    if not (user := User.objects.filter(username=name).first()):
+        raise CommandError(f"There is no user {name!r}.")
+    if not user.is_active:
         raise CommandError(f"{name} is deactivated, so the key would not work.")
     return user

@@ -21,8 +21,8 @@ class Command(migrate.Command):
             raise CommandError(str(refusal)) from refusal
 
     def handle(self, *args: Any, **options: Any) -> None:
-        # Django records some migrations only after committing them. Stopped in between, it would
-        # apply that one again the next time, and fail.
+        # One transaction, because Django records some migrations only after committing them. If it
+        # were stopped in between, it would apply that migration again the next time, and fail.
         with transaction.atomic():
             executor = MigrationExecutor(connection)
             is_dry = options["plan"] or options["check_unapplied"]

@@ -20,14 +20,14 @@ class Command(ServerCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         secrets = json.load(sys.stdin)
-        # Standard output is for the report alone. A graph file, a thread of its or a program
-        # that it starts may print at any time.
+        # Keep standard output for the report. A graph file, or a thread or program that it starts,
+        # may print at any time, so everything else goes to standard error.
         report = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
         graphs = catalog()
         call_command("migrate", verbosity=0, skip_checks=True)
 
-        # Existing ones are left alone: a changed password or a revoked key stays that way.
+        # An existing user or key is left alone, so a changed password or a revocation lasts.
         if not User.objects.filter(username=secrets["username"]).exists():
             with transaction.atomic():
                 name, password = secrets["username"], secrets["password"]

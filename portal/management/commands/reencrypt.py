@@ -1,3 +1,4 @@
+from functools import cached_property
 from typing import Any
 
 from django.core.management import CommandError
@@ -15,19 +16,17 @@ from portal.startup.writers import OtherWriters
 class Command(ServerCommand):
     help = "Rewrite all stored data under the first key of INTERLOCK_ENCRYPTION_KEYS."
 
-    others: OtherWriters | None = None
-
     def check_database(self) -> None:
-        self._once_alone()
+        _ = self.other_writers
 
     def handle(self, *args: Any, **options: Any) -> None:
-        others = self._once_alone()
+        others = self.other_writers
         if keyring().writing:
             hash_stored_cookies()
         total = 0
         try:
             for count in rewrite_all():
-                others.refuse_if_alive()  # Or it could chase that one's writes for ever.
+                others.refuse_if_alive()  # A live writer could keep this loop going for ever.
                 total += count
                 if self.stderr.isatty():
                     self.stderr.write(f"\r{total:,}", str, ending="")
@@ -37,9 +36,9 @@ class Command(ServerCommand):
         log.record_with_orm(actor(), "data.reencrypted", "all data", values=total)
         self.stdout.write(f"Rewrote {total:,} values. No other key is needed any more.")
 
-    def _once_alone(self) -> OtherWriters:
-        if self.others is None:
-            others = OtherWriters()
-            others.wait_until_silent()
-            self.others = others
-        return self.others
+    @cached_property
+    def other_writers(self) -> OtherWriters:
+        """The processes with another key. The first use waits to see that none is alive."""
+        others = OtherWriters()
+        others.wait_until_silent()
+        return others

@@ -16,8 +16,8 @@ QUESTION = "Has the original stopped for good, and may this copy do all that? [y
 
 class Command(ServerCommand):
     help = (
-        "Show what a restored database is about to send, or confirm that it may. "
-        "`hold` marks a copy of Postgres's files as restored."
+        "Show what a restored database is about to send (`status`), or let it go on (`confirm`). "
+        "`hold` marks a database as restored, for a restore made by copying Postgres's files."
     )
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -30,7 +30,7 @@ class Command(ServerCommand):
         if not (since := run_sync(restores.held_since())):
             self.stdout.write(restores.NOTHING_HELD)
             return
-        load_graphs_aside()  # They say which fields are secret.
+        load_graphs_aside()  # The graphs declare which fields must be masked.
         self.stdout.write(f"This database is a restored copy, first seen at {exact_time(since)}.")
         if ends_at := last_activity(since):
             self.stdout.write(f"Its last run was accepted at {exact_time(ends_at)}.")

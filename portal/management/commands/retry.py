@@ -24,5 +24,5 @@ class Command(ServerCommand):
         if run is None:
             raise CommandError(f"Run {run_id} not found.")
         load_graphs_aside()
-        find_deployment(run.graph_id)  # The run's order may hold the project's own classes.
+        find_deployment(run.graph_id)  # The run's spec may hold the project's own classes.
         self.stdout.write(str(run_sync(retry_run(run.id, actor())).run_id))

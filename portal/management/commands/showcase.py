@@ -29,7 +29,7 @@ class Command(ServerCommand):
         api_key = data.secrets().api_key
         client = ApiKey.objects.get(digest=digest_of(api_key)).client_id
         old = find_deployment("documents")
-        # Noted first: a demo that was cut short is better than one that is there twice.
+        # Written first, so that an interrupted demo is not played a second time.
         data.write("showcase.json", {"is_finished": False})
         for given in showcase.OLD_DOCUMENTS:
             with contextlib.suppress(showcase.NotOurs):

@@ -13,13 +13,13 @@ from portal.management.state import accepting, backfilling, checking, undoing
 from portal.management.state.report import Report
 
 VERBS = {
-    "check": (checking.check, "compare this code with the stored shapes"),
+    "check": (checking.check, "compare this code with the shapes of the stored threads"),
     "rehearse": (checking.rehearse, "migrate real threads in memory, and change nothing"),
     "migrate": (backfilling.migrate, "migrate all threads, on the workers"),
-    "undo": (undoing.undo, "restore the threads that have not moved since their migration"),
+    "undo": (undoing.undo, "undo the migration of threads that have not changed since"),
     "accept-erased": (
         accepting.accept_erased,
-        "stop holding calls back for erased threads' keys that a migration may have changed",
+        "allow calls that may repeat an effect of an erased thread, whose key cannot be migrated",
     ),
 }
 SOME_THREADS_FAIL, CANNOT_BE_DONE = 1, 2
@@ -27,7 +27,7 @@ SOME_THREADS_FAIL, CANNOT_BE_DONE = 1, 2
 
 class Command(ServerCommand):
     help = (
-        "Fit stored threads to this code. Exits with 1 if some threads fail or are left, "
+        "Migrate stored threads to this code. Exits with 1 if some threads fail or are skipped, "
         "and with 2 if the command could not be carried out."
     )
 
@@ -42,16 +42,16 @@ class Command(ServerCommand):
             "--samples", type=_count, default=1, help="diffs to show for each shape and cause"
         )
         verbs["migrate"].add_argument(
-            "--rate", type=_count, help=f"the most threads a second; default: {DEFAULT_RATE}"
+            "--rate", type=_count, help=f"threads per second, at most; default: {DEFAULT_RATE}"
         )
         waiting = verbs["migrate"].add_mutually_exclusive_group()
-        waiting.add_argument("--no-wait", action="store_true", help="start it and exit")
-        waiting.add_argument("--pause", action="store_true", help="pause it; run again to resume")
+        waiting.add_argument("--no-wait", action="store_true", help="start the backfill and exit")
+        waiting.add_argument("--pause", action="store_true", help="pause; run again to resume")
         verbs["undo"].add_argument(
             "--to", type=_count, metavar="VERSION", help="undo every migration above this version"
         )
         verbs["accept-erased"].add_argument(
-            "--effect", required=True, metavar="NAME", help="as the ledger names it"
+            "--effect", required=True, metavar="NAME", help="the effect's name in the ledger"
         )
 
     def execute(self, *args: Any, **options: Any) -> Any:

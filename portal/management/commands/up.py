@@ -5,6 +5,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
 
+from portal.stack.data_dir import DataDir
 from portal.stack.errors import StackError
 from portal.stack.local import LocalStack
 
@@ -12,7 +13,7 @@ from portal.stack.local import LocalStack
 class Command(BaseCommand):
     help = "Run web and workers, with a private Postgres and Redis unless their URLs are set."
 
-    # The checks import the whole site, which only the children need.
+    # Django's system checks import the whole site, which only the child processes need.
     requires_system_checks = []
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -37,18 +38,12 @@ class Command(BaseCommand):
             "--demo", action="store_true", help="leave a booking waiting in the inbox"
         )
 
-    def handle(self, *args: Any, **options: Any) -> None:
-        if not 1 <= options["port"] <= 65535:
+    def handle(self, *args: Any, port: int, workers: int, demo: bool, **options: Any) -> None:
+        if not 1 <= port <= 65535:
             raise CommandError("--port must be between 1 and 65535.")
-        if options["workers"] < 1:
+        if workers < 1:
             raise CommandError("--workers must be at least 1.")
-        stack = LocalStack(
-            data_dir=options["data_dir"],
-            config=options["config"],
-            port=options["port"],
-            workers=options["workers"],
-            demo=options["demo"],
-        )
+        stack = LocalStack(DataDir(options["data_dir"]), options["config"], port, workers, demo)
         try:
             stack.run()
         except (StackError, OSError) as error:

@@ -30,7 +30,7 @@ class Command(ServerCommand):
 
         deployments()
         _allow_many_connections()
-        gc.freeze()  # What start-up loaded stays, so the collector need not keep visiting it.
+        gc.freeze()  # Objects from start-up are never freed, so the collector can skip them.
         serve(application, host, port)
 
 

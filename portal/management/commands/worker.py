@@ -15,8 +15,8 @@ class Command(ServerCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add_config_option(parser)
-        parser.add_argument("--queues", nargs="+", metavar="NAME", help="default: every graph's")
-        # For a spare process: the runs to run before it exits.
+        parser.add_argument("--queues", nargs="+", metavar="NAME", help="default: all queues")
+        # For crash isolation: the process executes only these runs, and then exits.
         parser.add_argument("--only", nargs="+", type=int, help=SUPPRESS)
 
     def handle(
@@ -32,5 +32,5 @@ class Command(ServerCommand):
         served = {
             name: each for name, each in deployments().items() if each.options.queue in queues
         }
-        gc.freeze()  # What start-up loaded stays, so the collector need not keep visiting it.
+        gc.freeze()  # Objects from start-up are never freed, so the collector can skip them.
         WorkerProcess(served, queues, only, launch).serve()

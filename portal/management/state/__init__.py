@@ -1,1 +1,1 @@
-"""The verbs of `interlock state`. Each returns a `Report`."""
+"""The subcommands of `interlock state`. Each returns a `Report`."""

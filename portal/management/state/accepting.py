@@ -1,4 +1,4 @@
-"""`accept-erased`, with which a person takes the risk of repeating erased threads' effects."""
+"""`state accept-erased`: a person accepts the risk of repeating effects of erased threads."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`migrate`, which starts backfills and watches them. The workers do the work."""
+"""`state migrate`: starts backfills and shows their progress. The workers migrate the threads."""
 
 import time
 from typing import Any
@@ -43,7 +43,7 @@ def migrate(names: list[str], options: dict[str, Any]) -> Report:
 
 
 def _start(graphs: list[Deployment], by: str, rate: int | None) -> dict[Deployment, int | None]:
-    """None starts unless workers have the code of all."""
+    """No backfill starts unless every graph that needs one has a worker running this code."""
     surveys = {code: run_sync(survey(code)) for code in graphs}
     is_open = set(Backfill.objects.filter(finished_at=None).values_list("graph_id", flat=True))
     due = [code for code in graphs if surveys[code].behind or code.name in is_open]

@@ -1,4 +1,4 @@
-"""`check` and `rehearse`, which only read."""
+"""`state check` and `state rehearse`, which change nothing."""
 
 from dataclasses import asdict
 from itertools import chain
@@ -24,14 +24,14 @@ LONGEST_VALUE = 120
 
 
 def check(names: list[str], options: dict[str, Any]) -> Report:
-    """Threads are read only where the shapes alone cannot tell."""
+    """Reads threads only where comparing graph schemas cannot tell whether they would migrate."""
     report = Report()
     for code in chosen(names):
         found = run_sync(survey(code))
         threads = sum(each.threads for each in found.stored)
         report.say(f"{code.name}: version {found.deployed.version}, {counted(threads)}")
         for each in found.stored:
-            _say_shape(report, each)
+            _say_schema(report, each)
         tried = _rehearse(code, [each for each in found.stored if each.is_risky], samples=0)
         report.say(f"{counted(tried.failed)} would be refused.", 1)
         causes = _say_causes(report, code, tried)
@@ -56,7 +56,7 @@ def rehearse(names: list[str], options: dict[str, Any]) -> Report:
     report = Report()
     for code in chosen(names):
         found = run_sync(survey(code))
-        # A factory may make another graph for each thread, whatever it made for the first.
+        # A factory may build a different graph for each thread, so none of its threads is skipped.
         due = [each for each in found.stored if not each.is_current or code.fixed_shape is None]
         current = sum(each.threads for each in found.stored if each not in due)
         tried = _rehearse(code, due, options["samples"])
@@ -71,16 +71,15 @@ def rehearse(names: list[str], options: dict[str, Any]) -> Report:
     return report
 
 
-def _rehearse(code: Deployment, shapes: list[StoredSchema], samples: int) -> Rehearsal:
-    if not shapes:
+def _rehearse(code: Deployment, stored: list[StoredSchema], samples: int) -> Rehearsal:
+    if not stored:
         return Rehearsal()
-    with progress_bar(code.name, sum(each.threads for each in shapes)) as show:
-        return run_sync(
-            rehearsal.rehearse(code, [each.schema.id for each in shapes], samples, show)
-        )
+    schema_ids = [each.schema.id for each in stored]
+    with progress_bar(code.name, sum(each.threads for each in stored)) as show:
+        return run_sync(rehearsal.rehearse(code, schema_ids, samples, show))
 
 
-def _say_shape(report: Report, stored: StoredSchema) -> None:
+def _say_schema(report: Report, stored: StoredSchema) -> None:
     if stored.is_current:
         report.say(f"{counted(stored.threads)} in the current shape", 1)
         return
@@ -109,13 +108,11 @@ def _say_causes(report: Report, code: Deployment, tried: Rehearsal) -> list[dict
 
 def _say_sample(report: Report, code: Deployment, sample: Sample, depth: int) -> dict[str, Any]:
     mask, changes = run_sync(mask_of(sample.thread, code.name)), sample.changes()
-    # A migration may have moved a secret, or made another of it.
+    # A migration may have moved a secret, or derived a new value from it.
     mask.learn([sample.before, sample.after])
     report.say(f"Thread {sample.thread_id}{'' if changes else ', as stored'}:", depth)
-    signed = [
-        (sign, name, v) for name, *pair in changes for sign, v in zip("-+", pair, strict=True)
-    ]
-    for sign, name, value in signed or [(" ", *item) for item in sample.before.items()]:
+    diff = [(sign, name, v) for name, *pair in changes for sign, v in zip("-+", pair, strict=True)]
+    for sign, name, value in diff or [(" ", *item) for item in sample.before.items()]:
         if value is not MISSING:
             text = shortened(to_json(mask.field(name, value)).decode(), LONGEST_VALUE)
             report.say(f"{sign} {name}: {text}", depth + 1)
@@ -145,7 +142,7 @@ def _say_need(report: Report, code: Deployment, need: Need) -> dict[str, Any]:
 
 
 def _say_missing_graphs(report: Report) -> None:
-    """Other workers may serve them from another file, so this does not fail the check."""
+    """The check still passes, since other workers may serve these graphs from another config."""
     strays = Thread.objects.exclude(graph_id__in=["", *deployments()]).values_list("graph_id")
     for name, threads in strays.annotate(Count("id")).order_by("graph_id"):
         report.say(f"{name}: not in this configuration, {counted(threads)}")

@@ -1,4 +1,4 @@
-"""What a verb found, for a person and for a script."""
+"""The result of a `state` subcommand, as text and as JSON, and helpers for printing it."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ class Report:
         return to_json({"ok": self.is_ok, "graphs": self.graphs}).decode()
 
     def as_text(self) -> str:
-        """Clients choose thread ids and values, which must not steer the terminal."""
+        """Escapes control characters, because thread ids and values come from clients."""
         return "\n".join(visible(line).replace("\n", "\\n") for line in self.lines)
 
 
@@ -41,7 +41,7 @@ def counted(number: int, noun: str = "thread") -> str:
 
 @contextlib.contextmanager
 def progress_bar(title: str, total: int | None) -> Iterator[Callable[..., None]]:
-    """On standard error. Call what it yields with the number done, and perhaps a total and note."""
+    """Draws on standard error. Yields `show(done, total=None, note="")`, which updates the bar."""
     console = Console(stderr=True)
     columns = (
         progress.TextColumn(escape(title).replace("{", "{{").replace("}", "}}")),

@@ -1,4 +1,4 @@
-"""`undo`, which works out what to undo from the code at hand unless it is told."""
+"""`state undo`. Without `--to`, the loaded code decides which migrations are undone."""
 
 from dataclasses import asdict
 from typing import Any
@@ -17,7 +17,9 @@ from portal.management.state.report import Report, chosen, progress_bar
 
 def undo(names: list[str], options: dict[str, Any]) -> Report:
     report = Report()
-    for selection in _by_code(names) if options["to"] is None else _by_hand(names, options["to"]):
+    for selection in (
+        _chosen_by_code(names) if options["to"] is None else _above_version(names, options["to"])
+    ):
         with progress_bar(selection.graph_id, None) as show:
             undone = run_sync(undoing.undo(selection, actor(), show))
         report.graphs.append(asdict(undone))
@@ -33,7 +35,7 @@ def undo(names: list[str], options: dict[str, Any]) -> Report:
     return report
 
 
-def _by_hand(names: list[str], version: int) -> list[Selection]:
+def _above_version(names: list[str], version: int) -> list[Selection]:
     if len(names) != 1 or version < 1:
         raise Invalid("With --to, name one graph and a version from 1 up.")
     if not GraphShape.objects.filter(graph_id=names[0]).exists():
@@ -41,21 +43,21 @@ def _by_hand(names: list[str], version: int) -> list[Selection]:
     return [Selection(names[0], above_version=version)]
 
 
-def _by_code(names: list[str]) -> list[Selection]:
-    """After a rollback, what the code no longer knows. Otherwise its own latest migration."""
+def _chosen_by_code(names: list[str]) -> list[Selection]:
+    """If the code was rolled back, the migrations that it lacks. Otherwise its latest migration."""
     rolled_back, current = [], []
     for code in chosen(names):
-        generation, oldest = run_sync(_reach(code))
+        generation, oldest = run_sync(_generation_and_oldest(code))
         migrations = StateMigration.objects.filter(to_shape__graph_id=code.name)
         if migrations.filter(to_shape__generation__gt=generation).exists():
             rolled_back.append(Selection(code.name, above_generation=generation))
         elif migrations.filter(to_shape__generation=generation).exists():
-            # No further back than this code could migrate them from again.
+            # `oldest` keeps threads from going back to a version that this code cannot migrate.
             current.append(Selection(code.name, above_generation=generation - 1, oldest=oldest))
     return rolled_back + current if names else rolled_back or current
 
 
-async def _reach(code: Deployment) -> tuple[int, int]:
+async def _generation_and_oldest(code: Deployment) -> tuple[int, int]:
     async with typical_graph(code) as graph:
         chain = chain_of(graph) or UNVERSIONED
         return code.schema_of(graph).generation, min(chain.steps, default=chain.version)
