@@ -6,7 +6,7 @@ import importlib
 import sysconfig
 import traceback
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,7 +68,7 @@ class DeployedGraph:
         """The compiled graph, with no checkpointer. A factory is called each time."""
         if isinstance(self.source, Factory):
             async with self.source.open(config, context, store, for_run) as graph:
-                _trust_state_of(graph)
+                _trust_classes(state_classes(graph))
                 yield _with_store(graph, store)
         else:
             yield _with_store(self.source, store)
@@ -122,11 +122,10 @@ def _load_graphs(config: Config, folder: Path) -> dict[str, DeployedGraph]:
             source = _source_in(module, entry)
         except (Exception, SystemExit) as error:
             raise ConfigError(f'graph "{name}": {_explain(error, layout)}') from error
-        options = config.interlock.graphs.get(name, GraphOptions())
         graphs[name] = DeployedGraph(
             name=name,
             description=entry.description,
-            options=options,
+            options=config.interlock.graphs.get(name, GraphOptions()),
             source=source,
             store_ttl=config.store_ttl,
         )
@@ -135,7 +134,7 @@ def _load_graphs(config: Config, folder: Path) -> dict[str, DeployedGraph]:
 
 
 def _with_store(graph: Graph, store: BaseStore | None) -> Graph:
-    """It replaces any that the graph was compiled with, which all clients would share."""
+    """Replaces a store that the graph was compiled with, since all clients would share that one."""
     if store is not None:
         graph = copy.copy(graph)
         graph.store = store
@@ -148,7 +147,7 @@ def _import(name: str) -> ModuleType:
     parts = name.split(".")
     for length in range(1, len(parts) + 1):
         package = importlib.import_module(".".join(parts[:length]))
-        # A namespace package such as `google` has no file, and is shared by strangers.
+        # A namespace package such as `google` has no file, and also holds other people's code.
         if file := getattr(package, "__file__", None):
             place = Path(file).parent if hasattr(package, "__path__") else Path(file)
             trust(folders=[place])
@@ -165,7 +164,7 @@ def _source_in(module: ModuleType, entry: GraphEntry) -> Graph | Factory:
         value = getattr(value, name)
     if isinstance(value, Pregel | StateGraph):
         graph = compile_graph(value)
-        _trust_state_of(graph)
+        _trust_classes(state_classes(graph))
         return graph
     if not callable(value) or isinstance(value, type):
         raise ConfigError(
@@ -175,26 +174,21 @@ def _source_in(module: ModuleType, entry: GraphEntry) -> Graph | Factory:
     return Factory(value)
 
 
-def _trust_state_of(graph: Graph) -> None:
-    trust(names=[_full_name(each) for each in state_classes(graph)])
+def _trust_classes(classes: Iterable[type]) -> None:
+    trust(names=[f"{each.__module__}.{each.__qualname__}" for each in classes])
 
 
 def _resolve_options(config: Config) -> None:
     """Find the classes that the options name, so that a misspelt one stops start-up."""
     key = "interlock.allowed_types"
     try:
-        allowed = [find_class(name) for name in config.interlock.allowed_types]
-        trust(names=[_full_name(each) for each in allowed])
+        _trust_classes(map(find_class, config.interlock.allowed_types))
         for name, options in config.interlock.graphs.items():
             key = f"interlock.graphs.{name}.retry.on"
             if options.retry:
                 _ = options.retry.errors
     except ValueError as error:
         raise ConfigError(f"{key}: {error}") from error
-
-
-def _full_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _explain(error: BaseException, layout: Layout) -> str:

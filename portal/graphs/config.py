@@ -30,7 +30,7 @@ BUILD_KEYS = {
 }
 # We implement none of these, and their author may be relying on them for safety.
 PROTECTIVE_KEYS = {"auth", "checkpointer", "encryption", "http", "webhooks"}
-# Going without these loses a feature, and exposes nothing.
+# Not implemented either, but ignoring these only loses a feature, so they cause a warning.
 FEATURES = ("ui", "ui_config")
 
 
@@ -74,11 +74,11 @@ class UvSource(Section):
 
 
 class StoreTtl(Section):
-    """In minutes."""
+    """When store items expire. Times are in minutes."""
 
     default_ttl: float | None = Field(default=None, gt=0, le=LONGEST_TTL)
     refresh_on_read: bool = True
-    # Both are always met: an expired item is hidden at once, and swept within seconds.
+    # These two have no effect: an expired item is always hidden at once, and deleted in seconds.
     omit_expired: bool = True
     sweep_interval_minutes: float | None = None
 
@@ -185,7 +185,7 @@ def _check_unimplemented(path: Path, key: str, value: Any) -> None:
 
 
 def _switched_on(key: str, value: Any) -> Iterator[str]:
-    """The dotted names of the settings under `key` that ask for something."""
+    """The dotted names of the settings under `key` that are not off, empty or the default."""
     if value is None or value is False or value in ([], {}):
         return
     if isinstance(value, dict) and key not in FEATURES:

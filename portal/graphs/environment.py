@@ -13,7 +13,7 @@ from portal.graphs.config import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# Celery reads its variables late, and child processes read ours afresh.
+# A project may not set these: Celery reads its variables late, and child processes reread ours.
 RESERVED = ("INTERLOCK_", "CELERY_", "DJANGO_SETTINGS_MODULE")
 # Projects often use these names for servers of their own.
 SHARED = ("DATABASE_URL", "REDIS_URL")
@@ -35,7 +35,7 @@ def apply_env(env: str | dict[str, str] | None, folder: Path) -> None:
         if name in SHARED and in_force != value:
             logger.warning(
                 "env: %s is ignored, because it already names Interlock's own server. "
-                "Give your graphs theirs under another name.",
+                "Use another variable for your graphs' server.",
                 name,
             )
 

@@ -12,7 +12,7 @@ from contextlib import (
     asynccontextmanager,
     contextmanager,
 )
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.graph import StateGraph
@@ -119,15 +119,13 @@ def _context_type(function: Callable[..., Any], runtime: inspect.Parameter | Non
             annotation = get_type_hints(function)[runtime.name]
         except (NameError, KeyError):
             return None
-    return (
-        get_args(annotation)[0] if getattr(annotation, "__origin__", 0) is ServerRuntime else None
-    )
+    return get_args(annotation)[0] if get_origin(annotation) is ServerRuntime else None
 
 
 @asynccontextmanager
 async def _in_thread(manager: AbstractContextManager[Any]) -> AsyncIterator[Any]:
-    """Enter and leave `manager` off the event loop, lending the run its context variables."""
-    # A variable can be reset only in the context that set it, so both halves share one.
+    """Enter and exit `manager` on a thread. The run sees the context variables that it sets."""
+    # A variable can be reset only in the context that set it, so enter and exit share one.
     context = contextvars.copy_context()
 
     async def leave(*error: Any) -> None:

@@ -1,7 +1,7 @@
-"""The policies and effects in a graph's code, which are so known before the graph has ever run.
+"""Finds the policies and effects in a graph's code, so that they are known before the first run.
 
-This follows the names that each node's functions mention. It can miss a policy that is reached in
-some other way; the graph then counts as governed from its first such question on.
+The search follows the names that each node's functions mention. It can miss a policy that is
+reached in another way. The graph then counts as governed once it first asks under that policy.
 """
 
 import functools
@@ -30,7 +30,7 @@ def uses_policy(graph_or_factory: Any) -> bool:
 
 
 def declared_effects(graph_or_factory: Any) -> list[Declaration]:
-    """Those that act on the outside world, so not the `llm_node`s."""
+    """The effects that act on the outside world, which excludes `llm_node`s."""
     declared = map(declaration_of, _reachable(graph_or_factory))
     return [
         each for each in declared if isinstance(each, Declaration) and each.kind != EffectKind.MODEL
@@ -38,7 +38,7 @@ def declared_effects(graph_or_factory: Any) -> list[Declaration]:
 
 
 def declaration_of(function: Any) -> Any:
-    """What an effect's decorator has declared of it, if it has one."""
+    """The `Declaration` that an effect's decorator has put on the function, or None."""
     return vars(function).get("declaration") if isinstance(function, FunctionType) else None
 
 

@@ -23,7 +23,7 @@ class Importer(MetaPathFinder):
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.added_paths: list[str] = []
-        #: The modules whose names are settled, which covers file names with dots in them.
+        #: The path of each module that already has a name. This also finds files like `a.b.py`.
         self.places: dict[str, Path] = {PROJECT: layout.home}
 
     def install(self) -> None:
@@ -31,8 +31,8 @@ class Importer(MetaPathFinder):
         for earlier in [each for each in sys.meta_path if isinstance(each, Importer)]:
             sys.meta_path.remove(earlier)
             sys.path[:] = [entry for entry in sys.path if entry not in earlier.added_paths]
-        self._forget_namesakes()
-        # Last, so that a file called `queue.py` cannot replace the standard module.
+        self._unload_name_clashes()
+        # At the end of `sys.path`, so that a `queue.py` cannot replace the standard module.
         self.added_paths = [str(each) for each in self.layout.folders if str(each) not in sys.path]
         sys.path.extend(self.added_paths)
         sys.meta_path.insert(0, self)
@@ -53,7 +53,7 @@ class Importer(MetaPathFinder):
     ) -> ModuleSpec | None:
         top = name.partition(".")[0]
         if top not in self.layout.names and top not in self.places:
-            return self._behind_installed(name, path)
+            return self._shadowed_spec(name, path)
         places = self._search(name, path)
         if not places:
             return None
@@ -66,12 +66,12 @@ class Importer(MetaPathFinder):
                 f'"{name}" could be {" or ".join(map(str, places))}. '
                 "Rename one, or use a relative import."
             )
-        proper_name = self._name(places[0])
-        if proper_name != name:
-            return ModuleSpec(name, Alias(proper_name))
+        canonical_name = self._name(places[0])
+        if canonical_name != name:
+            return ModuleSpec(name, Alias(canonical_name))
         return self._source_spec(name, places[0])
 
-    def _behind_installed(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    def _shadowed_spec(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         """With openai-agents installed, `agents.billing` can still mean the project's own file."""
         top, *rest = name.split(".")
         if not rest or top not in self.layout.shadowed or PathFinder.find_spec(name, path):
@@ -84,7 +84,7 @@ class Importer(MetaPathFinder):
 
     def _search(self, name: str, path: Sequence[str] | None) -> list[Path]:
         if path is None and name in self.layout.names:
-            return self._claimed(name)
+            return self._with_code(name)
         if name in self.places:
             return [self.places[name]]
         spec = PathFinder.find_spec(name, path)
@@ -93,11 +93,11 @@ class Importer(MetaPathFinder):
             return [place] if self.layout.holds(place) else []
         return []
 
-    def _claimed(self, name: str) -> list[Path]:
-        """A folder of data must not hide a module from elsewhere that shares its name."""
+    def _with_code(self, name: str) -> list[Path]:
+        """The paths for `name` that hold code. A data folder must not hide a module of its name."""
         return [
             place
-            for place in self.layout.meanings(name)
+            for place in self.layout.candidates(name)
             if place.is_file() or any(place.glob("*.py")) or any(place.glob("*/*.py"))
         ]
 
@@ -113,10 +113,10 @@ class Importer(MetaPathFinder):
             return spec_from_file_location(name, place)
         siblings = self.layout.lineage_by_path(place.parent)
         self.places.update(siblings)
-        return LooseSpec(name, place, package=next(reversed(siblings)))
+        return TopLevelSpec(name, place, package=next(reversed(siblings)))
 
-    def _forget_namesakes(self) -> None:
-        """Drop other code that goes by this project's names, such as the bundled `agents`."""
+    def _unload_name_clashes(self) -> None:
+        """Unload other modules that have this project's names, such as the bundled `agents`."""
         foreign = set()
         for name in {PROJECT, *self.layout.names} & set(sys.modules):
             module, places = sys.modules[name], self._search(name, None)
@@ -129,20 +129,20 @@ class Importer(MetaPathFinder):
 
 
 class Alias(Loader):
-    """Answers an import with the module that the same file already is, under its proper name."""
+    """Loads nothing new: returns the module that the same file has under its canonical name."""
 
-    def __init__(self, proper_name: str) -> None:
-        self.proper_name = proper_name
+    def __init__(self, canonical_name: str) -> None:
+        self.canonical_name = canonical_name
 
     def create_module(self, spec: ModuleSpec) -> None:
         # Imported before Python registers a blank module, which a circular import would get.
-        importlib.import_module(self.proper_name)
+        importlib.import_module(self.canonical_name)
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = sys.modules[self.proper_name]
+        sys.modules[module.__name__] = sys.modules[self.canonical_name]
 
 
-class LooseSpec(ModuleSpec):
+class TopLevelSpec(ModuleSpec):
     """A top-level file that can still import its neighbours relatively."""
 
     def __init__(self, name: str, file: Path, *, package: str) -> None:

@@ -1,8 +1,8 @@
 """Gives each of a project's files one module name.
 
 Stored state names classes by module, so a name depends only on a file's place within the
-project. It is the name that the author would import. A file that has no such name to itself is
-named by its path under the package `_project`.
+project. A file gets the name by which its author would import it, such as `agent.state`. If there
+is no such name, or another module has it too, the file is named by its path under `_project`.
 """
 
 import os
@@ -44,13 +44,13 @@ class Layout:
         beside_graphs = [file.parent for file in graph_files if not is_package(file.parent)]
         #: Folders whose contents can be imported by their bare names.
         self.folders = _unique([*listed, *sources, *beside_graphs])
-        #: Those of them that module names are counted from.
+        #: The folders that module names start from: `root/a/b.py` is `a.b`.
         self.roots = [
             each
             for each in self.folders
             if not is_package(each) and (each in sources or self._stands_alone(each))
         ]
-        #: Packages that no folder above holds: the project itself, or one outside it.
+        #: Packages whose parent is not among those folders: the project, or a package outside it.
         self.packages = _unique(
             self._top_package(each)
             for each in listed
@@ -65,9 +65,9 @@ class Layout:
         self.shadowed: dict[str, Path] = {}
         own = {name for each in listed for name in _installed_from(each)}
         for place in _unique([*_modules_in(self.folders), *self.packages]):
-            name = _word(place)
+            name = _module_name(place)
             if place == self.home and (name in self.names or _is_installed(name)):
-                continue  # What the checkout happens to be called must not displace anything.
+                continue  # The checkout folder's own name must not hide another module.
             if name not in RESERVED and (name in own or not _is_installed(name)):
                 self.names.setdefault(name, []).append(place)
                 continue
@@ -76,8 +76,8 @@ class Layout:
             if place.is_file() or is_package(place):
                 self.hidden.append(place)
 
-    def meanings(self, name: str) -> list[Path]:
-        """What `import name` could mean. As in Python, code comes before plain folders."""
+    def candidates(self, name: str) -> list[Path]:
+        """What `import name` could mean. As in Python, modules win over plain folders."""
         places = self.names.get(name, [])
         code = [place for place in places if place.is_file() or is_package(place)]
         rooted = [place for place in code if place.parent in self.roots]
@@ -91,10 +91,10 @@ class Layout:
         chain = [*reversed(place.parents), place]
         for start, top in reversed(list(enumerate(chain))):
             if top.parent in self.roots or (top in self.packages and top != self.home):
-                meanings = self.meanings(_word(top))
-                shared_folder = top in meanings and top.is_dir() and not is_package(top)
-                if meanings == [top] or shared_folder:
-                    return _named(_word(top), chain[start:])
+                candidates = self.candidates(_module_name(top))
+                shared_folder = top in candidates and top.is_dir() and not is_package(top)
+                if candidates == [top] or shared_folder:
+                    return _named(_module_name(top), chain[start:])
         return self.lineage_by_path(place)
 
     def lineage_by_path(self, place: Path) -> dict[str, Path]:
@@ -113,11 +113,11 @@ class Layout:
 
 
 def _named(top: str, chain: list[Path]) -> dict[str, Path]:
-    words = [top, *map(_word, chain[1:])]
+    words = [top, *map(_module_name, chain[1:])]
     return {".".join(words[: index + 1]): place for index, place in enumerate(chain)}
 
 
-def _word(place: Path) -> str:
+def _module_name(place: Path) -> str:
     return place.name.removesuffix(".py").replace(".", "_")
 
 
@@ -144,7 +144,7 @@ def _is_installed(name: str) -> bool:
 
 
 def _installed_from(folder: Path) -> set[str]:
-    """The top-level names that `pip install folder` made. They do not hide their own source."""
+    """The top-level names that `pip install folder` made. Those copies never hide their source."""
     try:
         project = tomllib.loads((folder / "pyproject.toml").read_text(encoding="utf-8-sig"))
         files = metadata.files(project["project"]["name"])

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-# At least 86 seconds, in which a run's readers and tallies are done with it.
+# At least 86 seconds, so that clients and statistics have read a run before it is deleted.
 Days = Annotated[float, Field(ge=0.001, le=36_500)]
 
 
@@ -95,7 +95,7 @@ class GraphOptions(Section):
     retry: Retry | None = None
     ignore_keys: list[str] = []
     secret_fields: list[str] = []
-    # Each limit that it names replaces the one for all graphs.
+    # A limit set here overrides the same limit in `Options.retention`.
     retention: GraphRetention = GraphRetention()
 
 

@@ -22,7 +22,7 @@ from portal.review.fields import accumulates, declared_at, merge_rule, takes_one
 from portal.review.names import FunctionNames
 from portal.review.parallel import Choice, simultaneous
 from portal.review.report import FieldRow, Finding, Gap, NodeRow, Place, Report
-from portal.review.results import EVERYTHING, Reader, Results, Target, Write
+from portal.review.results import EVERYTHING, Results, Target, Write, read_node, read_router
 from portal.review.routing import text_tests
 
 logger = logging.getLogger(__name__)
@@ -44,13 +44,13 @@ async def audit(deployed: DeployedGraph) -> Report:
             async with deployed.open({"configurable": {}}, for_run=False) as graph:
                 pass
     except Exception as error:
-        # Without the message, which a page would show and which may hold a secret.
+        # Leave out the error's message: it may hold a secret, and a page shows this text.
         problem = f"Its factory raised {type(error).__name__} when called with an empty config."
         return Report(deployed.name, error=problem)
     name, ignore_keys = deployed.name, deployed.options.ignore_keys
     try:
         report = await asyncio.to_thread(audit_graph, graph, name, ignore_keys)
-    except Exception as error:  # The page that shows this is also where graphs are paused.
+    except Exception as error:  # The Graphs page must still load, since graphs are paused there.
         logger.exception("Could not audit %s.", name)
         return Report(name, error=f"Reading it raised {type(error).__name__}. See the log.")
     if deployed.is_factory:
@@ -74,7 +74,8 @@ class GraphAudit:
     ignore_keys: Collection[str]
     prefix: str = ""
     parents: tuple[Graph, ...] = ()
-    #: A function that invokes a subgraph answers for its calls, and may be protecting them.
+    #: False for a subgraph that a function invokes. Its calls are checked as the function's, since
+    #: the function may be a declared effect that protects them.
     checks_calls: bool = True
 
     def __post_init__(self) -> None:
@@ -84,7 +85,7 @@ class GraphAudit:
     def run(self) -> None:
         builder = getattr(self.graph, "builder", None)
         if not isinstance(builder, StateGraph):
-            self._gap("", "It is no StateGraph, so only its calls are checked.")
+            self._gap("", "It is not a StateGraph, so only its calls are checked.")
             for name, node in self.graph.nodes.items():
                 self._node(name, node.bound)
             return
@@ -106,19 +107,15 @@ class GraphAudit:
             self._subgraph(name, runnable, self.checks_calls)
             return Results()
         parts = list(code_of(runnable))
-        scopes = (
-            [] if isinstance(runnable, ToolNode) else [FunctionNames.of(each) for each in parts]
-        )
-        scope = scopes[-1] if scopes else None
+        has_code = parts and not isinstance(runnable, ToolNode)
+        scope = FunctionNames.of(parts[-1]) if has_code else None
         place = scope.place(scope.tree) if scope else None
         pure = any(inspect.isfunction(each.value) and is_pure(each.value) for each in parts)
         flow = self._trace(name, runnable)
         if self.checks_calls:
             self._calls(name, flow, pure, place)
 
-        results = (
-            Reader(scope, next(iter(scope.positional), None)).as_node() if scope else Results()
-        )
+        results = read_node(scope) if scope else Results()
         reaches = {each.reach for each in flow.calls}
         prebuilt = [
             k for end, k in PREBUILT.items() if not scope and parts and parts[0].path.endswith(end)
@@ -184,7 +181,7 @@ class GraphAudit:
             if tests := list(text_tests(scope)):
                 reason = "The edge reads a message's wording, which a model or a user can vary."
                 self._find("routing-on-text", name, tests[0], reason, scope.place(scope.tree))
-            jumps = Reader(scope, None).as_router().jumps
+            jumps = read_router(scope)
             if not ends and any(each.node == EVERYTHING for jump in jumps for each in jump):
                 self._gap(name, "Where its edge leads is not known.", scope.place(scope.tree))
         self.choices[name].append(_choice(jumps, ends or {}))
@@ -237,10 +234,8 @@ class GraphAudit:
         pairs = sorted(simultaneous(self.builder, self.choices))
         for key, channel in self.builder.channels.items():
             writers = self.writes[key]
-            row = FieldRow(
-                self.prefix + key, merge_rule(channel), [self.prefix + w for w in writers]
-            )
-            self.report.fields.append(row)
+            names = [self.prefix + writer for writer in writers]
+            self.report.fields.append(FieldRow(self.prefix + key, merge_rule(channel), names))
             clash = next((pair for pair in pairs if writers.keys() >= set(pair)), None)
             if not clash or not takes_one_write(channel):
                 continue
@@ -259,7 +254,7 @@ class GraphAudit:
 
 
 def _choice(jumps: Choice, ends: dict[Any, str]) -> Choice:
-    """The targets by node name. One that could not be read may be any of the declared ends."""
+    """Turns route labels into node names. An unreadable target may be any of the `ends`."""
     choice = []
     for jump in jumps:
         known = [each for each in jump if each.node != EVERYTHING]

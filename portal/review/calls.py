@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 from langchain_core.runnables import RunnableBinding, RunnableLambda, RunnableSequence
@@ -13,7 +14,7 @@ from langgraph.pregel import Pregel
 from consistency.effects.records import EffectKind
 from consistency.schemas.source import ASKING, Definition, called_name, is_own
 from portal.graphs.governance import declaration_of
-from portal.review.names import MOST_DEPTH, FunctionNames, Meaning
+from portal.review.names import MOST_DEPTH, FunctionNames, Symbol
 from portal.review.outside import RUNS, SUSPECT, reach_of, unknown_library
 from portal.review.report import Place
 
@@ -28,7 +29,7 @@ class Call:
     reach: str
     wording: str
     place: Place
-    #: The calls that lead to it, from the node inwards.
+    #: The calls that lead to this call, starting with the one in the node.
     via: tuple[Place, ...] = ()
 
 
@@ -38,17 +39,18 @@ class Flow:
 
     calls: list[Call] = field(default_factory=list)
     asks: bool = False
-    #: Writes on a path that goes on to the next statement, and on one that has returned.
-    going_on: list[Call] = field(default_factory=list)
+    #: Outside writes on a path that reaches the next statement, and on a path that has returned.
+    continuing: list[Call] = field(default_factory=list)
     returned: list[Call] = field(default_factory=list)
     before_question: list[Call] = field(default_factory=list)
     has_ended: bool = False
 
     def beside(self, other: "Flow") -> "Flow":
+        """The flow of code that runs either `self` or `other`."""
         return Flow(
             self.calls + other.calls,
             self.asks or other.asks,
-            self.going_on + other.going_on,
+            self.continuing + other.continuing,
             self.returned + other.returned,
             self.before_question + other.before_question,
             self.has_ended and other.has_ended,
@@ -56,10 +58,10 @@ class Flow:
 
     def then(self, other: "Flow") -> "Flow":
         both = self.beside(other)
-        both.before_question += self.going_on if other.asks else []
+        both.before_question += self.continuing if other.asks else []
         both.has_ended = self.has_ended or other.has_ended
         if other.has_ended:
-            both.returned, both.going_on = both.returned + both.going_on, []
+            both.returned, both.continuing = both.returned + both.continuing, []
         return both
 
 
@@ -73,7 +75,7 @@ class Tracer:
         self._budget = MOST_FUNCTIONS
 
     def run(self, runnable: Any) -> Flow:
-        """A node, a router, a tool or a graph. Its parts are alternatives, in no order."""
+        """Trace a node, router, tool or graph. Its parts count as alternatives, in no order."""
         flow = Flow()
         if any(each is runnable for each in self._running):
             return flow
@@ -81,9 +83,9 @@ class Tracer:
         if isinstance(runnable, Pregel):
             if not any(isinstance(each, Pregel) for each in self._running[:-1]):
                 self.subgraphs.append(runnable)
-            # Its finished nodes are not run again on resuming.
+            # A subgraph's finished nodes are not run again on resuming.
             for node in runnable.nodes.values():
-                flow = flow.beside(replace(self.run(node.bound), going_on=[]))
+                flow = flow.beside(replace(self.run(node.bound), continuing=[]))
         for part in code_of(runnable):
             if (scope := FunctionNames.of(part)) or declaration_of(part.value):
                 flow = flow.beside(self._function(part, scope))
@@ -94,7 +96,7 @@ class Tracer:
         self._running.pop()
         return flow
 
-    def _function(self, callee: Meaning, scope: FunctionNames | None) -> Flow:
+    def _function(self, callee: Symbol, scope: FunctionNames | None) -> Flow:
         declared = declaration_of(callee.value)
         if scope is None or scope.tree in self._running:
             flow = Flow()
@@ -105,53 +107,52 @@ class Tracer:
             self._budget -= 1
             self._running.append(scope.tree)
             body = scope.tree.body
-            flow = self._each(body if isinstance(body, list) else [body], scope)
+            flow = self._visit_all(body if isinstance(body, list) else [body], scope)
             self._running.pop()
-        flow = replace(flow, going_on=flow.going_on + flow.returned, returned=[], has_ended=False)
+        writes = flow.continuing + flow.returned
+        flow = replace(flow, continuing=writes, returned=[], has_ended=False)
         if callee.path.endswith("._TaskFunction"):
-            flow.going_on = []  # A finished `@task` is not run again on resuming.
+            flow.continuing = []  # A finished `@task` is not run again on resuming.
         if declared:
             reach = "model" if declared.kind is EffectKind.MODEL else "effect"
             places = self._via or [scope.place(scope.tree) if scope else Place("", 0)]
             if reach == "effect":
-                flow.calls, flow.going_on = [], []
+                flow.calls, flow.continuing = [], []
             flow.calls.append(Call(reach, f"the declared {reach} {declared.label}", places[-1]))
         return flow
 
-    def _each(self, nodes: Iterable[ast.AST], scope: FunctionNames) -> Flow:
+    def _visit_all(self, nodes: Iterable[ast.AST], scope: FunctionNames) -> Flow:
         flow = Flow()
         for node in nodes:
-            flow = flow.then(self._one(node, scope))
+            flow = flow.then(self._visit(node, scope))
         return flow
 
-    def _one(self, node: ast.AST, scope: FunctionNames) -> Flow:
+    def _visit(self, node: ast.AST, scope: FunctionNames) -> Flow:
         match node:
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 return Flow()
             case ast.If(test, body, orelse):
-                either = self._each(body, scope).beside(self._each(orelse, scope))
-                return self._one(test, scope).then(either)
+                either = self._visit_all(body, scope).beside(self._visit_all(orelse, scope))
+                return self._visit(test, scope).then(either)
             case ast.Match(subject, cases):
-                either = Flow()
-                for case in cases:
-                    either = either.beside(self._one(case, scope))
-                return self._one(subject, scope).then(either)
+                either = _either(self._visit(case, scope) for case in cases)
+                return self._visit(subject, scope).then(either)
             case ast.Try(body, handlers, orelse, finalbody):
-                flow = self._each(body, scope)
+                flow = self._visit_all(body, scope)
                 if flow.asks and (handler := _swallower(handlers)):
                     self.swallowers.append(scope.place(handler))
-                flow = flow.then(self._each(orelse, scope))
+                flow = flow.then(self._visit_all(orelse, scope))
                 for handler in handlers:
-                    flow = flow.beside(self._each(handler.body, scope))
-                return flow.then(self._each(finalbody, scope))
-        flow = self._each(ast.iter_child_nodes(node), scope)
+                    flow = flow.beside(self._visit_all(handler.body, scope))
+                return flow.then(self._visit_all(finalbody, scope))
+        flow = self._visit_all(ast.iter_child_nodes(node), scope)
         match node:
             case ast.Call():
                 return flow.then(self._call(node, scope))
             case ast.Return() | ast.Raise():
                 return flow.then(Flow(has_ended=True))
             case ast.For() | ast.AsyncFor() | ast.While():
-                # The next round's question comes after this round's writes.
+                # The next iteration's question comes after this iteration's writes.
                 return replace(flow, has_ended=False).then(Flow(asks=flow.asks))
             case ast.With(items) if flow.asks:
                 for call in (item.context_expr for item in items):
@@ -168,14 +169,12 @@ class Tracer:
         is_untraced = all(
             each.path.startswith("builtins.") and not FunctionNames.of(each) for each in callees
         )
-        flow = Flow()
-        for callee in callees:
-            flow = flow.beside(self._callee(callee, call, scope))
+        flow = _either(self._callee(callee, call, scope) for callee in callees)
         if is_untraced and not flow.calls and (SUSPECT.fullmatch(name) or RUNS.fullmatch(name)):
             self.gaps.setdefault(f"What {ast.unparse(call.func)[-80:]}() does is not known.", place)
         return flow
 
-    def _callee(self, callee: Meaning, call: ast.Call, scope: FunctionNames) -> Flow:
+    def _callee(self, callee: Symbol, call: ast.Call, scope: FunctionNames) -> Flow:
         place = scope.place(call)
         package, name = callee.path.partition(".")[0], callee.path.rpartition(".")[2]
         if name in ASKING and package in ("langgraph", "consistency"):
@@ -184,7 +183,7 @@ class Tracer:
         if not inner and (reached := reach_of(callee, call, scope)):
             wording = f"{reached[1]}, {ast.unparse(call.func)[-80:]}()"
             found = Call(reached[0], wording, place, tuple(self._via))
-            return Flow([found], going_on=[found] if found.reach == "write" else [])
+            return Flow([found], continuing=[found] if found.reach == "write" else [])
         self._via.append(place)
         try:
             if inner or declaration_of(callee.value):
@@ -198,7 +197,11 @@ class Tracer:
         return Flow()
 
 
-def code_of(runnable: Any) -> Iterator[Meaning]:
+def _either(flows: Iterable[Flow]) -> Flow:
+    return reduce(Flow.beside, flows, Flow())
+
+
+def code_of(runnable: Any) -> Iterator[Symbol]:
     """The functions that a runnable wraps."""
     if isinstance(runnable, ToolNode):
         for tool in runnable.tools_by_name.values():
@@ -214,18 +217,18 @@ def code_of(runnable: Any) -> Iterator[Meaning]:
     ):
         for name in ("func", "afunc", "coroutine", "_run"):
             if function := getattr(runnable, name, None):
-                yield Meaning.of(function)
+                yield Symbol.of(function)
                 break
         if type(runnable).__module__ == "consistency.effects.tools" or is_own(
             getattr(type(runnable), "_arun", None)
         ):
-            yield Meaning.of(runnable._arun)
+            yield Symbol.of(runnable._arun)
     elif not isinstance(runnable, Pregel) and is_own(getattr(type(runnable), "invoke", None)):
-        yield Meaning.of(runnable.invoke)
+        yield Symbol.of(runnable.invoke)
 
 
 def _swallower(handlers: list[ast.ExceptHandler]) -> ast.ExceptHandler | None:
-    """The handler that an interrupt would reach, unless that raises it again."""
+    """The `except` clause that would catch an interrupt and not raise it again."""
     for handler in handlers:
         caught = ast.unparse(handler.type) if handler.type else ""
         if "GraphInterrupt" in caught or "GraphBubbleUp" in caught:

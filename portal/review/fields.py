@@ -31,7 +31,7 @@ def takes_one_write(channel: Channel) -> bool:
 
 
 def accumulates(channel: Channel) -> bool:
-    """Whether writing back its own value changes it. Only trying the reducer can tell."""
+    """Whether writing the field's own value back changes it. Found by trying the reducer."""
     changed = []
     for sample in (["a"], [{"id": "a"}], [HumanMessage("a", id="a")], "a", 1):
         with contextlib.suppress(Exception):  # The reducer is for another type.

@@ -17,22 +17,22 @@ from consistency.schemas.source import Definition, closure_of, definition_of, is
 from portal.review.report import Place
 
 UNKNOWN: Any = object()
-MOST_MEANINGS = 50
+MOST_SYMBOLS = 50
 MOST_DEPTH = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Meaning:
-    """`path` says how it was reached from a library, as in `sqlite3.connect.cursor.execute`."""
+class Symbol:
+    """What an expression may refer to. `path` is a dotted route, as in `sqlite3.connect.cursor`."""
 
     path: str
     value: Any = UNKNOWN
-    #: What a method belongs to. For an object that is yet to be made, its class stands in.
-    owner: "Meaning | None" = None
+    #: The object of a method. If the object will only be created at run time, its class.
+    owner: "Symbol | None" = None
     partial: functools.partial[Any] | None = None
 
     @classmethod
-    def of(cls, value: Any) -> "Meaning":
+    def of(cls, value: Any) -> "Symbol":
         if isinstance(value, ModuleType):
             return cls(value.__name__, value)
         if isinstance(value, MethodType):
@@ -47,27 +47,27 @@ class Meaning:
             named = next(each for each in lineage if not _is_own_class(each))
         return cls(f"{getattr(named, '__module__', '')}.{getattr(named, '__name__', '')}", value)
 
-    def attribute(self, name: str) -> "Meaning":
+    def attribute(self, name: str) -> "Symbol":
         path = f"{self.path}.{name}"
         if self.value is UNKNOWN:
-            return Meaning(path, owner=self.owner)
+            return Symbol(path, owner=self.owner)
         # Statically, since a property or a lazy object could do anything.
         value = inspect.getattr_static(self.value, name, UNKNOWN)
         if isinstance(value, staticmethod):
-            return Meaning.of(value.__func__)
+            return Symbol.of(value.__func__)
         value = value.__func__ if isinstance(value, classmethod) else value
         if isinstance(self.value, ModuleType):
             is_library = not in_trusted_folder(vars(self.value).get("__file__"))
-            return Meaning(path, value) if is_library or value is UNKNOWN else Meaning.of(value)
+            return Symbol(path, value) if is_library or value is UNKNOWN else Symbol.of(value)
         if value is UNKNOWN and (made := self._set_by_constructor(name)):
             return made[-1]
         if value is UNKNOWN or hasattr(type(value), "__get__"):
-            return Meaning(path, value if isinstance(value, FunctionType) else UNKNOWN, self)
-        return Meaning.of(value)
+            return Symbol(path, value if isinstance(value, FunctionType) else UNKNOWN, self)
+        return Symbol.of(value)
 
-    def _set_by_constructor(self, name: str) -> list["Meaning"]:
+    def _set_by_constructor(self, name: str) -> list["Symbol"]:
         constructor = inspect.getattr_static(self.value, "__init__", None)
-        scope = FunctionNames.of(Meaning("", constructor)) if isinstance(self.value, type) else None
+        scope = FunctionNames.of(Symbol("", constructor)) if isinstance(self.value, type) else None
         values = [
             node.value
             for node in (within(scope.tree) if scope else ())
@@ -77,17 +77,17 @@ class Meaning:
 
 
 class FunctionNames:
-    """One function's names. A name means everything that is assigned to it anywhere within."""
+    """One function's scope. A name may refer to anything assigned to it anywhere in the body."""
 
     def __init__(
         self, function: FunctionType, tree: Definition, outer: "FunctionNames | None" = None
     ):
         self.function, self.tree, self.outer = function, tree, outer
         self.callers: tuple[Definition, ...] = ()
-        self.given: dict[str, list[Meaning]] = {}
+        self.given: dict[str, list[Symbol]] = {}
         self.positional = [each.arg for each in (*tree.args.posonlyargs, *tree.args.args)]
         self.assigned: dict[str, list[ast.AST]] = defaultdict(list)
-        self._known: dict[str, list[Meaning]] = {}
+        self._known: dict[str, list[Symbol]] = {}
         for node in within(tree):
             for name, value in _bindings(node):
                 self.assigned[name].append(value)
@@ -97,28 +97,28 @@ class FunctionNames:
         return len(self.callers)
 
     @classmethod
-    def of(cls, meaning: Meaning) -> "FunctionNames | None":
-        """The project's function that runs when this is called, if its source can be read."""
-        function = meaning.value
+    def of(cls, symbol: Symbol) -> "FunctionNames | None":
+        """The scope of the project's function that `symbol` calls, if its source can be read."""
+        function = symbol.value
         if isinstance(function, FunctionNames):
             return FunctionNames(function.function, function.tree, function.outer)
         if not isinstance(function, FunctionType | type) and is_own(type(function).__call__):
-            return cls.of(meaning.attribute("__call__"))
+            return cls.of(symbol.attribute("__call__"))
         if (inner := inspect.getattr_static(function, "__wrapped__", None)) is not None:
-            return cls.of(Meaning("", inner, meaning.owner) if meaning.owner else Meaning.of(inner))
+            return cls.of(Symbol("", inner, symbol.owner) if symbol.owner else Symbol.of(inner))
         if not is_own(function) or (tree := definition_of(function.__code__)) is None:
             return None
         scope = cls(function, tree)
-        if meaning.owner and scope.positional:
-            scope.given[scope.positional.pop(0)] = [meaning.owner]
-        if partial := meaning.partial:
+        if symbol.owner and scope.positional:
+            scope.given[scope.positional.pop(0)] = [symbol.owner]
+        if partial := symbol.partial:
             given = dict(zip(scope.positional, partial.args, strict=False)) | partial.keywords
-            scope.given |= {name: [Meaning.of(value)] for name, value in given.items()}
+            scope.given |= {name: [Symbol.of(value)] for name, value in given.items()}
             del scope.positional[: len(partial.args)]
         return scope
 
-    def enter(self, callee: Meaning, call: ast.Call) -> "FunctionNames | None":
-        """The callee's scope, with what this call hands it. Recursion is not followed."""
+    def enter(self, callee: Symbol, call: ast.Call) -> "FunctionNames | None":
+        """The callee's scope, with this call's arguments bound. Recursion is not followed."""
         if self.depth >= MOST_DEPTH or (scope := FunctionNames.of(callee)) is None:
             return None
         scope.callers = (*self.callers, self.tree)
@@ -140,20 +140,20 @@ class FunctionNames:
         return [n.value for n in within(self.tree) if isinstance(n, ast.Return) and n.value]
 
     def text(self, node: ast.AST | None) -> str | None:
-        """The string that it stands for, if there is just one."""
+        """The string that the expression refers to, if there is exactly one."""
         values = [each.value for each in self.resolve(node)]
         return values[0] if len(values) == 1 and isinstance(values[0], str) else None
 
-    def resolve(self, node: ast.AST | None) -> list[Meaning]:
-        return self._resolve(node)[:MOST_MEANINGS]
+    def resolve(self, node: ast.AST | None) -> list[Symbol]:
+        return self._resolve(node)[:MOST_SYMBOLS]
 
-    def _resolve(self, node: ast.AST | None) -> list[Meaning]:
+    def _resolve(self, node: ast.AST | None) -> list[Symbol]:
         match node:
             case ast.Constant(value):
-                return [Meaning.of(value)]
+                return [Symbol.of(value)]
             case ast.Name(name):
                 if name not in self._known:
-                    self._known[name] = []  # It may be defined in terms of itself.
+                    self._known[name] = []  # Ends the recursion for a name such as `x = x.y`.
                     self._known[name] = self._lookup(name)
                 return self._known[name]
             case ast.Attribute(value, name):
@@ -169,9 +169,13 @@ class FunctionNames:
                     item for each in self.resolve(value) for item in _items(each, self.text(key))
                 ]
             case ast.Call(function):
-                return [made for each in self.resolve(function) for made in self._made(each, node)]
+                return [
+                    made
+                    for each in self.resolve(function)
+                    for made in self._call_results(each, node)
+                ]
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
-                return [Meaning("", FunctionNames(self.function, node, self))]
+                return [Symbol("", FunctionNames(self.function, node, self))]
             case ast.ImportFrom(module, [alias], level):
                 package = self.function.__globals__.get("__package__")
                 source = resolve_name("." * level + (module or ""), package) if package else module
@@ -180,7 +184,7 @@ class FunctionNames:
                 return [_module(name if asname else name.partition(".")[0])]
         return []
 
-    def _lookup(self, name: str) -> list[Meaning]:
+    def _lookup(self, name: str) -> list[Symbol]:
         if name in self.assigned:
             assigned = [each for value in self.assigned[name] for each in self.resolve(value)]
             return self.given.get(name) or assigned
@@ -188,10 +192,10 @@ class FunctionNames:
             return self.outer.resolve(ast.Name(name))
         for names in (closure_of(self.function), self.function.__globals__, vars(builtins)):
             if name in names:
-                return [Meaning.of(names[name])]
+                return [Symbol.of(names[name])]
         return []
 
-    def _made(self, callee: Meaning, call: ast.Call) -> list[Meaning]:
+    def _call_results(self, callee: Symbol, call: ast.Call) -> list[Symbol]:
         if isinstance(callee.value, type):
             return [callee]
         if scope := self.enter(callee, call):
@@ -199,15 +203,13 @@ class FunctionNames:
             return made or scope.resolve(getattr(scope.tree, "returns", None))
         if callee.path == "builtins.dict.get" and callee.owner and call.args:
             return _items(callee.owner, self.text(call.args[0]))
-        return (
-            []
-            if callee.path.startswith("builtins.")
-            else [Meaning(callee.path, owner=callee.owner)]
-        )
+        if callee.path.startswith("builtins."):
+            return []
+        return [Symbol(callee.path, owner=callee.owner)]
 
 
 def within(tree: ast.AST) -> Iterator[ast.AST]:
-    """In source order, leaving out the insides of nested functions and classes."""
+    """Like `ast.walk`, but in source order and not into nested functions and classes."""
     for child in ast.iter_child_nodes(tree):
         yield child
         if not isinstance(child, Definition | ast.ClassDef):
@@ -241,18 +243,18 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
                 yield each.asname or each.name, ast.ImportFrom(module, [each], level)
 
 
-def _items(container: Meaning, key: str | None) -> list[Meaning]:
+def _items(container: Symbol, key: str | None) -> list[Symbol]:
     value = container.value
     if type(value) is dict:
         value = [value[key]] if key in value else list(value.values())
     if type(value) in (list, tuple):
-        return [Meaning.of(each) for each in value[:MOST_MEANINGS]]
-    return [] if container.path.startswith("builtins.") else [Meaning(container.path)]
+        return [Symbol.of(each) for each in value[:MOST_SYMBOLS]]
+    return [] if container.path.startswith("builtins.") else [Symbol(container.path)]
 
 
-def _module(name: str) -> Meaning:
-    """One that only a node imports is not loaded, and is known by its name alone."""
-    return Meaning(name, sys.modules.get(name, UNKNOWN))
+def _module(name: str) -> Symbol:
+    """A module that is imported only inside a node is not loaded yet, so it has only a name."""
+    return Symbol(name, sys.modules.get(name, UNKNOWN))
 
 
 def _is_own_class(kind: type) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from langchain_core.language_models import BaseLanguageModel
 
-from portal.review.names import FunctionNames, Meaning
+from portal.review.names import FunctionNames, Symbol
 
 Reach = Literal["write", "read", "model"]
 
@@ -19,45 +19,32 @@ SQL = (
 MONGO = r"pymongo|motor"
 CLOUD = r"boto3|botocore|stripe|twilio|slack_sdk|googleapiclient|supabase|postgrest|github"
 CHANGE = r"create|insert|upsert|update|modify|delete|put|post|send|publish|upload|cancel|refund"
-# A library, the name that is called, what the call does, and how to say so. The first match counts.
-CALLS: list[tuple[str, str, Reach, str]] = [
-    (HTTP, "post|put|patch|delete", "write", "an HTTP write"),
-    (HTTP, "get|head|options", "read", "an HTTP read"),
-    ("smtplib|aiosmtplib|sendgrid|resend|yagmail|django.core.mail", "send.*", "write", "mail"),
-    (
-        SQL,
-        "commit|save|a?create|bulk_.*|.*_or_create|delete|executemany",
-        "write",
-        "a database write",
-    ),
-    (SQL, "fetch.*|query|scalars?", "read", "a database read"),
-    (
-        MONGO,
-        "(insert|update|delete|replace)_(one|many)|find_one_and_.*|bulk_write",
-        "write",
-        "a database write",
-    ),
-    (MONGO, "find|find_one|aggregate|count_documents", "read", "a database read"),
-    (
-        "redis",
-        "[hm]?set(ex|nx)?|delete|[lr]push|[sxz]add|h?(in|de)cr(by)?|publish",
-        "write",
-        "a database write",
-    ),
-    ("redis", "[hm]?get|hgetall|exists|lrange|smembers", "read", "a database read"),
-    (CLOUD, f"({CHANGE}|chat_post).*", "write", "a write to a service"),
-    (CLOUD, "(list|retrieve|select|get_|describe_).*", "read", "a read from a service"),
-    (
-        "openai|anthropic|groq|litellm|ollama",
-        "create|parse|a?completion|chat|generate",
-        "model",
-        "a model call",
-    ),
+# What a call does, and the words for it in a finding.
+Access = tuple[Reach, str]
+HTTP_WRITE: Access = "write", "an HTTP write"
+HTTP_READ: Access = "read", "an HTTP read"
+DB_WRITE: Access = "write", "a database write"
+DB_READ: Access = "read", "a database read"
+MODEL_CALL: Access = "model", "a model call"
+# Patterns for the library and for the name that is called. The first match counts.
+CALLS: list[tuple[str, str, Access]] = [
+    (HTTP, "post|put|patch|delete", HTTP_WRITE),
+    (HTTP, "get|head|options", HTTP_READ),
+    ("smtplib|aiosmtplib|sendgrid|resend|yagmail|django.core.mail", "send.*", ("write", "mail")),
+    (SQL, "commit|save|a?create|bulk_.*|.*_or_create|delete|executemany", DB_WRITE),
+    (SQL, "fetch.*|query|scalars?", DB_READ),
+    (MONGO, "(insert|update|delete|replace)_(one|many)|find_one_and_.*|bulk_write", DB_WRITE),
+    (MONGO, "find|find_one|aggregate|count_documents", DB_READ),
+    ("redis", "[hm]?set(ex|nx)?|delete|[lr]push|[sxz]add|h?(in|de)cr(by)?|publish", DB_WRITE),
+    ("redis", "[hm]?get|hgetall|exists|lrange|smembers", DB_READ),
+    (CLOUD, f"({CHANGE}|chat_post).*", ("write", "a write to a service")),
+    (CLOUD, "(list|retrieve|select|get_|describe_).*", ("read", "a read from a service")),
+    ("openai|anthropic|groq|litellm|ollama", "create|parse|a?completion|chat|generate", MODEL_CALL),
 ]
 RUNS = re.compile(r"a?(invoke|stream|batch)")
 SQL_READ = re.compile(r"\W*(select|show|explain|pragma|describe)\b", re.I)
 SQL_WRITE = re.compile(r"\b(insert|update|delete|merge|replace|create|drop|alter|truncate)\b", re.I)
-# What a call of unknown origin must be named for the audit to say that it could not follow it.
+# A call that cannot be resolved is reported as not analysed if its name matches this.
 SUSPECT = re.compile(rf"(?!update$|insert$)({CHANGE}|patch|execute|commit|save|charge)(_\w+)?")
 INERT = {
     "pydantic",
@@ -70,33 +57,30 @@ INERT = {
 }
 
 
-def reach_of(callee: Meaning, call: ast.Call, scope: FunctionNames) -> tuple[Reach, str] | None:
+def reach_of(callee: Symbol, call: ast.Call, scope: FunctionNames) -> Access | None:
     name = callee.path.rpartition(".")[2]
     if RUNS.fullmatch(name) and _is_model(callee):
-        return "model", "a model call"
+        return MODEL_CALL
     if _is_from(HTTP, callee) and name in ("request", "stream") and call.args:
         name = (scope.text(call.args[0]) or name).lower()
     if callee.path == "urllib.request.urlopen":
         has_body = any(_has_body(each) for each in _calls_behind(call, scope))
-        return ("write", "an HTTP write") if has_body else ("read", "an HTTP read")
-    if (
-        _is_from(SQL, callee)
-        and re.fullmatch("execute(script)?|exec|fetch(row|val)?", name)
-        and call.args
-    ):
+        return HTTP_WRITE if has_body else HTTP_READ
+    takes_sql = re.fullmatch("execute(script)?|exec|fetch(row|val)?", name)
+    if _is_from(SQL, callee) and takes_sql and call.args:
         statement = scope.text(call.args[0]) or ast.unparse(call.args[0]).removeprefix("f")
         is_write = not SQL_READ.match(statement) and SQL_WRITE.search(statement)
-        return ("write", "a database write") if is_write else ("read", "a database call")
-    for library, names, reach, wording in CALLS:
+        return DB_WRITE if is_write else ("read", "a database call")
+    for library, names, access in CALLS:
         if _is_from(library, callee) and re.fullmatch(names, name):
             # Reading a reply, as in `httpx.post(...).json().get(...)`, is no second call.
             is_reply = library == HTTP and re.search(r"\.(json|headers)\.", callee.path)
-            return None if is_reply else (reach, wording)
+            return None if is_reply else access
     return None
 
 
-def unknown_library(callee: Meaning) -> str | None:
-    """The package that it belongs to, if the audit cannot tell what that does."""
+def unknown_library(callee: Symbol) -> str | None:
+    """The callee's package, if the audit does not know what that package does."""
     package = callee.path.partition(".")[0]
     if package == "subprocess" or callee.path in ("os.system", "posix.system"):
         return "subprocess"
@@ -106,11 +90,11 @@ def unknown_library(callee: Meaning) -> str | None:
     return package if package.isidentifier() and package != "None" else None
 
 
-def _is_from(library: str, callee: Meaning) -> bool:
+def _is_from(library: str, callee: Symbol) -> bool:
     return bool(re.match(rf"_?({library})\.", callee.path))
 
 
-def _is_model(callee: Meaning) -> bool:
+def _is_model(callee: Symbol) -> bool:
     if re.search(r"\.(init_chat_model|Chat(?!Prompt|Message)[A-Z]\w+)\b", callee.path):
         return True
     return _holds_model(callee.value) or bool(callee.owner and _holds_model(callee.owner.value))

@@ -9,14 +9,14 @@ from langgraph.graph import StateGraph
 
 from portal.review.results import Target
 
-# One of these groups of targets is taken.
+# The ways in which an edge can go. One inner list is chosen, and all its targets start together.
 Choice = list[list[Target]]
 
 
 def simultaneous(
     builder: StateGraph[Any, Any, Any, Any], choices: dict[str, list[Choice]]
 ) -> set[tuple[str, str]]:
-    """Sorted pairs. A node that is sent many times at once is paired with itself."""
+    """Sorted pairs of nodes. A node that gets several `Send`s at once is paired with itself."""
     ways: dict[str, list[Choice]] = defaultdict(list, {k: list(v) for k, v in choices.items()})
     joins: dict[str, set[str]] = defaultdict(set)
     for start, end in builder.edges:

@@ -34,7 +34,7 @@ class Place:
         return f"{file.relative_to(here) if file.is_relative_to(here) else file}:{self.line}"
 
     def silences(self, rule: str) -> bool:
-        """By a comment on this line, or alone on the line above."""
+        """Whether `# audit: ignore[rule]` is on this line, or alone on the line above."""
         above = linecache.getline(self.file, self.line - 1).strip()
         text = linecache.getline(self.file, self.line) + (above if above.startswith("#") else "")
         return any(rule in re.split(r"[\s,]+", rules) for rules in SILENCER.findall(text))

@@ -40,24 +40,28 @@ class Results:
     unread: list[Place] = field(default_factory=list)
 
 
-class Reader:
-    """Reads one function, in which `state` is the name of the graph's state."""
+def read_node(scope: FunctionNames) -> Results:
+    results = Results()
+    results.updates = ReturnReader(scope, next(iter(scope.positional), None), results).updates()
+    return results
 
-    def __init__(
-        self, scope: FunctionNames, state: str | None, results: Results | None = None
-    ) -> None:
-        self.scope, self.state, self.results = scope, state, results or Results()
-        self._open: list[str] = []
 
-    def as_node(self) -> Results:
-        for value in self.scope.returns():
-            self.results.updates += self._updates(value)
-        return self.results
+def read_router(scope: FunctionNames) -> list[list[Target]]:
+    return ReturnReader(scope, None, Results()).jumps()
 
-    def as_router(self) -> Results:
-        for value in self.scope.returns():
-            self.results.jumps += self._jumps(value)
-        return self.results
+
+class ReturnReader:
+    """Reads one function's return values. `state` names the parameter that holds the state."""
+
+    def __init__(self, scope: FunctionNames, state: str | None, results: Results) -> None:
+        self.scope, self.state, self.results = scope, state, results
+        self._resolving: list[str] = []
+
+    def updates(self) -> list[Update]:
+        return [each for value in self.scope.returns() for each in self._updates(value)]
+
+    def jumps(self) -> list[list[Target]]:
+        return [each for value in self.scope.returns() for each in self._jumps(value)]
 
     def _updates(self, node: ast.AST) -> list[Update]:
         match node:
@@ -76,7 +80,7 @@ class Reader:
                 for key, value in zip(keys, values, strict=True):
                     update |= self._write(key, value) if key else self._merged(value)
                 return [update]
-            case ast.Name(name) if name in self._open:
+            case ast.Name(name) if name in self._resolving:
                 return [{EVERYTHING: Write(self.scope.place(node))}] if name == self.state else []
             case ast.Name(name) if name in self.scope.assigned:
                 return self._variable(name, node)
@@ -101,7 +105,7 @@ class Reader:
         return update
 
     def _variable(self, name: str, use: ast.AST) -> list[Update]:
-        self._open.append(name)
+        self._resolving.append(name)
         if name == self.state:
             updates = [{EVERYTHING: Write(self.scope.place(use))}]
         else:
@@ -116,7 +120,7 @@ class Reader:
                     changes |= self._write(ast.copy_location(ast.Constant(attr), node), value)
                 case ast.Call(ast.Attribute(ast.Name(owner), "update"), args) if owner == name:
                     changes |= (self._merged(args[0]) if args else {}) | self._keywords(node)
-        self._open.pop()
+        self._resolving.pop()
         removed = {self.scope.text(_removed_key(node, name)) for node in within(self.scope.tree)}
         return [{k: w for k, w in (each | changes).items() if k not in removed} for each in updates]
 
@@ -124,7 +128,7 @@ class Reader:
         name, options = called_name(call), {each.arg: each.value for each in call.keywords}
         if name == "Command" or ast.unparse(call.func).startswith("Command["):
             if "graph" in options:
-                return []  # It is for the parent's state.
+                return []  # The update is for the parent graph's state.
             if "goto" in options:
                 self.results.jumps += self._jumps(options["goto"])
             return self._updates(options["update"]) if "update" in options else []
@@ -134,18 +138,18 @@ class Reader:
             changes = self._merged(options["update"]) if "update" in options else {}
             return [each | changes for each in self._updates(copied)]
         if helpers := self._helpers(call):
-            return [e for each in helpers for v in each.scope.returns() for e in each._updates(v)]
+            return [update for helper in helpers for update in helper.updates()]
         if not call.args and any(_is_schema(each.value) for each in self.scope.resolve(call.func)):
             return [self._keywords(call)]
         return self._unread(call)
 
-    def _helpers(self, call: ast.Call) -> list["Reader"]:
+    def _helpers(self, call: ast.Call) -> list["ReturnReader"]:
         readers = []
         for callee in self.scope.resolve(call.func):
             if scope := self.scope.enter(callee, call):
                 given = scope.arguments(call).items()
                 state = next((name for name, value in given if self._is_state(value)), None)
-                readers.append(Reader(scope, state, self.results))
+                readers.append(ReturnReader(scope, state, self.results))
         return readers
 
     def _is_state(self, node: ast.AST) -> bool:
@@ -189,12 +193,12 @@ class Reader:
                 if names and (name := self.scope.text(names[0])):
                     return [[Target(name, is_sent=True)]]
             case ast.Call() if helpers := self._helpers(node):
-                return [j for each in helpers for v in each.scope.returns() for j in each._jumps(v)]
-            case ast.Name(name) if name in self.scope.assigned and name not in self._open:
-                self._open.append(name)
+                return [jump for helper in helpers for jump in helper.jumps()]
+            case ast.Name(name) if name in self.scope.assigned and name not in self._resolving:
+                self._resolving.append(name)
                 jumps = [j for value in self.scope.assigned[name] for j in self._jumps(value)]
                 added = self._appended(name, self.scope.tree, is_in_loop=False)
-                self._open.pop()
+                self._resolving.pop()
                 return [jump + added for jump in jumps]
         values = [each.value for each in self.scope.resolve(node)]
         if values and all(isinstance(each, str | bool) for each in values):
