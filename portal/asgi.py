@@ -18,8 +18,6 @@ async def application(scope: dict[str, Any], receive: Any, send: Any) -> None:
         await page_socket(scope, receive, send)
         return
     path = scope["path"]
-    is_for_people = path in ("/", "/admin", "/favicon.ico") or path.startswith(
-        ("/admin/", "/static/")
-    )
-    handler = admin if is_for_people else metrics if path == "/metrics" else api
+    is_admin = path in ("/", "/admin", "/favicon.ico") or path.startswith(("/admin/", "/static/"))
+    handler = admin if is_admin else metrics if path == "/metrics" else api
     await handler(scope, receive, with_request_id(scope, send))

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-# Django's own list has some fifty more, most of them for developing a Django project.
+# The commands that `--help` lists. Django's own help has some fifty, most of them for developers.
 COMMANDS = {
     "up": "Run everything on this machine",
     "web": "Serve the API and the admin",
@@ -18,14 +18,14 @@ COMMANDS = {
     "axes_reset_username": "Lift a login lockout",
     "keys": "Create, list and revoke API keys",
     "graphs": "List, pause and resume graphs",
-    "retry": "Carry on a failed run",
+    "retry": "Restart a failed run from its last good step",
     "state": "Check, rehearse, apply and undo state migrations",
     "audit": "Review the graphs' code",
     "auditlog": "Verify or export the audit log",
     "import": "Bring threads in from a LangGraph checkpointer or an export",
     "export": "Write threads to files",
     "expire": "Delete what is past its retention limit",
-    "restore": "See what a restored database would send, and let it",
+    "restore": "Show what a restored database would send, and confirm that it may",
     "reencrypt": "Rewrite stored data under a new key",
 }
 
@@ -40,7 +40,7 @@ def main() -> None:
         # Until `up` sets its own handler it has started nothing, so Ctrl-C can simply end it.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ["DJANGO_SETTINGS_MODULE"] = "portal.settings"
-    # The modules stay for good, so the collector need not visit them, now or at the exit.
+    # Imported modules are never freed, so the garbage collector need not scan them, even at exit.
     gc.disable()
     import django
     from django.core.exceptions import ImproperlyConfigured
@@ -53,7 +53,7 @@ def main() -> None:
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
-    # Once it has freed a block this large, glibc reuses smaller ones. Otherwise it gives each copy
-    # of a large state back to the system, and faults the next one in page by page.
+    # Freeing a block this large raises glibc's mmap threshold, so smaller blocks are reused.
+    # Otherwise each copy of a large state is unmapped, and the next is faulted in page by page.
     bytes(31 * 2**20)
     execute_from_command_line(["interlock", *sys.argv[1:]])

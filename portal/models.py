@@ -1,4 +1,4 @@
-"""Where Django finds the models, which live with their subjects."""
+"""Imports the models for Django to find. Each is defined in the folder of its subject."""
 
 from portal.access.models import ApiKey, SessionEpoch
 from portal.assistants.models import Assistant, AssistantVersion

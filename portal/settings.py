@@ -28,7 +28,7 @@ def _words(name: str) -> list[str]:
 
 
 def _number(name: str, default: float, least: float, most: float = 10**9) -> Any:
-    """Of the type of its default, which an empty value also stands for."""
+    """The result has the type of `default`, which is used if the variable is unset or empty."""
     kind = type(default)
     with contextlib.suppress(ValueError):
         if least <= (number := kind(env.str(name, "").strip() or default)) <= most:
@@ -43,7 +43,7 @@ def _choice(name: str, default: str, *others: str) -> str:
     return chosen
 
 
-# Commands run beside `interlock up` find its private servers.
+# Without DATABASE_URL, a command uses the private servers of a running `interlock up`.
 _up: dict[str, Any] = {}
 UP_FILE_PROBLEM = ""
 if "DATABASE_URL" not in env:
@@ -85,13 +85,13 @@ _needs_tls = _public.scheme == "https" if _public.scheme else bool({*ALLOWED_HOS
 SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _needs_tls
 SECURE_HSTS_SECONDS = 365 * 86400 if _needs_tls else 0
 SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = _needs_tls
-# No step could store a larger input: see `LARGEST_COMMIT`.
+# At most 64 MB, because one step cannot store more: see `LARGEST_COMMIT`.
 DATA_UPLOAD_MAX_MEMORY_SIZE = _number("INTERLOCK_BODY_MB", 25, least=1, most=64) * 2**20
-# For one key, in each web process.
+# The rate limit of each API key, counted separately in each web process.
 INTERLOCK_REQUESTS_PER_SECOND = _number("INTERLOCK_REQUESTS_PER_SECOND", 5000, least=1)
-# Of one client.
+# The most pending runs that one client may have.
 INTERLOCK_QUEUED_RUNS = _number("INTERLOCK_QUEUED_RUNS", 100_000, least=1)
-# As browsers send them: in lower case, with no path and no default port.
+# Normalised to the form that browsers send: in lower case, with no path and no default port.
 INTERLOCK_CORS_ORIGINS = [
     re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each.lower().rstrip("/"))
     for each in _words("INTERLOCK_CORS_ORIGINS")
@@ -99,10 +99,10 @@ INTERLOCK_CORS_ORIGINS = [
 if not all(re.fullmatch(r"[a-z][a-z+.-]*://[^/*]+", each) for each in INTERLOCK_CORS_ORIGINS):
     raise ImproperlyConfigured("List INTERLOCK_CORS_ORIGINS in full, as https://app.example.com")
 
-# Where idle threads go, and after how many days. With no days, archives are only restored.
+# Where idle threads are archived, and after how many days. With 0 days, archives are only read.
 INTERLOCK_ARCHIVE_URL = env.str("INTERLOCK_ARCHIVE_URL", "").strip()
 INTERLOCK_ARCHIVE_DAYS = _number("INTERLOCK_ARCHIVE_DAYS", 0.0, least=0, most=36_500)
-# How long the archive of a thread that has been brought back is kept for older backups.
+# How long a restored thread's archive is kept, since older database backups still refer to it.
 INTERLOCK_ARCHIVE_GRACE_DAYS = _number("INTERLOCK_ARCHIVE_GRACE_DAYS", 35.0, least=0, most=36_500)
 INTERLOCK_ARCHIVE_OPTIONS = {
     option: value
@@ -207,7 +207,7 @@ AUTHENTICATION_BACKENDS = [
     "axes.backends.AxesStandaloneBackend",
     "django.contrib.auth.backends.ModelBackend",
 ]
-# By name and address together, so that a stranger cannot lock an operator out.
+# Lock out by username and IP address together, so that a stranger cannot lock an operator out.
 AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
 AXES_FAILURE_LIMIT, AXES_COOLOFF_TIME = 5, timedelta(minutes=15)
 AXES_RESET_ON_SUCCESS = AXES_DISABLE_ACCESS_LOG = True
@@ -239,9 +239,9 @@ LOGGING = {
     "root": {"handlers": ["console"], "level": _log_level.upper()},
     "loggers": {
         "django": {"handlers": [], "level": "ERROR"},
-        # It warns of every connection that an outage breaks; we report the outage itself.
+        # The pool warns of every connection that an outage breaks. We log the outage itself.
         "psycopg.pool": {"level": "ERROR"},
-        # Likewise, with a traceback for each try to reconnect.
+        # These two log a traceback for each attempt to reconnect.
         "celery.worker.consumer": {"level": "CRITICAL"},
         "channels_redis.pubsub": {"level": "CRITICAL"},
     },
