@@ -22,6 +22,7 @@ from consistency.effects.declaration import Declaration
 from consistency.engine.patches import patch_langgraph
 from consistency.queue.claims import Claim
 from consistency.records.graph_schemas import GraphSchema, load_schema, record_schema
+from consistency.records.principal import Principal
 from consistency.records.runs.outcome import origin_of
 from consistency.records.runs.rows import run_by_key
 from consistency.records.runs.spec import RunSpec
@@ -138,8 +139,8 @@ class Deployment:
             return None, None
         return graph, as_guess(schema) if "runtime" in source.parameters else schema
 
-    def store_of(self, client: int, fence: Fence | None = None) -> ClientStore:
-        return ClientStore(client, self.deployed.store_ttl, fence)
+    def store_of(self, principal: Principal, fence: Fence | None = None) -> ClientStore:
+        return ClientStore(principal, self.deployed.store_ttl, fence)
 
     def state_of(
         self, graph: Graph, thread: int, thread_id: str, as_of: int = NO_LIMIT
@@ -154,7 +155,7 @@ class Deployment:
             metadata = payloads.load(claim.metadata)
             return (await self._graph_and_stamp(claim.thread_id, spec, metadata))[1]
 
-        store = self.store_of(claim.principal.client, claim.fence)
+        store = self.store_of(claim.principal, claim.fence)
         async with self.deployed.open(config, context=context, for_run=True, store=store) as graph:
             schema = self.schema_of(graph)
             await record_schema(schema, claim.fence.receipts.era)
@@ -177,7 +178,7 @@ class Deployment:
             cast(RunnableConfig, config),
             context=spec.context,
             for_run=False,
-            store=self.store_of(spec.client) if spec.client else None,
+            store=self.store_of(Principal(spec.client)) if spec.client else None,
         )
         async with contextlib.AsyncExitStack() as stack:
             try:
@@ -221,12 +222,15 @@ def deployments() -> dict[str, Deployment]:
     return {name: Deployment(graph) for name, graph in catalog().graphs.items()}
 
 
+def default_graphs() -> dict[str, str]:
+    """Each graph's name, by the id of its default assistant."""
+    return {each.assistant_id: name for name, each in deployments().items()}
+
+
 def find_deployment(assistant: str) -> Deployment:
     """By graph name or assistant id."""
     known = deployments()
-    found = known.get(assistant) or next(
-        (each for each in known.values() if each.assistant_id == assistant), None
-    )
+    found = known.get(assistant) or known.get(default_graphs().get(assistant, ""))
     if found is None:
         raise NotFound(f"Graph {assistant!r} is not deployed. There are: {', '.join(known)}.")
     return found

@@ -4,7 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from django.db.models import Q
+
 from consistency.base.connections import postgres
+from consistency.base.encrypted_columns import forms_of_terms, seal_terms
 from consistency.base.values.jsonform import to_plain
 
 # jsonb cannot hold NUL. This escape keeps texts distinct and in the same order.
@@ -16,6 +19,17 @@ LOOK_AHEAD = 100
 def as_jsonb(value: Any) -> str:
     """A copy to search in, or to search for. It is never read back."""
     return json.dumps(_escaped(to_plain(value)))
+
+
+def searchable(metadata: Mapping[str, Any]) -> Any:
+    """The value of a model's `searchable_metadata` field."""
+    return json.loads(seal_terms(as_jsonb(metadata)))
+
+
+def has_metadata(wanted: Mapping[str, Any]) -> Q:
+    """Rows whose metadata contains `wanted`, whichever encryption key they were written with."""
+    forms = map(json.loads, forms_of_terms(as_jsonb(wanted)))
+    return Q(*(Q(searchable_metadata__contains=form) for form in forms), _connector=Q.OR)
 
 
 async def count(query: str, params: Mapping[str, Any]) -> int:

@@ -8,7 +8,8 @@ from django.db import models
 
 from consistency.base.errors import Forbidden
 
-# The one condition on every lookup of threads, runs, assistants and crons. See `Principal.params`.
+# The one condition on every lookup of threads, runs, assistants, crons and store items. SQL uses it
+# with `Principal.params`. `Principal.visible` is the same condition for the ORM.
 VISIBLE = "client_id = %(client)s"
 
 
@@ -34,6 +35,11 @@ class Principal:
     def params(self) -> dict[str, Any]:
         """For a statement that has the condition `VISIBLE`."""
         return {"client": self.client}
+
+    @property
+    def visible(self) -> models.Q:
+        """`VISIBLE` for the ORM, as in `Cron.objects.filter(principal.visible)`."""
+        return models.Q(client=self.client)
 
     def may(self, scope: Scope) -> bool:
         return scope in self.scopes

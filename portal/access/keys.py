@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import secrets
-from typing import Any
+from typing import NamedTuple
 
 from django.db import transaction
 from django.db.models import QuerySet
@@ -35,9 +35,22 @@ UPDATE portal_apikey SET last_used_at = now() WHERE id IN (
 """
 
 
-def _principal(row: Any) -> Principal:
-    name = f"{row.name} (key {row.prefix})"
-    return Principal(row.client_id, name, row.scopes, row.owner_id, row.id)
+class ActiveKey(NamedTuple):
+    """A row of `ACTIVE`."""
+
+    id: int
+    digest: str
+    client_id: int
+    client_name: str
+    prefix: str
+    scopes: list[str]
+    owner_id: int | None
+    # Whether `last_used_at` needs updating.
+    is_use_due: bool
+
+    def principal(self) -> Principal:
+        name = f"{self.client_name} (key {self.prefix})"
+        return Principal(self.client_id, name, self.scopes, self.owner_id, self.id)
 
 
 def digest_of(secret: str) -> str:
@@ -79,15 +92,15 @@ async def principal_of(secret: str) -> Principal | None:
 
 async def principal_of_key(key: int) -> Principal | None:
     """For work that is done later on a key's behalf."""
-    row = await postgres.fetch_one(BY_ID, key=key)
-    return _principal(row) if row else None
+    rows = await postgres.fetch_as(ActiveKey, BY_ID, key=key)
+    return rows[0].principal() if rows else None
 
 
 async def _look_up(digests: list[str]) -> list[Principal | None]:
-    rows = await postgres.fetch(LOOK_UP, digests=json.dumps(digests))
+    rows = await postgres.fetch_as(ActiveKey, LOOK_UP, digests=json.dumps(digests))
     if used := [row.id for row in rows if row.is_use_due]:
         spawn(_note_use(used))
-    found = {row.digest: _principal(row) for row in rows}
+    found = {row.digest: row.principal() for row in rows}
     return [found.get(digest) for digest in digests]
 
 

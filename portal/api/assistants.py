@@ -9,6 +9,7 @@ from ninja import Router
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from consistency.records.principal import Principal
 from portal import searching
 from portal.api.handler import ApiRequest
 from portal.api.headers import request_key
@@ -47,8 +48,8 @@ class AssistantFilter(Body):
     graph_id: Name | None = None
     name: Name = Field(default="", description="Any part of the name, in either case.")
 
-    def params(self, client: int) -> dict[str, Any]:
-        return rows.params_for(client, self.metadata, graph_id=self.graph_id, name=self.name)
+    def params(self, principal: Principal) -> dict[str, Any]:
+        return rows.params_for(principal, self.metadata, graph_id=self.graph_id, name=self.name)
 
 
 class AssistantSearch(AssistantFilter, SortedPage):
@@ -80,31 +81,34 @@ class Assistant(TypedDict):
 @router.post("/assistants", response=Assistant)
 async def create_assistant(request: ApiRequest, body: AssistantCreate) -> HttpResponse:
     key = request_key(request)
-    assistant = await changes.create_assistant(
-        request.principal.client,
-        str(body.assistant_id or new_id(key)),
+    assistant_id = str(body.assistant_id or new_id(key))
+    made = await changes.create_assistant(
+        request.principal,
+        assistant_id,
         body.saved_fields(),
         exist_ok=body.if_exists == "do_nothing",
         key=key,
     )
-    return respond(_shape(assistant))
+    return respond(
+        _assistant_json(made or await rows.find_assistant(request.principal, assistant_id))
+    )
 
 
 @router.post("/assistants/search", response=list[Assistant])
 async def search_assistants(request: ApiRequest, body: AssistantSearch) -> HttpResponse:
     order = f"{body.sort_by} {body.sort_order}, assistant_id"
-    params = body.params(request.principal.client)
-    return await page_response(rows.MATCHING, params, order, body, _shape, body.select)
+    found, total = await _page(rows.MATCHING, body.params(request.principal), order, body)
+    return page_response(map(_assistant_json, found), total, body, body.select)
 
 
 @router.post("/assistants/count", response=int)
 async def count_assistants(request: ApiRequest, body: AssistantFilter) -> HttpResponse:
-    return respond(await searching.count(rows.MATCHING, body.params(request.principal.client)))
+    return respond(await searching.count(rows.MATCHING, body.params(request.principal)))
 
 
 @router.get("/assistants/{assistant_id}", response=Assistant)
 async def get_assistant(request: ApiRequest, assistant_id: str) -> HttpResponse:
-    return respond(_shape(await rows.find_assistant(request.principal.client, assistant_id)))
+    return respond(_assistant_json(await rows.find_assistant(request.principal, assistant_id)))
 
 
 @router.patch("/assistants/{assistant_id}", response=Assistant)
@@ -113,8 +117,8 @@ async def update_assistant(
 ) -> HttpResponse:
     """Makes a new version. Metadata is merged, and any other field that is sent is replaced."""
     sent = {name: new for name, new in body.saved_fields().items() if name in body.model_fields_set}
-    assistant = await changes.update_assistant(request.principal.client, assistant_id, sent)
-    return respond(_shape(assistant))
+    assistant = await changes.update_assistant(request.principal, assistant_id, sent)
+    return respond(_assistant_json(assistant))
 
 
 @router.delete("/assistants/{assistant_id}", response={204: None})
@@ -128,22 +132,26 @@ async def delete_assistant(
 @router.post("/assistants/{assistant_id}/versions", response=list[Assistant])
 async def get_versions(request: ApiRequest, assistant_id: str, body: VersionSearch) -> HttpResponse:
     """Newest first."""
-    client = request.principal.client
-    assistant = await rows.find_assistant(client, assistant_id)
-    params = rows.params_for(client, body.metadata, assistant_id=assistant.assistant_id)
-    return await page_response(rows.HISTORY, params, "version DESC", body, _version_shape)
+    assistant = await rows.find_assistant(request.principal, assistant_id)
+    params = rows.params_for(request.principal, body.metadata, assistant_id=assistant.assistant_id)
+    found, total = await _page(rows.HISTORY, params, "version DESC", body)
+    versions = (each._replace(created_at=each.saved_at, updated_at=each.saved_at) for each in found)
+    return page_response(map(_assistant_json, versions), total, body)
 
 
 @router.post("/assistants/{assistant_id}/latest", response=Assistant)
 async def set_latest(request: ApiRequest, assistant_id: str, body: VersionChoice) -> HttpResponse:
-    assistant = await changes.use_version(request.principal.client, assistant_id, body.version)
-    return respond(_shape(assistant))
+    assistant = await changes.use_version(request.principal, assistant_id, body.version)
+    return respond(_assistant_json(assistant))
 
 
-def _shape(assistant: rows.AssistantRow) -> dict[str, Any]:
+def _assistant_json(assistant: rows.AssistantRow) -> dict[str, Any]:
     known = assistant._asdict() | rows.details_of(assistant)
     return {field: known[field] for field in Assistant.__annotations__}
 
 
-def _version_shape(version: rows.AssistantRow) -> dict[str, Any]:
-    return _shape(version) | {"created_at": version.saved_at, "updated_at": version.saved_at}
+async def _page(
+    query: str, params: dict[str, Any], order: str, page: Page
+) -> tuple[list[rows.AssistantRow], int]:
+    found, total = await searching.page(query, params, order, page.limit, page.offset)
+    return [rows.AssistantRow(*row[:-1]) for row in found], total

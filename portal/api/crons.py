@@ -4,24 +4,24 @@ import uuid
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
+from django.db.models import F, OrderBy, QuerySet
 from django.http import HttpResponse
 from ninja import Router
 from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
 
-from consistency.base import payloads
-from consistency.base.encrypted_columns import forms_of_terms, unseal_text
+from consistency.base.connections import orm
 from consistency.base.values.jsoninput import from_json
-from consistency.records.principal import Scope
-from portal import searching
+from consistency.records.principal import Principal, Scope
 from portal.api.handler import ApiRequest
 from portal.api.headers import request_key
 from portal.api.listing import SortedPage, new_id, page_response
 from portal.api.responses import respond
 from portal.assistants.rows import canonical_id
 from portal.protocol.bodies import Body, Items, Name, RunSettings, StreamMode
-from portal.schedules import crons
+from portal.schedules import crons, models
 from portal.schedules.timing import Timing
+from portal.searching import has_metadata
 
 router = Router(tags=["Crons"])
 
@@ -73,14 +73,14 @@ class CronFilter(Body):
     enabled: bool | None = None
     metadata: dict[str, Any] = {}
 
-    def params(self, client: int) -> dict[str, Any]:
-        return {
-            "client": client,
+    def matching(self, principal: Principal) -> QuerySet[models.Cron]:
+        given = {
             "assistant_id": self.assistant_id and canonical_id(self.assistant_id),
-            "thread_id": self.thread_id,
+            "thread__thread_id": self.thread_id,
             "enabled": self.enabled,
-            "metadata": forms_of_terms(searching.as_jsonb(self.metadata)),
         }
+        wanted = {field: value for field, value in given.items() if value is not None}
+        return crons.all_crons().filter(principal.visible, has_metadata(self.metadata), **wanted)
 
 
 class CronSearch(CronFilter, SortedPage):
@@ -122,14 +122,17 @@ async def create_thread_cron(request: ApiRequest, thread_id: str, body: CronCrea
 
 @router.post("/runs/crons/search", response=list[Cron])
 async def search_crons(request: ApiRequest, body: CronSearch) -> HttpResponse:
-    order = f"{body.sort_by} {body.sort_order} NULLS LAST, id"
-    params = body.params(request.principal.client)
-    return await page_response(crons.MATCHING, params, order, body, _shape, body.select)
+    field = F("thread_name" if body.sort_by == "thread_id" else body.sort_by)
+    order = OrderBy(field, descending=body.sort_order == "desc", nulls_last=True)
+    matching = body.matching(request.principal).order_by(order, "id")
+    page = matching[body.offset : body.offset + body.limit]
+    found, total = await orm.call(lambda: (list(page), matching.count()))
+    return page_response(map(_cron_json, found), total, body, body.select)
 
 
 @router.post("/runs/crons/count", response=int)
 async def count_crons(request: ApiRequest, body: CronFilter) -> HttpResponse:
-    return respond(await searching.count(crons.MATCHING, body.params(request.principal.client)))
+    return respond(await orm.call(body.matching(request.principal).count))
 
 
 @router.patch("/runs/crons/{cron_id}", response=Cron)
@@ -140,14 +143,13 @@ async def update_cron(request: ApiRequest, cron_id: uuid.UUID, body: CronChange)
     # To `Body`, a null means "unset".
     if "end_time" in from_json(request.body or b"{}"):
         times["end_time"] = body.end_time
-    return respond(
-        _shape(await crons.update_cron(request.principal, cron_id, times, body.run_body()))
-    )
+    cron = await crons.update_cron(request.principal, cron_id, times, body.run_body())
+    return respond(_cron_json(cron))
 
 
 @router.delete("/runs/crons/{cron_id}", response={204: None})
 async def delete_cron(request: ApiRequest, cron_id: uuid.UUID) -> HttpResponse:
-    await crons.delete_cron(request.principal.client, cron_id)
+    await crons.delete_cron(request.principal, cron_id)
     return HttpResponse(status=204)
 
 
@@ -163,17 +165,18 @@ async def _create(request: ApiRequest, thread_id: str | None, body: CronCreate) 
     cron = await crons.create_cron(
         request.principal, cron_id, thread_id, timing, body.run_body(), key
     )
-    return respond(_shape(cron))
+    return respond(_cron_json(cron))
 
 
-def _shape(cron: crons.CronRow) -> dict[str, Any]:
-    payload = payloads.load(cron.payload)
+def _cron_json(cron: models.Cron) -> dict[str, Any]:
+    payload = crons.payload_of(cron)
     on_run_completed = payload.pop("on_completion", None if cron.thread_id else "delete")
-    known = cron._asdict() | {
+    known = vars(cron) | {
+        "thread_id": cron.thread_name,
         "payload": payload,
         "metadata": payload.get("metadata", {}),
         "on_run_completed": on_run_completed,
         "user_id": None,
-        "last_error": unseal_text(cron.last_error) or None,
+        "last_error": cron.last_error or None,
     }
     return {field: known[field] for field in Cron.__annotations__}

@@ -52,7 +52,7 @@ async def get_subgraph(
 
 @asynccontextmanager
 async def _opened(request: ApiRequest, assistant_id: str) -> AsyncIterator[tuple[str, Graph]]:
-    deployment, spec = await find_preset(request.principal.client, assistant_id)
+    deployment, spec = await find_preset(request.principal, assistant_id)
     try:
         async with deployment.for_reading("", spec) as graph:
             yield deployment.name, graph

@@ -1,7 +1,8 @@
 """The API's way in. Every request's key is checked here, before any route is looked up.
 
 Django's own handler runs middleware and signals on a new thread for each request, which costs more
-than most of these routes do. They are async and use neither sessions nor the ORM.
+than most of these routes do. The routes are async, use no sessions, and reach the ORM only through
+`connections.orm`.
 """
 
 import io

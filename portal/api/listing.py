@@ -1,14 +1,13 @@
 """Bodies and responses that the routes for assistants, crons and the store share."""
 
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from django.http import HttpResponse
 from pydantic import Field
 
 from consistency.records.threads.request_keys import RequestKey
-from portal import searching
 from portal.api.responses import respond
 from portal.protocol.bodies import LARGEST_PAGE, Body
 
@@ -25,16 +24,10 @@ class SortedPage(Page):
     sort_order: Literal["asc", "desc"] = "desc"
 
 
-async def page_response(
-    query: str,
-    params: Mapping[str, Any],
-    order: str,
-    page: Page,
-    shape: Callable[[Any], Mapping[str, Any]],
-    select: Sequence[str] = (),
+def page_response(
+    items: Iterable[Mapping[str, Any]], total: int, page: Page, select: Sequence[str] = ()
 ) -> HttpResponse:
-    rows, total = await searching.page(query, params, order, page.limit, page.offset)
-    found = [{field: each[field] for field in select or each} for each in map(shape, rows)]
+    found = [{field: each[field] for field in select or each} for each in items]
     return respond(found, headers=page_headers(page, total))
 
 

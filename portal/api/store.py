@@ -79,4 +79,4 @@ async def list_namespaces(request: ApiRequest, body: NamespaceSearch) -> HttpRes
 
 def _store(request: ApiRequest) -> BaseStore:
     # All graphs share one store.
-    return next(iter(deployments().values())).store_of(request.principal.client)
+    return next(iter(deployments().values())).store_of(request.principal)

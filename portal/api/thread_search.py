@@ -22,7 +22,7 @@ from portal.api import selecting, states, thread_bodies
 from portal.api.handler import ApiRequest
 from portal.api.listing import page_headers
 from portal.api.responses import respond
-from portal.deployment import deployments
+from portal.deployment import default_graphs
 from portal.protocol import replies
 
 logger = logging.getLogger(__name__)
@@ -64,9 +64,8 @@ async def count_threads(
 def _query(
     principal: Principal, wanted: thread_bodies.ThreadFilter, ids: list[str] | None = None
 ) -> tuple[str, dict[str, Any]]:
-    defaults = {each.assistant_id: name for name, each in deployments().items()}
     return search.thread_query(
-        principal, wanted.metadata, wanted.values, wanted.status, ids, defaults
+        principal, wanted.metadata, wanted.values, wanted.status, ids, default_graphs()
     )
 
 

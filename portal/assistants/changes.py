@@ -1,118 +1,107 @@
 """Creating, changing and deleting assistants. Each change is a new version."""
 
-from dataclasses import replace
 from typing import Any
 
+from django.db.models.functions import Now
+
 from consistency.base import payloads
-from consistency.base.connections import postgres
-from consistency.base.encrypted_columns import seal_terms
+from consistency.base.connections import orm
 from consistency.base.errors import Conflict, NotFound
+from consistency.models import Thread
 from consistency.operations.threads.erasing import erase_thread
 from consistency.records.principal import Principal, Scope
 from consistency.records.threads.request_keys import RequestKey
-from portal.assistants.rows import AssistantRow, canonical_id, details_of, find_assistant
-from portal.deployment import deployments, find_deployment
-from portal.searching import as_jsonb
-
-CREATE = """
-INSERT INTO portal_assistant (client_id, assistant_id, version)
-VALUES (%(client)s, %(assistant_id)s, 1) ON CONFLICT DO NOTHING RETURNING id
-"""
-LOCK = """
-SELECT id FROM portal_assistant WHERE client_id = %(client)s AND assistant_id = %(assistant_id)s
-FOR UPDATE
-"""
-ADD_VERSION = """
-INSERT INTO portal_assistantversion
-    (assistant_id, version, graph_id, name, details, searchable_metadata)
-SELECT %(id)s, coalesce(max(version), 0) + 1, %(graph_id)s, %(name)s, %(details)s,
-    %(searchable)s::jsonb
-FROM portal_assistantversion WHERE assistant_id = %(id)s RETURNING version
-"""
-USE_VERSION = """
-UPDATE portal_assistant SET version = saved.version, updated_at = now()
-FROM portal_assistantversion AS saved
-WHERE portal_assistant.id = %(id)s AND saved.assistant_id = %(id)s AND saved.version = %(version)s
-RETURNING saved.version
-"""
-THREADS = """
-SELECT id FROM consistency_thread WHERE client_id = %(client)s AND assistant_id = %(assistant_id)s
-"""
-DELETE = """
-WITH versions AS (DELETE FROM portal_assistantversion WHERE assistant_id = %(id)s)
-DELETE FROM portal_assistant WHERE id = %(id)s
-"""
+from portal.assistants.models import Assistant, AssistantVersion
+from portal.assistants.rows import AssistantRow, canonical_id, not_found
+from portal.deployment import default_graphs, find_deployment
+from portal.searching import searchable
 
 
-async def create_assistant(
-    client: int,
+@orm.atomic
+def create_assistant(
+    principal: Principal,
     assistant_id: str,
     fields: dict[str, Any],
     *,
     exist_ok: bool,
     key: RequestKey | None,
-) -> AssistantRow:
-    async with postgres.transaction():
-        is_repeat = key and await replace(key, is_for_thread=False).earlier_use()
-        is_default = any(each.assistant_id == assistant_id for each in deployments().values())
-        if not is_default and (
-            row := await postgres.fetch_one(CREATE, client=client, assistant_id=assistant_id)
-        ):
-            await _add_version(row.id, **fields)
-        elif not (exist_ok or is_repeat):
-            raise Conflict(f"Assistant {assistant_id} already exists.")
-        return await find_assistant(client, assistant_id)
+) -> AssistantRow | None:
+    """Return None if the assistant exists already, and the request allows that."""
+    is_repeat = key and key.reserve_with_orm()
+    if assistant_id not in default_graphs():
+        assistant, is_new = Assistant.objects.get_or_create(
+            client_id=principal.client, assistant_id=assistant_id, defaults={"version": 1}
+        )
+        if is_new:
+            return AssistantRow.of(assistant, _add_version(assistant, 1, **fields))
+    if not (exist_ok or is_repeat):
+        raise Conflict(f"Assistant {assistant_id} already exists.")
+    return None
 
 
-async def update_assistant(client: int, name: str, changes: dict[str, Any]) -> AssistantRow:
+@orm.atomic
+def update_assistant(principal: Principal, name: str, changes: dict[str, Any]) -> AssistantRow:
     """Metadata is merged. Any other field is replaced."""
-    async with postgres.transaction():
-        row = await lock_assistant(client, name)
-        old = await find_assistant(client, name)
-        fields = {"graph_id": old.graph_id, "name": old.name, **details_of(old)}
-        metadata = fields["metadata"] | changes.get("metadata", {})
-        await _add_version(row, **fields | changes | {"metadata": metadata})
-        return await find_assistant(client, name)
+    assistant = lock_assistant(principal, name)
+    versions = assistant.assistantversion_set
+    old = versions.get(version=assistant.version)
+    fields = {"graph_id": old.graph_id, "name": old.name, **payloads.load(bytes(old.details))}
+    fields |= changes | {"metadata": fields["metadata"] | changes.get("metadata", {})}
+    number = versions.only("version").latest("version").version + 1
+    return _switch_to(assistant, _add_version(assistant, number, **fields))
 
 
-async def use_version(client: int, name: str, version: int) -> AssistantRow:
-    async with postgres.transaction():
-        row = await lock_assistant(client, name)
-        if not await postgres.fetch(USE_VERSION, id=row, version=version):
-            raise NotFound(f"Assistant {name} has no version {version}.")
-        return await find_assistant(client, name)
+@orm.atomic
+def use_version(principal: Principal, name: str, version: int) -> AssistantRow:
+    assistant = lock_assistant(principal, name)
+    if saved := assistant.assistantversion_set.filter(version=version).first():
+        return _switch_to(assistant, saved)
+    raise NotFound(f"Assistant {name} has no version {version}.")
 
 
 async def delete_assistant(principal: Principal, name: str, *, with_threads: bool) -> None:
-    """The threads go first, one by one, so that a request refused midway can be repeated."""
-    client = principal.client
+    """Threads are erased first, one by one, so that a request refused midway can be repeated."""
     if with_threads:
-        await lock_assistant(client, name)
-        for thread in await postgres.fetch(THREADS, client=client, assistant_id=canonical_id(name)):
+        for thread in await _threads_of(principal, name):
             may_steer = principal.may(Scope.STEER)
-            await erase_thread(thread.id, principal.name, may_erase_verdicts=may_steer)
-    async with postgres.transaction():
-        await postgres.fetch(DELETE, id=await lock_assistant(client, name))
+            await erase_thread(thread, principal.name, may_erase_verdicts=may_steer)
+    await orm.atomic(lambda: lock_assistant(principal, name).delete())()
 
 
-async def lock_assistant(client: int, name: str) -> int:
-    """Return its row's key, if the client may change it."""
-    if row := await postgres.fetch_one(LOCK, client=client, assistant_id=canonical_id(name)):
-        return int(row.id)
-    default = await find_assistant(client, name)
-    raise Conflict(
-        f"The default assistant of {default.graph_id} cannot be changed or deleted. "
-        "Create an assistant of your own."
-    )
+def lock_assistant(principal: Principal, name: str) -> Assistant:
+    """Call it in a transaction. A default assistant is refused, since it cannot be changed."""
+    assistant_id = canonical_id(name)
+    own = Assistant.objects.filter(principal.visible, assistant_id=assistant_id)
+    if assistant := own.select_for_update().first():
+        return assistant
+    if graph_id := default_graphs().get(assistant_id):
+        raise Conflict(
+            f"The default assistant of {graph_id} cannot be changed or deleted. "
+            "Create an assistant of your own."
+        )
+    raise not_found(name)
 
 
-async def _add_version(row: int, graph_id: str, name: str, **details: Any) -> None:
-    added = await postgres.fetch_one(
-        ADD_VERSION,
-        id=row,
+@orm.atomic
+def _threads_of(principal: Principal, name: str) -> list[int]:
+    assistant_id = lock_assistant(principal, name).assistant_id
+    threads = Thread.objects.filter(principal.visible, assistant_id=assistant_id)
+    return list(threads.values_list("id", flat=True))
+
+
+def _add_version(
+    assistant: Assistant, number: int, graph_id: str, name: str, **details: Any
+) -> AssistantVersion:
+    return assistant.assistantversion_set.create(
+        version=number,
         graph_id=find_deployment(graph_id).name,
         name=name,
         details=payloads.dump(details),
-        searchable=seal_terms(as_jsonb(details["metadata"])),
+        searchable_metadata=searchable(details["metadata"]),
     )
-    await postgres.fetch(USE_VERSION, id=row, version=added.version)
+
+
+def _switch_to(assistant: Assistant, saved: AssistantVersion) -> AssistantRow:
+    Assistant.objects.filter(id=assistant.id).update(version=saved.version, updated_at=Now())
+    assistant.refresh_from_db()
+    return AssistantRow.of(assistant, saved)

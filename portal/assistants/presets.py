@@ -4,19 +4,20 @@ import contextlib
 from typing import Any
 
 from consistency.base.errors import NotFound
+from consistency.records.principal import Principal
 from consistency.records.runs.spec import RunSpec
 from portal.assistants.rows import details_of, find_assistant
 from portal.deployment import Deployment, find_deployment
 
 
-async def find_preset(client: int, name: str) -> tuple[Deployment, RunSpec]:
-    """The graph, and an order that holds only the assistant's settings."""
+async def find_preset(principal: Principal, name: str) -> tuple[Deployment, RunSpec]:
+    """The graph, and a spec that holds only the assistant's settings."""
     with contextlib.suppress(NotFound):
-        return find_deployment(name), RunSpec(client=client)
-    assistant = await find_assistant(client, name)
+        return find_deployment(name), RunSpec(client=principal.client)
+    assistant = await find_assistant(principal, name)
     details = details_of(assistant)
     return find_deployment(assistant.graph_id), RunSpec(
-        client=client,
+        client=principal.client,
         assistant_id=assistant.assistant_id if assistant.details else None,
         config=details["config"],
         context=details["context"] or None,

@@ -6,18 +6,21 @@ import logging
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from datetime import timedelta
+from typing import Any, cast
 
 import httpx
+from django.db.models.functions import Now
 
 from consistency.base import payloads
-from consistency.base.connections import postgres
+from consistency.base.connections import orm, postgres
 from consistency.base.connections.loops import spawn
 from consistency.base.encrypted_columns import seal_text, unseal_text
 from consistency.base.eras import MAY_ACT
 from portal.notices import mail, run_webhooks, webhooks
 from portal.notices.errors import NotDelivered
-from portal.notices.models import Channel, NoticeStatus
+from portal.notices.models import Channel, Notice, NoticeStatus
+from portal.notices.rows import ClaimedNotice
 from portal.notices.wording import slack_message
 from portal.text import visible
 
@@ -31,6 +34,7 @@ LEASE = 60
 # Tries that a worker has under way for one destination, so that a slow one holds up no other.
 LANES = 4
 LONGEST_RESULT = 300
+KEPT_FOR = timedelta(days=30)
 
 DUE = f"""
 SELECT id, (SELECT count(*) FROM (
@@ -54,7 +58,8 @@ WITH notice AS (
 ), delivery AS (
     INSERT INTO portal_delivery (notice_id, number) SELECT id, tries FROM notice RETURNING id
 )
-SELECT notice.*, delivery.id AS delivery, name, channel, recipients, url, secret, allowed_networks
+SELECT notice.id, message_id, recipient, run_key, body, tries, round_tries, delivery.id AS delivery,
+    name, channel, recipients, url, secret, allowed_networks
 FROM delivery, notice JOIN portal_destination AS destination ON destination.id = destination_id
 """
 # A try that has been overtaken, by another worker or by a resend, is only logged.
@@ -64,15 +69,6 @@ UPDATE portal_notice
 SET status = %(status)s, due_at = now() + make_interval(secs => %(pause)s),
     finished_at = CASE WHEN %(status)s <> 'pending' THEN now() END
 WHERE id = %(notice)s AND tries = %(tries)s AND round_tries > 0
-"""
-FORGET = """
-WITH old AS (
-    DELETE FROM portal_notice WHERE id = ANY(ARRAY(
-        SELECT id FROM portal_notice WHERE finished_at < now() - interval '30 days'
-        LIMIT 500 FOR UPDATE SKIP LOCKED
-    )) RETURNING id
-)
-DELETE FROM portal_delivery WHERE notice_id = ANY(ARRAY(SELECT id FROM old))
 """
 
 _lanes: Counter[int] = Counter()
@@ -87,15 +83,21 @@ async def deliver_due_notices() -> None:
             spawn(_lane(destination.id))
 
 
-async def forget_old_notices() -> None:
-    await postgres.fetch(FORGET)
+@orm.atomic
+def forget_old_notices() -> None:
+    old = Notice.objects.filter(finished_at__lt=Now() - KEPT_FOR).values_list("id", flat=True)
+    batch = list(old.select_for_update(skip_locked=True)[:500])
+    Notice.objects.filter(id__in=batch).only("id").delete()
 
 
 async def deliver_next(destination: int) -> bool:
     """Make one try. Return False if no notice is due."""
-    notice = await postgres.fetch_one(CLAIM, destination=destination, lease=float(LEASE))
-    if notice is None:
+    found = await postgres.fetch_as(
+        ClaimedNotice, CLAIM, destination=destination, lease=float(LEASE)
+    )
+    if not found:
         return False
+    (notice,) = found
     status, pause = NoticeStatus.DELIVERED, None
     try:
         async with asyncio.timeout(TIMEOUT):
@@ -108,8 +110,9 @@ async def deliver_next(destination: int) -> bool:
             logger.warning("Gave up on notice %s to %r: %s", notice.id, notice.name, result)
         else:
             status = NoticeStatus.PENDING
-            pause = max(RETRY_AFTER[notice.round_tries - 1], failure.retry_after)
-            pause *= random.uniform(1, 1.1)  # So that what failed together returns spread out.
+            wait = max(RETRY_AFTER[notice.round_tries - 1], failure.retry_after)
+            # The jitter spreads out the retries of notices that failed together.
+            pause = wait * random.uniform(1, 1.1)
     place = {"notice": notice.id, "tries": notice.tries, "delivery": notice.delivery}
     result = seal_text(result)
     await postgres.until_it_answers(
@@ -127,13 +130,13 @@ async def _lane(destination: int) -> None:
         _lanes[destination] -= 1
 
 
-async def _send(notice: Any) -> str:
+async def _send(notice: ClaimedNotice) -> str:
     message_id = f"msg_{notice.message_id.hex}"
     signing: dict[str, Any] = {"message_id": message_id, "secret": unseal_text(notice.secret)}
     if notice.channel == Channel.RUNS:
         url, body = await run_webhooks.url_and_body(notice)
         return await webhooks.post(url, body, **signing, networks=notice.allowed_networks)
-    body = payloads.load(notice.body)
+    body = payloads.load(cast(bytes, notice.body))
     if notice.channel == Channel.EMAIL:
         if notice.recipient not in notice.recipients:
             raise NotDelivered("The address is no longer one of the recipients.", is_final=True)

@@ -1,7 +1,7 @@
 """Adding notices. Each commits with its event, or not at all."""
 
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.conf import settings
 from django.db import transaction
@@ -61,6 +61,26 @@ DELETE FROM portal_delivery WHERE notice_id = ANY(ARRAY(SELECT id FROM notice))
 SENT_AS = {ActionEvent.ASSIGNED: ActionEvent.OPENED}
 
 
+class WantedAction(NamedTuple):
+    """A row of `WANTED`."""
+
+    id: int
+    name: str
+    graph_id: str
+    groups: list[str]
+    approvals_needed: int
+    expires_at: datetime | None
+    question: bytes
+    edited_answer: bytes | None
+    client: str
+    thread_id: str
+    verdict: str | None
+    decided_by: str | None
+    thread: int
+    destinations: list[int]
+    now: datetime
+
+
 def body_of(event: str, at: datetime, data: dict[str, Any]) -> bytes:
     return payloads.dump(to_json({"type": event, "timestamp": at, "data": data}))
 
@@ -70,8 +90,8 @@ async def add_action_notices(change: ActionEvent, actions: list[int]) -> None:
     event = f"action.{SENT_AS.get(change, change)}"
     if event not in Event.values:
         return
-    for action in await postgres.fetch(
-        WANTED, event=event, actions=actions, is_assigned=is_assigned
+    for action in await postgres.fetch_as(
+        WantedAction, WANTED, event=event, actions=actions, is_assigned=is_assigned
     ):
         mask = await mask_of(action.thread, action.graph_id)
         proposals = None if mask.may_lack_names else _proposals(action, mask)
@@ -117,7 +137,7 @@ async def _still_needs(action: int) -> list[dict[str, Any]]:
     return [{"groups": each.groups, "approvals": each.missing} for each in unmet]
 
 
-def _proposals(action: Any, mask: Mask) -> list[dict[str, Any]] | None:
+def _proposals(action: WantedAction, mask: Mask) -> list[dict[str, Any]] | None:
     """As operators last saw them. None if too large or unreadable: the event must still commit."""
     try:
         kind = kind_of(Question.load(action.question))

@@ -8,12 +8,13 @@ from consistency.base.connections import postgres
 from consistency.base.encrypted_columns import seal_text
 from consistency.base.errors import Forbidden, Invalid
 from consistency.base.values.jsonform import to_json_anyway
-from consistency.records.runs.rows import run_if_exists
+from consistency.records.runs.rows import RunRow, run_if_exists
 from consistency.records.threads.rows import thread_by_key
 from portal import reading
 from portal.notices import addresses
 from portal.notices.errors import NotDelivered
 from portal.notices.models import RUN_FINISHED, new_secret
+from portal.notices.rows import ClaimedNotice
 from portal.protocol.replies import run_json
 from portal.protocol.results import result_to_send
 
@@ -43,8 +44,8 @@ async def admit(client: int, webhook: str) -> None:
             raise Invalid(f"webhook: {host} is not a public address, and no admin has allowed it.")
 
 
-async def url_and_body(notice: Any) -> tuple[str, bytes]:
-    run = await run_if_exists(notice.run_key)
+async def url_and_body(notice: ClaimedNotice) -> tuple[str, bytes]:
+    run = await run_if_exists(notice.run_key) if notice.run_key else None
     if run is None:
         raise NotDelivered("The run has been deleted.", is_final=True)
     body = notice.body
@@ -54,7 +55,7 @@ async def url_and_body(notice: Any) -> tuple[str, bytes]:
     return reading.spec_of(run).webhook, payloads.load(body)
 
 
-async def _describe(run: Any) -> dict[str, Any]:
+async def _describe(run: RunRow) -> dict[str, Any]:
     """The run as the API shows it, with what waiting for it would have returned."""
     thread_id = (await thread_by_key(run.thread)).thread_id
     result = await result_to_send(run, thread_id) if run.attempt else None

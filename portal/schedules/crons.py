@@ -3,13 +3,17 @@
 import asyncio
 import uuid
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
+
+from django.db.models import F, QuerySet
+from django.db.models.functions import Now
 
 from consistency.approvals import guards
 from consistency.base import payloads
-from consistency.base.connections import postgres
-from consistency.base.encrypted_columns import seal_terms
+from consistency.base.connections import orm
 from consistency.base.errors import Conflict, Invalid, NotFound
+from consistency.models import Client, Thread
 from consistency.records.principal import Principal
 from consistency.records.runs.spec import RunSpec
 from consistency.records.threads.request_keys import RequestKey
@@ -18,63 +22,31 @@ from portal.assistants.changes import lock_assistant
 from portal.assistants.presets import apply_preset, find_preset
 from portal.assistants.rows import canonical_id
 from portal.protocol.bodies import RunCreate
+from portal.schedules.models import Cron
 from portal.schedules.timing import Timing
-from portal.searching import as_jsonb
+from portal.searching import searchable
 from portal.submission.runs import prepare_run
 
-CRONS = """
-SELECT * FROM (
-    SELECT cron.id, cron.client_id, cron_id, key_id, cron.assistant_id, thread.thread_id, schedule,
-        timezone, end_time, enabled, payload, cron.searchable_metadata, is_paused, next_run_date,
-        cron.shape_id, last_run_id, last_error, cron.created_at, cron.updated_at, now() AS now
-    FROM portal_cron AS cron LEFT JOIN consistency_thread AS thread ON thread.id = cron.thread_id
-) AS crons
-"""
-BY_ID = f"{CRONS} WHERE client_id = %(client)s AND cron_id = %(cron_id)s"
-MATCHING = f"""{CRONS}
-WHERE client_id = %(client)s AND searchable_metadata @> ANY(%(metadata)s::jsonb[])
-    AND assistant_id = coalesce(%(assistant_id)s, assistant_id)
-    AND enabled = coalesce(%(enabled)s, enabled)
-    AND (%(thread_id)s::text IS NULL OR thread_id = %(thread_id)s)"""
-CREATE = """
-INSERT INTO portal_cron (client_id, cron_id, key_id, assistant_id, own_assistant_id, thread_id,
-    schedule, timezone, end_time, enabled, payload, searchable_metadata, next_run_date, shape_id)
-VALUES (%(client)s, %(cron_id)s, %(key)s, %(assistant_id)s, %(own_assistant)s, %(thread)s,
-    %(schedule)s, %(timezone)s, %(end_time)s, %(enabled)s, %(payload)s, %(searchable)s::jsonb,
-    %(next)s, %(shape)s)
-ON CONFLICT DO NOTHING
-"""
-# A firing that is due, and still wanted, stays due.
-UPDATE = """
-UPDATE portal_cron
-SET key_id = %(key)s, schedule = %(schedule)s, timezone = %(timezone)s, end_time = %(end_time)s,
-    enabled = %(enabled)s, payload = %(payload)s, searchable_metadata = %(searchable)s::jsonb,
-    next_run_date = CASE WHEN %(is_retimed)s THEN %(next)s ELSE next_run_date END,
-    shape_id = %(shape)s, claimed_until = NULL, updated_at = clock_timestamp()
-WHERE id = %(id)s AND updated_at = %(seen)s RETURNING id
-"""
-DELETE = """
-DELETE FROM portal_cron WHERE client_id = %(client)s AND cron_id = %(cron_id)s RETURNING id
-"""
-UNPINNED = f"{CRONS} WHERE shape_id IS NULL AND id > %(after)s ORDER BY id LIMIT 100"
-PIN = """
-UPDATE portal_cron SET shape_id = %(shape)s
-WHERE id = %(id)s AND shape_id IS NULL AND updated_at = %(seen)s
-"""
-NOW = "SELECT now()"
 FACTORY_SECONDS = 30
 MOST_TRIES = 10
 
-# A row of `CRONS`.
-CronRow = Any
+
+def all_crons() -> QuerySet[Cron]:
+    """With `now` and `thread_name` filled in."""
+    crons = Cron.objects.defer("searchable_metadata")
+    return crons.annotate(now=Now(), thread_name=F("thread__thread_id"))  # type: ignore[no-redef]
 
 
-def timing_of(cron: CronRow) -> Timing:
+def timing_of(cron: Cron) -> Timing:
     return Timing(cron.schedule, cron.timezone, cron.end_time, cron.enabled)
 
 
-async def find_cron(client: int, cron_id: uuid.UUID) -> CronRow:
-    if cron := await postgres.fetch_one(BY_ID, client=client, cron_id=cron_id):
+def payload_of(cron: Cron) -> dict[str, Any]:
+    return dict(payloads.load(bytes(cron.payload)))
+
+
+async def find_cron(principal: Principal, cron_id: uuid.UUID) -> Cron:
+    if cron := await orm.call(all_crons().filter(principal.visible, cron_id=cron_id).first):
         return cron
     raise NotFound(f"Cron {cron_id} not found.")
 
@@ -86,84 +58,87 @@ async def create_cron(
     timing: Timing,
     payload: dict[str, Any],
     key: RequestKey | None,
-) -> CronRow:
-    client, name = principal.client, payload["assistant_id"]
+) -> Cron:
     if thread_id:
         await find_thread(principal, thread_id)
     spec = await _check_run(principal, thread_id, payload)
-    async with postgres.transaction():
-        is_repeat = key and await replace(key, is_for_thread=False).earlier_use()
-        columns = _columns(timing, payload, (await postgres.fetch_one(NOW)).now)
-        if timing.end_time and timing.enabled and not (columns["next"] or is_repeat):
+
+    @orm.atomic
+    def create() -> Cron:
+        is_repeat = key and key.reserve_with_orm()
+        now = Client.objects.values_list(Now(), flat=True).get(id=principal.client)
+        columns, name = _columns(principal, timing, payload, now), payload["assistant_id"]
+        if timing.end_time and timing.enabled and not (columns["next_run_date"] or is_repeat):
             raise Invalid("end_time: it comes before the first firing.")
-        await postgres.fetch(
-            CREATE,
-            client=client,
-            cron_id=cron_id,
-            key=principal.key,
-            assistant_id=canonical_id(name),
-            own_assistant=await lock_assistant(client, name) if spec.assistant_id else None,
-            shape=spec.shape,
-            thread=(await find_thread(principal, thread_id, lock=True)).id if thread_id else None,
-            **columns,
-        )
-        return await find_cron(client, cron_id)
+        columns |= {
+            "assistant_id": canonical_id(name),
+            "own_assistant": lock_assistant(principal, name) if spec.assistant_id else None,
+            "thread_id": _lock_thread(principal, thread_id) if thread_id else None,
+            "shape_id": spec.shape,
+        }
+        cron, _ = Cron.objects.get_or_create(columns, client_id=principal.client, cron_id=cron_id)
+        return all_crons().get(id=cron.id)
+
+    return await create()
 
 
 async def update_cron(
     principal: Principal, cron_id: uuid.UUID, times: dict[str, Any], changes: dict[str, Any]
-) -> CronRow:
-    """It passes to this key, or a weak key could put its own words in a strong key's mouth."""
+) -> Cron:
+    """From now on the cron fires with this principal's key.
+
+    Otherwise a key with few scopes could have its own input run with another key's scopes.
+    """
     for _ in range(MOST_TRIES):
-        cron = await find_cron(principal.client, cron_id)
-        timing, old = replace(timing_of(cron), **times), payloads.load(cron.payload)
+        cron = await find_cron(principal, cron_id)
+        timing, old = replace(timing_of(cron), **times), payload_of(cron)
         payload = old | changes
         if "metadata" in changes:
             payload["metadata"] = old.get("metadata", {}) | changes["metadata"]
         shape = None if "input" in changes else await shape_of(cron)
-        # Switching it off must work even if its run has since become impossible.
+        # Disabling a cron must work even if its run would now be refused.
         if timing.enabled or changes:
-            spec = await _check_run(principal, cron.thread_id, payload, shape)
+            spec = await _check_run(principal, cron.thread_name, payload, shape)
             shape = shape or spec.shape
-        if await postgres.fetch(
-            UPDATE,
-            id=cron.id,
-            seen=cron.updated_at,
-            key=principal.key,
-            shape=shape,
-            is_retimed=timing != timing_of(cron),
-            **_columns(timing, payload, cron.now),
-        ):
-            return await find_cron(principal.client, cron_id)
+        columns = _columns(principal, timing, payload, cron.now)
+        if timing == timing_of(cron):
+            del columns["next_run_date"]  # A firing that is due stays due.
+        columns |= {"shape_id": shape, "claimed_until": None, "updated_at": Now()}
+        if await orm.call(if_unchanged(cron).update, **columns):
+            return await find_cron(principal, cron_id)
     raise Conflict("Others keep changing this cron. Try again.")
 
 
-async def delete_cron(client: int, cron_id: uuid.UUID) -> None:
-    if not await postgres.fetch(DELETE, client=client, cron_id=cron_id):
+async def delete_cron(principal: Principal, cron_id: uuid.UUID) -> None:
+    deleted, _ = await orm.call(Cron.objects.filter(principal.visible, cron_id=cron_id).delete)
+    if not deleted:
         raise NotFound(f"Cron {cron_id} not found.")
 
 
-async def shape_of(cron: CronRow) -> int | None:
-    """That of its input. A cron that release 0.1.0 stored has none, and gets today's for good."""
+async def shape_of(cron: Cron) -> int | None:
+    """The id of the graph schema that the cron's input was written for.
+
+    Release 0.1.0 stored none. Such a cron is given the deployed graph's schema, and keeps it.
+    """
     if cron.shape_id:
-        return int(cron.shape_id)
-    payload = payloads.load(cron.payload)
+        return cron.shape_id
+    payload, owner = payload_of(cron), Principal(cron.client_id, key=cron.key_id)
     spec = RunSpec(input={}, config=payload.get("config") or {}, context=payload.get("context"))
     try:
-        deployment, preset = await find_preset(cron.client_id, payload["assistant_id"])
+        deployment, preset = await find_preset(owner, payload["assistant_id"])
         apply_preset(preset, spec)
         async with asyncio.timeout(FACTORY_SECONDS):
-            await deployment.stamp(cron.thread_id or "", spec, payload.get("metadata", {}))
+            await deployment.stamp(cron.thread_name or "", spec, payload.get("metadata", {}))
     except (NotFound, TimeoutError):
         return None
-    await postgres.fetch(PIN, id=cron.id, seen=cron.updated_at, shape=spec.shape)
+    await orm.call(if_unchanged(cron).filter(shape=None).update, shape_id=spec.shape)
     return spec.shape
 
 
 async def pin_shapes() -> None:
-    """For a worker that starts, since a migration may be deployed before a cron next fires."""
-    after = 0
-    while crons := await postgres.fetch(UNPINNED, after=after):
+    """A worker calls this at its start: a migration may be deployed before a cron next fires."""
+    unpinned, after = all_crons().filter(shape=None).defer("last_error").order_by("id"), 0
+    while crons := await orm.call(list[Cron], unpinned.filter(id__gt=after)[:100]):
         for cron in crons:
             await shape_of(cron)
         after = crons[-1].id
@@ -181,9 +156,23 @@ async def _check_run(
     return new.spec
 
 
-def _columns(timing: Timing, payload: dict[str, Any], now: Any) -> dict[str, Any]:
+def _columns(
+    principal: Principal, timing: Timing, payload: dict[str, Any], now: datetime
+) -> dict[str, Any]:
     return vars(timing) | {
+        "key_id": principal.key,
         "payload": payloads.dump(payload),
-        "searchable": seal_terms(as_jsonb(payload.get("metadata", {}))),
-        "next": timing.next_after(now),
+        "searchable_metadata": searchable(payload.get("metadata", {})),
+        "next_run_date": timing.next_after(now),
     }
+
+
+def if_unchanged(cron: Cron) -> QuerySet[Cron]:
+    return Cron.objects.filter(id=cron.id, updated_at=cron.updated_at)
+
+
+def _lock_thread(principal: Principal, thread_id: str) -> int:
+    threads = Thread.objects.filter(principal.visible, thread_id=thread_id)
+    for key in threads.select_for_update(no_key=True).values_list("id", flat=True):
+        return key
+    raise NotFound(f"Thread {thread_id} not found.")

@@ -5,10 +5,12 @@ import json
 import logging
 import uuid
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
+from typing import cast
 
-from consistency.base import payloads
-from consistency.base.connections import postgres
+from django.db.models.functions import Now
+
+from consistency.base.connections import orm, postgres
 from consistency.base.encrypted_columns import seal_text
 from consistency.base.eras import MAY_ACT
 from consistency.base.errors import Conflict, Refused
@@ -18,7 +20,8 @@ from consistency.records.threads.rows import create_thread
 from portal.access.keys import principal_of_key
 from portal.deployment import deployments
 from portal.protocol.bodies import RunCreate
-from portal.schedules.crons import CRONS, CronRow, shape_of, timing_of
+from portal.schedules.crons import all_crons, if_unchanged, payload_of, shape_of, timing_of
+from portal.schedules.models import Cron
 from portal.submission.limits import TooMany
 from portal.submission.runs import accept_prepared, prepare_run
 
@@ -40,21 +43,13 @@ UPDATE portal_cron SET claimed_until = now() + interval '{CLAIM_SECONDS} seconds
     ORDER BY next_run_date LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
 ) RETURNING id
 """
+# This commits with the run, and matches only once, so a firing is neither lost nor doubled.
 # `IS TRUE` keeps Postgres from looking for one cron among all that are due at the same time.
-DUE = f"{CRONS} WHERE id = %(id)s AND (next_run_date <= now()) IS TRUE"
-# It commits with the run, and matches only once, so a firing is neither lost nor doubled.
-UNCHANGED = "id = %(id)s AND (next_run_date = %(due)s) IS TRUE AND updated_at = %(seen)s"
-ADVANCE = f"""
+ADVANCE = """
 UPDATE portal_cron
 SET next_run_date = %(next)s, claimed_until = NULL, last_fired_at = now(),
     last_run_id = %(run_id)s, last_error = %(error)s
-WHERE {UNCHANGED} RETURNING id
-"""
-DISABLE = f"""
-UPDATE portal_cron
-SET enabled = false, next_run_date = NULL, claimed_until = NULL, updated_at = now(),
-    last_error = %(error)s
-WHERE {UNCHANGED}
+WHERE id = %(id)s AND (next_run_date = %(due)s) IS TRUE AND updated_at = %(seen)s RETURNING id
 """
 REVOKED = "Its key was revoked. Enable it with another key to carry on."
 
@@ -66,20 +61,22 @@ class Overtaken(Exception):
 async def fire_due_crons() -> None:
     defaults = json.dumps({name: each.assistant_id for name, each in deployments().items()})
     while claimed := await postgres.fetch_one(CLAIM, defaults=defaults):
-        if cron := await postgres.fetch_one(DUE, id=claimed.id):
+        cron = await orm.call(all_crons().defer("last_error").filter(id=claimed.id).first)
+        if cron and cron.next_run_date and cron.next_run_date <= cron.now:
             await fire(cron)
 
 
-async def fire(cron: CronRow) -> None:
+async def fire(cron: Cron) -> None:
     """However many firings were missed, there is one run, and the next is counted from now."""
     principal = await principal_of_key(cron.key_id)
     if principal is None:
-        await postgres.fetch(
-            DISABLE,
-            id=cron.id,
-            due=cron.next_run_date,
-            seen=cron.updated_at,
-            error=seal_text(REVOKED),
+        await orm.call(
+            if_unchanged(cron).filter(next_run_date=cron.next_run_date).update,
+            enabled=False,
+            next_run_date=None,
+            claimed_until=None,
+            updated_at=Now(),
+            last_error=REVOKED,
         )
         return
     try:
@@ -96,31 +93,31 @@ async def fire(cron: CronRow) -> None:
         await _advance(cron, error=f"Starting the run raised {type(error).__name__}.")
 
 
-async def _start_run(cron: CronRow, principal: Principal) -> None:
+async def _start_run(cron: Cron, principal: Principal) -> None:
     if cron.is_paused:
         raise Conflict("An admin has paused this cron.")
     if cron.end_time and cron.now - GRACE > cron.end_time:
         raise Conflict("No worker took this firing before the cron's end time.")
     principal.require(Scope.RUN, "A cron")
-    payload = payloads.load(cron.payload)
+    payload = payload_of(cron)
     payload["metadata"] = payload.get("metadata", {}) | {"cron_id": str(cron.cron_id)}
     is_temporary = payload.pop("on_completion", "delete") == "delete"
     # A firing that a failover loses is made again on the same thread, and so with the same keys.
-    firing = uuid.uuid5(cron.cron_id, str(cron.next_run_date.timestamp()))
-    body, thread_id = RunCreate.model_validate(payload), cron.thread_id or str(firing)
+    firing = uuid.uuid5(cron.cron_id, str(cast(datetime, cron.next_run_date).timestamp()))
+    body, thread_id = RunCreate.model_validate(payload), cron.thread_name or str(firing)
     # A factory that hangs must not hold up every other cron.
     async with asyncio.timeout(CLAIM_SECONDS):
         new = await prepare_run(principal, thread_id, body, shape=await shape_of(cron))
     new = replace(new, request_id=firing)
     async with postgres.transaction():
-        if cron.thread_id is None:
+        if cron.thread_name is None:
             await create_thread(principal.client, thread_id, {}, is_temporary=is_temporary)
         run = await accept_prepared(principal, thread_id, body, new)
         if not await _advance(cron, run_id=run.run_id):
             raise Overtaken
 
 
-async def _advance(cron: CronRow, *, run_id: uuid.UUID | None = None, error: str = "") -> bool:
+async def _advance(cron: Cron, *, run_id: uuid.UUID | None = None, error: str = "") -> bool:
     advanced = await postgres.fetch(
         ADVANCE,
         id=cron.id,

@@ -1,3 +1,5 @@
+from datetime import datetime
+
 from django.db import models
 from django.db.models.functions import Now
 
@@ -45,6 +47,10 @@ class Cron(models.Model):
     last_error = SealedTextField(db_default="")
     created_at = models.DateTimeField(db_default=Now())
     updated_at = models.DateTimeField(db_default=Now())
+
+    # Not columns: `crons.all_crons` adds the database's time and the thread's public id.
+    now: datetime
+    thread_name: str | None
 
     class Meta:
         constraints = [

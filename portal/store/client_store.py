@@ -18,6 +18,7 @@ from langgraph.store.base import (
 from consistency.base.connections import postgres
 from consistency.base.connections.loops import run_sync
 from consistency.base.locks.fence import Fence
+from consistency.records.principal import Principal
 from portal.store.items import Items
 
 
@@ -26,9 +27,11 @@ class ClientStore(BaseStore):
 
     supports_ttl = True
 
-    def __init__(self, client: int, ttl_config: TTLConfig, fence: Fence | None = None) -> None:
+    def __init__(
+        self, principal: Principal, ttl_config: TTLConfig, fence: Fence | None = None
+    ) -> None:
         self.ttl_config = ttl_config
-        self._items = Items(client, fence)
+        self._items = Items(principal, fence)
         self._is_patient = fence is not None
         self._loop = asyncio.get_running_loop()
 

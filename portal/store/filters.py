@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from consistency.base.errors import Invalid
+from consistency.records.principal import VISIBLE
 from portal.searching import as_jsonb
 
 OPERATORS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte")
 
-LIVE = "client_id = %(client)s AND (expires_at IS NULL OR expires_at > now())"
+LIVE = f"{VISIBLE} AND (expires_at IS NULL OR expires_at > now())"
 # "/" is the character after ".".
 UNDER_PREFIX = "namespace >= %(prefix)s::text AND namespace < left(%(prefix)s, -1) || '/'"
 # A missing field counts as null. Only values of one type have an order.

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
-from typing import Any
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
 
 from langgraph.store.base import GetOp, Item, ListNamespacesOp, PutOp, SearchItem, SearchOp
 
@@ -14,6 +14,7 @@ from consistency.base.encryption_keys import keyring
 from consistency.base.errors import Invalid
 from consistency.base.locks.fence import HELD, NO_TRACE, Fence
 from consistency.records.incidents.counting import stale_write
+from consistency.records.principal import VISIBLE, Principal
 from portal.searching import as_jsonb
 from portal.store.filters import LIVE, MEETS_CONDITIONS, UNDER_PREFIX, conditions_of
 from portal.store.sealed_search import meeting, newest_matches
@@ -64,7 +65,7 @@ RETURNING id
 DELETE = f"""
 WITH {ALLOWED}, deleted AS (
     DELETE FROM portal_storeitem
-    WHERE client_id = %(client)s AND {AT_ADDRESS} AND EXISTS (SELECT FROM allowed)
+    WHERE {VISIBLE} AND {AT_ADDRESS} AND EXISTS (SELECT FROM allowed)
 )
 SELECT true AS is_allowed FROM allowed
 """
@@ -83,21 +84,29 @@ DELETE FROM portal_storeitem WHERE id = ANY(ARRAY(
 """
 
 
-class Items:
-    """One client's items. With a `hold`, nothing is written once its fence is out of date."""
+class ItemRow(NamedTuple):
+    """A row of `READ`."""
 
-    def __init__(self, client: int, fence: Fence | None) -> None:
-        self.client, self.fence = client, fence
-        self.who = {
-            "client": client,
-            "thread": fence and fence.thread,
-            "fence": fence and fence.number,
-        }
-        self.who["era"] = None  # It matters only to writes.
+    id: int
+    namespace: str
+    key: str
+    value: bytes
+    created_at: datetime
+    updated_at: datetime
+
+
+class Items:
+    """The items that a principal may see. With a fence, only the run's current worker can write."""
+
+    def __init__(self, principal: Principal, fence: Fence | None) -> None:
+        self.principal, self.fence = principal, fence
+        # The era matters only to a run's writes, and `Fence.fetch` supplies it for those.
+        held = {"thread": fence and fence.thread, "fence": fence and fence.number, "era": None}
+        self.params = principal.params | held
 
     async def get(self, op: GetOp) -> Item | None:
-        row = await postgres.fetch_one(GET, refresh=op.refresh_ttl, **self.who, **_address(op))
-        return Item(**_fields(row)) if row else None
+        rows = await self._read(GET, op, **_address(op))
+        return Item(**_fields(rows[0])) if rows else None
 
     async def search(self, op: SearchOp) -> list[SearchItem]:
         if op.query:
@@ -106,23 +115,20 @@ class Items:
         if op.filter and keyring().by_id:
             rows = await self._search_sealed(op, prefix, conditions)
         else:
-            rows = await postgres.fetch(
-                SEARCH,
-                prefix=prefix,
-                conditions=conditions,
-                limit=op.limit,
-                offset=op.offset,
-                refresh=op.refresh_ttl,
-                **self.who,
-            )
+            page = {"limit": op.limit, "offset": op.offset}
+            rows = await self._read(SEARCH, op, prefix=prefix, conditions=conditions, **page)
         return [SearchItem(**_fields(row)) for row in rows]
 
-    async def _search_sealed(self, op: SearchOp, prefix: str, conditions: str) -> list[Any]:
+    async def _read(self, statement: str, op: GetOp | SearchOp, **params: Any) -> list[ItemRow]:
+        params |= self.params
+        return await postgres.fetch_as(ItemRow, statement, refresh=op.refresh_ttl, **params)
+
+    async def _search_sealed(self, op: SearchOp, prefix: str, conditions: str) -> list[ItemRow]:
         """An item can change or go between the scan and the reading of the page."""
         for _ in range(MOST_SCANS):
-            found = await newest_matches(self.client, prefix, conditions, op.offset + op.limit)
+            found = await newest_matches(self.principal, prefix, conditions, op.offset + op.limit)
             page = {item: written for written, item in found[op.offset :]}
-            rows = await postgres.fetch(BY_IDS, ids=[*page], refresh=op.refresh_ttl, **self.who)
+            rows = await self._read(BY_IDS, op, ids=[*page])
             changed = {row.id: row.value for row in rows if row.updated_at != page[row.id]}
             documents = ((item, as_jsonb(payloads.load(value))) for item, value in changed.items())
             lost = changed.keys() - await meeting(conditions, documents)
@@ -135,8 +141,8 @@ class Items:
     async def put(self, op: PutOp) -> None:
         statement, content = (DELETE, {}) if op.value is None else (PUT, _content(op))
         if self.fence is None:
-            await postgres.fetch(statement, **self.who, **_address(op), **content)
-        elif await self.fence.fetch(statement, client=self.client, **_address(op), **content):
+            await postgres.fetch(statement, **self.params, **_address(op), **content)
+        elif await self.fence.fetch(statement, **self.principal.params, **_address(op), **content):
             self.fence.receipts.add(NO_TRACE)
         else:
             raise stale_write()
@@ -157,7 +163,7 @@ class Items:
             depth=op.max_depth,
             limit=op.limit,
             offset=op.offset,
-            **self.who,
+            **self.params,
         )
         return [tuple(row.labels) for row in rows]
 
@@ -194,7 +200,7 @@ def _content(op: PutOp) -> dict[str, Any]:
     return {"value": payloads.dump(value), "searchable": seal_document(as_jsonb(value)), "ttl": ttl}
 
 
-def _fields(row: Any) -> dict[str, Any]:
+def _fields(row: ItemRow) -> dict[str, Any]:
     return {
         "namespace": tuple(row.namespace.split(".")[1:-1]),
         "key": row.key,

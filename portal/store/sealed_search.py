@@ -13,6 +13,7 @@ from typing import Any
 
 from consistency.base.connections import postgres
 from consistency.base.encrypted_columns import unseal_text
+from consistency.records.principal import Principal
 from portal.store.filters import LIVE, MEETS_CONDITIONS, UNDER_PREFIX
 
 BATCH_ITEMS = 500
@@ -41,11 +42,11 @@ WHERE {MEETS_CONDITIONS}
 
 
 async def newest_matches(
-    client: int, prefix: str, conditions: str, count: int
+    principal: Principal, prefix: str, conditions: str, count: int
 ) -> list[tuple[datetime, int]]:
     """The time and id of up to `count` items, newest first. Nothing else is kept of an item."""
     newest: list[tuple[datetime, int]] = []
-    search = {"client": client, "prefix": prefix, "conditions": conditions}
+    search = principal.params | {"prefix": prefix, "conditions": conditions}
     after, oldest = {"namespace": "", "key": ""}, None
     while count and (rows := await postgres.fetch(BATCH, **search, **after, oldest=oldest)):
         opened = ((row.id, unseal_text(row.sealed)) for row in rows if row.sealed)

@@ -29,7 +29,7 @@ async def prepare_run(
 
     `shape` is the one that a stored body was written for.
     """
-    deployment, preset = await find_preset(principal.client, body.assistant_id)
+    deployment, preset = await find_preset(principal, body.assistant_id)
     command = body.command
     spec = RunSpec(
         input=body.input,

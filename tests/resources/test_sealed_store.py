@@ -9,6 +9,7 @@ import pytest
 
 from consistency.base import encrypted_columns
 from consistency.base.encryption_keys import SETTING, keyring
+from consistency.records.principal import Principal
 from portal.store.client_store import ClientStore
 from tests.support.holds import new_connection, sql
 from tests.support.waiting import wait_for
@@ -40,7 +41,7 @@ def use_keys(monkeypatch):
 async def store(database):
     new = "INSERT INTO consistency_client (name) VALUES (gen_random_uuid()) RETURNING id"
     ((client,),) = sql(new)
-    store = ClientStore(client, {})
+    store = ClientStore(Principal(client), {})
     store.client = client
     yield store
     sql("DELETE FROM portal_storeitem WHERE client_id = %s", client)

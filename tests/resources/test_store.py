@@ -5,6 +5,7 @@ from langgraph.store.memory import InMemoryStore
 from langgraph_sdk.errors import UnprocessableEntityError
 
 from consistency.base.locks.errors import FencedOut
+from consistency.records.principal import Principal
 from portal.store.client_store import ClientStore
 from tests.support.holds import new_thread, sql, take
 from tests.support.waiting import wait_for
@@ -119,7 +120,10 @@ def test_nodes_subgraphs_and_factories_get_their_clients_store(me, stranger):
 async def test_fenced_out_worker_cannot_write(database):
     thread = new_thread()
     (row,) = sql("SELECT client_id FROM consistency_thread WHERE id = %s", thread)
-    store, value = ClientStore(row.client_id, {}, take(thread)), {"at": datetime.now(UTC)}
+    store, value = (
+        ClientStore(Principal(row.client_id), {}, take(thread)),
+        {"at": datetime.now(UTC)},
+    )
     await store.aput(("a",), "k", value)
 
     take(thread)

@@ -7,7 +7,7 @@ import pytest
 
 from consistency import versioned
 from consistency.versions.survey import needs
-from portal.access.keys import access_of_key
+from portal.access.keys import principal_of_key
 from portal.management.state.checking import crons_by_shape
 from portal.schedules import crons, firing
 from portal.schedules.timing import Timing
@@ -37,7 +37,7 @@ async def test_input_is_migrated_until_it_is_set_again(
     thread = Thread(paying("amount"))
     monkeypatch.setattr("portal.deployment.deployments", lambda: {thread.name: thread.deployment})
     monkeypatch.setattr("portal.submission.runs.deployments", dict)
-    access, cron_id = await access_of_key(new_key(thread.row.client_id)), uuid.uuid4()
+    access, cron_id = await principal_of_key(new_key(thread.row.client_id)), uuid.uuid4()
     payload = {"assistant_id": thread.name, "input": {"amount": 5}}
     await crons.create_cron(
         access, cron_id, "thread", Timing("@daily", "UTC", None, True), payload, None
@@ -51,7 +51,7 @@ async def test_input_is_migrated_until_it_is_set_again(
 
     for changes in ({}, {"metadata": {"team": "a"}}, {"input": {field: 700}}):
         await crons.update_cron(access, cron_id, {}, changes)
-        await firing.fire(await crons.find_cron(access.client, cron_id))
+        await firing.fire(await crons.find_cron(access, cron_id))
         await thread.work()
 
     assert (await thread.values())["paid"] == [500, 500, 700]

@@ -36,8 +36,12 @@ class Deadline:
         if self._loop.time() - self._timer.when() > LATE:
             self._start()
             return
-        with (
-            contextlib.suppress(OSError, psycopg.OperationalError),  # It is closed already.
-            socket.socket(fileno=os.dup(self._connection.fileno())) as same,
-        ):
-            same.shutdown(socket.SHUT_RDWR)
+        hang_up(self._connection)
+
+
+def hang_up(connection: psycopg.BaseConnection[Any]) -> None:
+    with (
+        contextlib.suppress(OSError, psycopg.OperationalError),  # It is closed already.
+        socket.socket(fileno=os.dup(connection.fileno())) as same,
+    ):
+        same.shutdown(socket.SHUT_RDWR)

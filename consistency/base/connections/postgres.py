@@ -31,7 +31,8 @@ WAIT_FOR_CONNECTION = 3.0
 # Lost connection, read-only standby, idle timeout, deadlock, lack of resources, shutdown.
 PASSING_FAULTS = ("08", "25006", "25P03", "40", "53", "57")
 # A process that freezes inside a transaction must not keep a thread's row locked.
-BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'"
+IDLE_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = '5s'"
+BEGIN = f"BEGIN; {IDLE_LIMIT}"
 # Prepared plans outlive the tiny tables that they were made for, so insist on indexes.
 # Plain index scans also clear away the dead entries that a queue leaves behind.
 # A scan that cannot be avoided then looks costly enough to compile, or to start processes for.
@@ -46,7 +47,7 @@ SEARCH_TUNING = "SET jit = off; SET plan_cache_mode = force_custom_plan"
 
 _open_transaction: ContextVar[Connection | None] = ContextVar("transaction", default=None)
 # The connections of all pools that were made since one was last found to be read-only.
-_trusted: weakref.WeakSet[Connection] = weakref.WeakSet()
+_trusted: weakref.WeakSet[psycopg.BaseConnection[Any]] = weakref.WeakSet()
 _after_commit: ContextVar[list[Callable[[], object]]] = ContextVar("after_commit")
 
 
@@ -151,7 +152,7 @@ async def _borrow(connections: Pool) -> AsyncIterator[Connection]:
         if connections.closed:
             await connections.open()
         connection = await connections.getconn()
-        while connection not in _trusted or _was_hung_up_on(connection):
+        while not is_reusable(connection):
             await connection.close()
             await connections.putconn(connection)
             connection = await connections.getconn()
@@ -165,22 +166,32 @@ async def _borrow(connections: Pool) -> AsyncIterator[Connection]:
         finally:
             await connections.putconn(connection)
     except psycopg.Error as error:
-        if error.sqlstate is None and "cannot allocate memory" in str(error):
-            # libpq reports it like a lost connection, but trying again would never end.
-            raise MemoryError(str(error)) from error
-        is_lost = error.sqlstate is None and isinstance(error, psycopg.OperationalError)
-        if is_lost or (error.sqlstate or "").startswith(PASSING_FAULTS):
-            outage.report(error)
-            raise DatabaseDown(str(error).partition("\n")[0]) from error
+        raise_if_outage(error)
         raise
     outage.end()
 
 
-def _was_hung_up_on(connection: Connection) -> bool:
+def raise_if_outage(error: psycopg.Error) -> None:
+    if error.sqlstate is None and "cannot allocate memory" in str(error):
+        # libpq reports it like a lost connection, but trying again would never end.
+        raise MemoryError(str(error)) from error
+    is_lost = error.sqlstate is None and isinstance(error, psycopg.OperationalError)
+    if is_lost or (error.sqlstate or "").startswith(PASSING_FAULTS):
+        outage.report(error)
+        raise DatabaseDown(str(error).partition("\n")[0]) from error
+
+
+def trust(new: psycopg.BaseConnection[Any]) -> None:
+    _trusted.add(new)
+
+
+def is_reusable(connection: psycopg.BaseConnection[Any]) -> bool:
     """An idle connection has nothing to read, unless the server has said goodbye."""
+    if connection not in _trusted:
+        return False
     watch = select.poll()
     watch.register(connection.fileno(), select.POLLIN)
-    return bool(watch.poll(0))
+    return not watch.poll(0)
 
 
 async def _configure(tuning: str, connection: Connection) -> None:
@@ -194,7 +205,7 @@ async def _configure(tuning: str, connection: Connection) -> None:
         # So that no lost id is given out again. Behind a pooler, the first claim sees to that.
         with suppress(psycopg.errors.UndefinedFunction):  # Not migrated yet.
             await connection.execute("SELECT consistency_era()", prepare=False)
-    _trusted.add(connection)
+    trust(connection)
 
 
 @per_loop

@@ -5,6 +5,7 @@ from typing import Any
 
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict, Invalid
+from consistency.records.threads import models
 
 # Waits here while another transaction holds the same key.
 RESERVE = """
@@ -27,8 +28,6 @@ class RequestKey:
     key: str
     # A digest of the route and the body.
     fingerprint: bytes
-    # False if what it creates is neither a thread nor a run, and so is not recorded here.
-    is_for_thread: bool = True
 
     async def earlier_use(self) -> Any:
         if await postgres.fetch(RESERVE, **vars(self)):
@@ -40,12 +39,8 @@ class RequestKey:
         earlier = await postgres.fetch_one(FIND, **vars(self))
         if earlier is None:
             return None
-        if earlier.fingerprint != self.fingerprint:
-            raise Invalid(
-                "This Idempotency-Key was already used for a different request. "
-                "Send the same request again, or use a new key."
-            )
-        if self.is_for_thread and earlier.thread_id is None:
+        self._check_same_request(earlier.fingerprint)
+        if earlier.thread_id is None:
             raise Conflict(
                 "The request with this Idempotency-Key was carried out, and its thread or run has "
                 "since been deleted."
@@ -57,3 +52,18 @@ class RequestKey:
 
     async def record(self, thread: int, run: int | None = None) -> None:
         await postgres.fetch(RECORD, thread=thread, run=run, **vars(self))
+
+    def reserve_with_orm(self) -> bool:
+        """For a request that creates an assistant or a cron. Return whether it is a repeat."""
+        row, is_new = models.RequestKey.objects.get_or_create(
+            client_id=self.client, key=self.key, defaults={"fingerprint": self.fingerprint}
+        )
+        self._check_same_request(bytes(row.fingerprint))
+        return not is_new
+
+    def _check_same_request(self, fingerprint: bytes) -> None:
+        if fingerprint != self.fingerprint:
+            raise Invalid(
+                "This Idempotency-Key was already used for a different request. "
+                "Send the same request again, or use a new key."
+            )
