@@ -1,4 +1,4 @@
-"""Finding the effects of an action's graph, which may be due to carry out its approval."""
+"""Finding the effects that an action's graph declares. One of them may carry out the action."""
 
 from consistency.base.connections import postgres
 from consistency.effects.declaration import Declaration

@@ -56,9 +56,9 @@ class Deployment:
         self.input_check = InputCheck(
             self.options.ignore_keys, acts=self.has_policy or bool(self.effects)
         )
-        # Of the graphs that a factory has made so far.
+        # The effects of each graph that a factory has made so far, by the id of the graph's schema.
         self.effects_by_shape: dict[int, list[Declaration]] = {}
-        # Those of the options, and their other names in the graphs that have been seen so far.
+        # The options' secret fields, and their names before and after each migration seen so far.
         self.secret_fields = frozenset(self.options.secret_fields)
         self.seen_schemas: set[int] = set()
         # None for a factory, which may make another graph for each run.
@@ -70,7 +70,7 @@ class Deployment:
     def schema_of(self, graph: Graph) -> GraphSchema:
         schema = self.schema or GraphSchema.of(self.name, describe(graph))
         if self.deployed.is_factory and schema.id not in self.effects_by_shape:
-            # What a factory declares as it runs is only in the graph that it makes.
+            # Effects and policies that a factory declares as it runs show only in its graph.
             effects = self.effects_by_shape[schema.id] = declared_effects(graph)
             self.has_policy |= uses_policy(graph)
             self.input_check.acts |= self.has_policy or bool(effects)
@@ -84,7 +84,7 @@ class Deployment:
         return schema
 
     async def effects_of(self, thread: int) -> list[Declaration]:
-        """Those of the thread's own graph, or of the factory's code if that cannot be made."""
+        """The effects of the thread's graph, or those in the factory's code if that fails."""
         if not self.deployed.is_factory:
             return self.effects
         row = await thread_by_key(thread)
@@ -104,7 +104,10 @@ class Deployment:
         *,
         written_for: int | None = None,
     ) -> None:
-        """Refuse a key that the graph would drop, and note which shape the order was made for."""
+        """Refuse input that the graph would drop, and record the graph's schema in `spec.shape`.
+
+        `written_for` is the id of the schema for which stored input, such as a cron's, was written.
+        """
         has_names = spec.steers or spec.edit or spec.interrupt_before or spec.interrupt_after
         if self.deployed.is_factory and spec.input is None and not has_names:
             return
@@ -116,7 +119,7 @@ class Deployment:
             return
         if graph is None or stamp is None:
             return
-        # Otherwise the context may choose another graph, and the worker checks the order.
+        # A run's context may make the factory choose another graph. Then the worker does the check.
         can_tell = spec.context is None or not is_guess(stamp)
         if can_tell and (mistake := await self.input_check.mistake_in(spec, graph, stamp)):
             raise Invalid(mistake)
@@ -135,7 +138,7 @@ class Deployment:
         except DatabaseDown:
             raise
         except Exception:
-            # It may need what only a run has. If the run fails too, that reports the error.
+            # The factory may need what only a run has. If the run fails too, it reports the error.
             return None, None
         return graph, as_guess(schema) if "runtime" in source.parameters else schema
 
@@ -167,7 +170,7 @@ class Deployment:
     async def for_reading(
         self, thread_id: str, spec: RunSpec, metadata: Mapping[str, Any] = {}
     ) -> AsyncIterator[Graph]:
-        """A factory gets the run's settings again, since they may decide the graph's shape."""
+        """Open the graph outside a run. A factory gets the run's settings, as it did in the run."""
         assistant_id = spec.assistant_id or self.assistant_id
         ids = {"thread_id": thread_id, "graph_id": self.name, "assistant_id": assistant_id}
         config = spec.config | {
@@ -187,7 +190,7 @@ class Deployment:
                 has_settings = spec.config or spec.context or metadata
                 if isinstance(error, Refused | DatabaseDown) or not has_settings:
                     raise
-                # Callers log it, and its message may quote a secret from those settings.
+                # Callers log the error, and its message may quote a secret from the settings.
                 cause = f"The factory of {self.name} raised {origin_of(error)}."
                 raise RuntimeError(cause) from None
             yield graph

@@ -30,14 +30,17 @@ def state_after(run: RunRow, thread_id: str) -> Reading:
 
 
 def spec_of(run: RunRow) -> RunSpec:
-    """Not for carrying out: an answer in it may be of a class that has changed since."""
+    """The run's spec, for reading only. An answer whose class has changed is loaded in part."""
     with salvaging():
         return RunSpec.load(run.work_order)
 
 
 @contextlib.asynccontextmanager
 async def _opened(key: int, thread_id: str, row: ThreadRow | RunRow) -> AsyncIterator[StoredState]:
-    """The graph may be gone, or its factory may refuse the settings that a client sent."""
+    """Open the state with its graph, or as it is stored if the graph cannot be made.
+
+    The graph may no longer be deployed, or its factory may refuse a client's settings.
+    """
     as_of, graph_id = (isinstance(row, RunRow) and row.fence) or NO_LIMIT, row.graph_id
     async with contextlib.AsyncExitStack() as stack:
         state: StoredState
@@ -53,7 +56,7 @@ async def _opened(key: int, thread_id: str, row: ThreadRow | RunRow) -> AsyncIte
             raise
         except Exception as error:
             if not isinstance(error, Refused):
-                # Not its message, which may quote a secret.
+                # The error's message is left out, because it may quote a secret.
                 logger.warning("Making %s to read a thread raised %s.", graph_id, origin_of(error))
             state = StoredState(None, key, thread_id, as_of)
             state.fault = error

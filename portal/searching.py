@@ -17,7 +17,7 @@ LOOK_AHEAD = 100
 
 
 def as_jsonb(value: Any) -> str:
-    """A copy to search in, or to search for. It is never read back."""
+    """JSON for a searchable column, or for a filter on one. It is never shown to a client."""
     return json.dumps(_escaped(to_plain(value)))
 
 
@@ -40,7 +40,7 @@ async def count(query: str, params: Mapping[str, Any]) -> int:
 async def page(
     query: str, params: Mapping[str, Any], order: str, limit: int, offset: int
 ) -> tuple[list[Any], int]:
-    """Its rows, and the total. `order` is SQL, so it must never be a client's own text."""
+    """One page of rows, and the total. `order` is SQL, so it must never be a client's text."""
     statement = f"""
     SELECT *, count(*) OVER () AS rows_seen
     FROM ({query} ORDER BY {order} LIMIT %(limit)s + {LOOK_AHEAD} OFFSET %(offset)s) AS seen

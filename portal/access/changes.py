@@ -7,15 +7,15 @@ from django.db.models import Model
 
 from consistency.records.audit import log
 
-LEFT_OUT = {"id", "password", "last_login", "digest", "form_token", "secret", "url", "created_at"}
-LEFT_OUT |= {"last_used_at"}
-# What a client asked a cron to run may hold its secrets.
+LEFT_OUT = {"id", "password", "last_login", "digest", "form_token", "secret", "url"}
+LEFT_OUT |= {"created_at", "last_used_at"}
+# A cron's payload and metadata may hold the client's secrets.
 LEFT_OUT |= {"payload", "searchable_metadata"}
 NOUNS = {"apikey": "key"}
 
 
 def snapshot(row: Model) -> dict[str, Any]:
-    """Its fields as stored, with related rows by name, and no secrets."""
+    """The row's stored fields, without secrets. Related rows appear by name."""
     row = type(row)._default_manager.get(pk=row.pk)
     fields = {}
     for field in row._meta.concrete_fields:
@@ -30,7 +30,7 @@ def snapshot(row: Model) -> dict[str, Any]:
 
 
 def record_change(by: str, verb: str, row: Model, **detail: Any) -> None:
-    """Call it inside the change's `atomic` block."""
+    """Call this inside the `atomic` block that makes the change."""
     model = str(row._meta.model_name)
     noun = NOUNS.get(model, model)
     log.record_with_orm(by, f"{noun}.{verb}", f"{noun} {getattr(row, 'prefix', row)}", **detail)

@@ -18,7 +18,7 @@ from consistency.records.principal import Principal
 from portal.access.changes import record_change, record_creation
 from portal.access.models import ApiKey
 
-# Asked on every request, with no cache, so that a key stops working at once.
+# Every request runs this, with no cache, so that a revoked key stops working at once.
 ACTIVE = """
 SELECT key.id, digest, client_id, client.name, prefix, scopes, owner_id,
     coalesce(last_used_at < now() - interval '1 min', true) AS is_use_due
@@ -91,7 +91,7 @@ async def principal_of(secret: str) -> Principal | None:
 
 
 async def principal_of_key(key: int) -> Principal | None:
-    """For work that is done later on a key's behalf."""
+    """For work that is done later on a key's behalf, such as a cron's firing."""
     rows = await postgres.fetch_as(ActiveKey, BY_ID, key=key)
     return rows[0].principal() if rows else None
 
@@ -105,7 +105,7 @@ async def _look_up(digests: list[str]) -> list[Principal | None]:
 
 
 async def _note_use(keys: list[int]) -> None:
-    """Once a minute for each key, and no request waits for it."""
+    """Update `last_used_at`, at most once a minute for each key. No request waits for this."""
     with contextlib.suppress(postgres.DatabaseDown):
         await postgres.fetch(NOTE_USE, keys=keys)
 

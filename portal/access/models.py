@@ -26,11 +26,11 @@ class ApiKey(models.Model):
     prefix = models.CharField(max_length=12, editable=False)
     digest = models.CharField(max_length=64, unique=True, editable=False)
     scopes = ArrayField(models.CharField(max_length=20, choices=Scope), default=default_scopes)
-    # Of the admin form that made it, so that posting that form again makes no second key.
+    # Identifies the admin form that made the key, so that a double submit makes only one key.
     form_token = models.UUIDField(null=True, unique=True, editable=False)
     created_at = models.DateTimeField(db_default=Now(), editable=False)
     expires_at = models.DateTimeField("expires", null=True, blank=True)
-    # To the minute.
+    # Updated at most once a minute.
     last_used_at = models.DateTimeField(null=True, editable=False)
     revoked_at = models.DateTimeField(null=True, editable=False)
 
@@ -49,9 +49,9 @@ class ApiKey(models.Model):
 
 
 class SessionEpoch(models.Model):
-    """How often a user's access has been switched off or on, as counted by a trigger.
+    """How often a user has been deactivated or reactivated. A trigger does the counting.
 
-    A session holds the number that it began under, and ends when that number changes.
+    A session stores the number at login, and ends when the number changes.
     """
 
     # No foreign key, which would keep a process of release 0.1.0 from deleting the user.

@@ -12,14 +12,17 @@ CHECK_EVERY = 1.0
 
 
 class Revocations:
-    """One statement a second for all keys with an open response, and none while there is none."""
+    """Checks the keys of all open responses with one statement a second, if there are any."""
 
     def __init__(self) -> None:
         self._waiting: dict[str, dict[asyncio.Future[None], set[str]]] = {}
         spawn(self._check())
 
     def of(self, key: str, scopes: Collection[str]) -> asyncio.Future[None]:
-        """Done once the key is gone, or lacks one of `scopes`. Cancel it to stop watching."""
+        """A future that completes when the key stops working or loses one of `scopes`.
+
+        Cancel the future to stop watching.
+        """
         future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(key, {})[future] = set(scopes)
         future.add_done_callback(lambda _: self._forget(key, future))
@@ -38,9 +41,8 @@ class Revocations:
                 found = await asyncio.gather(*map(principal_of, keys))
                 for key, principal in zip(keys, found, strict=True):
                     for future, scopes in self._waiting.get(key, {}).items():
-                        if not future.done() and (
-                            principal is None or scopes - {*principal.scopes}
-                        ):
+                        is_revoked = principal is None or not scopes.issubset(principal.scopes)
+                        if is_revoked and not future.done():
                             future.set_result(None)
 
 

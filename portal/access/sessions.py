@@ -1,4 +1,8 @@
-"""Operators' sessions. They end for good with a deactivation, and a dump cannot open one."""
+"""Operators' sessions.
+
+Deactivating a user ends their sessions for good. With encryption on, a database dump holds no
+cookie that would open a session.
+"""
 
 import hashlib
 from typing import Any
@@ -15,7 +19,7 @@ from consistency.base.encryption_keys import keyring
 from portal.access.models import SessionEpoch
 
 EPOCH = "epoch"
-# They differ, so that a stored digest is never taken for a cookie.
+# The lengths differ, so that a stored digest is never accepted as a cookie.
 COOKIE_LENGTH, DIGEST_LENGTH = 32, 40
 HASH_COOKIES = f"""
 UPDATE django_session
@@ -50,7 +54,7 @@ class SessionStore(db.SessionStore):
     def delete(self, session_key: str | None = None) -> None:
         self._rows(session_key or self.session_key).delete()
 
-    # Django's async methods would go round those above.
+    # Django's own async methods would bypass the overrides above.
     async def aload(self) -> dict[str, Any]:
         return await sync_to_async(self.load)()
 

@@ -15,7 +15,7 @@ def is_preflight(scope: dict[str, Any]) -> bool:
 
 
 def with_headers(scope: dict[str, Any], send: Send) -> Send:
-    """Refusals get them too, or a page could not read why it was refused."""
+    """Add the CORS headers to every response. Without them, a page could not read an error."""
     if not settings.INTERLOCK_CORS_ORIGINS:
         return send
     added = [(b"vary", b"Origin")]

@@ -34,7 +34,7 @@ OtherField = Literal[
 ]
 
 
-def _moment(text: Any) -> datetime:
+def _parse_datetime(text: Any) -> datetime:
     try:
         moment = datetime.fromisoformat(text)
         if moment.tzinfo and 1970 < moment.year < 9999:
@@ -47,7 +47,7 @@ def _moment(text: Any) -> datetime:
 class CronChange(RunSettings):
     schedule: Name = Field(default="", max_length=500)
     timezone: Name = "UTC"
-    end_time: Annotated[datetime, BeforeValidator(_moment)] | None = None
+    end_time: Annotated[datetime, BeforeValidator(_parse_datetime)] | None = None
     enabled: bool = True
     on_run_completed: Literal["delete", "keep"] = "delete"
     stream_mode: StreamMode | Items[StreamMode] = "values"
@@ -140,7 +140,7 @@ async def update_cron(request: ApiRequest, cron_id: uuid.UUID, body: CronChange)
     """Metadata is merged, and any other field is replaced. A null `end_time` clears it."""
     _check_webhook(request, body)
     times = body.times()
-    # To `Body`, a null means "unset".
+    # `Body` drops nulls, so look in the raw JSON for an explicit null.
     if "end_time" in from_json(request.body or b"{}"):
         times["end_time"] = body.end_time
     cron = await crons.update_cron(request.principal, cron_id, times, body.run_body())
@@ -154,7 +154,10 @@ async def delete_cron(request: ApiRequest, cron_id: uuid.UUID) -> HttpResponse:
 
 
 def _check_webhook(request: ApiRequest, body: CronChange) -> None:
-    """Only a new cron with no thread is sure to send nothing but the results of its own input."""
+    """A webhook sends thread state, so it needs the `read` scope.
+
+    A new cron with no thread is exempt: its runs see nothing but the cron's own input.
+    """
     if body.webhook is not None:
         request.principal.require(Scope.READ, "A webhook on this cron")
 

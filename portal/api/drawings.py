@@ -57,7 +57,7 @@ async def _opened(request: ApiRequest, assistant_id: str) -> AsyncIterator[tuple
         async with deployment.for_reading("", spec) as graph:
             yield deployment.name, graph
     except Exception as error:
-        # The project's own code failed, perhaps for want of a setting that only a run gives it.
+        # The graph's factory failed, perhaps because it needs a setting that only a run supplies.
         cause = type(error).__name__
         raise Conflict(f"The graph {deployment.name} cannot be described: {cause}.") from error
 

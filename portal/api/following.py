@@ -33,7 +33,7 @@ def run_path(run: RunRow, thread_id: str) -> str:
 
 
 def stream_location(path: str, modes: Collection[str]) -> str:
-    """Where to reconnect. Clients send none of their parameters again, so it carries the modes."""
+    """The URL for reconnecting. It names the modes, because the SDKs do not send them again."""
     query = urlencode({"stream_mode": modes}, doseq=True)
     return f"{path}/stream?{query}" if query else f"{path}/stream"
 
@@ -66,7 +66,7 @@ def stream_response(
     modes: Collection[str] = (),
     cancels: bool = False,
 ) -> LiveResponse:
-    """With `modes`, only those of the run's own."""
+    """Stream the run's events. `modes` narrows them to some of the run's stream modes."""
     sent = SentQuestions(run, spec)
 
     async def wanted(events: list[Event]) -> bytes:
@@ -92,7 +92,7 @@ def stream_response(
 
 
 def modes_in(parameters: list[str]) -> list[str]:
-    """Repeated, or with commas between them. One that is unset may arrive empty."""
+    """Parse `stream_mode`, which may be repeated, separated by commas, or empty."""
     named = (mode.strip() for each in parameters for mode in each.split(","))
     return list(dict.fromkeys(filter(None, named)))
 
@@ -107,7 +107,7 @@ def position_of(last_event_id: str) -> Position:
 
 def _live(
     content: AsyncIterator[bytes],
-    kind: str,
+    content_type: str,
     run: RunRow,
     thread_id: str,
     rejoin: str,
@@ -115,7 +115,7 @@ def _live(
 ) -> LiveResponse:
     cancel = partial(postgres.until_it_answers, partial(cancel_run, run, Stop.INTERRUPT))
     headers = {"Content-Location": run_path(run, thread_id), "Location": rejoin}
-    return LiveResponse(content, kind, headers, on_disconnect=cancel if cancels else None)
+    return LiveResponse(content, content_type, headers, on_disconnect=cancel if cancels else None)
 
 
 def frames(events: Iterable[Event]) -> bytes:
@@ -129,7 +129,7 @@ def _frame(event: Event) -> bytes:
 
 
 async def last_events(run: RunRow, thread_id: str) -> list[Event]:
-    """The last events of a run that no worker announced, or whose events Redis has lost."""
+    """Rebuild a run's last events from Postgres, if no worker sent them or Redis lost them."""
     events = [GAP] if run.attempt else []
     result, _ = await result_of(run, thread_id)
     if isinstance(result, dict) and "__error__" in result:

@@ -1,4 +1,4 @@
-"""The API's way in. Every request's key is checked here, before any route is looked up.
+"""The API's ASGI handler. It checks every request's key before it looks up the route.
 
 Django's own handler runs middleware and signals on a new thread for each request, which costs more
 than most of these routes do. The routes are async, use no sessions, and reach the ORM only through
@@ -25,10 +25,10 @@ from portal.api.live import send_live
 from portal.api.responses import LiveResponse, error_response, refusal
 from portal.submission import limits
 
-OPEN_PATHS = {"/ok", "/info", "/ready"}
+PUBLIC_PATHS = {"/ok", "/info", "/ready"}
 # The protocol uses POST for these reads. Any other request but a GET needs the `run` scope.
 READING_POSTS = ("/history", "/state/checkpoint", "/search", "/count", "/versions", "/namespaces")
-# The first thing that any request asks of Postgres, so a silent one gives 503 and not a hang.
+# The key check is each request's first statement. If Postgres is silent, this limit gives a 503.
 WAIT_FOR_KEY = 5.0
 
 Receive = Callable[[], Awaitable[Any]]
@@ -36,7 +36,7 @@ Receive = Callable[[], Awaitable[Any]]
 
 class ApiRequest(ASGIRequest):
     principal: Principal
-    # Carry it out only on a thread that has no state yet.
+    # If set, the request is carried out only on a thread that has no state yet.
     needs_new_thread = False
 
     @property
@@ -44,8 +44,15 @@ class ApiRequest(ASGIRequest):
         return self.principal.may(Scope.READ)
 
 
+async def authenticate(key: str) -> Principal | None:
+    """Look the key up, and count this request against its rate limit."""
+    if principal := await postgres.within(WAIT_FOR_KEY, principal_of(key)):
+        limits.admit_request(principal.key)
+    return principal
+
+
 class ApiHandler(ASGIHandler):
-    # The body is in memory already, and each piece costs a copy and a write.
+    # Large, because a response is in memory already, and each chunk costs a copy and a write.
     chunk_size = 2**22
 
     def __init__(self) -> None:
@@ -72,12 +79,11 @@ class ApiHandler(ASGIHandler):
             request = ApiRequest(scope, body)
         except UnicodeDecodeError:
             return refusal(400, "The query string is not UTF-8.")
-        if request.path not in OPEN_PATHS:
+        if request.path not in PUBLIC_PATHS:
             key = request.META.get("HTTP_X_API_KEY", "")
-            principal = await postgres.within(WAIT_FOR_KEY, principal_of(key))
+            principal = await authenticate(key)
             if principal is None:
                 return refusal(401, "Send a valid API key in the x-api-key header.")
-            limits.admit_request(principal.key)
             request.principal = principal
         try:
             if "\0" in request.path:
@@ -85,7 +91,7 @@ class ApiHandler(ASGIHandler):
             match = request.resolver_match = self.resolver.resolve(request.path_info)
         except Resolver404:
             raise NotFound("There is no such route.") from None
-        if request.path not in OPEN_PATHS:
+        if request.path not in PUBLIC_PATHS:
             is_read = request.method == "GET" or match.route.endswith(READING_POSTS)
             request.principal.require(Scope.READ if is_read else Scope.RUN)
 
@@ -103,6 +109,6 @@ class ApiHandler(ASGIHandler):
         response: HttpResponseBase = await view(request, **match.kwargs)
         if isinstance(response, LiveResponse):
             response.key, response.scopes = key, request.principal.scopes
-        elif request.path not in OPEN_PATHS and not request.may_read:
+        elif request.path not in PUBLIC_PATHS and not request.may_read:
             return withholding.without_content(cast(HttpResponse, response))
         return response

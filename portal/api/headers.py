@@ -18,10 +18,11 @@ def request_key(request: ApiRequest) -> RequestKey | None:
         return None
     if not 0 < len(key) <= LONGEST_KEY:
         raise Invalid(f"An Idempotency-Key is 1 to {LONGEST_KEY} characters.")
-    # Parsed, so that spacing and the order of keys make no difference.
+    # The body is parsed, so that spacing and the order of keys make no difference.
     parts = [request.path, from_json(request.body or b"{}")]
     if request.needs_new_thread:
-        parts.append(NO_STATE)  # Or repeating another key's request would fetch its result.
+        # Otherwise a key without `read` could repeat another key's request to get its result.
+        parts.append(NO_STATE)
     content = json.dumps(parts, sort_keys=True)
     return RequestKey(request.principal.client, key, hashlib.sha256(content.encode()).digest())
 

@@ -8,11 +8,11 @@ LONGEST_HEAD = 64 * 1024
 class BoundedProtocol(HttpToolsProtocol):
     """Headers are read before any key is checked, so anyone could fill the memory with them."""
 
-    # Since the last piece of a body or end of a request, which also bounds trailers.
+    # Bytes received since the last piece of a body or end of a request. Trailers count too.
     _head_size = 0
 
     def data_received(self, data: bytes) -> None:
-        # Judged before adding, since this piece may be mostly body.
+        # Check before adding, because this piece may be mostly body.
         if self._head_size > LONGEST_HEAD:
             self.send_400_response("The request's URL and headers are too long.")
             return

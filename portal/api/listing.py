@@ -39,7 +39,7 @@ def page_headers(page: Page, total: int) -> dict[str, str]:
 
 
 def new_id(key: RequestKey | None) -> str:
-    """The same for each repeat of a request, which so finds what the first one created."""
+    """An id for a new resource. A repeated request gets the same id, and so finds the resource."""
     if key is None:
         return str(uuid.uuid4())
     return str(uuid.uuid5(uuid.UUID(bytes=key.fingerprint[:16]), ascii((key.client, key.key))))

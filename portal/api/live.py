@@ -10,7 +10,7 @@ from portal.api.responses import EVENT_STREAM, LiveResponse
 
 REVOKED = to_json({"error": "KeyRevoked", "message": "The API key was revoked or lost a scope."})
 
-# A process that is stopping gives these time to end.
+# A web process that is stopping gives these waits time to end.
 open_waits: set[asyncio.Future[None]] = set()
 
 

@@ -13,20 +13,18 @@ from prometheus_client.core import (
 )
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from consistency.base.connections import postgres, redis
+from consistency.base.connections import redis
 from consistency.base.connections.loops import spawn
 from consistency.queue.workers import served_graphs
 from consistency.records.incidents.models import Incident
 from consistency.records.principal import Scope
-from portal.access.keys import principal_of
-from portal.api.handler import WAIT_FOR_KEY, ApiHandler, Receive
+from portal.api.handler import ApiHandler, Receive, authenticate
 from portal.api.responses import refusal
 from portal.deployment import deployments
 from portal.monitoring import past, present
 from portal.monitoring.models import BOUNDS
-from portal.submission import limits
 
-# By column of `present.NEEDS`.
+# The name and help text of the metric for each column of `present.NEEDS`.
 NEEDS = {
     "approvals": ("pending_actions", "Actions that wait for a decision."),
     "unknown_outcomes": ("unknown_outcomes", "Effects that an operator must settle."),
@@ -35,9 +33,9 @@ NEEDS = {
     "failed_threads": ("failed_threads", "Threads whose last run failed."),
     "paused_graphs": ("paused_graphs", "Graphs that start no runs."),
     "workers": ("workers", "Workers that are taking runs."),
-    "silent_locks": ("silent_locks", "Threads held by a worker that has stopped beating."),
+    "silent_locks": ("silent_locks", "Threads held by a worker that sends no heartbeat."),
 }
-# By column of `present.OPEN_RUNS`.
+# The same for `present.OPEN_RUNS`.
 OPEN_RUNS = {
     "running": ("running_runs", "Runs in progress. Each holds its thread's lock."),
     "queued": ("queued_runs", "Runs that wait for a worker."),
@@ -53,10 +51,9 @@ class MetricsHandler(ApiHandler):
         headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
         scheme, _, token = headers.get(b"authorization", "").partition(" ")
         key = headers.get(b"x-api-key") or (token.strip() if scheme.lower() == "bearer" else "")
-        principal = await postgres.within(WAIT_FOR_KEY, principal_of(key))
+        principal = await authenticate(key)
         if principal is None:
             return refusal(401, "Send a valid API key as a bearer token, or in x-api-key.")
-        limits.admit_request(principal.key)
         principal.require(Scope.METRICS)
         if scope["method"] != "GET":
             return refusal(405, "Use GET.")

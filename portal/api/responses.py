@@ -37,7 +37,7 @@ class LiveResponse(HttpResponseBase):
     """A response that goes on for as long as a run does."""
 
     streaming = True
-    # The API key that asked for it and its scopes then, which the handler fills in.
+    # The request's API key, and its scopes when the response began. The handler sets both.
     key: str
     scopes: Collection[str]
 
@@ -69,7 +69,7 @@ def refusal(status: int, message: str, headers: dict[str, str] | None = None) ->
 
 def error_response(error: Exception) -> HttpResponse:
     if isinstance(error, StoreUnavailable):
-        logger.warning("%s", error)  # It names the bucket, which is not the client's business.
+        logger.warning("%s", error)  # The error names the bucket, so only the log gets it.
         return refusal(503, "The thread is archived, and the archive cannot be reached. Try again.")
     if isinstance(error, TooMany):
         return refusal(429, str(error), {"Retry-After": "1"})
@@ -83,20 +83,19 @@ def error_response(error: Exception) -> HttpResponse:
         )
         return refusal(503, message, {"Retry-After": "1"})
     if isinstance(error, ValidationError):
-        # As one string: the SDK does not show a list.
-        return refusal(422, " ".join(map(_sentence, error.errors[:5])))
+        # Join the errors into one string, because the SDK does not show a list.
+        return refusal(422, " ".join(map(_describe, error.errors[:5])))
     if isinstance(error, HttpError):
-        is_bad_json = isinstance(error.__cause__, ValueError)
-        return refusal(
-            *((422, str(error.__cause__)) if is_bad_json else (error.status_code, str(error)))
-        )
+        if isinstance(error.__cause__, ValueError):  # The body is not valid JSON.
+            return refusal(422, str(error.__cause__))
+        return refusal(error.status_code, str(error))
     if isinstance(error, SuspiciousOperation):
         return refusal(400, str(error))
     logger.error("A request failed.", exc_info=error)
     return refusal(500, "The server failed. Its log has the cause.")
 
 
-def _sentence(error: dict[str, Any]) -> str:
+def _describe(error: dict[str, Any]) -> str:
     source, *path = error["loc"]
     # After "body" comes the name of the view's parameter, which means nothing to a client.
     place = ".".join(map(str, path[1:] if source == "body" else path)) or source

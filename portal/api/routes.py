@@ -1,4 +1,4 @@
-"""The API as a whole, and its three open routes."""
+"""The Ninja API with all its routers, and the three routes that need no key."""
 
 from importlib.metadata import version
 from typing import Any
@@ -29,7 +29,7 @@ VERSION = version("interlock-portal")
 
 
 class ApiKey(APIKeyHeader):
-    """The handler has checked the key. This documents it, and shuts any way round the handler."""
+    """Puts the key in the OpenAPI document, and refuses a request that bypassed `ApiHandler`."""
 
     param_name = "x-api-key"
 
@@ -43,7 +43,10 @@ class StrictJson(Parser):
 
 
 def refusing_unknown_parameters(run: Any) -> Any:
-    """Ninja would ignore what a route does not declare. Clients send unset ones as empty."""
+    """Refuse a query parameter that the route does not declare, which Ninja would ignore.
+
+    Empty ones pass, because clients send unset parameters as empty.
+    """
     known = {
         name
         for model in run.__self__.models
@@ -68,17 +71,11 @@ api = NinjaAPI(
     parser=StrictJson(),
 )
 api.add_decorator(refusing_unknown_parameters, mode="view")
-api.add_router("", assistants.router)
 # The order matters: "crons" would be taken for a run's id, and "search" for a thread's.
-api.add_router("", crons.router)
-api.add_router("", store.router)
-api.add_router("", drawings.router)
-api.add_router("", runs.router)
-api.add_router("", stateless.router)
-api.add_router("", thread_search.router)
-api.add_router("", threads.router)
-api.add_router("", states.router)
-api.add_router("", thread_streams.router)
+for module in (assistants, crons, store, drawings, runs, stateless):
+    api.add_router("", module.router)
+for module in (thread_search, threads, states, thread_streams):
+    api.add_router("", module.router)
 for kind in (Exception, HttpError, ValidationError):
     api.add_exception_handler(kind, lambda request, error: error_response(error))  # type: ignore[arg-type]
 
@@ -102,5 +99,5 @@ async def ready(request: HttpRequest) -> HttpResponse:
 @api.get("/info", auth=None, tags=["Health"])
 async def info(request: HttpRequest) -> HttpResponse:
     flags = {"assistants": True, "crons": True, "langsmith": False, "strict_resume": True}
-    flags["stream_lifecycle"] = True  # Without it, `useStream` asks for neither that nor `tools`.
+    flags["stream_lifecycle"] = True  # `useStream` needs it to ask for `lifecycle` and `tools`.
     return respond({"version": VERSION, "flags": flags, "host": {"kind": "self-hosted"}})

@@ -168,7 +168,11 @@ async def retry(request: ApiRequest, thread_id: str, run_id: uuid.UUID) -> HttpR
 async def _start_followed(
     request: ApiRequest, thread_id: str, body: bodies.RunCreate, *, has_events: bool = True
 ) -> RunRow:
-    """For a run whose result the caller gets. On a new thread, that comes of its own input."""
+    """Start a run whose result goes to the caller, by a wait, a stream or a webhook.
+
+    A key without the `read` scope may do so only on a new thread, where the result can hold nothing
+    but what came from the caller's own input.
+    """
     if request.may_read:
         return await start_run(request, thread_id, body, has_events=has_events)
     request.needs_new_thread = True
@@ -179,7 +183,7 @@ async def _start_followed(
 
 
 def spec_in(body: bodies.RunCreate) -> RunSpec:
-    """What a stream needs of the run's order, without a statement to read it."""
+    """The part of the run's spec that a stream needs. Building it here saves a statement."""
     gates = body.interrupt_before or body.interrupt_after or None
     return RunSpec(input=body.input, interrupt_before=gates)
 
@@ -197,17 +201,14 @@ def run_response(run: RunRow, thread_id: str) -> HttpResponse:
 async def start_run(
     request: ApiRequest, thread_id: str, body: bodies.RunCreate, *, has_events: bool = True
 ) -> RunRow:
-    principal, if_match, key = (
-        request.principal,
-        headers.if_match(request),
-        headers.request_key(request),
-    )
+    principal = request.principal
+    if_match, key = headers.if_match(request), headers.request_key(request)
     if body.after_seconds and if_match:
         raise Invalid("If-Match cannot go with after_seconds: the state may change meanwhile.")
     try:
         new = await prepare_run(principal, thread_id, body, has_events=has_events)
     except Invalid:
-        # A deploy may have outdated the request since it was first accepted.
+        # A repeated request still gets its run, even if a deploy has since made the body invalid.
         if key and (earlier := await key.find()):
             return await run_by_key(earlier.run_id)
         raise

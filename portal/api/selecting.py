@@ -43,7 +43,7 @@ def check_path(path: str) -> str:
 
 
 def extracted(thread: Mapping[str, Any], path: str) -> Any:
-    """None where the path leads nowhere."""
+    """The value at `path`, or None if there is none."""
     (root, _), *parts = PART.findall(path)
     try:
         found = to_plain(thread[root])

@@ -1,4 +1,4 @@
-"""Uvicorn, with a stop that lets waits finish, and no trust in an address that a client made up."""
+"""Running Uvicorn: a shutdown that lets waits finish, and safe handling of X-Forwarded-For."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from portal.api.live import open_waits
 
 logger = logging.getLogger(__name__)
 
-# Seconds that other requests get at a stop. A stream that is cut off reconnects.
+# Seconds that requests other than waits get at shutdown. A stream that is cut off reconnects.
 GRACE = 3.0
 FORWARDED_FOR = b"x-forwarded-for"
 
@@ -31,7 +31,7 @@ def serve(application: Any, host: str, port: int) -> None:
         log_config=None,
         access_log=False,
         server_header=False,
-        ws_max_size=1024,  # Pages only listen.
+        ws_max_size=1024,  # The admin's pages only receive over their WebSocket.
         # Longer than clients keep an idle connection, or one could send as we close it.
         timeout_keep_alive=75,
     )
@@ -43,10 +43,10 @@ def serve(application: Any, host: str, port: int) -> None:
 
 
 class DrainingServer(uvicorn.Server):
-    """The JavaScript client does not come back to a wait that is cut off.
+    """Lets open waits finish at shutdown, because the JavaScript SDK does not retry a wait.
 
-    Streams stay open as long as waits do. Cut off sooner, they could use up their tries to
-    reconnect while the next process waits for this one to end.
+    Streams stay open as long as waits do. If they were cut off sooner, their clients could use up
+    their reconnect attempts while the next process waits for this one to end.
     """
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -67,8 +67,10 @@ class DrainingServer(uvicorn.Server):
 
 
 def _behind_one_proxy(application: Any, proxies: str) -> Any:
-    """A proxy adds its client's address at the end. If every address is trusted, Uvicorn takes
-    the first, which that client may have written."""
+    """Use the last address in X-Forwarded-For, which is the one that the proxy added.
+
+    When every address is trusted, Uvicorn takes the first, which the client may have forged.
+    """
     forwarded: Any = ProxyHeadersMiddleware(application, proxies)
 
     async def with_last_address(scope: dict[str, Any], receive: Any, send: Any) -> None:

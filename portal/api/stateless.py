@@ -1,4 +1,4 @@
-"""Routes for runs with no thread. Each gets one of its own, which no search finds."""
+"""Routes for stateless runs. Each run gets a thread of its own, which no search finds."""
 
 import uuid
 from dataclasses import replace
@@ -55,15 +55,16 @@ async def create_batch(request: ApiRequest, body: Body[Batch]) -> HttpResponse:
 async def _start(
     request: ApiRequest, batch: list[bodies.StatelessRun], *, has_events: bool = True
 ) -> list[tuple[RunRow, str]]:
-    """Each run with its thread's id."""
+    """Start the runs, and return each with its thread's id."""
     if headers.if_match(request):
         raise Invalid("If-Match needs a thread, and a stateless run has none.")
     principal, key = request.principal, headers.request_key(request)
     prepared = []
     for number, body in enumerate(batch):
-        # No header holds a line break, so this is no other request's key.
+        # A header cannot hold a line break, so no other request can have this Idempotency-Key.
         own_key = replace(key, key=f"{key.key}\n{number}") if key and number else key
-        # If a failover loses the run, its repeat gets the same thread, and so the same keys.
+        # If a failover loses the run, the repeated request gets the same thread id, so that its
+        # effects get the same idempotency keys.
         seed = own_key and f"{principal.client} {own_key.fingerprint.hex()} {own_key.key}"
         thread_id = str(uuid.uuid5(uuid.NAMESPACE_OID, seed) if seed else uuid.uuid4())
         new = await prepare_run(principal, thread_id, body, has_events=has_events)
@@ -84,7 +85,7 @@ async def _accept(
     is_temporary = body.on_completion == "delete"
     try:
         await create_thread(principal.client, thread_id, {}, is_temporary=is_temporary)
-    except Conflict:  # The key has expired, and its first thread was kept.
+    except Conflict:  # The Idempotency-Key has expired, and its first thread still exists.
         thread_id = str(uuid.uuid4())
         await create_thread(principal.client, thread_id, {}, is_temporary=is_temporary)
     run = await accept_prepared(principal, thread_id, body, new)

@@ -37,7 +37,7 @@ EDIT_REFUSED = (
     "The state was not changed, because the graph refused the edit. The cause may quote the state, "
     "so only a key with the `read` scope is told it."
 )
-MADE_BY = """
+CHECKPOINT_OF_RUN = """
 SELECT ns, checkpoint_id FROM consistency_checkpoint
 WHERE thread_id = %(thread)s AND run_id = %(run_id)s
 ORDER BY source = 'update' DESC, fence DESC, checkpoint_id DESC LIMIT 1
@@ -47,7 +47,7 @@ ORDER BY source = 'update' DESC, fence DESC, checkpoint_id DESC LIMIT 1
 class Reading(NamedTuple):
     state: replies.State
     revision: str
-    # The open questions that it shows. Whoever sends them on notes that first.
+    # The open questions in `state`. Call `note_sent` with them before the client gets them.
     questions: list[Waiting]
 
 
@@ -116,10 +116,10 @@ async def update_state(
         if request.may_read:
             raise
         raise Invalid(EDIT_REFUSED) from None
-    made = await postgres.fetch_one(MADE_BY, thread=thread.id, run_id=str(run.run_id))
+    made = await postgres.fetch_one(CHECKPOINT_OF_RUN, thread=thread.id, run_id=str(run.run_id))
     if made is None:
         raise Conflict("The edit was made, but its checkpoint has been pruned since.")
-    # The reply names the checkpoint that a gate now waits at. It does not show a question.
+    # The reply shows no question. It does name the checkpoint at which a gate now waits.
     await note_sent_after(run, (), gates=thread.status == ThreadStatus.INTERRUPTED)
     checkpoint = replies.checkpoint_json(address(thread_id, made.ns, made.checkpoint_id))
     return respond({"checkpoint": checkpoint})
@@ -144,7 +144,7 @@ async def history(
         found = [replies.state_json(snapshot, state.graph) for snapshot in snapshots]
     if found:
         is_latest = not (body.before_id or body.metadata or body.checkpoint.checkpoint_id)
-        questions = await _open_in(found[0], thread, state, is_latest=is_latest)
+        questions = await _open_questions(found[0], thread, state, is_latest=is_latest)
         await note_sent(_selected(questions, body.select))
     return respond([selecting.of_state(each, body.select) for each in found])
 
@@ -176,7 +176,7 @@ async def _state(
         if place.checkpoint_id:
             snapshot = await state.at(place.checkpoint_id, place.checkpoint_ns, subgraphs=subgraphs)
             shown = replies.state_json(snapshot, state.graph)
-            return Reading(shown, state.revision, await _open_in(shown, thread, state))
+            return Reading(shown, state.revision, await _open_questions(shown, thread, state))
         state.reader.known_head = head
         snapshot = await state.current(place.checkpoint_ns, subgraphs=subgraphs)
         waiting = await waiting_on(thread.id) if snapshot.tasks else []
@@ -184,10 +184,13 @@ async def _state(
         return Reading(shown, state.revision, _shown_in(shown, waiting, is_latest=True))
 
 
-async def _open_in(
+async def _open_questions(
     shown: replies.State, thread: ThreadRow, state: StoredState, *, is_latest: bool = False
 ) -> list[Waiting]:
-    """For a checkpoint, which may be of any age. Those that need no note may be left out."""
+    """The open questions that a checkpoint shows, whether it is the latest or an old one.
+
+    Questions that `note_sent` need not record may be left out.
+    """
     count = len(shown["interrupts"])
     is_first_of_turn = count == 1 and state.reader.latest_fence <= thread.turn_fence
     # A busy thread may have paused since its row was read.
@@ -200,7 +203,7 @@ async def _open_in(
 
 
 def _shown_in(state: replies.State, waiting: list[Waiting], *, is_latest: bool) -> list[Waiting]:
-    """A gate is named after its checkpoint, which may be inside one of the latest one's tasks."""
+    """A gate's id names its checkpoint, which may be in a subgraph of the latest checkpoint."""
     ids = {f"gate-{state['checkpoint_id']}", *(each.id for each in state["interrupts"])}
     return [each for each in waiting if each.interrupt_id in ids or (each.is_gate and is_latest)]
 

@@ -10,8 +10,8 @@ from consistency.records.threads.rows import Ttl
 from portal.api.listing import SortedPage
 from portal.api.selecting import check_path
 from portal.protocol.bodies import LARGEST_PAGE, Body, Items, Name, RunCommand
+from portal.store.items import LONGEST_TTL
 
-LONGEST_TTL = 100 * 366 * 24 * 60
 Strategy = Literal["delete", "keep_latest"]
 SortBy = Literal["thread_id", "status", "created_at", "updated_at", "state_updated_at"]
 

@@ -71,7 +71,7 @@ def _query(
 
 async def _states_of(threads: list[ThreadRow]) -> dict[int, states.Reading]:
     heads, found = {}, {}
-    # If one thread spoils this, each is read by itself.
+    # If one unreadable thread makes this batch fail, the loop below reads each thread by itself.
     with contextlib.suppress(UnreadableValue, Refused):
         heads = {head.thread: head for head in await queries.heads([each.id for each in threads])}
     for thread in threads:
@@ -81,7 +81,8 @@ async def _states_of(threads: list[ThreadRow]) -> dict[int, states.Reading]:
         except DatabaseDown:
             raise
         except Exception as error:
-            # Its bytes are damaged, or its key or archive is out of reach. Getting it says which.
+            # The state is damaged, or its encryption key or archive is out of reach. A GET of the
+            # thread tells the client which.
             logger.warning("Thread %s is listed without its state: %s", thread.id, origin_of(error))
     return found
 

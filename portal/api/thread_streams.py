@@ -58,8 +58,8 @@ class ThreadStream:
         self.runs = ThreadRuns(thread.id, after)
 
     async def frames(self, opening: list[Event]) -> AsyncIterator[bytes]:
-        # An id at once, so that a client which is cut off before any event misses none.
-        yield self._marked(opening, self.runs.after)
+        # Send an event id at once, so that a client that is cut off before any event misses none.
+        yield self._with_event_id(opening, self.runs.after)
         async for found in self.runs:
             if found is None:
                 yield following.KEEP_ALIVE
@@ -75,7 +75,9 @@ class ThreadStream:
         # The client had come part of the way through a run that has since been deleted.
         has_lost_run = 0 < number < DONE and run.attempt == 1 and run.fence != fence
         if number == DONE or has_lost_run:
-            yield self._marked([GAP] * has_lost_run + self._beginning(run, spec), (fence + 1, 0))
+            yield self._with_event_id(
+                [GAP] * has_lost_run + self._beginning(run, spec), (fence + 1, 0)
+            )
 
         wants_events, has_heard_end = "run_modes" in self.modes and not run.is_edit, False
         if wants_events:
@@ -98,7 +100,7 @@ class ThreadStream:
             events = await following.last_events(run, self.thread_id)
         events += await self._ending(run)
         await sent.note_events(events, ends_run=bool(events))
-        yield self._marked(events, (run.fence or fence, DONE))
+        yield self._with_event_id(events, (run.fence or fence, DONE))
 
     def _shows(self, run: RunRow) -> bool:
         """To clients a state edit is not a run."""
@@ -130,8 +132,8 @@ class ThreadStream:
             logger.exception("Could not read the state after run %s.", run.run_id)
             return _event("gap", reason="unsendable", mode="state_update")
 
-    def _marked(self, events: list[Event], position: Position) -> bytes:
-        """The id goes on the last event, so a client that resumes from it has had them all."""
+    def _with_event_id(self, events: list[Event], position: Position) -> bytes:
+        """Put the event id on the last event, so that a client that resumes from it has had all."""
         self.runs.after = position
         if not events:
             return b"id: %d-%d\n\n" % position

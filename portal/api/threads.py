@@ -129,7 +129,7 @@ async def _erase(principal: Principal, thread: ThreadRow) -> None:
 async def _create_with_state(
     request: ApiRequest, thread_id: str, body: thread_bodies.ThreadCreate
 ) -> ThreadRow:
-    """If the steps cannot be applied, no thread is left."""
+    """Create a thread from supersteps. If they cannot be applied, the thread is erased again."""
     principal, key = request.principal, headers.request_key(request)
     principal.require(Scope.STEER, "Creating a thread with supersteps")
     graph_id = body.metadata.get("graph_id")

@@ -1,4 +1,4 @@
-"""What a key without the `read` scope is not told, also in the reply to its own change."""
+"""Removing content from the replies to a key that lacks the `read` scope."""
 
 import json
 from typing import Any
@@ -7,8 +7,8 @@ from django.http import HttpResponse
 
 from portal.api.responses import respond
 
-# Ids, statuses and times. Any other field is emptied, so a new one is withheld until it is listed.
-TOLD = {
+# Ids, statuses and times. Any other field is emptied, so a new field is hidden by default.
+PUBLIC_FIELDS = {
     *("thread_id", "run_id", "assistant_id", "graph_id", "cron_id", "last_run_id", "checkpoint"),
     *("status", "multitask_strategy", "cancel_reason", "version", "enabled", "pruned_count"),
     *("created_at", "updated_at", "state_updated_at", "next_run_date", "end_time", "now"),
@@ -25,13 +25,13 @@ def without_content(response: HttpResponse) -> HttpResponse:
     if response.status_code != 200:
         return response
     data = json.loads(response.content)
-    told = list(map(_told, data)) if isinstance(data, list) else _told(data)
+    redacted = list(map(_redacted, data)) if isinstance(data, list) else _redacted(data)
     headers = {name: value for name, value in response.items() if name != "Content-Length"}
-    return respond(told, headers=headers)
+    return respond(redacted, headers=headers)
 
 
-def _told(fields: dict[str, Any]) -> dict[str, Any]:
+def _redacted(fields: dict[str, Any]) -> dict[str, Any]:
     return {
-        name: value if name in TOLD else {} if isinstance(value, dict) else None
+        name: value if name in PUBLIC_FIELDS else {} if isinstance(value, dict) else None
         for name, value in fields.items()
     }

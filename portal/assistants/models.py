@@ -5,7 +5,7 @@ from consistency.base.encrypted_fields import SealedTermsField
 
 
 class Assistant(models.Model):
-    """One that a client has made. Each graph's default assistant has no row."""
+    """An assistant that a client has made. Each graph's default assistant has no row."""
 
     client = models.ForeignKey("consistency.Client", models.CASCADE, db_index=False)
     assistant_id = models.TextField()

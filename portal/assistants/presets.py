@@ -27,14 +27,14 @@ async def find_preset(principal: Principal, name: str) -> tuple[Deployment, RunS
 def apply_preset(preset: RunSpec, spec: RunSpec) -> None:
     """The run's own settings win, key by key."""
     spec.client, spec.assistant_id = preset.client, preset.assistant_id
-    spec.context = _overlaid(preset.context, spec.context)
+    spec.context = _merged(preset.context, spec.context)
     spec.config = preset.config | {
-        section: _overlaid(preset.config.get(section), given)
+        section: _merged(preset.config.get(section), given)
         for section, given in spec.config.items()
     }
 
 
-def _overlaid(saved: Any, given: Any) -> Any:
+def _merged(saved: Any, given: Any) -> Any:
     if isinstance(saved, dict) and isinstance(given, dict):
         return saved | given
     return saved if given is None else given

@@ -74,7 +74,7 @@ def params_for(principal: Principal, metadata: Any = None, **others: Any) -> dic
 
 
 def canonical_id(name: str) -> str:
-    """The id of the assistant that a graph's name, or any spelling of an id, stands for."""
+    """The assistant's id in its stored form. `name` is a graph's name or any form of a UUID."""
     with contextlib.suppress(NotFound):
         return find_deployment(name).assistant_id
     try:

@@ -8,7 +8,7 @@ from ipaddress import IPv6Address, ip_address, ip_network
 import httpx
 
 LONGEST_URL = 2000
-# Outside it are NAT64 and other ways to write an IPv4 address, private ones included.
+# This range leaves out NAT64 and other IPv6 forms of an IPv4 address, which may be private.
 GLOBAL_IPV6 = ip_network("2000::/3")
 
 
@@ -29,7 +29,7 @@ def parse_url(text: str) -> httpx.URL:
 
 
 def is_allowed(address: str, networks: Iterable[str]) -> bool:
-    """Whether it is on the public internet, or in one of the networks."""
+    """Whether the address is on the public internet, or in one of the networks."""
     ip = ip_address(address)
     ip = getattr(ip, "ipv4_mapped", None) or ip
     if any(ip in ip_network(network) for network in networks):

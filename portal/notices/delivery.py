@@ -29,9 +29,9 @@ logger = logging.getLogger(__name__)
 MINUTE, HOUR = 60, 3600
 RETRY_AFTER = (5, MINUTE, 5 * MINUTE, 30 * MINUTE, *(n * HOUR for n in (2, 5, 10, 14, 20, 24)))
 TIMEOUT = 20
-# After this long, a try whose worker has died is made again.
+# Seconds after which another worker repeats a try, in case the first worker has died.
 LEASE = 60
-# Tries that a worker has under way for one destination, so that a slow one holds up no other.
+# A worker's concurrent tries for each destination, so that a slow one holds up no other.
 LANES = 4
 LONGEST_RESULT = 300
 KEPT_FOR = timedelta(days=30)
@@ -62,7 +62,7 @@ SELECT notice.id, message_id, recipient, run_key, body, tries, round_tries, deli
     name, channel, recipients, url, secret, allowed_networks
 FROM delivery, notice JOIN portal_destination AS destination ON destination.id = destination_id
 """
-# A try that has been overtaken, by another worker or by a resend, is only logged.
+# If another worker or a resend has taken the notice over, only the try's result is recorded.
 RECORD = """
 WITH delivery AS (UPDATE portal_delivery SET result = %(result)s WHERE id = %(delivery)s)
 UPDATE portal_notice
@@ -157,5 +157,5 @@ def _as_failure(error: Exception) -> NotDelivered:
         return NotDelivered(f"{type(error).__name__}: {error}")
     if not isinstance(error, httpx.TransportError | postgres.DatabaseDown):
         logger.error("A notice could not be sent.", exc_info=error)
-    # Only its class: the message may quote the reply.
+    # Record only the error's class, because its message may quote the receiver's reply.
     return NotDelivered(type(error).__name__)

@@ -1,4 +1,4 @@
-"""How a try can go wrong."""
+"""The error for a failed try to deliver a notice."""
 
 
 class NotDelivered(Exception):

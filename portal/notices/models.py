@@ -16,7 +16,7 @@ class Channel(models.TextChoices):
     EMAIL = "email", "Email"
     SLACK = "slack", "Slack"
     WEBHOOK = "webhook", "Webhook"
-    # Each run names its own URL. The destination holds what the admin has a say in.
+    # Each run names its own URL. The destination holds the admin's settings for the client.
     RUNS = "runs", "A client's run webhooks"
 
 
@@ -33,7 +33,7 @@ def new_secret() -> str:
 
 
 class Destination(models.Model):
-    """Switched off rather than deleted, since events add notices for it at any moment."""
+    """Where notices go. It is never deleted, since an event may be adding a notice for it."""
 
     name = models.CharField(max_length=200)
     channel = models.CharField(max_length=10, choices=Channel)
@@ -43,7 +43,7 @@ class Destination(models.Model):
         help_text="While it is off, it gets no new notices, and those that wait are held.",
     )
     recipients = ArrayField(models.TextField(), blank=True, default=list, db_default=[])
-    # A secret: Slack asks for nothing else.
+    # Encrypted, because anyone who has a Slack URL can post to it.
     url = SealedTextField(blank=True, db_default="")
     secret = SealedTextField(default=new_secret, editable=False)
 
@@ -94,10 +94,10 @@ class Notice(models.Model):
     body = models.BinaryField(null=True)
 
     status = models.TextField(choices=NoticeStatus, db_default=NoticeStatus.PENDING)
-    # When it is next tried. A worker claims it by putting this off.
+    # The time of the next try. A worker claims the notice by moving this forward.
     due_at = models.DateTimeField(null=True, db_default=Now())
     tries = models.IntegerField(db_default=0)
-    # Its place in the retry schedule, which a resend starts again.
+    # Tries since the last resend, which give the notice's place in the retry schedule.
     round_tries = models.IntegerField(db_default=0)
     created_at = models.DateTimeField(db_default=Now())
     finished_at = models.DateTimeField(null=True, db_index=True)
@@ -118,10 +118,10 @@ class Notice(models.Model):
 
 
 class Delivery(models.Model):
-    """One try, written before it is made."""
+    """One try to deliver a notice. The row is written before the try is made."""
 
     notice = models.ForeignKey(Notice, models.CASCADE, related_name="deliveries")
     number = models.IntegerField()
     at = models.DateTimeField(db_default=Now())
-    # Empty while it is under way, and if its worker died.
+    # Empty while the try is under way, and for good if its worker died.
     result = SealedTextField(db_default="")

@@ -1,4 +1,4 @@
-"""Adding notices. Each commits with its event, or not at all."""
+"""Adding notices to the outbox. A notice commits in the same transaction as its event."""
 
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -24,8 +24,8 @@ from portal.notices.models import TEST, Destination, Event, Notice, NoticeStatus
 
 LARGEST_PROPOSALS = 64 * 1024
 
-# A row for each action that any destination wants to hear of. When an action is given to a further
-# group, only that group's destinations have yet to hear that it is open.
+# A row for each action that some destination subscribes to. When an action is assigned to a further
+# group, only that group's destinations that have had no notice of the action get one.
 WANTED = """
 SELECT action.id, action.name, action.graph_id, named.groups, approvals_needed, expires_at,
     question, edited_answer, client.name AS client, thread.thread_id, verdict, decided_by,
@@ -46,7 +46,7 @@ JOIN consistency_client AS client ON client.id = thread.client_id
 LEFT JOIN consistency_decision AS decision ON decision.action_id = action.id
 WHERE action.id = ANY(%(actions)s::bigint[]) ORDER BY action.id
 """
-# One for each email recipient, so that a refused address holds up no other.
+# Each email recipient gets a notice of their own, so that a refused address holds up no other.
 ADD = """
 INSERT INTO portal_notice (destination_id, recipient, event, subject, body)
 SELECT id, coalesce(recipient, ''), %(event)s, %(subject)s,
@@ -138,7 +138,10 @@ async def _still_needs(action: int) -> list[dict[str, Any]]:
 
 
 def _proposals(action: WantedAction, mask: Mask) -> list[dict[str, Any]] | None:
-    """As operators last saw them. None if too large or unreadable: the event must still commit."""
+    """The action's proposals, with operators' edits, and with secrets masked.
+
+    None if they are too large or unreadable, because the event must still commit.
+    """
     try:
         kind = kind_of(Question.load(action.question))
         edited = action.edited_answer
@@ -162,7 +165,7 @@ def add_test_notice(destination: Destination, by: str) -> None:
 
 @transaction.atomic
 def resend(notices: QuerySet[Notice], by: str) -> int:
-    """Try each at once, under its old id, and start its retry schedule again."""
+    """Make each notice due now, with its old message id and a fresh retry schedule."""
     keys = list(notices.values_list("id", flat=True))
     for key in keys:
         log.record_with_orm(by, "notice.resent", f"notice {key}")

@@ -30,7 +30,7 @@ UPDATE portal_notice SET body = coalesce(body, %(body)s) WHERE id = %(notice)s R
 
 
 async def admit(client: int, webhook: str) -> None:
-    """Refuse what can be seen to be undeliverable. A name is checked each time it is looked up."""
+    """Refuse a URL that is clearly undeliverable. A host name is checked at each delivery."""
     try:
         host = addresses.parse_url(webhook).host
     except ValueError as error:
@@ -39,7 +39,7 @@ async def admit(client: int, webhook: str) -> None:
         await postgres.fetch(CREATE, client=client, secret=seal_text(new_secret()))
     if not destination.is_active:
         raise Forbidden("webhook: an admin has switched off this client's run webhooks.")
-    with contextlib.suppress(ValueError):  # It is a name.
+    with contextlib.suppress(ValueError):  # The host is a name, not an IP address.
         if not addresses.is_allowed(host, destination.allowed_networks):
             raise Invalid(f"webhook: {host} is not a public address, and no admin has allowed it.")
 

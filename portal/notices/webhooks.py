@@ -19,7 +19,7 @@ _tls = functools.cache(httpx.create_ssl_context)
 async def post(
     url: str, body: bytes, *, message_id: str, secret: str, networks: list[str] | None = None
 ) -> str:
-    """With `networks`, the URL is a client's, and may reach only those and public addresses."""
+    """Pass `networks` for a client's URL, which may reach only those and public addresses."""
     target, now = httpx.URL(url.strip()), datetime.now(UTC)
     host = target.raw_host.decode()
     found = await addresses.resolve(host)
@@ -38,7 +38,7 @@ async def post(
         "webhook-signature": Webhook(secret).sign(message_id, now, body),
     }
     extensions = {"sni_hostname": host, "timeout": {"connect": CONNECT_TIMEOUT}}
-    # To the very address that was checked: a second look-up might give another.
+    # Connect to the address that was checked, since a second DNS lookup might give another.
     *others, last = (
         httpx.Request(
             "POST",
@@ -59,7 +59,7 @@ async def _send(request: httpx.Request) -> str:
     # A bare transport follows no redirect, uses no proxy and logs no URL.
     async with httpx.AsyncHTTPTransport(verify=_tls()) as transport:
         reply = await transport.handle_async_request(request)
-        await reply.aclose()  # Unread: it may be endless, or repeat a secret.
+        await reply.aclose()  # The body is not read: it may be endless, or repeat a secret.
     result = f"HTTP {reply.status_code}"
     if reply.is_success:
         return result

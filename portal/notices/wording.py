@@ -54,7 +54,7 @@ def slack_message(body: bytes) -> bytes:
 
 
 def _needs(data: dict[str, Any]) -> dict[str, Any]:
-    # A notice that release 0.1.0 wrote has only the last two.
+    # A notice that release 0.1.0 wrote has no `still_needs`.
     unmet = data.get("still_needs") or [
         {"groups": data["groups"], "approvals": data["approvals_needed"]}
     ]
@@ -67,7 +67,7 @@ def _needs(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _proposal_lines(proposals: list[dict[str, Any]] | None) -> list[str]:
-    """Each is marked, so that a model's text cannot pass for one of the lines above."""
+    """Each line starts with "|", so that a model's text cannot pass for Interlock's own."""
     lines = []
     for each in proposals or ():
         name = f"{each['name']} (refused)" if each["is_refused"] else each["name"]

@@ -32,7 +32,7 @@ def _listed(value: Any) -> Any:
 
 
 T = TypeVar("T")
-# Describing every one of a million wrong items would take gigabytes.
+# Stop at the first wrong item: describing a million of them would take gigabytes.
 Items = Annotated[list[T], Field(fail_fast=True)]
 Name = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=10_000)]
 StreamMode = Annotated[str, AfterValidator(_known_mode)]
@@ -81,10 +81,9 @@ class HistoryQuery(Body):
 
     @property
     def before_id(self) -> str | None:
-        before = (
-            self.before.configurable if isinstance(self.before, CheckpointConfig) else self.before
-        )
-        return before.checkpoint_id if isinstance(before, CheckpointRef) else before
+        if isinstance(self.before, CheckpointConfig):
+            return self.before.configurable.checkpoint_id
+        return self.before.checkpoint_id if isinstance(self.before, CheckpointRef) else self.before
 
 
 class StateUpdate(Body):
@@ -112,7 +111,7 @@ class RunCommand(Body):
 
     @property
     def is_answer(self) -> bool:
-        """A null alone is an answer. Beside an update or a goto it only means "unset"."""
+        """`resume: null` alone is an answer. Beside an update or a goto, null means "unset"."""
         is_alone = "resume" in self.model_fields_set and self.update is None and not self.goto
         return self.resume is not None or is_alone
 

@@ -75,7 +75,7 @@ class Run(TypedDict):
 def thread_json(
     thread: ThreadRow, state: State | None, metadata: dict[str, Any] | None = None
 ) -> Thread:
-    """`metadata` is shown in place of the stored one."""
+    """If `metadata` is given, it is shown in place of the thread's stored metadata."""
     metadata = payloads.load(thread.metadata) if metadata is None else dict(metadata)
     if thread.graph_id:
         assistant_id = thread.assistant_id or assistant_id_of(thread.graph_id)

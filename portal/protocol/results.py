@@ -23,7 +23,7 @@ def status_of(run: RunRow) -> str:
 
 
 async def result_to_send(run: RunRow, thread_id: str) -> Any:
-    """Its questions count as sent to the client from now on."""
+    """The run's result. The questions in it are recorded as sent to the client."""
     result, is_paused = await result_of(run, thread_id)
     if is_paused:
         asked = result.get("__interrupt__", ()) if isinstance(result, dict) else ()
@@ -33,7 +33,7 @@ async def result_to_send(run: RunRow, thread_id: str) -> Any:
 
 
 async def result_of(run: RunRow, thread_id: str) -> tuple[Any, bool]:
-    """With whether the run left the graph with more to do."""
+    """The run's result, and whether the graph has more to do."""
     try:
         with salvaging():
             outcome = payloads.load(run.outcome) if run.outcome else NO_OUTCOME

@@ -1,4 +1,7 @@
-"""Noting the questions in a run's result or events, just before these go out to the client."""
+"""Recording which questions a client has been sent, just before a result or events go out.
+
+`approvals.bare_answers` checks an answer that names no question against this record.
+"""
 
 import functools
 import re
@@ -18,7 +21,7 @@ INTERRUPT_ID = re.compile(rb'"id":"([0-9a-f]{32})"')
 
 
 class SentQuestions:
-    """For one response. A turn's first question, or none, costs no statement."""
+    """The questions of one response. A turn's first question needs no record, and no statement."""
 
     def __init__(self, run: RunRow, spec: RunSpec) -> None:
         self.run, self.spec = run, spec
@@ -30,7 +33,7 @@ class SentQuestions:
             await note_sent_after(self.run, interrupts, gates=gates)
 
     async def note_events(self, events: list[Event], *, ends_run: bool = False) -> None:
-        """No event tells of a static gate: the run's stream simply ends there."""
+        """No event announces a static gate, so the end of the run's stream counts as sending it."""
         found = [
             each.decode()
             for event in events
@@ -50,7 +53,7 @@ class SentQuestions:
 def _has_gates(deployment: Deployment) -> bool:
     graph = deployment.deployed.source
     if not isinstance(graph, Pregel):
-        return True  # A factory's graph may.
+        return True  # A factory's graph may have gates.
     family = [graph, *(each for _, each in graph.get_subgraphs(recurse=True))]
     return any(
         isinstance(each, Pregel) and (each.interrupt_before_nodes or each.interrupt_after_nodes)

@@ -106,7 +106,7 @@ async def update_cron(
         columns |= {"shape_id": shape, "claimed_until": None, "updated_at": Now()}
         if await orm.call(if_unchanged(cron).update, **columns):
             return await find_cron(principal, cron_id)
-    raise Conflict("Others keep changing this cron. Try again.")
+    raise Conflict("Other requests keep changing this cron. Try again.")
 
 
 async def delete_cron(principal: Principal, cron_id: uuid.UUID) -> None:
@@ -147,7 +147,7 @@ async def pin_shapes() -> None:
 async def _check_run(
     principal: Principal, thread_id: str | None, payload: dict[str, Any], shape: int | None = None
 ) -> RunSpec:
-    """Refuse now what each firing would refuse."""
+    """Refuse the cron now if each of its firings would be refused."""
     if thread_id and "on_completion" in payload:
         raise Invalid("on_run_completed: a cron on a thread always keeps that thread.")
     body = RunCreate.model_validate(payload | {"on_completion": None})

@@ -27,7 +27,7 @@ from portal.submission.runs import accept_prepared, prepare_run
 
 logger = logging.getLogger(__name__)
 
-# A firing at `end_time` itself is always a little late.
+# A firing that is due exactly at `end_time` always starts a little late, and still counts.
 GRACE = timedelta(minutes=1)
 CLAIM_SECONDS = 30
 # A cron whose graph this worker lacks is left for one that has it.
@@ -51,11 +51,11 @@ SET next_run_date = %(next)s, claimed_until = NULL, last_fired_at = now(),
     last_run_id = %(run_id)s, last_error = %(error)s
 WHERE id = %(id)s AND (next_run_date = %(due)s) IS TRUE AND updated_at = %(seen)s RETURNING id
 """
-REVOKED = "Its key was revoked. Enable it with another key to carry on."
+REVOKED = "The cron's key was revoked. Enable the cron with another key to carry on."
 
 
 class Overtaken(Exception):
-    """The cron was fired, changed or deleted meanwhile. This undoes the run."""
+    """The cron was fired, changed or deleted meanwhile. Raising this rolls back the new run."""
 
 
 async def fire_due_crons() -> None:
@@ -67,7 +67,7 @@ async def fire_due_crons() -> None:
 
 
 async def fire(cron: Cron) -> None:
-    """However many firings were missed, there is one run, and the next is counted from now."""
+    """Start one run, however many firings were missed. The next firing is counted from now."""
     principal = await principal_of_key(cron.key_id)
     if principal is None:
         await orm.call(
@@ -88,7 +88,7 @@ async def fire(cron: Cron) -> None:
     except (Refused, TooMany) as refusal:
         await _advance(cron, error=str(refusal))
     except Exception as error:
-        # Not its message, which may hold a secret.
+        # The error's message is left out, because it may hold a secret.
         logger.warning("Cron %s could not fire: %s.", cron.cron_id, origin_of(error))
         await _advance(cron, error=f"Starting the run raised {type(error).__name__}.")
 
@@ -102,7 +102,8 @@ async def _start_run(cron: Cron, principal: Principal) -> None:
     payload = payload_of(cron)
     payload["metadata"] = payload.get("metadata", {}) | {"cron_id": str(cron.cron_id)}
     is_temporary = payload.pop("on_completion", "delete") == "delete"
-    # A firing that a failover loses is made again on the same thread, and so with the same keys.
+    # If a failover loses this firing, the repeat gets the same thread id, so that its effects get
+    # the same idempotency keys.
     firing = uuid.uuid5(cron.cron_id, str(cast(datetime, cron.next_run_date).timestamp()))
     body, thread_id = RunCreate.model_validate(payload), cron.thread_name or str(firing)
     # A factory that hangs must not hold up every other cron.

@@ -9,10 +9,10 @@ from consistency.base.encrypted_fields import SealedTermsField, SealedTextField
 class Cron(models.Model):
     client = models.ForeignKey("consistency.Client", models.CASCADE, db_index=False)
     cron_id = models.UUIDField()
-    # The key that last wrote it. Each firing is judged as a request with that key.
+    # The key that last wrote the cron. Each firing is checked as a request with that key.
     key = models.ForeignKey("portal.ApiKey", models.CASCADE)
     assistant_id = models.TextField()
-    # Postgres itself deletes a cron with either of these; the migration adds the constraints.
+    # Deleting the assistant or the thread deletes the cron, by constraints that a migration adds.
     own_assistant = models.ForeignKey(
         "portal.Assistant", models.DO_NOTHING, null=True, db_constraint=False
     )
@@ -26,7 +26,7 @@ class Cron(models.Model):
     enabled = models.BooleanField()
     # The body of each run's request.
     payload = models.BinaryField()
-    # The graph's shape when the input was set. Each firing migrates the input from it.
+    # The graph's schema when the input was set. Each firing migrates the input from that schema.
     shape = models.ForeignKey(
         "consistency.GraphShape", models.DO_NOTHING, null=True, db_constraint=False, db_index=False
     )
@@ -39,7 +39,7 @@ class Cron(models.Model):
 
     # Null while it is disabled, and once it has ended.
     next_run_date = models.DateTimeField(null=True)
-    # A worker is firing it. This only shares out the work: see `firing.ADVANCE`.
+    # Set while a worker fires the cron. It only shares out work: `firing.ADVANCE` gives safety.
     claimed_until = models.DateTimeField(null=True)
     last_fired_at = models.DateTimeField(null=True)
     last_run_id = models.UUIDField(null=True)

@@ -26,7 +26,7 @@ class Timing:
     enabled: bool = True
 
     def next_after(self, moment: datetime) -> datetime | None:
-        """None if it will not fire again. Raises `Invalid` if it never could."""
+        """The next firing, if there is one. Raises `Invalid` for an impossible schedule."""
         # In the hour that clocks repeat, the library may name a time that has already passed.
         times = (each.astimezone(UTC) for each in self._times(moment))
         upcoming = next((each for each in times if each > moment), None)

@@ -23,7 +23,7 @@ from portal.store.items import Items
 
 
 class ClientStore(BaseStore):
-    """A run's store has the run's `hold`, and waits out a database outage."""
+    """A run's store has the run's fence, and waits out a database outage."""
 
     supports_ttl = True
 
@@ -32,7 +32,6 @@ class ClientStore(BaseStore):
     ) -> None:
         self.ttl_config = ttl_config
         self._items = Items(principal, fence)
-        self._is_patient = fence is not None
         self._loop = asyncio.get_running_loop()
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
@@ -41,13 +40,13 @@ class ClientStore(BaseStore):
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
         if asyncio.get_running_loop() is self._loop:
             return await self._apply_all(list(ops))
-        # A node's own short-lived loop would otherwise get a pool that nothing ever closes.
+        # A node has started an event loop of its own. A pool on that loop would never be closed.
         return await asyncio.to_thread(self.batch, ops)
 
     async def _apply_all(self, ops: list[Op]) -> list[Result]:
         for op in ops:
             validate_op_namespace(op)
-        if self._is_patient:
+        if self._items.fence is not None:
             return [await postgres.until_it_answers(partial(self._apply, op)) for op in ops]
         return [await self._apply(op) for op in ops]
 

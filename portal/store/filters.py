@@ -1,4 +1,4 @@
-"""Which items a search wants. Its filter is a list of conditions that a fixed statement tests."""
+"""Store filters. A filter becomes a list of conditions in JSON, which one fixed statement tests."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""The store's operations. An expired item is absent before it is swept."""
+"""The store's operations. Reads ignore an expired item, even before the sweep deletes it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,9 +17,9 @@ from consistency.records.incidents.counting import stale_write
 from consistency.records.principal import VISIBLE, Principal
 from portal.searching import as_jsonb
 from portal.store.filters import LIVE, MEETS_CONDITIONS, UNDER_PREFIX, conditions_of
-from portal.store.sealed_search import meeting, newest_matches
+from portal.store.sealed_search import matching_ids, newest_matches
 
-# Both must fit in one entry of an index.
+# In bytes. An item's namespace and key must fit in one index entry together.
 LONGEST_ADDRESS = 2000
 LONGEST_TTL = 100 * 366 * 24 * 60
 MOST_SCANS = 3
@@ -34,7 +34,7 @@ WITH {ALLOWED}, found AS (
     SELECT id, namespace, key, value, created_at, updated_at FROM portal_storeitem
     WHERE {LIVE} AND {{which}}
 ), refreshed AS (
-    -- Skipping locked rows keeps two searches from deadlocking. Their holder is renewing them.
+    -- Skipping locked rows keeps two searches from deadlocking. The locker renews them.
     UPDATE portal_storeitem SET expires_at = now() + ttl WHERE id = ANY(ARRAY(
         SELECT id FROM portal_storeitem
         WHERE %(refresh)s AND id = ANY(ARRAY(SELECT id FROM found)) AND ttl IS NOT NULL
@@ -124,14 +124,14 @@ class Items:
         return await postgres.fetch_as(ItemRow, statement, refresh=op.refresh_ttl, **params)
 
     async def _search_sealed(self, op: SearchOp, prefix: str, conditions: str) -> list[ItemRow]:
-        """An item can change or go between the scan and the reading of the page."""
+        """Scan again if an item changed or was deleted between the scan and reading the page."""
         for _ in range(MOST_SCANS):
             found = await newest_matches(self.principal, prefix, conditions, op.offset + op.limit)
             page = {item: written for written, item in found[op.offset :]}
             rows = await self._read(BY_IDS, op, ids=[*page])
             changed = {row.id: row.value for row in rows if row.updated_at != page[row.id]}
             documents = ((item, as_jsonb(payloads.load(value))) for item, value in changed.items())
-            lost = changed.keys() - await meeting(conditions, documents)
+            lost = changed.keys() - await matching_ids(conditions, documents)
             rows = [row for row in rows if row.id not in lost]
             # A short page would tell the caller that it is the last.
             if len(rows) == len(page):

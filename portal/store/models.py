@@ -6,7 +6,7 @@ from consistency.base.encrypted_fields import SealedDocumentField
 
 class StoreItem(models.Model):
     client = models.ForeignKey("consistency.Client", models.CASCADE, db_index=False)
-    # As ".users.ann.", in byte order, so that all under a prefix is one range of the index.
+    # Such as ".users.ann.". In byte order, the items under a prefix are one range of the index.
     namespace = models.TextField(db_collation="C")
     key = models.TextField()
     value = models.BinaryField()

@@ -1,7 +1,7 @@
 """Filtering items that Postgres cannot read, because they are encrypted.
 
-This process opens them a batch at a time. Postgres still does the comparing, of just the fields
-that the filter names, so that a filter means the same with and without encryption.
+This process decrypts them a batch at a time, and sends Postgres the fields that the filter names.
+Postgres does the comparing, so that a filter means the same with and without encryption.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from portal.store.filters import LIVE, MEETS_CONDITIONS, UNDER_PREFIX
 BATCH_ITEMS = 500
 BATCH_BYTES = 4 * 2**20
 
-# In the order of the index, which a write does not change, so that no item is passed over.
+# Batches follow the order of namespace and key, which no write changes, so no item is missed.
 BATCH = f"""
 SELECT id, namespace, key, updated_at, {MEETS_CONDITIONS} AS meets,
     CASE WHEN jsonb_typeof(searchable_value) = 'string' THEN searchable_value #>> '{{}}' END
@@ -44,13 +44,13 @@ WHERE {MEETS_CONDITIONS}
 async def newest_matches(
     principal: Principal, prefix: str, conditions: str, count: int
 ) -> list[tuple[datetime, int]]:
-    """The time and id of up to `count` items, newest first. Nothing else is kept of an item."""
+    """`updated_at` and the id of up to `count` matches, newest first. No value stays in memory."""
     newest: list[tuple[datetime, int]] = []
     search = principal.params | {"prefix": prefix, "conditions": conditions}
     after, oldest = {"namespace": "", "key": ""}, None
     while count and (rows := await postgres.fetch(BATCH, **search, **after, oldest=oldest)):
-        opened = ((row.id, unseal_text(row.sealed)) for row in rows if row.sealed)
-        passed = await meeting(conditions, opened)
+        decrypted = ((row.id, unseal_text(row.sealed)) for row in rows if row.sealed)
+        passed = await matching_ids(conditions, decrypted)
         for row in rows:
             if row.id in passed if row.sealed else row.meets:
                 keep = heapq.heappush if len(newest) < count else heapq.heappushpop
@@ -60,7 +60,7 @@ async def newest_matches(
     return sorted(newest, reverse=True)
 
 
-async def meeting(conditions: str, documents: Iterable[tuple[int, str]]) -> set[int]:
+async def matching_ids(conditions: str, documents: Iterable[tuple[int, str]]) -> set[int]:
     """The ids whose JSON meets the conditions. `documents` is consumed off the event loop."""
     names = {each["path"][0] for each in json.loads(conditions)}
 

@@ -20,7 +20,10 @@ async def prepare_edit(graph_id: str, thread_id: str, spec: RunSpec) -> NewRun:
 
 
 async def finished_edit(edit: RunRow) -> None:
-    """One that no worker takes is withdrawn, or it would be made long after its caller gave up."""
+    """Wait until a worker has made the edit, and raise if it failed.
+
+    An edit that no worker takes is withdrawn, or it could be made long after its caller gave up.
+    """
     give_up_at = time.monotonic() + WAIT_FOR_WORKER
     async for ended in until_ended(edit):
         if ended:

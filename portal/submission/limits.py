@@ -15,7 +15,7 @@ WHERE finished_at IS NULL AND status = 'pending' AND client_id = %(client)s
 """
 # A key may send this many seconds' worth of requests at once.
 BURST_SECONDS = 5
-# The queue is counted each time that a process has added this share of the limit to it.
+# A process counts the queue again each time that it has added this share of the limit.
 UNCOUNTED_SHARE = 0.01
 # A full queue is not counted again for this long, so that refusals stay cheap.
 FULL_SECONDS = 1.0
@@ -33,7 +33,7 @@ class Queue:
     is_being_counted: bool = False
 
 
-# By key, when its requests so far would have ended had they come evenly at the limit.
+# For each key, when its requests so far would end if they came evenly at the allowed rate.
 _paid_until: defaultdict[int | None, float] = defaultdict(float)
 _queues: defaultdict[int, Queue] = defaultdict(Queue)
 
@@ -50,7 +50,7 @@ async def admit_run(client: int) -> None:
     limit, queue = settings.INTERLOCK_QUEUED_RUNS, _queues[client]
     is_due = queue.added_since >= math.floor(limit * UNCOUNTED_SHARE)
     may_be_full = queue.counted + queue.added_since >= limit
-    # Meanwhile others go by the last count. If each made its own, they would use up the pool.
+    # One request counts while the others use the last count, or they would use up the pool.
     may_count = not queue.is_being_counted and time.monotonic() >= queue.is_full_until
     if (is_due or may_be_full) and may_count:
         queue.is_being_counted, added_before = True, queue.added_since

@@ -25,9 +25,10 @@ async def prepare_run(
     has_events: bool = True,
     shape: int | None = None,
 ) -> NewRun:
-    """Check it against the key and the graph. This may call a factory, so hold no transaction.
+    """Check the body against the key's scopes and the graph, and build the run.
 
-    `shape` is the one that a stored body was written for.
+    This may call a factory, so do not call it in a transaction. `shape` is the id of the graph
+    schema that a stored body, such as a cron's, was written for.
     """
     deployment, preset = await find_preset(principal, body.assistant_id)
     command = body.command
