@@ -1,25 +1,17 @@
-"""A compiled LangGraph graph, and places in it."""
+"""Compiled graphs and their subgraphs."""
 
-import copy
 from typing import Any
 
-from langgraph.pregel import Pregel
+from consistency.base.langgraph_internals.compiled_graphs import Graph, without_validation
+from consistency.base.langgraph_internals.namespaces import node_names, node_path
 
-Graph = Pregel[Any, Any, Any, Any]
-
-
-def node_path(ns: str) -> str:
-    """A namespace without its task ids and call counters."""
-    return "|".join(part.partition(":")[0] for part in ns.split("|") if not part.isdigit())
-
-
-def without_validation(graph: Graph) -> Graph:
-    """A copy that can list its tasks even if their state is not a valid model. Do not run it."""
-    lenient = copy.copy(graph)
-    lenient.nodes = {name: copy.copy(node) for name, node in graph.nodes.items()}
-    for node in lenient.nodes.values():
-        node.mapper = None
-    return lenient
-
+__all__ = ["Graph", "Json", "description_at", "node_path", "without_validation"]
 
 Json = dict[str, Any]
+
+
+def description_at(description: Json, ns: str) -> Json:
+    """The part of a graph's schema that describes the subgraph at `ns`. Empty if none does."""
+    for node in node_names(ns):
+        description = description.get("subgraphs", {}).get(node, {})
+    return description

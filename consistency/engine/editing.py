@@ -13,6 +13,7 @@ from consistency.approvals.gates import follows_gate
 from consistency.base.graph import node_path
 from consistency.base.langgraph_internals.due_nodes import is_update
 from consistency.base.langgraph_internals.names import interrupt_id_of
+from consistency.base.langgraph_internals.namespaces import is_within, task_namespace
 from consistency.effects.intents import matches_recorded
 from consistency.engine.execution import Execution, Progress
 from consistency.engine.going_back import EditFacts
@@ -43,35 +44,37 @@ class EditExecution(Execution):
             [StateUpdate(values, node) for values, node in each] for each in edit["supersteps"]
         ]
         await self.graph.abulk_update_state(self._edit_config(""), steps)
-        await self._check_runnable("")
-        return await self._edited()
+        after, error = await self.state.current_with_error()
+        if error:
+            raise error
+        return _edited(after)
 
     async def _edit(self, edit: Edit) -> Outcome:
         fork = self.spec.fork
         ns = ((await self._progress()).forked_ns or "") if fork else edit.get("ns", "")
         # A fork leaves the open questions behind.
         waiting = [] if fork else [each.question for each in await open_actions(self.claim.thread)]
-        before, was_runnable = await self.state.current(ns), await self._is_runnable(ns)
+        before, earlier_error = await self.state.current_with_error(ns)
         if ns:
             await self.saver.aget_tuple(self._edit_config(""))  # The ledger needs the turn.
         edited = _changed(edit["values"], before.values)
         self.effects.going_back.edit = EditFacts(edit["as_node"], before.next, edited)
         await self._update(await self._after_updates(edit["values"], ns), edit["as_node"], ns)
-        if was_runnable:
-            # A spoilt state may take several edits to repair.
-            await self._check_runnable(ns)
+        after, error = await self.state.current_with_error(ns)
+        # A state that was invalid already may take several edits to repair.
+        if error and not earlier_error:
+            raise error
         if fork and await self._is_after_gate(fork, ns):
             return await self._standing()
         if not waiting:
-            return await self._edited()
-        after = await self.state.current(ns)
+            return _edited(await self.state.current() if ns else after)
         # A stored question shows that its step has begun, which would open the step's gates.
         is_gated = await self._is_gated(after, ns)
         for question in [] if is_gated else _carried(waiting, before, after):
             await self.questions.carry_over(question)
         if ns:
             for question in waiting:
-                if question.place and not _is_within(question.place["ns"], ns):
+                if question.place and not is_within(question.place["ns"], ns):
                     self.questions.leave_open(question)
             await self.questions.hand_up(await self.state.current(subgraphs=True))
         return await self._standing(subgraphs=bool(ns) or not is_gated)
@@ -89,15 +92,6 @@ class EditExecution(Execution):
         kept = [each for each in updates if each[0] not in replaced]
         return Command(update=[*kept, *given.items()])
 
-    async def _edited(self) -> Outcome:
-        snapshot = await self.state.current()
-        return Outcome(
-            status=RunStatus.SUCCESS,
-            questions=[],
-            is_at_rest=not snapshot.next,
-            values=snapshot.values,
-        )
-
     async def _is_gated(self, snapshot: StateSnapshot, ns: str) -> bool:
         before = (not ns and self.spec.interrupt_before) or ()
         gates = {*before, *self.state.graph_at(ns).interrupt_before_nodes}
@@ -110,16 +104,16 @@ class EditExecution(Execution):
         return await follows_gate(step, gates)
 
 
+def _edited(root: StateSnapshot) -> Outcome:
+    return Outcome(
+        status=RunStatus.SUCCESS, questions=[], is_at_rest=not root.next, values=root.values
+    )
+
+
 def _changed(given: Any, values: Any) -> list[str]:
     if not (isinstance(given, Mapping) and isinstance(values, Mapping)):
         return []
     return [name for name, new in given.items() if not matches_recorded(new, values.get(name))]
-
-
-def _is_within(inner: str, ns: str) -> bool:
-    """The namespace of a subgraph with `checkpointer=True` has no task ids."""
-    outer = ns if ":" in inner.partition("|")[0] else node_path(ns)
-    return f"{inner}|".startswith(f"{outer}|")
 
 
 def _carried(
@@ -143,7 +137,6 @@ def _carried(
                 place["is_before_edit"] = True
                 if "address" in old:
                     place["address"] = old["address"]
-                task_ns = "|".join(filter(None, [ns, f"{task.name}:{task.id}"]))
-                new_id = interrupt_id_of(task_ns, 0)
+                new_id = interrupt_id_of(task_namespace(ns, task.name, task.id), 0)
                 carried.append(replace(question, interrupt_id=new_id, place=place))
     return carried

@@ -5,11 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import (
-    GraphInterrupt,
-    InvalidUpdateError,
-    is_invalid_resume,
-)
+from langgraph.errors import GraphInterrupt, InvalidUpdateError, is_invalid_resume
 from langgraph.graph import END, START
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel import Pregel
@@ -22,6 +18,7 @@ from consistency.approvals.open_questions import OpenQuestions
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict
 from consistency.base.graph import Graph, without_validation
+from consistency.base.langgraph_internals.error_texts import is_from_task
 from consistency.base.langgraph_internals.names import (
     CONFIG_KEY_CHECKPOINTER,
     CONFIG_KEY_NODE_FINISHED,
@@ -48,8 +45,6 @@ from consistency.storage.objects.errors import StoreUnavailable
 from consistency.versions.migrate_thread import migrate_spec
 from consistency.versions.unheard_rejections import may_go_unheard
 
-# How LangGraph's note on an exception begins, if a task raised it.
-IN_TASK = "During task with name"
 NO_WITH_COMMAND = (
     "The node may no longer ask this question, so a no ends the turn. "
     "Send it without an update or a goto."
@@ -124,15 +119,14 @@ class Execution:
             self.config["callbacks"] = [DurableFirst(self.saver.settle)]
 
     async def run(self) -> Outcome:
-        ledger = self.effects.ledger
         try:
             return await self._carry_out()
         except InvalidUpdateError as error:
             raise await with_writers_named(error, self.claim.thread) from None
         finally:
             # Sync effects outlive a failed step, and a node may have caught an unknown outcome.
-            await ledger.wind_down()
-            ledger.check_storable()
+            await self.effects.ledger.wind_down()
+            self.effects.ledger.check_storable()
 
     async def _carry_out(self) -> Outcome:
         done = await self._progress() if self.is_repeat else Progress()
@@ -215,8 +209,7 @@ class Execution:
         if has_begun or is_passing or not (self.spec.steers or self.spec.input is not None):
             return False
         # An edge from the start may be the author's own code, and fail for a passing cause.
-        is_from_task = any(note.startswith(IN_TASK) for note in getattr(error, "__notes__", ()))
-        if is_from_task and not isinstance(error, ValidationError | InvalidUpdateError):
+        if is_from_task(error) and not isinstance(error, ValidationError | InvalidUpdateError):
             return False
         return not (self.is_repeat and (await self._progress()).has_run_nodes)
 
@@ -227,35 +220,18 @@ class Execution:
     async def _new_turn(self, new_input: Any) -> Any:
         if self.claim.is_at_rest and not self.spec.fork:
             return new_input
-        snapshot = await self.state.current()
+        snapshot, state_error = await self.state.current_with_error()
         thread = self.claim.thread
         repaired = await with_open_calls_answered(self.graph, thread, snapshot.values, new_input)
         # LangGraph would discard what the finished tasks of the unfinished step wrote, and would
         # raise over a spoilt state before the input could repair it.
-        if len(snapshot.next) < len(snapshot.tasks) or not await self._is_runnable(""):
+        if len(snapshot.next) < len(snapshot.tasks) or state_error:
             await self._update(None, END)
         return repaired
 
     async def _update(self, values: Any, as_node: str | None, ns: str = "") -> None:
         graph = without_validation(self.state.graph_at(ns))
         await graph.aupdate_state(self._edit_config(ns), values, as_node)
-
-    async def _check_runnable(self, ns: str) -> None:
-        """Raise what LangGraph would, if the state is not one that the next nodes can be given."""
-        reading = self._edit_config(ns)
-        reading["configurable"][CONFIG_KEY_CHECKPOINTER] = self.state.reader
-        if head := await self.state.reader.find_step(reading):
-            reading["configurable"]["checkpoint_id"] = head.record.checkpoint_id
-            await self.state.graph_at(ns).aget_state(reading)
-
-    async def _is_runnable(self, ns: str) -> bool:
-        try:
-            await self._check_runnable(ns)
-        except postgres.DatabaseDown:
-            raise
-        except Exception:
-            return False
-        return True
 
     def _edit_config(self, ns: str) -> RunnableConfig:
         # Without the run's id, or LangGraph would take the run's input as already applied.

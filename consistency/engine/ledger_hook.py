@@ -9,11 +9,11 @@ from langgraph.checkpoint.base import (
     CheckpointTuple,
     get_checkpoint_id,
 )
-from langgraph.graph import START
 
 from consistency.approvals.grants import PostgresGrants
 from consistency.base.graph import Graph
 from consistency.base.langgraph_internals.names import ERROR, ERROR_SOURCE_NODE, INTERRUPT, RESUME
+from consistency.base.langgraph_internals.task_ids import runs_a_node
 from consistency.effects.ledger import Ledger
 from consistency.effects.store import PostgresStore
 from consistency.engine.going_back import GoingBack
@@ -63,7 +63,7 @@ class LedgerHook(SaverHook):
     def before_writes(
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str
     ) -> Writes:
-        self.has_run_nodes |= bool(task_path) and not task_path.endswith(START)
+        self.has_run_nodes |= runs_a_node(task_path)
         if task_id in self.noes and _has_finished_without(self.noes[task_id], dict(writes)):
             self.ledger.fail(UnheardNo())
         if self.ledger.failure:

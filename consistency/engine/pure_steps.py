@@ -10,9 +10,13 @@ from dataclasses import dataclass
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
 
-from consistency.base.graph import Json, node_path
+from consistency.base.graph import Json, description_at
 from consistency.base.langgraph_internals.due_nodes import nodes_due
-from consistency.base.langgraph_internals.names import DeltaSnapshot, TranscriptWrite
+from consistency.base.langgraph_internals.names import (
+    REPLAYED_CHANNELS,
+    DeltaSnapshot,
+    TranscriptWrite,
+)
 from consistency.records.graph_schemas import GraphSchema
 from consistency.storage.checkpoints.commit import Commit, Row
 from consistency.storage.checkpoints.hooks import SaverHook
@@ -20,8 +24,6 @@ from consistency.storage.checkpoints.reader import locate
 from consistency.storage.checkpoints.saver import FencedSaver
 from consistency.storage.encoding.blobs import Digest, Pieces
 
-# These are rebuilt from every write to them, so none may be left out.
-REPLAYED = ("DeltaChannel", "TranscriptChannel")
 # What is held back ends up in one commit, which has a limit.
 MOST_HELD_BYTES = 8 * 2**20
 
@@ -32,6 +34,7 @@ class PureSteps:
 
     checkpoint_id: str
     last_stored_id: str
+    # These fields are rebuilt from every write to them, so no such write may be left out.
     replayed_fields: Collection[str]
     held: Commit
 
@@ -48,7 +51,8 @@ class PureStepBuffer(SaverHook):
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> None:
         if metadata.get("source") == "loop":
-            graph, values = self._graph_at(locate(config)[1]), checkpoint["channel_values"]
+            graph = description_at(self.description, locate(config)[1])
+            values = checkpoint["channel_values"]
             due = [graph.get("nodes", {}).get(name, {}) for name in nodes_due(values)]
             if due and all(node.get("is_pure") for node in due):
                 is_needed = any(
@@ -92,7 +96,7 @@ class PureStepBuffer(SaverHook):
             columns["parent_id"] = pure_steps.last_stored_id
             change.blobs = _reached(change.checkpoints, pure_steps.held.blobs | change.blobs)
         fields = graph["fields"] if graph else {}
-        replayed = [name for name, each in fields.items() if each["channel"] in REPLAYED]
+        replayed = [name for name, each in fields.items() if each["channel"] in REPLAYED_CHANNELS]
         if pure_steps and may_leave_out:
             self._pure_steps[ns] = PureSteps(
                 checkpoint_id, pure_steps.last_stored_id, replayed, change
@@ -109,12 +113,6 @@ class PureStepBuffer(SaverHook):
             pure_steps = self._pure_steps.pop(ns, None)
             if pure_steps and (pure_steps.held.checkpoints or pure_steps.held.writes):
                 await self.saver.send(pure_steps.held)
-
-    def _graph_at(self, ns: str) -> Json:
-        graph = self.description
-        for node in node_path(ns).split("|") if ns else ():
-            graph = graph.get("subgraphs", {}).get(node, {})
-        return graph
 
 
 def _size(blobs: dict[bytes, Pieces]) -> int:

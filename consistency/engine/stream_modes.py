@@ -12,8 +12,8 @@ from consistency.base.graph import Graph
 from consistency.base.langgraph_internals.names import INTERRUPT
 from consistency.base.values.errors import UnstorableValue
 from consistency.base.values.jsonform import to_json
-from consistency.engine import stream_shapes as shapes
-from consistency.engine.stream_shapes import Namespace
+from consistency.engine import stream_payloads as protocol
+from consistency.engine.stream_payloads import Namespace
 from consistency.queue.events import EventWriter
 from consistency.state.thread_state import output_of, visible_values
 
@@ -44,8 +44,8 @@ class RunStream:
         self._messages_so_far: dict[str, Any] = {}
         # A model's tokens share one metadata object, which is most of each event.
         self._metadata: tuple[Any, bytes] = (None, b"null")
-        self._tool_calls = shapes.ToolCalls()
-        self._subgraphs = shapes.Subgraphs()
+        self._tool_calls = protocol.ToolCalls()
+        self._subgraphs = protocol.Subgraphs()
         self._shows_subgraphs = False
         # A client may answer as soon as it hears of a question, so it hears only once the
         # question is stored as a pending action.
@@ -101,7 +101,7 @@ class RunStream:
                     is_pause = INTERRUPT in data
                     event = event | {"data": {"chunk": _visible_updates(graph, data)}}
                 is_held = is_pause or (self.has_paused and event["run_id"] == root)
-                await self._emit("events", shapes.callback_event(graph, event), is_held=is_held)
+                await self._emit("events", protocol.callback_event(graph, event), is_held=is_held)
 
     async def _add(self, graph: Graph, ns: Namespace, mode: str, data: Any) -> None:
         if mode == "tasks" and "lifecycle" in self.modes:
@@ -129,11 +129,11 @@ class RunStream:
             case "updates" if not ns:
                 return _visible_updates(graph, data)
             case "tasks":
-                return shapes.task_event(graph, data)
+                return protocol.task_event(graph, data)
             case "checkpoints":
-                return shapes.checkpoint_event(graph, data)
+                return protocol.checkpoint_event(graph, data)
             case "debug":
-                return shapes.debug_event(graph, data)
+                return protocol.debug_event(graph, data)
             case "tools":
                 return self._tool_calls.event(data)
         return data

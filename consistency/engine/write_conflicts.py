@@ -1,12 +1,10 @@
 """Names the nodes behind a parallel-write conflict, of which LangGraph names only the field."""
 
-import re
-
 from langgraph.errors import InvalidUpdateError
 
 from consistency.base.connections import postgres
+from consistency.base.langgraph_internals.error_texts import conflicting_field
 
-CONFLICT = re.compile(r"At key '(.*)': .*(?:one value per step|only one value)")
 WRITERS = """
 SELECT array_agg(node ORDER BY task_path) AS nodes FROM (
     SELECT DISTINCT checkpoint_id, task_id, task_path, node FROM consistency_pendingwrite
@@ -17,13 +15,13 @@ GROUP BY checkpoint_id HAVING count(*) > 1 ORDER BY checkpoint_id DESC LIMIT 1
 
 
 async def with_writers_named(error: InvalidUpdateError, thread: int) -> InvalidUpdateError:
-    match = CONFLICT.match(str(error))
-    found = match and await postgres.fetch_one(WRITERS, thread=thread, field=match[1])
-    if not (match and found):
+    field = conflicting_field(error)
+    found = field and await postgres.fetch_one(WRITERS, thread=thread, field=field)
+    if not found:
         return error
     nodes = [repr(node) for node in dict.fromkeys(found.nodes)]
     writers = f"Nodes {' and '.join(nodes)}" if nodes[1:] else f"Several tasks of node {nodes[0]}"
     return InvalidUpdateError(
-        f"{writers} wrote {match[1]!r} in the same step, and it has no reducer to merge them. "
+        f"{writers} wrote {field!r} in the same step, and it has no reducer to merge them. "
         "Give the field a reducer and retry the run, or edit the state, or start a new turn."
     )

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from consistency.base.graph import Graph
-from consistency.base.langgraph_internals.names import INTERRUPT
+from consistency.base.langgraph_internals.names import INTERRUPT, REPLAYED_CHANNELS
 from consistency.base.langgraph_internals.task_ids import ALIASES
 from consistency.records.graph_schemas import GraphSchema
 from consistency.schemas.errors import MigrationFailed
@@ -59,7 +59,7 @@ async def refuse_unfit(step: Step, graph: Graph, schema: GraphSchema) -> None:
     if not stage.route.migrates:
         return
     kinds = {field["channel"] for field in stage.route.new.get("fields", {}).values()}
-    if kinds & {"DeltaChannel", "TranscriptChannel"}:
+    if kinds.intersection(REPLAYED_CHANNELS):
         raise MigrationFailed(
             "This checkpoint is of an earlier version, and the graph has a field that is stored "
             "as a series of writes. It can be read in the thread's history, but not by its id."

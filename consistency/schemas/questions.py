@@ -67,9 +67,6 @@ def _calls(code: CodeType) -> list[tuple[str, str]]:
         return []
     calls = [each for each in ast.walk(tree) if isinstance(each, ast.Call)]
     return [
-        (
-            called_name(call),
-            hashlib.sha256(ast.unparse(call).encode()).hexdigest()[:8],
-        )
+        (called_name(call), hashlib.sha256(ast.unparse(call).encode()).hexdigest()[:8])
         for call in sorted(calls, key=lambda call: (call.lineno, call.col_offset))
     ]

@@ -17,7 +17,8 @@ from consistency.base.connections import postgres
 from consistency.base.errors import Conflict, NotFound
 from consistency.base.graph import Graph
 from consistency.base.langgraph_internals.due_nodes import is_update
-from consistency.base.langgraph_internals.names import NULL_TASK_ID, PUSH
+from consistency.base.langgraph_internals.names import NULL_TASK_ID
+from consistency.base.langgraph_internals.namespaces import with_task_ids
 from consistency.base.langgraph_internals.task_ids import ALIASES, Position
 from consistency.base.locks.fence import Fence
 from consistency.base.values.errors import UnreadableValue
@@ -77,8 +78,7 @@ async def store_fork_point(
         if rewind and not at.ns:
             record.progress[REWIND] = rewind.stamp(fence.thread, at.checkpoint_id)
         place = {"ns": at.ns, "checkpoint_id": at.checkpoint_id}
-        place |= {"run_id": fence.run_id}
-        columns: dict[str, Any] = {**place, "shape": schema.id}
+        columns: dict[str, Any] = {**place, "run_id": fence.run_id, "shape": schema.id}
         # A parent is in the same namespace, and a subgraph's copy is in a new one.
         parent_id = "" if at.ns else stage.step.record.checkpoint_id
         change.checkpoints.append(
@@ -96,8 +96,7 @@ async def store_fork_point(
         parents[at.ns] = at.checkpoint_id
         described = stage.route.new or nodes_seen_in(stage.progress)
         for old in stage.tasks:
-            send = old.path[1] if old.path[0] == PUSH else None
-            task_ids[old.id] = at.task(old.node, send, described).id
+            task_ids[old.id] = at.task(old.node, old.send, described).id
     change.blobs = splitter.new_blobs
     await commit(change)
 
@@ -111,13 +110,13 @@ async def _find(thread: int, checkpoint_id: str) -> Step:
 
 def _moved(ns: str, task_ids: dict[str, str]) -> str:
     """A subgraph's namespace is named after the tasks around it, which now have other ids."""
-    parts = [part.partition(":") for part in ns.split("|")]
-    if any(old and old not in task_ids for _, _, old in parts):
+    try:
+        return with_task_ids(ns, task_ids)
+    except KeyError:
         raise Conflict(
             "checkpoint: a subgraph that a `@task` calls cannot be forked. "
             "Fork from a checkpoint of the graph around it."
-        )
-    return "|".join(name + colon + task_ids.get(old, "") for name, colon, old in parts)
+        ) from None
 
 
 async def _copy_of(

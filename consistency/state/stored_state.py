@@ -14,10 +14,9 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.channels import BaseChannel, LastValue
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.constants import END
-from langgraph.pregel import Pregel
 from langgraph.types import PregelTask, StateSnapshot
 
-from consistency.base.graph import Graph, Json, node_path
+from consistency.base.graph import Graph, Json, description_at
 from consistency.base.langgraph_internals.due_nodes import is_field
 from consistency.base.langgraph_internals.names import (
     DELTA_COUNTERS,
@@ -26,8 +25,8 @@ from consistency.base.langgraph_internals.names import (
     INTERRUPT,
     MISSING,
     NULL_TASK_ID,
-    PUSH,
     RESUME,
+    ROOT,
     DeltaSnapshot,
     TranscriptRef,
     replay_channel,
@@ -39,7 +38,7 @@ from consistency.storage.checkpoints.reader import CheckpointReader, locate
 from consistency.versions.decoded_step import nodes_seen_in
 
 # The only field of a state that is one value, and of the functional API.
-WHOLE_VALUES = ("__root__", END)
+WHOLE_VALUES = (ROOT, END)
 NOT_OUTPUT = (ERROR, ERROR_SOURCE_NODE, INTERRUPT, RESUME)
 
 Writes = list[tuple[str, Any]]
@@ -90,18 +89,10 @@ async def stored_snapshot(
     )
 
 
-def outline_of(graph: Graph) -> Json:
-    return {
-        "nodes": {name: {"triggers": sorted(node.triggers)} for name, node in graph.nodes.items()},
-        "subgraphs": {name for name, each in graph.get_subgraphs() if isinstance(each, Pregel)},
-    }
-
-
 async def stored_outline(shape: int | None, saved: CheckpointTuple) -> Json:
     """Of the graph that wrote the checkpoint."""
-    outline = (await load_schema(shape)).description if shape else {}
-    for node in filter(None, node_path(locate(saved.config)[1]).split("|")):
-        outline = outline.get("subgraphs", {}).get(node, {})
+    description = (await load_schema(shape)).description if shape else {}
+    outline = description_at(description, locate(saved.config)[1])
     return outline or {**nodes_seen_in(dict(saved.checkpoint)), "subgraphs": {}}
 
 
@@ -161,7 +152,7 @@ class StoredStep:
         return PregelTask(
             id=task.id,
             name=task.node,
-            path=(*task.path, False) if task.path[0] == PUSH else task.path,
+            path=task.snapshot_path,
             error=self.notes.get((task.id, ERROR)),
             interrupts=() if is_over else tuple(self.notes.get((task.id, INTERRUPT), ())),
             result=result,

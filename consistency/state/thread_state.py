@@ -13,10 +13,12 @@ from langgraph.types import StateSnapshot
 from consistency.base.connections import postgres
 from consistency.base.errors import NotFound
 from consistency.base.graph import Graph, Json, node_path
-from consistency.base.langgraph_internals.names import CONFIG_KEY_CHECKPOINTER
+from consistency.base.langgraph_internals.compiled_graphs import outline_of
+from consistency.base.langgraph_internals.names import CONFIG_KEY_CHECKPOINTER, INTERRUPT
+from consistency.base.langgraph_internals.namespaces import without_task_ids
 from consistency.base.locks.fence import Fence
 from consistency.base.values.codec import encode, sharing_instances
-from consistency.state.stored_state import outline_of, stored_outline, stored_snapshot
+from consistency.state.stored_state import stored_outline, stored_snapshot
 from consistency.storage.checkpoints.display_reader import DisplayReader
 from consistency.storage.checkpoints.queries import newest
 from consistency.storage.checkpoints.reader import locate
@@ -109,9 +111,8 @@ class StoredState:
 
     async def _stored_under(self, ns: str) -> str:
         """A subgraph with `checkpointer=True` keeps one history, named without task ids."""
-        if ":" not in ns or await self.reader.find_step(self._config(ns, None)):
-            return ns
-        return "|".join(part.partition(":")[0] for part in ns.split("|"))
+        shared = without_task_ids(ns)
+        return ns if ns == shared or await self.reader.find_step(self._config(ns, None)) else shared
 
     def _config(self, ns: str, checkpoint_id: str | None) -> RunnableConfig:
         place = {"thread_id": self.thread_id, "checkpoint_ns": ns}
@@ -128,6 +129,19 @@ class ThreadState(StoredState):
         if graph := _subgraph_of(self.graph, ns):
             return graph
         raise NotFound(f"The graph has no subgraph at {ns}.")
+
+    async def current_with_error(self, ns: str = "") -> tuple[StateSnapshot, Exception | None]:
+        """The current state, and what LangGraph would raise on giving it to the next nodes."""
+        snapshot = await self.current(ns)
+        try:
+            # The fault may be in finished tasks' writes. A read by id leaves those out.
+            if self.fault and (head := await self.reader.find_step(self._config(ns, None))):
+                await self.graph_at(ns).aget_state(self._config(ns, head.record.checkpoint_id))
+        except postgres.DatabaseDown:
+            raise
+        except Exception as error:
+            return snapshot, error
+        return snapshot, None
 
     async def _snapshot(self, ns: str, checkpoint_id: str | None, subgraphs: bool) -> StateSnapshot:
         graph = self.graph_at(ns)
@@ -186,4 +200,4 @@ def output_of(graph: Graph | None, values: Any, interrupts: list[Any]) -> Any:
     has_fields = isinstance(output, Mapping) and not (
         graph and isinstance(graph.stream_channels_asis, str)
     )
-    return {**(output if has_fields else {}), "__interrupt__": interrupts}
+    return {**(output if has_fields else {}), INTERRUPT: interrupts}

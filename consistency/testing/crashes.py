@@ -51,11 +51,8 @@ def check_crashes(
         thread = LocalThread(graph, **thread_options)
         thread.process.crash_at = crash_at
         needed_operator = _play(thread, input, list(answers))
-        return (
-            thread,
-            _findings(thread, ignore) | {"observe()": _frozen(observe())},
-            needed_operator,
-        )
+        findings = _findings(thread, ignore) | {"observe()": _frozen(observe())}
+        return thread, findings, needed_operator
 
     undisturbed, expected, _ = play(None)
     report = CrashReport(list(undisturbed.process.boundaries), [], [])

@@ -13,6 +13,7 @@ from consistency.base.langgraph_internals.names import (
     DeltaSnapshot,
     TranscriptRef,
 )
+from consistency.base.langgraph_internals.namespaces import without_task_ids
 from consistency.base.langgraph_internals.task_ids import node_of_task
 from consistency.base.values.codec import decode, encode
 from consistency.effects.ledger import Ledger
@@ -50,8 +51,7 @@ class MemorySaver(InMemorySaver):
         return found
 
     def put(self, config: RunnableConfig, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
-        ns = config["configurable"].get("checkpoint_ns", "")
-        graph = "|".join(part.partition(":")[0] for part in ns.split("|"))
+        graph = without_task_ids(config["configurable"].get("checkpoint_ns", ""))
         step = f"checkpoint {metadata['step']}{graph and f' of {graph}'}"
         with self.process.lock:
             self.ledger.check_storable()

@@ -51,7 +51,7 @@ class LocalThread:
     def __init__(
         self, graph: Any, *, config: RunnableConfig | None = None, context: Any = None
     ) -> None:
-        trust(folders=[Path.cwd()], names=[])
+        trust(folders=[Path.cwd()])
         patch_langgraph()
         self.graph = graph.compile() if isinstance(graph, StateGraph) else graph
         self.context = context

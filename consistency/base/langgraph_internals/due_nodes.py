@@ -7,6 +7,8 @@ from consistency.base.langgraph_internals.names import (
     BRANCH,
     JOIN,
     NULL_TASK_ID,
+    PREVIOUS,
+    ROOT,
     TASKS,
 )
 from consistency.base.langgraph_internals.task_ids import arrived_at, join_of
@@ -42,5 +44,5 @@ def is_update(task: str, channel: str) -> bool:
 
 
 def is_field(channel: str) -> bool:
-    is_reserved = channel.startswith("__") and channel not in ("__root__", "__previous__")
+    is_reserved = channel.startswith("__") and channel not in (ROOT, PREVIOUS)
     return not is_reserved and not channel.startswith((BRANCH, JOIN))

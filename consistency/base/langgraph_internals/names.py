@@ -1,5 +1,8 @@
 """Every private LangGraph name that we rely on, so that an upgrade breaks in one place."""
 
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 from langgraph._internal._constants import (
     CONFIG_KEY_CHECKPOINTER,
     CONFIG_KEY_NODE_FINISHED,
@@ -13,9 +16,11 @@ from langgraph._internal._constants import (
     INTERRUPT,
     NO_WRITES,
     NULL_TASK_ID,
+    PREVIOUS,
     PULL,
     PUSH,
     RESUME,
+    RETURN,
     TASKS,
 )
 from langgraph._internal._typing import MISSING
@@ -37,40 +42,7 @@ from langgraph.types import _interrupt_id as interrupt_id_of
 DELTA_COUNTERS = "counters_since_delta_snapshot"
 # How the channels that trigger a node are named.
 BRANCH, JOIN = "branch:to:", "join:"
-
-__all__ = [
-    "BRANCH",
-    "CONFIG_KEY_CHECKPOINTER",
-    "CONFIG_KEY_NODE_FINISHED",
-    "CONFIG_KEY_REPLAY_STATE",
-    "CONFIG_KEY_RESUMING",
-    "CONFIG_KEY_SCRATCHPAD",
-    "CONFIG_KEY_SEND",
-    "CONFIG_KEY_TASK_ID",
-    "DELTA_COUNTERS",
-    "ERROR",
-    "ERROR_SOURCE_NODE",
-    "INTERRUPT",
-    "JOIN",
-    "MISSING",
-    "NO_WRITES",
-    "NULL_TASK_ID",
-    "PULL",
-    "PUSH",
-    "RESUME",
-    "TASKS",
-    "ChannelWrite",
-    "ChannelWriteTupleEntry",
-    "DeltaSnapshot",
-    "PregelLoop",
-    "PregelRunner",
-    "Transcript",
-    "TranscriptEntry",
-    "TranscriptRef",
-    "TranscriptWrite",
-    "hash_task",
-    "interrupt_id_of",
-    "map_command",
-    "replay_channel",
-    "task_path_str",
-]
+# The only channel of a state that is one value rather than a dict.
+ROOT = "__root__"
+# The channel classes whose values are rebuilt from all the writes to them.
+REPLAYED_CHANNELS = ("DeltaChannel", "TranscriptChannel")

@@ -12,8 +12,13 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command, Send
 from pydantic import BaseModel
 
-from consistency.base.graph import Graph
-from consistency.base.langgraph_internals.names import ChannelWrite, ChannelWriteTupleEntry
+from consistency.base.langgraph_internals.compiled_graphs import Graph
+from consistency.base.langgraph_internals.names import (
+    INTERRUPT,
+    ROOT,
+    ChannelWrite,
+    ChannelWriteTupleEntry,
+)
 from consistency.base.spelling import nearest_hint
 
 # Set for each run, since one compiled graph may be deployed under several names.
@@ -95,8 +100,8 @@ def _guard(graph: CompiledStateGraph[Any, Any, Any, Any], name: str) -> None:
     fields = {*graph.builder.channels, *graph.builder.managed}
     private = {key for each in node.subgraphs if isinstance(each, Pregel) for key in each.channels}
     # Extra keys in a client's input are the client's business.
-    has_keys = name != START and "__root__" not in fields
-    exempt = private | {"__interrupt__"}
+    has_keys = name != START and ROOT not in fields
+    exempt = private | {INTERRUPT}
     guard = Guard(name, fields if has_keys else None, exempt, graph.nodes.keys() - {START})
     first.writes = cast(Any, (ChannelWriteTupleEntry(mapper=guard), *first.writes))
     for writer in node.writers:

@@ -5,10 +5,11 @@ them makes LangGraph overlook the task's writes, answers and subgraphs.
 """
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from consistency.base.graph import Json
+from langgraph.constants import START
+
 from consistency.base.langgraph_internals.names import (
     BRANCH,
     JOIN,
@@ -18,6 +19,9 @@ from consistency.base.langgraph_internals.names import (
     hash_task,
     task_path_str,
 )
+from consistency.base.langgraph_internals.namespaces import task_namespace
+
+Json = Mapping[str, Any]
 
 # Notes in a migrated checkpoint. By the id that LangGraph now gives a question, the one that
 # clients hold; and by a node's earlier name, which older writes still bear, its present one.
@@ -36,6 +40,16 @@ class WaitingTask(NamedTuple):
     def stored_path(self) -> str:
         return task_path_str(self.path)
 
+    @property
+    def send(self) -> int | None:
+        """The number of the `Send` that starts this task. None if an edge does."""
+        return self.path[1] if self.path[0] == PUSH else None
+
+    @property
+    def snapshot_path(self) -> tuple[Any, ...]:
+        """The path as `get_state` shows it."""
+        return self.path if self.send is None else (*self.path, False)
+
 
 class Position(NamedTuple):
     ns: str
@@ -49,7 +63,7 @@ class Position(NamedTuple):
         seed = uuid.UUID(self.checkpoint_id).bytes
         task_id = hash_task(seed, prefix, str(self.step + 1), node, *cause)
         path = (PULL, node) if send is None else (PUSH, send)
-        return WaitingTask(task_id, node, path, f"{prefix}:{task_id}")
+        return WaitingTask(task_id, node, path, task_namespace(self.ns, node, task_id))
 
 
 def waiting_tasks(at: Position, progress: Json, values: Json, graph: Json) -> list[WaitingTask]:
@@ -104,3 +118,8 @@ def node_of_task(stored_path: str) -> str:
     """The node that an edge has started. Empty for a `Send` or a call of a `@task`."""
     kind, _, node = stored_path.partition(", ")
     return node if kind == f"~{PULL}" else ""
+
+
+def runs_a_node(stored_path: str) -> bool:
+    """False for the task that applies the input, and for the writes of a client's `Command`."""
+    return bool(stored_path) and not stored_path.endswith(START)

@@ -16,17 +16,13 @@ from redis.exceptions import RedisError
 
 from consistency.base.connections.loops import spawn
 
-# A command that the client sent again may find the token that its first try set.
-# A script, since `SET NX GET` needs Redis 7.
-TAKE = """
-if redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2]) then return 1 end
-if redis.call('GET', KEYS[1]) == ARGV[1] then return redis.call('PEXPIRE', KEYS[1], ARGV[2]) end
-return 0
-"""
 RENEW = """
 if redis.call('GET', KEYS[1]) == ARGV[1] then return redis.call('PEXPIRE', KEYS[1], ARGV[2]) end
 return 0
 """
+# If the client resends this, the key may hold the first try's token, which counts as taken.
+# A script, since `SET NX GET` needs Redis 7.
+TAKE = "if redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2]) then return 1 end" + RENEW
 RELEASE = """
 if redis.call('GET', KEYS[1]) == ARGV[1] then return redis.call('DEL', KEYS[1]) end
 return 0

@@ -11,6 +11,7 @@ from pydantic_core import MultiHostUrl, Url
 from consistency.base.values.errors import (
     UnreadableValue,
     UnstorableValue,
+    builtin_base,
     changed_kind,
     label,
     unsupported,
@@ -130,7 +131,7 @@ def _build_wrapper(name: Name, inner: Any) -> Any:
 def _exception_parts(error: BaseException) -> list[Any]:
     """Arguments and attributes. The traceback and the chain of causes are not data."""
     cls = type(error)
-    _, arguments, *state = _builtin_base(cls).__reduce__(error)
+    _, arguments, *state = builtin_base(cls).__reduce__(error)
     attributes = Layout(cls, {}).attributes(error) | (state[0] if state else {})
 
     def comes_back() -> bool:
@@ -147,16 +148,12 @@ def _build_exception(name: Name, arguments: list[Any], attributes: dict[str, Any
 
 def _new_exception(cls: type, arguments: Any, attributes: dict[str, Any]) -> Any:
     # A subclass's own __init__ often takes other arguments than those in `args`.
-    base = _builtin_base(cls)
+    base = builtin_base(cls)
     error = base.__new__(cls, *arguments)
     base.__init__(error, *arguments)
     for name, item in attributes.items():
         object.__setattr__(error, name, item)
     return error
-
-
-def _builtin_base(cls: type) -> Any:
-    return next(base for base in cls.__mro__ if base.__module__ == "builtins")
 
 
 def _require_faithful(value: Any, comes_back: Callable[[], bool]) -> None:

@@ -1,6 +1,7 @@
 """Why a value cannot be written or read. No message holds the value, which may be a secret."""
 
 import json
+from typing import Any
 
 _STEPS_SHOWN = 12
 _KEY_CHARACTERS_SHOWN = 60
@@ -71,9 +72,13 @@ def too_deep(limit: int) -> UnstorableValue:
     )
 
 
+def builtin_base(cls: type) -> Any:
+    return next(base for base in cls.__mro__ if base.__module__ == "builtins")
+
+
 def unsupported(cls: type) -> UnstorableValue:
     bases = [label(base) for base in cls.__mro__]
-    builtin = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    builtin = builtin_base(cls)
     if "django.db.models.base.Model" in bases:
         fix = "Store the Django model's primary key, and load the row where it is needed."
     elif "django.utils.functional.Promise" in bases:

@@ -5,10 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any, Self, cast
 
 from langgraph.checkpoint.base import ChannelVersions, Checkpoint
+from langgraph.constants import END, START
 
 from consistency.base.langgraph_internals.names import (
     DELTA_COUNTERS,
     ERROR,
+    INTERRUPT,
+    RETURN,
+    TASKS,
     DeltaSnapshot,
     TranscriptRef,
     TranscriptWrite,
@@ -182,9 +186,9 @@ def read_field(channel: str, data: bytes) -> Any:
 
 def _field_name(channel: str) -> str:
     return {
-        "__start__": "the input",
-        "__return__": "the result",
-        "__end__": "the result",
-        "__interrupt__": "the question",
-        "__pregel_tasks": "the argument of a Send",
+        START: "the input",
+        RETURN: "the result",
+        END: "the result",
+        INTERRUPT: "the question",
+        TASKS: "the argument of a Send",
     }.get(channel, f"field {channel!r}")

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from consistency.base.graph import Graph
+from consistency.base.langgraph_internals.namespaces import calling_task, task_namespace
 from consistency.base.values.errors import UnstorableValue
 from consistency.base.values.jsonform import to_plain
 from consistency.state.thread_state import visible_values
@@ -40,8 +41,8 @@ def task_event(graph: Graph, data: dict[str, Any]) -> dict[str, Any]:
 
 
 def debug_event(graph: Graph, data: dict[str, Any]) -> dict[str, Any]:
-    schema = checkpoint_event if data["type"] == "checkpoint" else task_event
-    return data | {"payload": schema(graph, data["payload"])}
+    convert = checkpoint_event if data["type"] == "checkpoint" else task_event
+    return data | {"payload": convert(graph, data["payload"])}
 
 
 def callback_event(graph: Graph, event: dict[str, Any]) -> dict[str, Any]:
@@ -79,7 +80,7 @@ class Subgraphs:
     def events(self, ns: Namespace, task: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if "result" in task:
             self._tool_calls.pop(task["id"], None)
-            callers = (f"{task['name']}:{task['id']}", task["name"])
+            callers = (task_namespace("", task["name"], task["id"]), task["name"])
             for inner in reversed([*self._open]):
                 if len(inner) > len(ns) and inner[: len(ns)] == ns and inner[len(ns)] in callers:
                     yield self._end(inner, task["error"], is_stopped=bool(task["interrupts"]))
@@ -87,10 +88,8 @@ class Subgraphs:
         if call := _tool_call_in(task["input"]):
             self._tool_calls[task["id"]] = call
         if ns and ns not in self._open:
-            # A task's second subgraph has a counter after the task's own segment.
-            caller = next(part for part in reversed(ns) if not part.isdigit())
             self._open[ns] = {"namespace": ns}
-            if call := self._tool_calls.get(caller.partition(":")[2]):
+            if call := self._tool_calls.get(calling_task(ns)):
                 self._open[ns]["tool_call_id"] = call
             yield {"event": "started", **self._open[ns]}
 
