@@ -44,7 +44,7 @@ async def search(state: Booking) -> Command[Literal["approve"]]:
     preferred = [each for each in hotels if each["currency"] == profile.preferred_currency]
     hotel = min(preferred or hotels, key=lambda each: each["nightly_cents"])
     offer = {
-        # New in each turn, so that an approval left from an earlier one fits nothing here.
+        # New in each turn, so that an approval from an earlier turn cannot match this offer.
         "reference": uuid.uuid4().hex[:12],
         "hotel": hotel["name"],
         "city": hotel["city"],
@@ -71,7 +71,8 @@ def approve(state: Booking) -> Command[Literal["book"]]:
     )
     if not decision.approved:
         return Command(update={"status": "rejected", "message": decision.comment})
-    # With an edited reference, `reserve` refuses: it could be that of a stay already paid for.
+    # Ignore an edited reference, which could be that of a stay already paid for. The arguments then
+    # differ from the approved ones, so `reserve` refuses.
     approved = decision.args | {"reference": offer["reference"]}
     return Command(update={"status": "approved", "approved": approved}, goto="book")
 

@@ -27,7 +27,7 @@ async def create(path: str, body: dict[str, Any]) -> str:
     """Book, pay or send, and return the new id. Repeating a key makes nothing new."""
     headers = {"Idempotency-Key": idempotency_key()}
     response = await client.post(_url(path), json=body, headers=headers)
-    if response.status_code in (409, 503):  # With these, this provider has done nothing.
+    if response.status_code in (409, 503):  # For these, this provider has done nothing.
         raise NotPerformed(response.json()["error"])
     return str(response.raise_for_status().json()["id"])
 

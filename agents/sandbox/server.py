@@ -36,7 +36,7 @@ WRITES: dict[str, dict[str, Any]] = {
 }
 NO_FAULTS: dict[str, Any] = {"refuse": 0, "lose_replies": 0, "delay": 0.0, "honour_keys": True}
 ERRORS_ARE_KEPT = 24 * 3600
-# A booking or a charge is a call that acted, so the two can never disagree.
+# Bookings and charges are read from `calls`, so they cannot disagree with the call log.
 SCHEMA = """
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
@@ -51,7 +51,7 @@ SCHEMA = """
 
 
 class Provider:
-    """The record and the faults. Hold `lock` to use either, so that racing repeats act once."""
+    """The call log and the faults. Hold `lock` to use either, so that racing repeats act once."""
 
     def __init__(self, data: str) -> None:
         self.lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""`create_agent` as it comes. The only Interlock in it is `idempotent_tools`."""
+"""A plain `create_agent`. The only Interlock code in it is `idempotent_tools`."""
 
 import functools
 from typing import Any

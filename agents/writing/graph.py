@@ -106,7 +106,7 @@ def prepare(state: Team) -> dict[str, Any]:
     return {"pending_action": email, "human_approved": False}
 
 
-# `approval` names the gated node. The flag alone would not do, since it is only state.
+# `approval` names the gated node. `human_approved` alone is not enough, since a client can set it.
 @idempotent_call(name="send_email", approval="send")
 async def send_email(**email: str) -> str:
     return await provider.create("/emails", email)

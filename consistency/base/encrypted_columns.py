@@ -1,7 +1,7 @@
-"""Encryption inside `text` and `jsonb` columns, which hold the plain form when there is no key.
+"""Encryption inside `text` and `jsonb` columns, which hold plain text when there is no key.
 
-Statements seal and unseal with these functions. Give the column its field from `fields.py`, so
-that `interlock reencrypt` finds it.
+Raw SQL encrypts ("seals") and decrypts with these functions. Give the column a field from
+`encrypted_fields.py`, so that `interlock reencrypt` finds it.
 """
 
 import base64
@@ -15,14 +15,14 @@ from consistency.base import payloads
 from consistency.base.encryption_keys import ID_SIZE, Key, keyring
 from consistency.base.values.errors import UnreadableValue
 
-# Not ASCII, so that release 0.1.0 fails to sign with a sealed secret, and the try is made again.
+# Not ASCII, so that release 0.1.0 raises and retries instead of signing with a sealed secret.
 MARK = "\N{SECTION SIGN}sealed:"
-# The part of a payload that names its key. It is written in hex, where SQL can compare it.
+# The length of the payload prefix that names the key. It is stored as hex, for SQL to compare.
 HEAD = 1 + ID_SIZE
 
 
 def seal_text(text: str) -> str:
-    """An empty text stays empty. One that only looks sealed is wrapped, even with no key."""
+    """Empty text stays empty. Text that starts with `MARK` is wrapped even if there is no key."""
     key = keyring().writing
     return _sealed(text, key) if (text and key) or text.startswith(MARK) else text
 
@@ -39,7 +39,7 @@ def unseal_text(stored: str) -> str:
 
 
 def seal_document(document: str) -> str:
-    """A JSON object as one JSON string, which Postgres cannot look into."""
+    """Encrypt a JSON object as one JSON string, which Postgres cannot search."""
     key = keyring().writing
     return json.dumps(_sealed(document, key)) if key else document
 
@@ -49,7 +49,7 @@ def unseal_document(stored: str) -> str:
 
 
 def seal_terms(document: str) -> str:
-    """JSON with each name and scalar sealed on its own. Equal ones stay equal, so `@>` works."""
+    """Encrypt each key and scalar separately. Equal terms stay equal, so `@>` still works."""
     return _with_terms_sealed(document, keyring().writing)
 
 
@@ -72,7 +72,7 @@ def unseal_terms(stored: str) -> str:
 
 def _with_terms_sealed(document: str, key: Key | None) -> str:
     def sealed(term: Any) -> str:
-        # To `jsonb`, 2.0 is 2, and 1e22 is that number as written.
+        # `jsonb` treats 2.0 as equal to 2, and 1e22 as exactly 10**22. Do the same.
         if isinstance(term, float) and term.is_integer():
             term = int(Decimal(repr(term)))
         return _sealed(json.dumps(term), key)

@@ -1,4 +1,4 @@
-"""Model fields for the columns that `columns.py` seals. `interlock reencrypt` rewrites them all."""
+"""Model fields for encrypted columns. `interlock reencrypt` rewrites every such column."""
 
 import json
 from typing import Any
@@ -10,11 +10,11 @@ from consistency.base import encrypted_columns
 
 class Sealed:
     def resealed(self, stored: str) -> str:
-        """The column's text under the key that now writes, or in the clear if none does."""
+        """The column's text, encrypted with the current key, or plain if there is none."""
         raise NotImplementedError
 
     def deconstruct(self) -> Any:
-        """To a migration it is the plain field, since the column is the same."""
+        """Database migrations see the plain field, since the column type is the same."""
         field: Any = super()
         name, _, args, kwargs = field.deconstruct()
         return name, f"django.db.models.{field.get_internal_type()}", args, kwargs
@@ -46,5 +46,5 @@ class SealedTermsField(Sealed, models.JSONField):
 
     def resealed(self, stored: str) -> str:
         sealed = encrypted_columns.seal_terms(encrypted_columns.unseal_terms(stored))
-        # Postgres writes the same JSON differently.
+        # Compare the parsed values, since Postgres reformats JSON.
         return stored if json.loads(sealed) == json.loads(stored) else sealed

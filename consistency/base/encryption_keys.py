@@ -1,4 +1,4 @@
-"""The keys in `INTERLOCK_ENCRYPTION_KEYS`. The first one writes, and all of them read."""
+"""The keys in `INTERLOCK_ENCRYPTION_KEYS`. The first one encrypts, and any of them decrypts."""
 
 import functools
 import hashlib
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 SETTING = "INTERLOCK_ENCRYPTION_KEYS"
-# In first place, it writes in the clear while the keys after it can still be read.
+# As the first key, this turns encryption off. The keys after it still decrypt.
 NO_KEY = "none"
 SHORTEST = 32
 ID_SIZE = 4
@@ -17,7 +17,7 @@ ID_SIZE = 4
 @dataclass(frozen=True)
 class Key:
     id: bytes
-    # Deterministic, since stored payloads are compared. It shows only which ones are equal.
+    # Deterministic, since stored payloads are compared. That reveals only which ones are equal.
     cipher: AESSIV
 
 

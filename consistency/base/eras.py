@@ -10,5 +10,5 @@ The function also returns the installation's `name` and `held_since`. See the mi
 
 ERA = "(SELECT era FROM consistency_era())"
 HELD_SINCE = "(SELECT held_since FROM consistency_era())"
-# A condition for whatever reaches the outside world. A restored copy does none of that.
+# An SQL condition for work that reaches the outside world. It is false in a restored database.
 MAY_ACT = f"{HELD_SINCE} IS NULL"

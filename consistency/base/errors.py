@@ -10,7 +10,7 @@ class Forbidden(Refused):
 
 
 class NotFound(Refused):
-    """It does not exist, or belongs to another client."""
+    """The object does not exist, or belongs to another client."""
 
 
 class Conflict(Refused):
@@ -22,7 +22,7 @@ class Stale(Refused):
 
 
 class Unavailable(Refused):
-    """It cannot be done at the moment."""
+    """The request cannot be served at the moment."""
 
 
 class Invalid(Refused):

@@ -1,6 +1,7 @@
-"""What a `bytea` column holds: one byte that names the codec, then the encoded value.
+"""The format of `bytea` columns: one byte that names the codec, then the encoded value.
 
-If keys are configured, that is encrypted, and follows another such byte and the key's id.
+With encryption on, a column holds the byte `ENCRYPTED`, the key's id, and then that payload
+encrypted.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ def load(payload: bytes | memoryview) -> Any:
 
 
 def load_all(payloads: Sequence[bytes]) -> Any:
-    """As one msgpack array, since starting to decode costs more than a small value does."""
+    """Decode them as one msgpack array, since each call of the decoder has a fixed cost."""
     return decode(b"".join([b"\xdd", len(payloads).to_bytes(4), *map(_encoded, payloads)]))
 
 
@@ -42,7 +43,7 @@ def _encoded(payload: bytes | memoryview) -> bytes:
 
 
 def are_same(one: bytes, other: bytes) -> bool:
-    """Whichever keys they were written with."""
+    """Whether two payloads hold the same value, even if different keys encrypted them."""
     return one == other or unseal(one) == unseal(other)
 
 

@@ -1,7 +1,7 @@
-"""How the floors above hear of a change that a lower floor makes. `portal/apps.py` connects them.
+"""Lets higher layers react to a change in a lower one. `portal/apps.py` connects the receivers.
 
-Django's own signals would run async receivers side by side on one connection, and know nothing
-of the async pool's transactions.
+Django's own signals would run async receivers concurrently on one connection, and do not know about
+the async pool's transactions.
 """
 
 from collections.abc import Awaitable, Callable

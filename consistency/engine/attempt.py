@@ -52,9 +52,9 @@ from consistency.versions.migrate_thread import migrate_thread
 
 logger = logging.getLogger(__name__)
 
-# Short, since a holder whose fence is current simply takes an expired lock again.
+# Short, since a worker whose fence is current can take an expired lock again.
 LOCK_TTL = 5.0
-# How long a cancelled graph gets to unwind. After that the fence keeps it harmless.
+# How long a cancelled graph gets to stop. After that, the fence refuses its writes.
 UNWIND_SECONDS = 2.0
 FINISH_STEP_SECONDS = 1.0
 
@@ -74,7 +74,7 @@ class Deployment(Protocol):
 
 
 class Handover(NamedTuple):
-    """The run goes back in line, for any worker unless this one's code does not fit it."""
+    """The run is requeued. If this worker's code does not fit it, `only_for` lists who may try."""
 
     only_for: list[uuid.UUID] | None = None
     outcome: Outcome | None = None
@@ -112,7 +112,8 @@ class RunAttempt:
                 await self._run_locked(held)
         except (LockTimeoutError, RedisError) as error:
             logger.warning("Run %s could not lock its thread: %s", self.claim.run_id, error)
-            # Its holder has lost the fence. One that is cut off from Postgres never hears of that.
+            # Our fence is current, so the lock's holder is stale. If that worker cannot reach
+            # Postgres, it will never notice and release the lock.
             if isinstance(error, LockTimeoutError) and await self.fence.is_current():
                 with contextlib.suppress(RedisError):
                     await redis.client().delete(lock_key(self.claim.thread))
@@ -134,7 +135,7 @@ class RunAttempt:
         stream = RunStream(EventWriter(claim.run_id, claim.thread, claim.fence_number, lock))
         await stream.writer.emit("metadata", {"run_id": claim.run_id, "attempt": claim.attempt})
         if claim.attempt > 1:
-            # The attempt before may have stored steps whose events it never published.
+            # The previous attempt may have stored steps whose events it never published.
             await stream.writer.emit("gap", {"reason": "restarted"})
 
         work = asyncio.create_task(self._execute(stream))
@@ -147,7 +148,7 @@ class RunAttempt:
             if not work.done():
                 work.cancel()
                 await asyncio.wait([work], timeout=UNWIND_SECONDS)
-        # Recorded here, outside the task that a halt cancels.
+        # Record the outcome here, outside the task that `halt` cancels.
         match work.result() if work.done() and not work.cancelled() else Handover():
             case Outcome() as outcome:
                 await self._finish(stream, outcome)
@@ -201,7 +202,7 @@ class RunAttempt:
 
     async def _fail(self, stream: RunStream, error: BaseException) -> None:
         outcome = Outcome(status=RunStatus.ERROR, failure=failure_of(error))
-        # Not its message, which may hold a secret. That is stored with the run.
+        # Do not log the error's message, which may hold a secret. It is stored with the run.
         logger.warning(
             "Run %s of %s raised %s.", self.claim.run_id, self.claim.graph_id, origin_of(error)
         )

@@ -16,12 +16,12 @@ NO_RESULT = "This call has no result: its turn ended before the call was known t
 
 
 async def with_open_calls_answered(graph: Graph, thread: int, values: Any, new_input: Any) -> Any:
-    """Call it while the step that left the calls open is still the thread's last."""
+    """Add a result for each open call to the input. Call this before the new turn stores a step."""
     if not isinstance(values, Mapping) or not isinstance(new_input, Mapping):
         return new_input
     repaired = dict(new_input)
     for field, messages in values.items():
-        # Input replaces a field that has no reducer, open calls and all.
+        # The input replaces a field that has no reducer, which removes its open calls too.
         if not isinstance(messages, list) or isinstance(graph.channels.get(field), LastValue):
             continue
         given = new_input.get(field, [])

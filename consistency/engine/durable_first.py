@@ -1,3 +1,5 @@
+"""Makes the functional API store a task's result before the next task starts."""
+
 import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -6,9 +8,9 @@ from langchain_core.callbacks import AsyncCallbackHandler
 
 
 class DurableFirst(AsyncCallbackHandler):
-    """Holds each task of a functional graph until `settle` has seen all earlier work stored.
+    """Delays each task of a functional graph until `settle` has stored all earlier work.
 
-    LangGraph waits like this between a StateGraph's steps, but not between such tasks.
+    LangGraph waits like this between a StateGraph's steps, but not between functional tasks.
     """
 
     raise_error = True

@@ -1,4 +1,4 @@
-"""Carrying out an order that edits a thread's state. It runs edges and reducers, and no node."""
+"""Executes a run that edits a thread's state. Edges and reducers run, but no node does."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -29,11 +29,11 @@ class EditExecution(Execution):
     async def is_request_at_fault(self, error: BaseException) -> bool:
         return True
 
-    async def _carry_out(self) -> Outcome:
+    async def _execute(self) -> Outcome:
         if self.is_repeat:
-            # What the edit changed can be told only from the state before it.
+            # Undo the earlier attempt: finding what the edit changes takes the state before it.
             await deleting.delete_runs(self.claim.fence, self.own_runs)
-        return await super()._carry_out()
+        return await super()._execute()
 
     async def _apply(self, done: Progress) -> Outcome:
         edit = self.spec.edit
@@ -52,42 +52,43 @@ class EditExecution(Execution):
     async def _edit(self, edit: Edit) -> Outcome:
         fork = self.spec.fork
         ns = ((await self._progress()).forked_ns or "") if fork else edit.get("ns", "")
-        # A fork leaves the open questions behind.
+        # A fork does not inherit the open questions.
         waiting = [] if fork else [each.question for each in await open_actions(self.claim.thread)]
         before, earlier_error = await self.state.current_with_error(ns)
         if ns:
-            await self.saver.aget_tuple(self._edit_config(""))  # The ledger needs the turn.
+            await self.saver.aget_tuple(self._edit_config(""))  # This tells the ledger the turn.
         edited = _changed(edit["values"], before.values)
         self.effects.going_back.edit = EditFacts(edit["as_node"], before.next, edited)
-        await self._update(await self._after_updates(edit["values"], ns), edit["as_node"], ns)
+        values = await self._with_pending_updates(edit["values"], ns)
+        await self._update(values, edit["as_node"], ns)
         after, error = await self.state.current_with_error(ns)
         # A state that was invalid already may take several edits to repair.
         if error and not earlier_error:
             raise error
         if fork and await self._is_after_gate(fork, ns):
-            return await self._standing()
+            return await self._stored_outcome()
         if not waiting:
             return _edited(await self.state.current() if ns else after)
-        # A stored question shows that its step has begun, which would open the step's gates.
+        # Do not store a question at a gate: it would mark the step as begun, and so open the gate.
         is_gated = await self._is_gated(after, ns)
-        for question in [] if is_gated else _carried(waiting, before, after):
+        for question in [] if is_gated else _surviving_questions(waiting, before, after):
             await self.questions.carry_over(question)
         if ns:
             for question in waiting:
                 if question.place and not is_within(question.place["ns"], ns):
                     self.questions.leave_open(question)
             await self.questions.hand_up(await self.state.current(subgraphs=True))
-        return await self._standing(subgraphs=bool(ns) or not is_gated)
+        return await self._stored_outcome(subgraphs=bool(ns) or not is_gated)
 
-    async def _after_updates(self, values: Any, ns: str) -> Any:
-        """LangGraph would drop what a command has written since the last step."""
+    async def _with_pending_updates(self, values: Any, ns: str) -> Any:
+        """Add a command's pending updates to the edit's values, since LangGraph would drop them."""
         head = await self.state.reader.aget_tuple(self._edit_config(ns))
         writes = (head and head.pending_writes) or ()
         updates = [(name, value) for task, name, value in writes if is_update(task, name)]
         if not updates or not isinstance(values, Mapping | None):
             return values
         given, channels = values or {}, self.state.graph_at(ns).channels
-        # A plain field takes one write in a step.
+        # A field without a reducer accepts only one write in a step.
         replaced = {name for name in given if isinstance(channels.get(name), LastValue)}
         kept = [each for each in updates if each[0] not in replaced]
         return Command(update=[*kept, *given.items()])
@@ -116,16 +117,17 @@ def _changed(given: Any, values: Any) -> list[str]:
     return [name for name, new in given.items() if not matches_recorded(new, values.get(name))]
 
 
-def _carried(
+def _surviving_questions(
     waiting: list[Question], before: StateSnapshot, after: StateSnapshot
 ) -> list[Question]:
-    """Each question whose node is still due and will ask it first, as that node's new task's.
+    """The open questions that survive an edit, each moved to its node's new task.
 
-    Only running the node would tell what it asks now, so the question is marked as being from
-    before the edit. Any other due node waits as at a gate, and asks once that is passed.
+    A question survives if its node is still due and will ask it first. Only running the node would
+    tell what it asks now, so the question is marked as asked before the edit. Any other due node
+    waits as if at a gate, and asks once that gate is passed.
     """
     asked, due = Counter(node for each in waiting for node in each.nodes), Counter(after.next)
-    # An error handler is none of them. Its node starts again, and may ask something else first.
+    # Error handlers are not in `tasks`. The failed node restarts, and may ask something else first.
     askers = {task.id: task.name for task in before.tasks}
     carried = []
     for task in after.tasks:

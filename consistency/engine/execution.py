@@ -1,4 +1,4 @@
-"""Carrying out an order on a graph, such that a second attempt applies nothing twice."""
+"""Executes a run's spec on a graph, such that a second attempt applies nothing twice."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -27,7 +27,7 @@ from consistency.base.langgraph_internals.names import (
 from consistency.base.run_context import run_context
 from consistency.engine.dangling_tool_calls import with_open_calls_answered
 from consistency.engine.durable_first import DurableFirst
-from consistency.engine.ledger_hook import LedgerHook, UnheardNo
+from consistency.engine.ledger_hook import LedgerHook, UnheardRejection
 from consistency.engine.pure_steps import PureStepBuffer
 from consistency.engine.stream_modes import RunStream
 from consistency.engine.write_conflicts import with_writers_named
@@ -45,8 +45,8 @@ from consistency.storage.objects.errors import StoreUnavailable
 from consistency.versions.migrate_thread import migrate_spec
 from consistency.versions.unheard_rejections import may_go_unheard
 
-NO_WITH_COMMAND = (
-    "The node may no longer ask this question, so a no ends the turn. "
+REJECTION_WITH_COMMAND = (
+    "The node may no longer ask this question, so a rejection ends the turn. "
     "Send it without an update or a goto."
 )
 PROGRESS = f"""
@@ -105,7 +105,7 @@ class Execution:
         self.effects = LedgerHook(saver, claim, graph, schema)
         self.questions = OpenQuestions(saver, claim.thread_id, self.gates.entered)
         saver.hooks = [self.gates, self.effects, self.questions]
-        # Those two stream modes hand out the id of every checkpoint.
+        # No checkpoint may be skipped if the client can learn its id, as in these stream modes.
         shows_each_step = spec.interrupt_after or {"checkpoints", "debug"} & {*spec.stream_modes}
         if schema.has_pure_nodes and not shows_each_step:
             saver.buffer = buffer = PureStepBuffer(saver, schema)
@@ -120,15 +120,15 @@ class Execution:
 
     async def run(self) -> Outcome:
         try:
-            return await self._carry_out()
+            return await self._execute()
         except InvalidUpdateError as error:
             raise await with_writers_named(error, self.claim.thread) from None
         finally:
-            # Sync effects outlive a failed step, and a node may have caught an unknown outcome.
+            # A sync effect may still be running, and a node may have caught an unknown outcome.
             await self.effects.ledger.wind_down()
             self.effects.ledger.check_storable()
 
-    async def _carry_out(self) -> Outcome:
+    async def _execute(self) -> Outcome:
         done = await self._progress() if self.is_repeat else Progress()
         if not done.has_stepped:
             self.spec = await migrate_spec(self.spec, self.claim.thread, self.graph, self.schema)
@@ -146,12 +146,12 @@ class Execution:
             for answer in spec.answers
             if not self.is_repeat or await self.questions.is_unused(answer)
         ]
-        noes = [answer["place"] for answer in answers if answer.get("is_no")]
-        if spec.end_turn is not None or (noes and done.has_updated):
+        rejections = [answer["place"] for answer in answers if answer.get("is_no")]
+        if spec.end_turn is not None or (rejections and done.has_updated):
             return await self._end_turn(done)
-        if any([await self._may_go_unheard(place) for place in noes]):
+        if any([await self._may_go_unheard(place) for place in rejections]):
             if spec.steers:
-                raise Conflict(NO_WITH_COMMAND)
+                raise Conflict(REJECTION_WITH_COMMAND)
             return await self._end_turn(done)
 
         for gate in spec.passes:
@@ -163,26 +163,26 @@ class Execution:
             for answer in answers
             if not answer["place"].get("is_withdrawn")
         }
-        # With no address, a remote or unsaved subgraph asked, and the task itself takes nothing.
-        self.effects.noes = {
-            each["task_id"]: each["answered"] for each in noes if "address" in each
+        # A question without an address came from a remote or unsaved subgraph, not the task.
+        self.effects.rejections = {
+            each["task_id"]: each["answered"] for each in rejections if "address" in each
         }
-        # Always by id: a bare answer goes to whichever question comes next.
+        # Always resume by id, since LangGraph gives a bare answer to whichever question is next.
         command: Command[Any] = Command(resume=resume or None)
         if spec.steers and not (done.has_commanded or done.has_stepped):
             command = Command(resume=resume or None, update=spec.update, goto=spec.goto)
             self.effects.going_back.command = Command(update=spec.update, goto=spec.goto)
         try:
             return await self._stream(command if command != Command() else None)
-        except UnheardNo:
-            # Nothing of the node has been stored, and what comes after it must not run.
-            self.effects.ledger.failure, self.effects.noes = None, {}
+        except UnheardRejection:
+            # None of the node's writes were stored, and the nodes after it must not run.
+            self.effects.ledger.failure, self.effects.rejections = None, {}
             return await self._end_turn(done)
         except Exception as error:
             if not is_invalid_resume(error):
                 raise
-            # A model's own validators are not in its JSON schema, so only the node can apply them.
-            # LangGraph has not kept the answer, and the node asks again.
+            # The answer failed a pydantic validator, which only the node can apply, since it is not
+            # in the JSON schema. LangGraph has dropped the answer, so the node asks again.
             asked_again = await self._stream(None)
             return replace(asked_again, status=RunStatus.ERROR, failure=failure_of(error))
 
@@ -197,18 +197,18 @@ class Execution:
         if not done.has_updated:
             await self.gates.write_fields(self.config, self.spec.end_turn or {})
             await self._update(None, END)
-        return await self._standing()
+        return await self._stored_outcome()
 
     async def is_request_at_fault(self, error: BaseException) -> bool:
-        """After an error: whether the client's own input or command is what the graph cannot take.
+        """Whether the graph raised this error because of the client's input or command.
 
-        LangGraph stores that first, and would trip over it on every later run.
+        LangGraph stores those first. Unless they are discarded, every later run fails the same way.
         """
         has_begun = self.effects.has_run_nodes or self.effects.ledger.has_been_called
-        is_passing = not isinstance(error, Exception) or isinstance(error, StoreUnavailable)
-        if has_begun or is_passing or not (self.spec.steers or self.spec.input is not None):
+        is_transient = not isinstance(error, Exception) or isinstance(error, StoreUnavailable)
+        if has_begun or is_transient or not (self.spec.steers or self.spec.input is not None):
             return False
-        # An edge from the start may be the author's own code, and fail for a passing cause.
+        # A conditional edge from START is the author's code, whose failure may be temporary.
         if is_from_task(error) and not isinstance(error, ValidationError | InvalidUpdateError):
             return False
         return not (self.is_repeat and (await self._progress()).has_run_nodes)
@@ -223,8 +223,8 @@ class Execution:
         snapshot, state_error = await self.state.current_with_error()
         thread = self.claim.thread
         repaired = await with_open_calls_answered(self.graph, thread, snapshot.values, new_input)
-        # LangGraph would discard what the finished tasks of the unfinished step wrote, and would
-        # raise over a spoilt state before the input could repair it.
+        # End the unfinished step first. Otherwise LangGraph would discard the writes of its
+        # finished tasks, or raise over an invalid state before the input could repair it.
         if len(snapshot.next) < len(snapshot.tasks) or state_error:
             await self._update(None, END)
         return repaired
@@ -243,7 +243,7 @@ class Execution:
         spec, graph = self.spec, self.graph
         gates, before = self._gates_after(is_new_turn), spec.interrupt_before
         if spec.steers and await self.gates.is_shut_after(self.config, gates.get("", ())):
-            # The saver would stop the graph before it has stored the command.
+            # The closed gate would stop the graph before the command is stored. Pause after that.
             gates[""], before = (), list(graph.nodes)
         self.gates.gates_after = gates
         try:
@@ -259,20 +259,20 @@ class Execution:
                 control=self.control,
             )
         except GraphInterrupt:
-            self.stream.has_paused = True  # The saver found a gate shut.
+            self.stream.has_paused = True  # The checkpointer found a closed gate.
         except Exception:
             if self.saver.buffer:
-                await self.saver.settle()  # It may hold the last good step.
+                await self.saver.settle()  # The buffer may hold the last good step.
             raise
         finally:
             self.gates.gates_after = None
         await self.saver.settle()
         if self.stream.has_paused:
-            return await self._standing()
+            return await self._stored_outcome()
         values = self.stream.values
         return Outcome(status=RunStatus.SUCCESS, questions=[], is_at_rest=True, values=values)
 
-    async def _standing(self, *, subgraphs: bool = True) -> Outcome:
+    async def _stored_outcome(self, *, subgraphs: bool = True) -> Outcome:
         """The outcome of a graph that has stopped, judged from its stored state."""
         snapshot = await self.state.current(subgraphs=subgraphs)
         outcome = Outcome(

@@ -1,4 +1,4 @@
-"""Works out, as a run reads and edits its thread, which calls the thread has gone back over."""
+"""Works out which effect calls a `goto`, an edit, a fork or a rollback has gone back over."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from consistency.storage.checkpoints import queries
 from consistency.storage.checkpoints.origins import nodes_before
 from consistency.storage.encoding.steps import Step
 
-# A run that pauses before it stores a step leaves its choice in no checkpoint.
+# Read from the specs: a run that pauses before storing a step has no checkpoint to note it in.
 SPECS_SINCE = """
 SELECT fence, work_order FROM consistency_run
 WHERE thread_id = %(thread)s AND fence >= %(fence)s AND stop <> 'rollback' AND attempt > 0
@@ -29,7 +29,7 @@ WHERE thread_id = %(thread)s AND fence >= %(fence)s AND stop <> 'rollback' AND a
 
 class EditFacts(NamedTuple):
     as_node: str | None
-    # The nodes that were due before it, and the fields whose values it changes.
+    # The nodes that were due before the edit, and the fields whose values the edit changes.
     waiting: Collection[str]
     edited: Collection[str]
 
@@ -37,14 +37,14 @@ class EditFacts(NamedTuple):
 class GoingBack:
     def __init__(self, claim: Claim, places: Places) -> None:
         self.claim, self.places = claim, places
-        # Set before the graph is given them.
+        # The execution sets these before it passes the command or the edit to the graph.
         self.command: Command[Any] | None = None
         self.edit: EditFacts | None = None
         self._has_read_root = False
         self._repeated: list[int] | None = None
 
     async def note_read(self, ns: str, head: CheckpointTuple | None) -> None:
-        """A thread that has not gone back costs no statement."""
+        """Runs no SQL for a thread that has not gone back."""
         thread, rewind = self.claim.thread, self.places.rewind
         if ns and head and self._has_read_root:
             # An edit inside a subgraph stores nothing in the graph around it.
@@ -60,7 +60,7 @@ class GoingBack:
             self.places.rewind = rewind.without(await self._to_repeat())
 
     async def note_edit(self, ns: str, edited: Checkpoint) -> None:
-        """An edit goes back if it makes other nodes due, unless it stands in for a waiting one."""
+        """An edit goes back if it makes other nodes due, unless `as_node` is a waiting node."""
         edit, self.edit = self.edit, None
         if edit is None or edit.as_node in edit.waiting:
             return
@@ -92,7 +92,7 @@ class GoingBack:
             return rewind
         path = await self._path("")
         since = await history.calls_since_last_run(path, targets, is_at_rest=not waiting)
-        # The calls of the step that is under way are still known by their position.
+        # Leave out the current step's calls, which the ledger still matches by position.
         under_way = {use.id for use in await history.calls_after(path)}
         sent = [send.arg for send in given.get(TASKS, ()) if isinstance(send.arg, Mapping)]
         edited = [name for each in (given, *sent) for name in each]

@@ -1,4 +1,4 @@
-"""Keeps a run's effect ledger in step with its checkpoints."""
+"""The checkpointer hook that keeps a run's effect ledger in sync with its checkpoints."""
 
 from typing import Any
 
@@ -27,8 +27,8 @@ from consistency.storage.encoding.steps import Step
 from consistency.versions.earlier_effects import PostgresEarlierVersions
 
 
-class UnheardNo(Exception):
-    """A node has finished without asking the question that was refused."""
+class UnheardRejection(Exception):
+    """A node finished without asking again the question that an operator rejected."""
 
 
 class LedgerHook(SaverHook):
@@ -39,8 +39,8 @@ class LedgerHook(SaverHook):
         self.ledger.earlier_versions = PostgresEarlierVersions(graph, schema, client, thread)
         self.going_back = GoingBack(claim, self.ledger.places)
         self.has_run_nodes = False
-        # By task, the number of its answer that is a no.
-        self.noes: dict[str, int] = {}
+        # By task id, the index of the task's answer that is a rejection.
+        self.rejections: dict[str, int] = {}
 
     async def after_read(
         self, config: RunnableConfig, step: Step | None, found: CheckpointTuple | None
@@ -64,18 +64,19 @@ class LedgerHook(SaverHook):
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str
     ) -> Writes:
         self.has_run_nodes |= runs_a_node(task_path)
-        if task_id in self.noes and _has_finished_without(self.noes[task_id], dict(writes)):
-            self.ledger.fail(UnheardNo())
+        rejection = self.rejections.get(task_id)
+        if rejection is not None and _has_finished_without(rejection, dict(writes)):
+            self.ledger.fail(UnheardRejection())
         if self.ledger.failure:
-            # Only the error: the rest would finish the task, or hand it to an error handler.
+            # Store only the error. Other writes would finish the task, or start an error handler.
             writes = [(channel, value) for channel, value in writes if channel == ERROR]
         elif any(channel == ERROR for channel, _ in writes):
-            # A router fails after its node has written. With those writes stored, a retry would
-            # take the task for finished, and end the run with nowhere to go.
+            # A conditional edge can fail after its node has written. If those writes were stored, a
+            # retry would treat the task as finished, and end the run with no next node.
             writes = [each for each in writes if each[0] in (ERROR, ERROR_SOURCE_NODE, RESUME)]
         return writes
 
 
 def _has_finished_without(answer: int, writes: dict[str, Any]) -> bool:
-    """A task stores the answers that it has taken."""
+    """A task's RESUME write lists the answers that the task has read."""
     return not writes.keys() & {ERROR, INTERRUPT} and len(writes.get(RESUME, ())) <= answer

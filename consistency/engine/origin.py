@@ -1,4 +1,4 @@
-"""Where a run comes from, in its client's own terms. Providers' keys are derived from this."""
+"""Identifies a turn by what its client sent. Effects' idempotency keys are derived from this."""
 
 import hashlib
 import uuid
@@ -29,13 +29,13 @@ class RunOrigin:
         self._turn_digest = ""
 
     async def turn_digest(self) -> str:
-        """Of the request that began the turn. Only a run that calls an effect works it out."""
+        """A digest of the request that began the turn, computed only if an effect is called."""
         if not self._turn_digest:
             spec, request_id = await self._first_of_turn()
             request = {"input": spec.input, "fork": spec.fork, "id": request_id}
             try:
                 self._turn_digest = digest_of(request, "")
-            except EffectError:  # It holds NaN.
+            except EffectError:  # The request holds NaN.
                 self._turn_digest = hashlib.sha256(encode(request)).hexdigest()
         return self._turn_digest
 

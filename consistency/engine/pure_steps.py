@@ -1,7 +1,7 @@
-"""Leaves out the checkpoints between steps in which only pure nodes run.
+"""Skips storing the checkpoints between steps in which only pure nodes run.
 
-Each is still encoded, since a later node may change its values in place, and is held until the
-next one replaces it. If anything else has to be stored first, it is stored after all.
+Each such checkpoint is still encoded, since a later node may change its values in place. It is
+buffered until the next checkpoint replaces it, and stored after all if another write needs it.
 """
 
 from collections.abc import Collection
@@ -24,7 +24,7 @@ from consistency.storage.checkpoints.reader import locate
 from consistency.storage.checkpoints.saver import FencedSaver
 from consistency.storage.encoding.blobs import Digest, Pieces
 
-# What is held back ends up in one commit, which has a limit.
+# The buffer ends up in one commit, whose size is limited.
 MOST_HELD_BYTES = 8 * 2**20
 
 
@@ -43,7 +43,7 @@ class PureStepBuffer(SaverHook):
     def __init__(self, saver: FencedSaver, schema: GraphSchema) -> None:
         self.saver, self.description = saver, schema.description
         self._pure_steps: dict[str, PureSteps] = {}
-        # By the id of a checkpoint on its way to `add`: its graph, and if it may be left out.
+        # By checkpoint id, from `before_put` until `add`: its graph, and if it may be skipped.
         self._before_pure: dict[str, tuple[Json, bool]] = {}
         self._left_out: set[str] = set()
 
@@ -86,7 +86,7 @@ class PureStepBuffer(SaverHook):
         columns = change.checkpoints[0][0]
         ns, checkpoint_id = columns["ns"], columns["checkpoint_id"]
         graph, may_leave_out = self._before_pure.pop(checkpoint_id, (None, False))
-        # A pure node that calls a subgraph needs its own checkpoint, to find that subgraph again.
+        # A subgraph is found again through its parent's checkpoint, so store that one first.
         await self._store_held(
             [each for each in self._pure_steps if each != ns and ns.startswith(each)]
         )
@@ -94,7 +94,7 @@ class PureStepBuffer(SaverHook):
         if pure_steps:
             self._left_out.add(pure_steps.checkpoint_id)
             columns["parent_id"] = pure_steps.last_stored_id
-            change.blobs = _reached(change.checkpoints, pure_steps.held.blobs | change.blobs)
+            change.blobs = _blobs_of(change.checkpoints, pure_steps.held.blobs | change.blobs)
         fields = graph["fields"] if graph else {}
         replayed = [name for name, each in fields.items() if each["channel"] in REPLAYED_CHANNELS]
         if pure_steps and may_leave_out:
@@ -119,7 +119,7 @@ def _size(blobs: dict[bytes, Pieces]) -> int:
     return sum(len(piece) for pieces in blobs.values() for piece in pieces)
 
 
-def _reached(rows: list[Row], blobs: dict[bytes, Pieces]) -> dict[bytes, Pieces]:
+def _blobs_of(rows: list[Row], blobs: dict[bytes, Pieces]) -> dict[bytes, Pieces]:
     reached: dict[bytes, Pieces] = {}
     unvisited = [ref for _, packed in rows for ref in packed.refs]
     while unvisited:

@@ -28,7 +28,7 @@ async def better_workers(claim: Claim, spec: RunSpec, own: GraphSchema) -> list[
         return []
     wanted = max(others, key=lambda each: each.generation)
     if any(each.generation > wanted.generation for each in stored):
-        return []  # Older code knows the thread or the order, but the other is too new for it.
+        return []  # Older code fits only the thread or only the spec. The other is too new for it.
     tried = [row.worker_id for row in await postgres.fetch(REFUSED_BY, run=claim.id)]
     able = await migrate_thread.workers_for(wanted, own, claim.worker_id)
     return [each for each in able if each not in tried]

@@ -1,4 +1,4 @@
-"""From what `graph.astream` yields to the events that the client asked for."""
+"""Turns what `graph.astream` yields into the events that the client asked for."""
 
 import contextlib
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ STREAM_MODES = {
 
 
 class RunStream:
-    """Also notes the latest state, and whether the graph has paused."""
+    """Publishes a run's events, and notes the latest state and whether the graph has paused."""
 
     def __init__(self, writer: EventWriter) -> None:
         self.writer = writer
@@ -47,8 +47,8 @@ class RunStream:
         self._tool_calls = protocol.ToolCalls()
         self._subgraphs = protocol.Subgraphs()
         self._shows_subgraphs = False
-        # A client may answer as soon as it hears of a question, so it hears only once the
-        # question is stored as a pending action.
+        # A client may answer a question as soon as it sees the event. So events about a pause wait
+        # here until the question is stored as a pending action.
         self._held_back: list[tuple[str, Any]] = []
 
     async def run(
@@ -95,7 +95,7 @@ class RunStream:
                     chunk = event["data"]["chunk"]
                     ns, (mode, data) = chunk[0] if options["subgraphs"] else (), chunk[-2:]
                     await self._add(graph, ns, mode, data)
-                    # The graph's own chunks are its updates, as when it is streamed by default.
+                    # For the root graph's chunks, show only updates, LangGraph's default mode.
                     if ns or mode != "updates":
                         continue
                     is_pause = INTERRUPT in data
@@ -113,7 +113,7 @@ class RunStream:
         if mode == "messages":
             await self._add_message(ns, *data)
             return
-        is_pause = _tells_of_pause(mode, data)
+        is_pause = _is_pause(mode, data)
         if not ns and mode in ("values", "updates") and is_pause:
             self.has_paused = True
             return
@@ -176,7 +176,7 @@ def mode_of(event: str) -> str | None:
     return mode if mode in STREAM_MODES else None
 
 
-def _tells_of_pause(mode: str, data: Any) -> bool:
+def _is_pause(mode: str, data: Any) -> bool:
     if mode in ("values", "updates"):
         return isinstance(data, Mapping) and INTERRUPT in data
     if mode in ("tasks", "debug"):

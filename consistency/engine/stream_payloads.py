@@ -16,7 +16,7 @@ from consistency.state.thread_state import visible_values
 Namespace = tuple[str, ...]
 
 ADDRESS = ("thread_id", "checkpoint_ns", "checkpoint_id", "checkpoint_map")
-# By LangGraph's name for an event: the protocol's, and what each calls its payload.
+# By LangGraph's event name: the protocol's event name, LangGraph's payload key, and the protocol's.
 TOOL_EVENTS = {
     "tool-started": ("on_tool_start", "input", "input"),
     "tool-output-delta": ("on_tool_event", "delta", "data"),
@@ -49,14 +49,14 @@ def callback_event(graph: Graph, event: dict[str, Any]) -> dict[str, Any]:
     if not event["event"].startswith("on_chain_"):
         return event
     data = _with_visible(graph, event["data"], "input", "output", "chunk")
-    with contextlib.suppress(UnstorableValue):  # The writer reports that.
+    with contextlib.suppress(UnstorableValue):  # The event writer reports it.
         # A chain may pass configs around, as does a graph that a node streams in debug mode.
-        data = _without_settings(to_plain(data))
+        data = _without_configurable(to_plain(data))
     return event | {"data": data}
 
 
 class ToolCalls:
-    """LangGraph names a tool only at its start; the protocol, in each event."""
+    """LangGraph names a tool only in its first event. The protocol names it in every event."""
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
@@ -94,7 +94,7 @@ class Subgraphs:
             yield {"event": "started", **self._open[ns]}
 
     def cut_short(self, error: Any) -> list[dict[str, Any]]:
-        """The ends of those that are still open when the run ends."""
+        """End events for the subgraphs that are still open when the run ends."""
         return [self._end(ns, error, is_stopped=not error) for ns in reversed([*self._open])]
 
     def _end(self, ns: Namespace, error: Any, *, is_stopped: bool) -> dict[str, Any]:
@@ -122,11 +122,11 @@ def _with_visible(graph: Graph, data: dict[str, Any], *keys: str) -> dict[str, A
     return data | {key: visible_values(graph, data[key]) for key in keys if key in data}
 
 
-def _without_settings(plain: Any) -> Any:
+def _without_configurable(plain: Any) -> Any:
     if isinstance(plain, list):
-        return [_without_settings(item) for item in plain]
+        return [_without_configurable(item) for item in plain]
     if not isinstance(plain, dict):
         return plain
     if isinstance(plain.get("configurable"), dict):
         plain = plain | {"configurable": _address(plain["configurable"])}
-    return {key: _without_settings(value) for key, value in plain.items()}
+    return {key: _without_configurable(value) for key, value in plain.items()}

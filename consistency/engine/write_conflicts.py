@@ -1,4 +1,4 @@
-"""Names the nodes behind a parallel-write conflict, of which LangGraph names only the field."""
+"""Adds the nodes' names to LangGraph's error about parallel writes, which names only the field."""
 
 from langgraph.errors import InvalidUpdateError
 

@@ -1,4 +1,4 @@
-"""What each of the checkpointer's writes adds to a history, if it still applies to it."""
+"""Turns each checkpointer call into a segment to append, unless the thread has moved on."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -30,8 +30,8 @@ from consistency.storage.objects.errors import ParentSuperseded
 from consistency.storage.objects.format import Row, Segment
 from consistency.storage.objects.history import History, shape_row
 
-# In the config of a checkpoint that was asked for by its id when the thread had moved past it.
-# LangGraph hands it back with the next write, which is then known to be a deliberate fork.
+# A config key, set when a checkpoint that is not the latest is read by its id. LangGraph passes the
+# config back with the next write, which marks that write as a deliberate fork.
 FORKS_FROM = "forks_from"
 
 
@@ -46,7 +46,7 @@ def checkpoint_added(
     ns, parent_id = locate(config)[1], get_checkpoint_id(config) or ""
     segment = Segment()
     if (ns, checkpoint["id"]) in history.checkpoints:
-        return segment  # An earlier try has landed.
+        return segment  # An earlier try was stored.
     parent = history.step(ns, parent_id)
     _refuse_if_superseded(history, config, metadata, parent)
     memory = ThreadMemory()
@@ -60,11 +60,11 @@ def checkpoint_added(
             memory.note_transcripts(sibling.record)
     # A parent of an earlier version was migrated as it was read, so its values cannot be reused.
     was = history.shapes.get(parent.shape or 0) if parent else None
-    is_alike = not schema or schema.generation == (was.generation if was else 1)
+    is_same_version = not schema or schema.generation == (was.generation if was else 1)
     # `configurable` is left out: it may hold secrets, and LangGraph would copy them all.
     noted = dict(get_checkpoint_metadata({"metadata": config.get("metadata", {})}, metadata))
     splitter = BlobSplitter(history.blobs.keys())
-    inherited = parent.record if parent and is_alike else None
+    inherited = parent.record if parent and is_same_version else None
     record = make_record(checkpoint, noted, new_versions, inherited, splitter, memory)
     origin = history.top_fence + 1, str(noted.get("run_id", "")), schema.id if schema else None
     segment.add_step(Step(0, ns, *origin, parent_id, record, source=history))
@@ -92,7 +92,7 @@ def writes_added(
         if channel == ERROR and isinstance(value, asyncio.CancelledError):
             return Segment()  # The task was stopped; it did not fail.
         idx, data = WRITES_IDX_MAP.get(channel, position), write_field(channel, value)
-        # Of a task's results the first stands; of its errors, questions and answers, the last.
+        # A task's first result wins. For errors, questions and answers (idx < 0), the last wins.
         if idx < 0 or idx not in stored:
             pieces = splitter.cut(data)
             new.append(Write(task_path, task_id, idx, channel, node, pieces, fence, run_id, None))
@@ -104,10 +104,10 @@ def writes_added(
     return segment
 
 
-def without(history: History, is_doomed: Callable[[Row], bool]) -> Segment:
-    """What a remaining delta channel is replayed from is hidden, not deleted."""
+def without(history: History, is_deleted: Callable[[Row], bool]) -> Segment:
+    """Drop the matching rows. A checkpoint that a delta channel still needs is only hidden."""
     rows = history.checkpoints
-    kept = {key: row for key, row in rows.items() if not (row["is_hidden"] or is_doomed(row))}
+    kept = {key: row for key, row in rows.items() if not (row["is_hidden"] or is_deleted(row))}
     needed: set[tuple[str, str, str]] = set()
     for ns, checkpoint_id in kept:
         ancestors = history.ancestry(ns, checkpoint_id)
@@ -122,7 +122,7 @@ def without(history: History, is_doomed: Callable[[Row], bool]) -> Segment:
         row
         for key, found in history.writes.items()
         for row in found.values()
-        if key in replayed or (key in kept and not is_doomed(row))
+        if key in replayed or (key in kept and not is_deleted(row))
     ]
     return history.only([*kept.values(), *hidden], writes)
 
@@ -138,9 +138,10 @@ def _refuse_if_superseded(
     if parent_id == history.head_id(ns):
         return
     is_deliberate = _is_fork(config) or metadata.get("source") == "fork"
-    # A graph names no parent only if it found the thread empty. Other callers may mean it.
-    is_by_hand = "metadata" not in config and metadata.get("source") != "update"
-    if (is_deliberate and parent) or (not parent_id and (is_deliberate or is_by_hand)):
+    # A running graph omits the parent only if it found the thread empty. Code that calls `put`
+    # directly may omit it on purpose.
+    is_direct_call = "metadata" not in config and metadata.get("source") != "update"
+    if (is_deliberate and parent) or (not parent_id and (is_deliberate or is_direct_call)):
         return
     raise ParentSuperseded(
         f"Thread {thread_id} has changed since this run read it, so storing the run's next "
@@ -149,7 +150,7 @@ def _refuse_if_superseded(
 
 
 def _is_fork(config: RunnableConfig) -> bool:
-    """A subgraph that is run again from an earlier checkpoint finds its own place by listing."""
+    """A replayed subgraph finds its checkpoint with `list`, so its config lacks `FORKS_FROM`."""
     configurable = config["configurable"]
     is_addressed = configurable.get(FORKS_FROM, "") == get_checkpoint_id(config)
     return is_addressed or bool(locate(config)[1] and configurable.get(CONFIG_KEY_REPLAY_STATE))
@@ -158,7 +159,7 @@ def _is_fork(config: RunnableConfig) -> bool:
 def _refuse_other_delta(
     history: History, step: Step | None, place: tuple[str, int], channel: str, data: bytes
 ) -> None:
-    """A delta channel is replayed from the write that stands, so only its writer may go on."""
+    """A delta channel is replayed from the first stored write, so a run that differs must stop."""
     if step and channel in step.record.metadata.get(DELTA_COUNTERS, ()):
         pieces = next(each.pieces for each in step.writes if (each.task_id, each.idx) == place)
         if join(pieces, history.blobs_for([pieces])) != data:

@@ -29,17 +29,17 @@ async def migrated(history: History, graph: Graph, schema: GraphSchema) -> Histo
     new, splitter = Segment(shapes=[shape_row(schema)]), BlobSplitter(history.blobs.keys())
     # Questions show the ids by which LangGraph now takes their answers.
     ids = {old: now for s in live.after for now, old in s.progress.get(ALIASES, {}).items()}
-    for stage in live.after:
-        for write, value in stage.writes:
+    for decoded in live.after:
+        for write, value in decoded.writes:
             for question in value if write.channel == INTERRUPT else ():
                 question.id = ids.get(question.id, question.id)
-        progress = {key: value for key, value in stage.progress.items() if key != ALIASES}
-        record, writes = replace(stage, progress=progress).stored(splitter, schema.id)
+        progress = {key: value for key, value in decoded.progress.items() if key != ALIASES}
+        record, writes = replace(decoded, progress=progress).stored(splitter, schema.id)
         parts: dict[str, Any] = {"record": record, "writes": writes, "overruled": []}
-        new.add_step(replace(stage.step, ns=stage.ns, shape=schema.id, **parts))
+        new.add_step(replace(decoded.step, ns=decoded.ns, shape=schema.id, **parts))
     new.add_blobs(splitter)
 
-    replaced = {(stage.ns, stage.step.record.checkpoint_id) for stage in live.before}
+    replaced = {(decoded.ns, decoded.step.record.checkpoint_id) for decoded in live.before}
     moves = live.moves
 
     def others(rows: list[Row]) -> list[Row]:
@@ -53,17 +53,17 @@ async def migrated(history: History, graph: Graph, schema: GraphSchema) -> Histo
     return result
 
 
-async def refuse_unfit(step: Step, graph: Graph, schema: GraphSchema) -> None:
-    """For an earlier checkpoint that a run may start from."""
-    stage = await decode_stored_step(step, graph, schema)
-    if not stage.route.migrates:
+async def check_migratable(step: Step, graph: Graph, schema: GraphSchema) -> None:
+    """Raise unless this earlier checkpoint, which a run may start from, can be migrated."""
+    decoded = await decode_stored_step(step, graph, schema)
+    if not decoded.route.migrates:
         return
-    kinds = {field["channel"] for field in stage.route.new.get("fields", {}).values()}
+    kinds = {field["channel"] for field in decoded.route.new.get("fields", {}).values()}
     if kinds.intersection(REPLAYED_CHANNELS):
         raise MigrationFailed(
             "This checkpoint is of an earlier version, and the graph has a field that is stored "
             "as a series of writes. It can be read in the thread's history, but not by its id."
         )
-    live = LiveCheckpoints([stage])
+    live = LiveCheckpoints([decoded])
     live.migrate()
     live.check()

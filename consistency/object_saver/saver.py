@@ -26,7 +26,7 @@ from consistency.base.langgraph_internals.names import Transcript, TranscriptRef
 from consistency.base.locks.fence import Fence
 from consistency.base.values.trust import trust
 from consistency.object_saver import changes
-from consistency.object_saver.migrating import migrated, refuse_unfit
+from consistency.object_saver.migrating import check_migratable, migrated
 from consistency.records.graph_schemas import GraphSchema
 from consistency.schemas.errors import StateTooNew
 from consistency.state.migrating_reader import MigratingReader
@@ -43,10 +43,10 @@ from consistency.versions.inferred_schema import shape_at
 
 
 @dataclass
-class _Code:
+class _VersionedGraph:
     graph: Graph
     schema: GraphSchema
-    first_shape: GraphSchema
+    first_schema: GraphSchema
 
 
 @dataclass
@@ -54,22 +54,23 @@ class _Thread:
     name: str
     log: ThreadLog
     lock: threading.Lock = field(default_factory=threading.Lock)
-    # The `versioned` graph that used it last. Reads of a subgraph's state do not name it.
-    code: _Code | None = None
-    # The last migration, and what it was made from. It is stored only along with a write.
-    _fitted: tuple[object, History] | None = None
+    # The `versioned` graph that last used the thread. A subgraph's config does not name that graph.
+    code: _VersionedGraph | None = None
+    # The last migration's cache key and result. The result is stored only along with a write.
+    _last_migration: tuple[object, History] | None = None
 
     def read(self) -> History:
-        return self.fitted(self.log.read())
+        return self.with_migrations(self.log.read())
 
-    def fitted(self, history: History) -> History:
-        history.unrecorded = self.code.first_shape if self.code else None
+    def with_migrations(self, history: History) -> History:
+        history.unrecorded = self.code.first_schema if self.code else None
         if self.code is None:
             return history
         basis = self.log.head, self.code.schema.id
-        if self._fitted is None or self._fitted[0] != basis:
-            self._fitted = basis, run_sync(migrated(history, self.code.graph, self.code.schema))
-        return self._fitted[1]
+        if self._last_migration is None or self._last_migration[0] != basis:
+            result = run_sync(migrated(history, self.code.graph, self.code.schema))
+            self._last_migration = basis, result
+        return self._last_migration[1]
 
     def reader(self, history: History) -> CheckpointReader:
         if self.code and self.code.schema.generation > 1:
@@ -110,7 +111,7 @@ class ObjectStoreSaver(BaseCheckpointSaver[int]):
         self._thread = functools.lru_cache(cached_threads)(
             lambda name: _Thread(name, ThreadLog(self.bucket, name))
         )
-        self._code = functools.lru_cache(32)(_code_of)
+        self._code = functools.lru_cache(32)(_versioned_graph)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         with self._using(config) as (thread, config):
@@ -118,7 +119,7 @@ class ObjectStoreSaver(BaseCheckpointSaver[int]):
             ns, wanted = locate(config)[1], get_checkpoint_id(config)
             is_past = wanted and wanted != history.head_id(ns)
             if is_past and thread.code and (step := history.step(ns, wanted or "")):
-                run_sync(refuse_unfit(step, thread.code.graph, thread.code.schema))
+                run_sync(check_migratable(step, thread.code.graph, thread.code.schema))
             found = thread.reader(history).get_tuple(config)
         if found and is_past:
             found.config["configurable"][changes.FORKS_FROM] = wanted
@@ -169,9 +170,9 @@ class ObjectStoreSaver(BaseCheckpointSaver[int]):
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Reads every thread, since nothing else says which of them a run wrote to."""
-        doomed = set(map(str, run_ids))
-        for thread_id in thread_ids(self.bucket) if doomed else ():
-            self._keep(thread_id, lambda h: changes.without(h, lambda row: row["run_id"] in doomed))
+        runs = set(map(str, run_ids))
+        for thread_id in thread_ids(self.bucket) if runs else ():
+            self._keep(thread_id, lambda h: changes.without(h, lambda row: row["run_id"] in runs))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         deleting.check_strategy(strategy)
@@ -192,7 +193,7 @@ class ObjectStoreSaver(BaseCheckpointSaver[int]):
         self._keep(target_thread_id, copied)
 
     def with_allowlist(self, extra_allowlist: object) -> Self:
-        """The codec has its own list."""
+        """Ignored: `allow` and the codec decide which classes may be stored."""
         return self
 
     def list(
@@ -249,7 +250,7 @@ class ObjectStoreSaver(BaseCheckpointSaver[int]):
         with self._using(config) as (thread, _):
 
             def plan(stored: History) -> LogAppend | None:
-                history = thread.fitted(stored)
+                history = thread.with_migrations(stored)
                 if not thread.code and (was := history.head_shape()) and was.generation > 1:
                     raise StateTooNew(
                         f"The state is at version {was.version}, and this graph is not `versioned`."
@@ -275,8 +276,8 @@ def _config_of(thread_id: str) -> RunnableConfig:
     return {"configurable": {"thread_id": thread_id}}
 
 
-def _code_of(owner: Callable[[], Graph]) -> _Code:
+def _versioned_graph(owner: Callable[[], Graph]) -> _VersionedGraph:
     graph = owner()
     trust(names=[f"{each.__module__}.{each.__qualname__}" for each in state_classes(graph)])
     schema = GraphSchema.of("", describe(graph))
-    return _Code(graph, schema, shape_at(1, graph, schema))
+    return _VersionedGraph(graph, schema, shape_at(1, graph, schema))

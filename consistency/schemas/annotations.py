@@ -145,7 +145,7 @@ class TypeTable:
 
 
 def _hints(cls: type) -> dict[str, Any]:
-    """Resolved one by one, so that a name only type checkers can see spoils just its field."""
+    """Resolves each hint alone, so that a name under TYPE_CHECKING affects only its own field."""
     hints: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         scope = getattr(sys.modules.get(base.__module__), "__dict__", {})

@@ -1,8 +1,8 @@
-"""Why stored state and deployed code do not go together. In each case nothing was changed."""
+"""Errors for stored state that does not fit the deployed code. In each case nothing was changed."""
 
 
 class StateMismatch(Exception):
-    """Equal causes have equal messages. Only a missing key in one may be a stored value."""
+    """The same cause gives the same message. It quotes no stored value, except a missing key."""
 
 
 class SchemaDrift(StateMismatch):
@@ -14,12 +14,12 @@ class MigrationFailed(StateMismatch):
 
 
 class StateTooOld(StateMismatch):
-    """The migrations that it needs have been removed from the chain."""
+    """The migrations that the stored state needs have been removed from the chain."""
 
 
 class StateTooNew(StateMismatch):
-    """A later version of the graph wrote it."""
+    """A later version of the graph wrote the stored state."""
 
 
 class UnknownInput(StateMismatch):
-    """The graph would drop a key of the run's input, which only a worker could tell."""
+    """The graph would drop a key of the run's input, and only a worker could detect that."""

@@ -1,3 +1,5 @@
+"""The `@pure_node` decorator."""
+
 import functools
 import inspect
 from collections.abc import Callable
@@ -9,7 +11,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 def pure_node(node: F) -> F:
     """Declare that a node only computes from its state, so that it is safe to run again.
 
-    A stretch of such nodes stores no checkpoints of its own.
+    No checkpoints are stored between consecutive steps of such nodes.
     """
     if not inspect.isroutine(node) or hasattr(node, "declaration"):
         raise TypeError("pure_node takes a function that is neither an effect nor a model call.")

@@ -1,4 +1,4 @@
-"""The questions in a node's code. Answers reach them by position, so their order matters."""
+"""Finds the questions in a node's code. Answers are matched by position, so the order matters."""
 
 import ast
 import functools
@@ -11,7 +11,7 @@ from typing import Any
 from consistency.base.values.trust import in_trusted_folder
 from consistency.schemas.source import ASKING, called_name, definition_of
 
-# What is inside these may be skipped.
+# A call inside one of these may never run.
 BRANCHING = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -21,7 +21,7 @@ def questions_in(function: Any) -> list[str]:
 
 
 def is_sure_to_ask(function: Any, count: int) -> bool:
-    """Whether it has that many questions at least, and its own body asks each in any state."""
+    """Whether the function has `count` questions or more, and its own body always asks all."""
     function = inspect.unwrap(function) if inspect.isfunction(function) else function
     code = getattr(function, "__code__", None)
     if not isinstance(code, CodeType) or (tree := definition_of(code)) is None:

@@ -16,10 +16,10 @@ class WholeState(Exception):
 
 
 def fields_read(node: Any, attributes: Collection[str]) -> set[str] | None:
-    """None if it may read any. `attributes` are the fields that the state has at the moment.
+    """The fields that a node reads, or None if it may read any.
 
-    It follows `state["amount"]`, `state.get("amount")` and `state.amount`, also into the plain
-    functions to which the state is passed.
+    This follows `state["amount"]`, `state.get("amount")` and `state.amount`, also into plain
+    functions that are passed the state. `attributes` are the fields that the state has now.
     """
     is_method = isinstance(node, MethodType)
     try:

@@ -32,7 +32,7 @@ def called_name(call: ast.Call) -> str:
 
 
 def definition_of(code: CodeType) -> Definition | None:
-    """With the file's own line numbers. None if there is no source."""
+    """The function's syntax tree, with the file's line numbers. None if there is no source."""
     return _definition(code, code.co_filename)  # Equal code in two files compares as equal.
 
 

@@ -1,8 +1,9 @@
-"""The first thing that a forking run stores: a copy of an old checkpoint, as the thread's head.
+"""Starts a fork by storing a copy of an old checkpoint as the thread's latest.
 
-From there on it is a run like any other, also after a crash. The old checkpoint stays as it is,
-since its other children replay deltas from it. Of its writes the copy has only a command's
-update, so no answer or gate pass is used again. It lists the calls that it goes back over.
+After that the fork is an ordinary run, also after a crash. The old checkpoint stays unchanged,
+since its other children replay delta channels from it. Of its pending writes, only a command's
+update is copied, so no answer or gate approval is used twice. The copy lists the effect calls that
+the fork goes back over.
 """
 
 from dataclasses import replace
@@ -43,7 +44,7 @@ SELECT ns FROM consistency_checkpoint WHERE thread_id = %(thread)s AND checkpoin
 
 
 async def path_to(thread: int, checkpoint_id: str) -> list[Step]:
-    """The checkpoints of the graphs around this one, from the root down, and then itself."""
+    """The checkpoint, preceded by the checkpoints of the graphs around it, from the root down."""
     inner = await _find(thread, checkpoint_id)
     parents = inner.record.metadata.get("parents", {})
     outer = [await _find(thread, each) for each in parents.values() if each != checkpoint_id]
@@ -71,31 +72,31 @@ async def store_fork_point(
     change, splitter = Commit(fence), BlobSplitter({each for s in live.before for each in s.blobs})
     parents: dict[str, str] = {}
     task_ids: dict[str, str] = {}
-    for stage in live.after:
-        number = stage.position.step + 1
-        at = Position(_moved(stage.ns, task_ids), str(uuid6(clock_seq=number)), number)
-        record = await _copy_of(stage, at, dict(parents), splitter)
+    for decoded in live.after:
+        number = decoded.position.step + 1
+        at = Position(_moved(decoded.ns, task_ids), str(uuid6(clock_seq=number)), number)
+        record = await _copy_of(decoded, at, dict(parents), splitter)
         if rewind and not at.ns:
             record.progress[REWIND] = rewind.stamp(fence.thread, at.checkpoint_id)
         place = {"ns": at.ns, "checkpoint_id": at.checkpoint_id}
         columns: dict[str, Any] = {**place, "run_id": fence.run_id, "shape": schema.id}
-        # A parent is in the same namespace, and a subgraph's copy is in a new one.
-        parent_id = "" if at.ns else stage.step.record.checkpoint_id
+        # A parent must be in the same namespace, so a subgraph's copy, in a new one, has none.
+        parent_id = "" if at.ns else decoded.step.record.checkpoint_id
         change.checkpoints.append(
             (columns | {"parent_id": parent_id, "source": "fork"}, record.pack())
         )
-        for idx, (write, value) in enumerate(stage.writes):
-            # As the start's, so that a second attempt does not take it for the run's own command.
+        for idx, (write, value) in enumerate(decoded.writes):
+            # Attributed to START, so that a second attempt does not mistake it for its own command.
             task = {"task_id": NULL_TASK_ID, "task_path": "", "node": START, "idx": idx}
             packed = pack([splitter.cut(write_field(write.channel, value))])
             change.writes.append((columns | task | {"channel": write.channel}, packed))
-        if stage is not live.after[-1]:
-            # The fork is inside one of this graph's nodes, so that node has begun.
+        if decoded is not live.after[-1]:
+            # The fork is inside a node of this graph, so a gate before that node counts as passed.
             task = {"task_id": PASS, "task_path": "", "node": "", "idx": 0, "channel": PASS}
             change.writes.append((columns | task, pack([splitter.cut(write_field(PASS, True))])))
         parents[at.ns] = at.checkpoint_id
-        described = stage.route.new or nodes_seen_in(stage.progress)
-        for old in stage.tasks:
+        described = decoded.route.new or nodes_seen_in(decoded.progress)
+        for old in decoded.tasks:
             task_ids[old.id] = at.task(old.node, old.send, described).id
     change.blobs = splitter.new_blobs
     await commit(change)
@@ -120,21 +121,21 @@ def _moved(ns: str, task_ids: dict[str, str]) -> str:
 
 
 async def _copy_of(
-    stage: DecodedStep, at: Position, parents: dict[str, str], splitter: BlobSplitter
+    decoded: DecodedStep, at: Position, parents: dict[str, str], splitter: BlobSplitter
 ) -> CheckpointRecord:
-    source = stage.step.record
-    if stage.route.graph is None and source.deltas:
+    source = decoded.step.record
+    if decoded.route.graph is None and source.deltas:
         raise Conflict(
             "checkpoint: this subgraph has a delta channel and is built inside its node, so it "
             "cannot be forked. Fork from a checkpoint of the graph around it."
         )
-    values = stage.stored_values(splitter)
+    values = decoded.stored_values(splitter)
     progress = {
-        key: value for key, value in stage.progress.items() if key not in (ALIASES, REWIND)
+        key: value for key, value in decoded.progress.items() if key not in (ALIASES, REWIND)
     } | {
         "ts": datetime.now(UTC).isoformat(),
         ORIGIN: [at.checkpoint_id, at.step],
-        RAN_BEFORE: await nodes_before(stage.step),
+        RAN_BEFORE: await nodes_before(decoded.step),
     }
     # With no `run_id`, or LangGraph would take the run's input as already applied.
     metadata = {"source": "fork", "step": at.step, "parents": parents}

@@ -1,7 +1,8 @@
-"""Reads checkpoints of any age in the deployed graph's shape. Nothing is stored."""
+"""Reads old checkpoints as if they had been migrated to the deployed graph. Nothing is stored."""
 
 import contextlib
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -33,9 +34,9 @@ class MigratingReader(DisplayReader):
     ) -> None:
         super().__init__({thread_id: Fence(thread)}, as_of)
         self.graph, self.schema = graph, schema
-        # By checkpoint id, those that another shape wrote.
-        self.stages: dict[str, DecodedStep] = {}
-        # For the subgraphs of migrated tasks: where they are stored, and the state around them.
+        # By checkpoint id, the checkpoints that were written under another schema.
+        self.decoded: dict[str, DecodedStep] = {}
+        # By a migrated subgraph's new namespace: its stored namespace, and its parent's state.
         self._inner: dict[str, tuple[str, State]] = {}
 
     async def find_step(self, config: RunnableConfig) -> Step | None:
@@ -46,33 +47,34 @@ class MigratingReader(DisplayReader):
     async def as_tuple(self, thread_id: str, step: Step, blobs: Blobs) -> CheckpointTuple:
         if step.shape in (None, self.schema.id):
             return await super().as_tuple(thread_id, step, blobs)
-        stage = self.stages[step.record.checkpoint_id] = await self._stage(step)
-        self.salvaged += stage.unreadable.values()
-        checkpoint = {**stage.progress, "id": step.record.checkpoint_id}
-        checkpoint["channel_values"] = stage.values
+        decoded = self.decoded[step.record.checkpoint_id] = await self._decode(step)
+        self.salvaged += decoded.unreadable.values()
+        checkpoint = {**decoded.progress, "id": step.record.checkpoint_id}
+        checkpoint["channel_values"] = decoded.values
+        at = partial(address, thread_id, decoded.ns)
         return CheckpointTuple(
-            config=address(thread_id, stage.ns, step.record.checkpoint_id),
+            config=at(step.record.checkpoint_id),
             checkpoint=cast(Checkpoint, checkpoint),
-            metadata=cast(CheckpointMetadata, dict(stage.metadata)),
-            parent_config=address(thread_id, stage.ns, step.parent_id) if step.parent_id else None,
-            pending_writes=[(w.task_id, w.channel, value) for w, value in stage.writes],
+            metadata=cast(CheckpointMetadata, dict(decoded.metadata)),
+            parent_config=at(step.parent_id) if step.parent_id else None,
+            pending_writes=[(w.task_id, w.channel, value) for w, value in decoded.writes],
         )
 
-    async def _stage(self, step: Step) -> DecodedStep:
+    async def _decode(self, step: Step) -> DecodedStep:
         step = replace(step, overruled=[])
         moves = (
             (ns, outer) for ns, (stored_at, outer) in self._inner.items() if stored_at == step.ns
         )
         ns, outer = next(moves, (step.ns, {}))
         with contextlib.suppress(StateMismatch):
-            stage = await decode_stored_step(step, self.graph, self.schema, self.as_of)
-            if not stage.route.migrates:
-                return stage
-            migration = CheckpointMigration(stage, ns, outer)
+            decoded = await decode_stored_step(step, self.graph, self.schema, self.as_of)
+            if not decoded.route.migrates:
+                return decoded
+            migration = CheckpointMigration(decoded, ns, outer)
             after = migration.after()
-            if not Drift(stage, after).problems():
+            if not Drift(decoded, after).problems():
                 self._inner |= {
-                    migration.tasks[t.id].ns: (t.ns, migration.base) for t in stage.tasks
+                    migration.tasks[t.id].ns: (t.ns, migration.base) for t in decoded.tasks
                 }
                 return after
         written_by = await step.source.schema_of(step) or self.schema
@@ -81,7 +83,7 @@ class MigratingReader(DisplayReader):
 
 
 class MigratedState(ThreadState):
-    """A thread that does not fit the graph shows what it has stored, not what the graph can see."""
+    """Also shows stored fields and tasks that the deployed graph does not have."""
 
     def __init__(
         self, graph: Graph, schema: GraphSchema, thread: int, thread_id: str, as_of: int = NO_LIMIT
@@ -94,7 +96,7 @@ class MigratedState(ThreadState):
         self._unmigrated.reader.salvaged = self.reader.salvaged
 
     async def _snapshot(self, ns: str, checkpoint_id: str | None, subgraphs: bool) -> StateSnapshot:
-        self.graph_at(ns)  # A wrong address is not the state's fault.
+        self.graph_at(ns)  # Raise NotFound here, where it is not noted as a fault.
         with self.noting_fault():
             return self._completed(await super()._snapshot(ns, checkpoint_id, subgraphs))
         return await self._unmigrated._snapshot(ns, checkpoint_id, subgraphs)
@@ -106,22 +108,22 @@ class MigratedState(ThreadState):
         return await self._unmigrated._history(ns, only, **page)
 
     def _completed(self, snapshot: StateSnapshot) -> StateSnapshot:
-        """With what is stored but invisible to the graph."""
-        stage = self.reader.stages.get(snapshot.config["configurable"].get("checkpoint_id", ""))
-        if stage is None or not stage.route.new:
+        """Add the stored fields and tasks that the graph cannot see."""
+        decoded = self.reader.decoded.get(snapshot.config["configurable"].get("checkpoint_id", ""))
+        if decoded is None or not decoded.route.new:
             return snapshot
         values: Any = snapshot.values
         if isinstance(values, dict):
-            known = stage.route.new["fields"]
-            values = values | {k: v for k, v in stage.state.items() if k not in known}
+            known = decoded.route.new["fields"]
+            values = values | {k: v for k, v in decoded.state.items() if k not in known}
         seen = {task.id for task in snapshot.tasks}
-        asked = {w.task_id: tuple(value) for w, value in stage.writes if w.channel == INTERRUPT}
+        asked = {w.task_id: tuple(value) for w, value in decoded.writes if w.channel == INTERRUPT}
         unseen = [
             PregelTask(task.id, task.node, task.path, interrupts=asked.get(task.id, ()))
-            for task in stage.tasks
-            if task.id not in seen and task.id not in stage.finished
+            for task in decoded.tasks
+            if task.id not in seen and task.id not in decoded.finished
         ]
-        # A rewired node is there twice: as stored, and under the id that the graph would give it.
+        # A node whose edges changed is there twice: under its stored task id, and under a new one.
         stand_ins = {(task.name, task.path) for task in unseen}
         tasks = [
             task._replace(state=self._completed(task.state))

@@ -1,7 +1,7 @@
-"""A thread's state as it is stored, for when its graph cannot take it or cannot be made.
+"""Shows a thread's state as stored, for when its graph rejects the state or cannot be built.
 
-LangGraph builds each waiting node's input just to list the next nodes, so one value that a schema
-refuses would hide the whole thread. Here only reducers run, and they may fail.
+LangGraph builds each waiting node's input just to list the next nodes, so one invalid value would
+make the whole thread unreadable. Here only reducers run, and their errors are tolerated.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ from consistency.records.graph_schemas import load_schema
 from consistency.storage.checkpoints.reader import CheckpointReader, locate
 from consistency.versions.decoded_step import nodes_seen_in
 
-# The only field of a state that is one value, and of the functional API.
+# The channels that hold the whole state: of a state that is one value, and of the functional API.
 WHOLE_VALUES = (ROOT, END)
 NOT_OUTPUT = (ERROR, ERROR_SOURCE_NODE, INTERRUPT, RESUME)
 
@@ -68,8 +68,8 @@ async def stored_snapshot(
         in_order = sorted(finished, key=lambda task: task.stored_path)
         values = step.with_writes(values, [w for task in in_order for w in step.output[task.id]])
     except Exception:
-        # Those writes are what failed the run: a reducer refused them, they clash, or they add up
-        # to something that cannot be stored. The checkpoint is the last good state.
+        # These writes failed the run: a reducer raised, they conflict, or the result cannot be
+        # stored. Show the checkpoint, which is the last good state.
         finished = []
 
     tasks = []
@@ -89,9 +89,9 @@ async def stored_snapshot(
     )
 
 
-async def stored_outline(shape: int | None, saved: CheckpointTuple) -> Json:
-    """Of the graph that wrote the checkpoint."""
-    description = (await load_schema(shape)).description if shape else {}
+async def stored_outline(schema_id: int | None, saved: CheckpointTuple) -> Json:
+    """The outline of the graph that wrote the checkpoint."""
+    description = (await load_schema(schema_id)).description if schema_id else {}
     outline = description_at(description, locate(saved.config)[1])
     return outline or {**nodes_seen_in(dict(saved.checkpoint)), "subgraphs": {}}
 
@@ -119,7 +119,7 @@ class StoredStep:
             if name in stored:
                 values[name] = await self._unwrapped(stored[name])
             elif name in written and name in counted:
-                values[name] = await self._added_up(name)
+                values[name] = await self._replayed(name)
             elif name in self.channels:
                 with contextlib.suppress(Exception):  # Most channels start empty.
                     values[name] = self.channels[name].from_checkpoint(MISSING).get()
@@ -164,8 +164,8 @@ class StoredStep:
             return [entry.value for entry in transcript.entries]
         return value.value if isinstance(value, DeltaSnapshot) else value
 
-    async def _added_up(self, name: str) -> Any:
-        """A delta channel's value, or its writes if no reducer takes them."""
+    async def _replayed(self, name: str) -> Any:
+        """A delta channel's value, or its raw writes if the reducer is missing or raises."""
         config = self.saved.config
         found = await self.reader.aget_delta_channel_history(config=config, channels=[name])
         history = found[name]
@@ -176,7 +176,7 @@ class StoredStep:
 
 
 def _plain_channels(outline: Json) -> Mapping[str, BaseChannel[Any, Any, Any]]:
-    """Those that take no code of the graph's own."""
+    """Channels for the fields without a reducer, which need none of the graph's code."""
     fields = outline.get("fields", {}).items()
     return {name: LastValue(Any) for name, field in fields if field["channel"] == "LastValue"}
 
@@ -194,7 +194,7 @@ def _by_channel(writes: Iterable[tuple[str, Any]]) -> Mapping[str, list[Any]]:
 
 
 def _as_one(writes: list[Any]) -> Any:
-    """As LangGraph shows them in a task's result."""
+    """A task's writes to one channel, as LangGraph shows them in the task's result."""
     return writes[0] if len(writes) == 1 else {"$writes": writes}
 
 

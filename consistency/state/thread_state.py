@@ -1,4 +1,4 @@
-"""Reading a thread's state, which takes its graph but no lock."""
+"""Reads a thread's state. This needs no lock."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -42,7 +42,7 @@ def _revision(head: Step | None) -> str:
 
 
 class StoredState:
-    """Reads what is stored, whatever it is. A `graph` only lends its reducers."""
+    """Reads the state as stored, valid or not. A `graph` is used only for its reducers."""
 
     def __init__(
         self, graph: Graph | None, thread: int, thread_id: str, as_of: int = NO_LIMIT
@@ -51,12 +51,12 @@ class StoredState:
         self.thread_id = thread_id
         self.reader = DisplayReader({thread_id: Fence(thread)}, as_of)
         self.reader.graph, self.reader.salvages = graph, True
-        # What was raised when the graph was given the state. Its text may quote values.
+        # The first error that the graph raised while reading the state. Its text may quote values.
         self.fault: Exception | None = None
 
     @property
     def revision(self) -> str:
-        """Of what was read first. If the state has moved on since, it is stale, which is safe."""
+        """The revision of the first read. If the state changed since, an edit is safely refused."""
         return _revision(self.reader.first_read)
 
     async def current(self, ns: str = "", *, subgraphs: bool = False) -> StateSnapshot:
@@ -121,7 +121,7 @@ class StoredState:
 
 
 class ThreadState(StoredState):
-    """Reads through the graph. What the graph cannot take is shown as it is stored."""
+    """Reads through the graph, and falls back to the stored state if the graph raises."""
 
     graph: Graph
 
@@ -164,7 +164,7 @@ class ThreadState(StoredState):
 
     @contextlib.contextmanager
     def noting_fault(self) -> Iterator[None]:
-        """The graph's own code may raise anything: a schema, a reducer, a channel."""
+        """Note and swallow errors from the graph's own code: a schema, a reducer or a channel."""
         try:
             yield
         except (postgres.DatabaseDown, StoreUnavailable):
@@ -181,7 +181,7 @@ def _subgraph_of(graph: Graph, ns: str) -> Graph | None:
 
 
 def visible_values(graph: Graph | None, values: Any, only: Any = None) -> Any:
-    """State without the fields that are never stored, and with `only` those named, if any are."""
+    """The state without its untracked fields. If `only` is given, just the fields that it names."""
     if not graph or isinstance(graph.stream_channels_asis, str) or not isinstance(values, Mapping):
         return values
     return {

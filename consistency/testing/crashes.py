@@ -74,7 +74,7 @@ def check_crashes(
 
 
 def _play(thread: LocalThread, input: Any, answers: list[Any]) -> bool:
-    """Do as a client, a worker and a truthful operator would. Return if the last was needed."""
+    """Act as client, worker and truthful operator. Return whether the operator was needed."""
     needed_operator = _complete(
         thread, lambda: None if thread.saver.storage["local"][""] else input
     )

@@ -8,7 +8,7 @@ from consistency.records.question import Question
 
 
 class MemoryGrants:
-    """See `GrantStore`."""
+    """A `GrantStore` in memory."""
 
     def __init__(self) -> None:
         self._answers: list[tuple[Question, Any]] = []

@@ -7,7 +7,7 @@ from consistency.base.locks.errors import FencedOut
 
 
 class Process:
-    """Once it has crashed, nothing that it does is stored."""
+    """After the simulated crash, every write raises `FencedOut`."""
 
     def __init__(self) -> None:
         self.boundaries: list[str] = []

@@ -41,7 +41,7 @@ class Entry:
 
 
 class MemoryStore:
-    """See `EffectStore`."""
+    """An `EffectStore` in memory."""
 
     def __init__(self, process: Process) -> None:
         self.process = process
@@ -74,7 +74,7 @@ class MemoryStore:
         return self._record(self.entries[effect])
 
     async def may_send_in_doubt(self, intent: Intent) -> bool:
-        return False  # Nothing here is erased, copied or imported, so no doubt arises.
+        return False  # Doubt comes from erasing, copying or importing, which never happen here.
 
     async def claim(self, intent: Intent, sender: uuid.UUID) -> EffectRecord:
         with self.process.lock:

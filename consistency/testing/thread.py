@@ -93,7 +93,7 @@ class LocalThread:
         return self.run(None if shown is None else Command(update={"human_approved": True}))
 
     def answering(self, answer: Any) -> Command[Any]:
-        """Record an operator's answer to the first waiting question, and return its delivery."""
+        """Record an operator's answer to the first question, and return the resuming command."""
         for task in self.graph.get_state(self.config).tasks:
             for asked in task.interrupts if task.result is None else ():
                 question = Question(interrupt_id=asked.id, nodes=[task.name], value=asked.value)
@@ -163,5 +163,5 @@ class LocalThread:
 
 @functools.cache
 def _run_loop() -> LoopThread:
-    """One for all tests, as on a worker, so that module-level async clients keep working."""
+    """One loop for all tests, as on a worker, so that module-level async clients keep working."""
     return LoopThread("local-runs")

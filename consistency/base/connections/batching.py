@@ -32,7 +32,7 @@ class Batcher(Generic[Item, Result]):
 
     async def _send_all(self) -> None:
         while self._waiting:
-            # A step's writes and its checkpoint arrive a turn of the loop apart.
+            # LangGraph sends a step's writes and then its checkpoint. Yield, to batch both.
             await asyncio.sleep(0)
             batch = self._waiting[:LARGEST_BATCH]
             del self._waiting[:LARGEST_BATCH]

@@ -12,7 +12,7 @@ from typing import Any
 
 import psycopg
 
-# A timer this late means that the event loop was blocked, and the answer may be waiting unread.
+# If the timer fires this late, the event loop was blocked and the reply may be waiting unread.
 LATE = 0.5
 
 

@@ -37,7 +37,7 @@ class LoopThread:
 
     def _run(self) -> None:
         while True:
-            # asyncio lets these two out of the loop. A node's `sys.exit()` must fail only its run.
+            # asyncio lets these escape the loop, but a node's `sys.exit()` must fail only its run.
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 self.loop.run_forever()
 

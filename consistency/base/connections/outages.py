@@ -1,4 +1,4 @@
-"""Logging a lasting fault when it begins and ends, however often it is met in between."""
+"""Logs the start and end of an outage, instead of every failure in between."""
 
 import logging
 import time
@@ -9,7 +9,7 @@ REMIND_EVERY = 60.0
 
 
 def cause_of(error: BaseException) -> str:
-    # Redis quotes the arguments of a command that it lacks, and HELLO's hold the password.
+    # Redis quotes the arguments of an unknown command, and those of HELLO include the password.
     return str(error).partition("\n")[0].partition(", with args")[0] or type(error).__name__
 
 
@@ -21,7 +21,7 @@ class Outage:
 
     @contextmanager
     def surviving(self, *logged_elsewhere: type[Exception]) -> Iterator[None]:
-        """For one round of a loop that must go on whatever happens."""
+        """Log and swallow any error, for one iteration of a loop that must keep running."""
         try:
             yield
         except logged_elsewhere:

@@ -34,7 +34,7 @@ def client() -> Redis:
 
 
 async def is_usable() -> bool:
-    """A write, since a Redis that is full or read-only still answers a ping."""
+    """Tests with a write, since a Redis that is full or read-only still answers a ping."""
     try:
         await client().set("interlock:probe", "", px=100)
     except RedisError as error:

@@ -1,4 +1,4 @@
-"""Which nodes are due at a checkpoint, told without the graph."""
+"""Works out which nodes are due to run at a checkpoint, without the graph."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,7 +15,7 @@ from consistency.base.langgraph_internals.task_ids import arrived_at, join_of
 
 
 def nodes_due(values: Mapping[str, Any]) -> list[str]:
-    """Also those that are only partly due, as a join or a deferred node can be."""
+    """Includes a join that still waits for some of its nodes, and a deferred node."""
     nodes = [send.node for send in values.get(TASKS) or ()]
     for channel, value in values.items():
         if channel.startswith(BRANCH):
@@ -26,7 +26,7 @@ def nodes_due(values: Mapping[str, Any]) -> list[str]:
 
 
 def commanded(writes: Iterable[tuple[str, str, Any]]) -> dict[str, Any]:
-    """What a client's `Command` has written beside a checkpoint, in the form of its values."""
+    """The pending writes of a client's `Command`, in the form of a checkpoint's channel values."""
     values: dict[str, Any] = {}
     for task, channel, value in writes:
         if task == NULL_TASK_ID:
@@ -37,7 +37,7 @@ def commanded(writes: Iterable[tuple[str, str, Any]]) -> dict[str, Any]:
 def is_update(task: str, channel: str) -> bool:
     """Whether a write is a command's `update`, which is shown as part of its checkpoint's state.
 
-    A decision at a gate is stored in the same way, and holds only for that gate.
+    An operator's decision at a gate is also stored as an update, but applies only to that gate.
     """
     is_decision = channel in ("pending_action", "human_approved")
     return task == NULL_TASK_ID and is_field(channel) and not is_decision

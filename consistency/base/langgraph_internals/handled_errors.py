@@ -1,7 +1,8 @@
 """Keeps LangGraph from mistaking a question or a failure for an error that it has handled.
 
-It remembers those errors by `id()` alone. Once one is freed, a later exception may get its address
-and be swallowed: the run would go on as if that node had finished. So they are kept until it ends.
+LangGraph remembers handled errors by `id()` alone. Once one is freed, a later exception may get its
+address and be swallowed, and the run would go on as if that node had finished. This patch keeps the
+handled errors alive until the run ends.
 """
 
 from typing import Any

@@ -19,7 +19,7 @@ stock_interrupt = langgraph.types.interrupt
 
 
 def replace_interrupt(replacement: Callable[..., Any]) -> None:
-    """LangGraph has no hook for this. Modules that have imported the original get the new one."""
+    """LangGraph has no hook for this, so replace the name in every module that has imported it."""
     for module in list(sys.modules.values()):
         if type(module) is ModuleType and vars(module).get("interrupt") is stock_interrupt:
             vars(module)["interrupt"] = replacement
@@ -32,12 +32,12 @@ def answers_given(config: Any) -> list[Any]:
 
 
 def store_answers(config: Any, answers: list[Any]) -> None:
-    """Store them with the running task, in place of the ones stored before."""
+    """Store the answers as a write of the running task, replacing its earlier answers."""
     config["configurable"][CONFIG_KEY_SEND]([(RESUME, answers)])
 
 
 def interrupt_with(config: Any, answers: list[Any], number: int, value: Any, **options: Any) -> Any:
-    """Call the original as the task's question `number`, and store nothing."""
+    """Call LangGraph's `interrupt()` as the task's question `number`, and store nothing."""
     task = config["configurable"]
     view = dataclasses.replace(
         task[CONFIG_KEY_SCRATCHPAD], resume=answers, interrupt_counter=lambda: number

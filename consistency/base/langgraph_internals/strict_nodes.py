@@ -34,7 +34,7 @@ class UnknownNode(ValueError):
 
 
 def make_strict(graph: Graph) -> None:
-    """In place, with its subgraphs. The check comes before any of the node's writes."""
+    """Change the graph and its subgraphs in place. A node that fails a check writes nothing."""
     subgraphs = [each for _, each in graph.get_subgraphs(recurse=True)]
     for each in (graph, *subgraphs):
         if isinstance(each, CompiledStateGraph):
@@ -99,7 +99,7 @@ def _guard(graph: CompiledStateGraph[Any, Any, Any, Any], name: str) -> None:
         return
     fields = {*graph.builder.channels, *graph.builder.managed}
     private = {key for each in node.subgraphs if isinstance(each, Pregel) for key in each.channels}
-    # Extra keys in a client's input are the client's business.
+    # The start node's keys are a client's input, which this check does not cover.
     has_keys = name != START and ROOT not in fields
     exempt = private | {INTERRUPT}
     guard = Guard(name, fields if has_keys else None, exempt, graph.nodes.keys() - {START})

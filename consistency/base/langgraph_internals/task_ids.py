@@ -23,15 +23,15 @@ from consistency.base.langgraph_internals.namespaces import task_namespace
 
 Json = Mapping[str, Any]
 
-# Notes in a migrated checkpoint. By the id that LangGraph now gives a question, the one that
-# clients hold; and by a node's earlier name, which older writes still bear, its present one.
+# Keys in a migrated checkpoint. ALIASES maps the id that LangGraph now gives a question to the id
+# that clients know. RENAMED maps a node's old name, which older writes still have, to its new name.
 ALIASES, RENAMED = "interrupt_aliases", "renamed_nodes"
 
 
 class WaitingTask(NamedTuple):
     id: str
     node: str
-    # The node again, or which `Send` this is.
+    # (PULL, the node's name) if an edge starts the task, or (PUSH, the number of its `Send`).
     path: tuple[str, Any]
     # The namespace of its subgraphs and questions.
     ns: str
@@ -96,7 +96,7 @@ def renamed_trigger(channel: str, rename: Callable[[str], str]) -> str:
 
 
 def arrived_at(join: Any) -> set[str]:
-    """A deferred node's channels hold a pair: the value, and whether the rest has finished."""
+    """The nodes that have reached a join. A deferred join pairs them with a "finished" flag."""
     return set(join[0] if isinstance(join, tuple) else join)
 
 

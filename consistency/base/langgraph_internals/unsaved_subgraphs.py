@@ -1,7 +1,8 @@
 """Lets a subgraph compiled with `checkpointer=False` run under `durability="sync"`.
 
-The subgraph inherits that setting, and after each step LangGraph waits for a checkpoint that it
-never began to store. This gives it one that is already stored. Other graphs set their own.
+The subgraph inherits that setting, so after each step LangGraph waits on a future for a checkpoint
+that it never began to store. This patch adds a finished future as the class's default. A graph with
+a checkpointer sets its own future.
 """
 
 from collections.abc import Generator

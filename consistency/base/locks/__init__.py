@@ -1,1 +1,1 @@
-"""One writer per thread: a Redis lock for order, a Postgres fence for safety."""
+"""One writer per thread. A Redis lock makes writers take turns, and a fence stops stale ones."""

@@ -1,7 +1,8 @@
-"""The fence: a number, unique across all threads, that every write must still match.
+"""The fencing token: a number, unique across all threads, that every write must still match.
 
-A failover can keep a run's fence and lose the steps that the run stored under it. So a write also
-names its era. In another era it is refused, until all earlier writes have been found again.
+A failover can keep a run's fence and lose steps that the run stored under it. So each write also
+names its era (see `eras.py`). In a later era, Postgres refuses the write until the worker has
+checked that all the run's earlier writes survived.
 """
 
 import uuid
@@ -14,9 +15,10 @@ HELD_ROW = """FROM consistency_thread WHERE id = %(thread)s AND fence = %(fence)
     AND (SELECT era = coalesce(%(era)s::uuid, era) FROM consistency_era())"""
 # FOR SHARE makes a takeover wait for this write, or this write see the takeover.
 HELD = f"held AS MATERIALIZED (SELECT {HELD_ROW} FOR SHARE)"
-# A column for a write to return. Its rows have this as their `xmin`.
+# A write returns its transaction id as a receipt. The rows that it wrote have that id as `xmin`.
 RECEIPT = "pg_current_xact_id()::xid::text AS receipt"
-# The receipt of a write that leaves no row to be found by. Only a later write can vouch for it.
+# The receipt of a write whose rows `FIND_RECEIPTS` cannot find. Such a write counts as lost in a
+# failover, unless a later write survived.
 NO_TRACE = ""
 # Postgres gives a lost transaction's id out again, so rows of the new era do not count.
 FIND_RECEIPTS = """
@@ -40,7 +42,7 @@ FROM consistency_thread AS thread, consistency_era() WHERE id = %(thread)s AND f
 class Receipts:
     """The latest writes that Postgres has acknowledged under one fence."""
 
-    # None where all is written in one transaction, which is lost whole or not at all.
+    # None if everything is written in one transaction, which is lost whole or not at all.
     era: uuid.UUID | None = None
     ids: frozenset[str] = frozenset()
     are_lost: bool = False
@@ -49,9 +51,9 @@ class Receipts:
         return Receipts(self.era, self.ids)
 
     def add(self, receipt: str, sent_with: "Receipts | None" = None) -> None:
-        """A standby replays commits in order, so a write vouches for those it was sent after."""
+        """A standby replays commits in order, so a receipt replaces those known at sending."""
         self.ids = self.ids.difference(sent_with.ids if sent_with else ()) | {receipt}
-        # Its reply may be older than the search that led into the next era.
+        # This reply may predate the check that moved us to a new era. If so, check again.
         self.era = sent_with.era if sent_with else self.era
 
 
@@ -65,7 +67,7 @@ class Fence:
     receipts: Receipts = field(default_factory=Receipts, compare=False)
 
     async def fetch(self, statement: str, /, **params: Any) -> list[Any]:
-        """Run a statement that reads `HELD_ROW`, and returns no row if that is not there."""
+        """Run a statement that reads `HELD_ROW`. It must return no row if the fence is stale."""
         while True:
             sent = self.receipts.now()
             own = {"thread": self.thread, "fence": self.number, "era": sent.era}
@@ -79,11 +81,11 @@ class Fence:
         return bool(await postgres.until_it_answers(lambda: self.fetch(f"SELECT {HELD_ROW}")))
 
     async def lock(self) -> bool:
-        """Lock the thread's row for this transaction, unless the hold is lost."""
+        """Lock the thread's row for this transaction. False if the fence is stale."""
         return bool(await self.fetch(f"SELECT {HELD_ROW} FOR NO KEY UPDATE"))
 
     async def has_outlasted(self, era: uuid.UUID | None) -> bool:
-        """After a refusal in that era: whether it has ended with nothing lost, so try again."""
+        """Whether to retry a write refused in `era`: the era has ended, and no write was lost."""
         receipts, sought = self.receipts, self.receipts.now()
         if era is None or receipts.are_lost or era != sought.era:
             return era is not None and not receipts.are_lost

@@ -1,4 +1,4 @@
-"""A lock per thread in Redis. It gives order; only the fence gives safety."""
+"""A Redis lock for each thread. It makes writers take turns; only the fence guarantees safety."""
 
 import asyncio
 import contextlib
@@ -29,15 +29,15 @@ return 0
 """
 FIRST_PAUSE, LONGEST_PAUSE = 0.002, 0.05
 # How long Redis gets to answer when the caller has no time left to wait.
-PATIENCE = 1.0
+MIN_REDIS_WAIT = 1.0
 
 
 class LockTimeoutError(TimeoutError):
-    """Someone else held the lock, or Redis was silent, for the whole wait."""
+    """Another holder kept the lock, or Redis did not answer, until the timeout."""
 
 
 class LockLostError(RuntimeError):
-    """The lock expired or was taken while held, so the block may not have been alone."""
+    """The lock expired or was taken while held, so another holder may have run at the same time."""
 
 
 def lock_key(thread_id: object) -> str:
@@ -100,14 +100,15 @@ class RedisThreadLock:
         """Hold the lock for the block, waiting up to `timeout` seconds for it.
 
         If the lock is lost, the block is cancelled and `LockLostError` raised. A holder with
-        another proof of ownership passes `is_entitled`, and outlives an emptied or absent Redis.
+        another proof of ownership, such as a fence, passes `is_entitled`. Its block then keeps
+        running if Redis is emptied or down.
         """
         held = HeldLock(self, lock_key(thread_id), token or secrets.token_hex(16), is_entitled)
         block = asyncio.timeout(None)
         try:
             await self._wait_for(held, thread_id, _seconds(timeout))
             async with block:
-                renewal = asyncio.create_task(self._keep(held, block))
+                renewal = asyncio.create_task(self._renew_until_lost(held, block))
                 try:
                     yield held
                 finally:
@@ -116,9 +117,9 @@ class RedisThreadLock:
             if not block.expired():
                 raise
         finally:
-            # Also after a wait that was cut short, whose last command may have reached Redis.
-            # In its own task, so that neither a silent Redis nor a second cancel gets in the way.
-            await asyncio.wait([spawn(self._give_back(held, thread_id))], timeout=PATIENCE)
+            # Release even after a cancelled wait, whose last command may have reached Redis. A
+            # separate task does it, so that neither a silent Redis nor a second cancel interferes.
+            await asyncio.wait([spawn(self._try_release(held, thread_id))], timeout=MIN_REDIS_WAIT)
         if block.expired() or (held.is_lost and is_entitled is None):
             raise LockLostError(f"The lock on thread {thread_id} was lost.")
 
@@ -131,7 +132,7 @@ class RedisThreadLock:
         give_up_at, pause = time.monotonic() + timeout, FIRST_PAUSE
         while True:
             try:
-                async with asyncio.timeout(max(give_up_at - time.monotonic(), PATIENCE)):
+                async with asyncio.timeout(max(give_up_at - time.monotonic(), MIN_REDIS_WAIT)):
                     if await held.take():
                         return
             except TimeoutError:
@@ -143,7 +144,7 @@ class RedisThreadLock:
             await asyncio.sleep(min(pause, left))
             pause = min(pause * 2, LONGEST_PAUSE)
 
-    async def _keep(self, held: HeldLock, block: asyncio.Timeout) -> None:
+    async def _renew_until_lost(self, held: HeldLock, block: asyncio.Timeout) -> None:
         task = cast(asyncio.Task[None], asyncio.current_task())
         while not held.is_lost:
             await asyncio.sleep(self.ttl / 3)
@@ -158,10 +159,10 @@ class RedisThreadLock:
                 return  # The block has ended. `wait_for` in a library may swallow the cancel.
         block.reschedule(0)
 
-    async def _give_back(self, held: HeldLock, thread_id: object) -> None:
-        with contextlib.suppress(RedisError, TimeoutError):  # It expires by itself.
-            async with asyncio.timeout(max(self.ttl, PATIENCE)):
-                # A block that kept the event loop busy past the ttl is found out only here.
+    async def _try_release(self, held: HeldLock, thread_id: object) -> None:
+        with contextlib.suppress(RedisError, TimeoutError):  # The lock will expire.
+            async with asyncio.timeout(max(self.ttl, MIN_REDIS_WAIT)):
+                # If the block stalled the event loop past the ttl, only this notices the loss.
                 if not await self.release(thread_id, held.token):
                     held.is_lost = True
 
@@ -171,5 +172,5 @@ def _seconds(duration: float | timedelta) -> float:
 
 
 def lock_token(worker: object, fence: int) -> str:
-    """Unique, and known to whoever has to free the lock of a dead worker."""
+    """Derived rather than random, so that another process can free the lock of a dead worker."""
     return f"{worker}:{fence}"

@@ -64,7 +64,7 @@ def _record_parts(layout: Layout, value: Any) -> list[Any]:
 
 
 def _build_record(name: Name, stored: dict[str, Any], attributes: dict[str, Any]) -> Any:
-    """Neither __init__ nor __post_init__ runs: their results are among the stored parts."""
+    """Neither __init__ nor __post_init__ runs, since the attributes that they set were stored."""
     cls = _find(name, object, "a class")
     layout = layout_of(cls)
     if layout is None or issubclass(cls, BaseModel):
@@ -120,7 +120,7 @@ def _wrapper_parts(value: Any) -> list[Any]:
         inner = value.get_secret_value()
     else:
         inner = int(value) if isinstance(value, ByteSize) else str(value)
-    _require_faithful(value, lambda: type(value)(inner) == value)
+    _require_round_trip(value, lambda: type(value)(inner) == value)
     return [inner]
 
 
@@ -138,7 +138,7 @@ def _exception_parts(error: BaseException) -> list[Any]:
         rebuilt = _new_exception(cls, arguments, attributes)
         return (type(rebuilt), rebuilt.args, str(rebuilt)) == (cls, error.args, str(error))
 
-    _require_faithful(error, comes_back)
+    _require_round_trip(error, comes_back)
     return [list(arguments), attributes]
 
 
@@ -156,7 +156,7 @@ def _new_exception(cls: type, arguments: Any, attributes: dict[str, Any]) -> Any
     return error
 
 
-def _require_faithful(value: Any, comes_back: Callable[[], bool]) -> None:
+def _require_round_trip(value: Any, comes_back: Callable[[], bool]) -> None:
     try:
         faithful = comes_back()
     except Exception:

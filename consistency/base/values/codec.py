@@ -1,8 +1,8 @@
-"""Values to bytes and back: exactly, or not at all.
+"""Encodes values as bytes and back. A value that would not come back exactly is refused.
 
-The bytes are plain msgpack. A type that msgpack lacks is an extension whose payload is the array
-of its parts (see `form`). Nothing is compressed or referenced, so the encoding of a nested value
-appears unchanged inside its parent's, and storage can cut there.
+The bytes are plain msgpack. A type that msgpack lacks is an extension whose payload is the array of
+its parts (see `form.py`). Nothing is compressed or referenced, so the encoding of a nested value
+appears unchanged inside its parent's, and storage can split a value there.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from consistency.base.values.errors import (
     too_deep,
 )
 from consistency.base.values.form import Form
-from consistency.base.values.remains import left_of
+from consistency.base.values.remains import placeholder_for
 
 # Above the limit on request bodies, since state wraps what a client sent.
 MAX_DEPTH = 128
@@ -53,7 +53,7 @@ def encode(value: Any) -> bytes:
 
 @contextlib.contextmanager
 def sharing_instances() -> Iterator[None]:
-    """Decode equal models once, to one object. Only for reading, where nothing changes them."""
+    """Decode equal models to one shared object. Use it only where nothing will change them."""
     token = _instances.set({})
     try:
         yield
@@ -63,7 +63,7 @@ def sharing_instances() -> Iterator[None]:
 
 @contextlib.contextmanager
 def salvaging(causes: list[str] | None = None) -> Iterator[None]:
-    """Decode with `salvage`, and add to `causes` wherever that was needed. Only for showing."""
+    """Decode with `salvage`, and add each failure to `causes`. Use the values only for display."""
     token = _causes.set([] if causes is None else causes)
     try:
         yield
@@ -74,7 +74,7 @@ def salvaging(causes: list[str] | None = None) -> Iterator[None]:
 def decode(data: bytes, *, salvage: bool = False) -> Any:
     """Raises UnreadableValue unless every part of the value can be rebuilt.
 
-    With `salvage`, it raises only for damaged bytes, and such a part becomes what is left of it.
+    With `salvage`, only damaged bytes raise. A part that cannot be rebuilt gets a placeholder.
     """
     # ormsgpack replaces whatever the hook raises with an error that has no cause.
     failures: list[BaseException] = []
@@ -89,7 +89,7 @@ def decode(data: bytes, *, salvage: bool = False) -> Any:
             failure = _explain(error, code, parts)
             if causes is not None and parts and isinstance(failure, UnreadableValue):
                 causes.append(str(failure))
-                return left_of(code, parts, failure)
+                return placeholder_for(code, parts, failure)
             failures.append(failure)
             raise
 
@@ -103,7 +103,7 @@ def decode(data: bytes, *, salvage: bool = False) -> Any:
     instances = None if salvage else _instances.get()
     hook = build if instances is None else build_once
     try:
-        # ormsgpack ignores bytes after the value. Here they would displace the mark.
+        # ormsgpack ignores trailing bytes. Append a mark, which such bytes would displace.
         value, mark = unpackb(b"".join((b"\x92", data, packb(_END_MARK))), ext_hook=hook)
     except ValueError:
         mark = None
@@ -134,10 +134,10 @@ def _explain(error: BaseException, code: int, parts: Any) -> BaseException:
     return failure
 
 
-def _pack(value: Any, room: int) -> Any:
-    """The value in types that ormsgpack writes exactly. `room` is the levels of nesting left.
+def _pack(value: Any, levels: int) -> Any:
+    """Convert to types that ormsgpack writes exactly. `levels` is the nesting still allowed.
 
-    ormsgpack cannot do this walk: it writes a bytearray as bytes and says nowhere where it failed.
+    ormsgpack cannot do this itself: it writes a bytearray as bytes, and its errors give no path.
     """
     cls = type(value)
     if cls is str:
@@ -145,12 +145,12 @@ def _pack(value: Any, room: int) -> Any:
     if cls in _NATIVE or (cls is int and -(2**63) <= value < 2**64):
         return value
     if cls is dict:
-        return _pack_dict(value, room, key_step)
+        return _pack_dict(value, levels, key_step)
     if cls is list:
-        return _pack_list(value, room)
+        return _pack_list(value, levels)
     if cls is set or cls is frozenset:
         # Sorted, as a set's own order differs between processes.
-        items = sorted(_pack_list(value, room), key=packb)
+        items = sorted(_pack_list(value, levels), key=packb)
         return Ext(standard.SET if cls is set else standard.FROZENSET, packb(items))
 
     form = _forms.get(cls)
@@ -160,27 +160,27 @@ def _pack(value: Any, room: int) -> Any:
     packed = []
     for part in parts(value):
         if has_fields and type(part) is dict:
-            packed.append(_pack_dict(part, room, field_step))
+            packed.append(_pack_dict(part, levels, field_step))
         else:
-            packed.append(_pack(part, room))
+            packed.append(_pack(part, levels))
     return Ext(code, packb(packed))
 
 
-def _pack_list(items: Iterable[Any], room: int) -> list[Any]:
-    if not room:
+def _pack_list(items: Iterable[Any], levels: int) -> list[Any]:
+    if not levels:
         raise too_deep(MAX_DEPTH)
     packed: list[Any] = []
     try:
         for item in items:
-            packed.append(item if type(item) is str and item.isascii() else _pack(item, room - 1))
+            packed.append(item if type(item) is str and item.isascii() else _pack(item, levels - 1))
     except UnstorableValue as error:
         error.inside(f"[{len(packed)}]")
         raise
     return packed
 
 
-def _pack_dict(items: dict[Any, Any], room: int, step: Callable[[Any], str]) -> Any:
-    if not room:
+def _pack_dict(items: dict[Any, Any], levels: int, step: Callable[[Any], str]) -> Any:
+    if not levels:
         raise too_deep(MAX_DEPTH)
     key = None
     try:
@@ -193,12 +193,12 @@ def _pack_dict(items: dict[Any, Any], room: int, step: Callable[[Any], str]) -> 
             packed = items.copy()
             for key, item in items.items():
                 if type(item) is not str or not item.isascii():
-                    packed[key] = _pack(item, room - 1)
+                    packed[key] = _pack(item, levels - 1)
             return packed
 
         flat = []
         for key, item in items.items():
-            flat += [_pack(key, room - 1), _pack(item, room - 1)]
+            flat += [_pack(key, levels - 1), _pack(item, levels - 1)]
         return Ext(standard.DICT_WITH_ANY_KEYS, packb(flat))
     except UnstorableValue as error:
         error.inside(step(key))

@@ -14,7 +14,7 @@ class UnstorableValue(ValueError):
         super().__init__(cause, fix)
         self.cause = cause
         self.fix = fix
-        # Filled while the error travels outwards, so that good values pay nothing for it.
+        # Filled in as the error propagates, so that storable values pay nothing for the path.
         self.steps: list[str] = []
 
     @property
@@ -37,7 +37,7 @@ class UnreadableValue(ValueError):
 
 def key_step(key: object) -> str:
     if type(key) is str:
-        # The admin masks a secret that is cut short only where the cut is marked.
+        # The admin recognises and masks a truncated secret only if "..." follows it.
         mark = "..." if len(key) > _KEY_CHARACTERS_SHOWN else ""
         return f"[{json.dumps(key[:_KEY_CHARACTERS_SHOWN] + mark)}]"
     if type(key) is int and key.bit_length() <= 64:

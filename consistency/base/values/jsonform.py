@@ -40,7 +40,7 @@ from consistency.base.values.remains import Remains, Unreadable, fields_shown
 
 # Above the codec's limit, since a response wraps what was stored.
 MAX_DEPTH = 220
-MAX_DEPTH_MENDED = 20
+MAX_DEPTH_REPLACED = 20
 
 _NATIVE = frozenset({type(None), bool, int})
 _SHOWN_AS_TEXT = (
@@ -72,7 +72,7 @@ def to_plain(value: Any) -> Any:
 
 
 def to_json_anyway(value: Any) -> bytes:
-    """For a reply, which one odd value must not spoil."""
+    """For an API response, which must not fail because one value has no JSON form."""
     try:
         return to_json(value)
     except Exception:
@@ -82,12 +82,12 @@ def to_json_anyway(value: Any) -> bytes:
 def showable(value: Any, within: tuple[int, ...] = ()) -> Any:
     """The value, with a note in place of each part that has no JSON form.
 
-    What is stored has one. A reducer, a migration or a field's default may still make such a part.
+    Every stored value has a JSON form, but a reducer, migration or default may return one without.
     """
     with contextlib.suppress(Exception):
         to_json(value)
         return value
-    if id(value) not in within and len(within) < MAX_DEPTH_MENDED:
+    if id(value) not in within and len(within) < MAX_DEPTH_REPLACED:
         within = (*within, id(value))
         with contextlib.suppress(Exception):
             if type(value) in (list, tuple, deque, set, frozenset):
@@ -108,7 +108,7 @@ def _parts_shown(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _plain(value: Any, room: int) -> Any:
+def _plain(value: Any, levels: int) -> Any:
     cls: Any = type(value)
     if cls is str:
         return value if value.isascii() else check_text(value)
@@ -116,52 +116,52 @@ def _plain(value: Any, room: int) -> Any:
         return value
     if cls is float:
         return value if math.isfinite(value) else json.dumps(value)
-    if not room:
+    if not levels:
         raise too_deep(MAX_DEPTH)
-    return _show_for(cls)(value, room - 1)
+    return _show_for(cls)(value, levels - 1)
 
 
-def _list(items: Iterable[Any], room: int) -> list[Any]:
+def _list(items: Iterable[Any], levels: int) -> list[Any]:
     plain: list[Any] = []
     try:
         for item in items:
-            plain.append(_plain(item, room))
+            plain.append(_plain(item, levels))
     except UnstorableValue as error:
         error.inside(f"[{len(plain)}]")
         raise
     return plain
 
 
-def _set(items: Iterable[Any], room: int) -> list[Any]:
-    plain = _list(items, room)
+def _set(items: Iterable[Any], levels: int) -> list[Any]:
+    plain = _list(items, levels)
     numbers_or_text = all(type(item) in (int, float) for item in plain) or all(
         type(item) is str for item in plain
     )
     return sorted(plain, key=None if numbers_or_text else pydantic_core.to_json)
 
 
-def _dict(items: dict[Any, Any], room: int, step: Callable[[Any], str] = key_step) -> Any:
+def _dict(items: dict[Any, Any], levels: int, step: Callable[[Any], str] = key_step) -> Any:
     plain: dict[str, Any] = {}
     try:
         for key, item in items.items():
-            name = key if type(key) is str and key.isascii() else _key(key, items, plain, room)
+            name = key if type(key) is str and key.isascii() else _key(key, items, plain, levels)
             cls = type(item)
             if item is None or (cls is str and item.isascii()):
                 plain[name] = item
             elif (cls is dict or cls is list) and not item:
                 plain[name] = cls()
             else:
-                plain[name] = _plain(item, room)
+                plain[name] = _plain(item, levels)
     except UnstorableValue as error:
         error.inside(step(key))
         raise
     return plain
 
 
-def _key(key: Any, items: dict[Any, Any], taken: dict[str, Any], room: int) -> str:
+def _key(key: Any, items: dict[Any, Any], taken: dict[str, Any], levels: int) -> str:
     if type(key) is str:
         return check_text(key)
-    plain = _plain(key, room)
+    plain = _plain(key, levels)
     text = name = plain if type(plain) is str else pydantic_core.to_json(plain).decode()
     # A str enum equals its text, so finding the text in `items` may be finding the key itself.
     while name in taken or (name in items and not (isinstance(key, str) and key == name)):
@@ -174,7 +174,7 @@ def _show_for(cls: Any) -> Show:
     if cls in (dict, OrderedDict, Counter, defaultdict, AddableDict):
         return _dict
     if cls is Remains:
-        return lambda value, room: _dict(fields_shown(value), room, field_step)
+        return lambda value, levels: _dict(fields_shown(value), levels, field_step)
     if cls in (list, tuple, deque):
         return _list
     if cls in (set, frozenset):
@@ -184,11 +184,11 @@ def _show_for(cls: Any) -> Show:
     if issubclass(cls, Enum):
         return _enum
     if issubclass(cls, Interrupt):
-        return lambda value, room: _dict(_interrupt(value), room, field_step)
+        return lambda value, levels: _dict(_interrupt(value), levels, field_step)
     if simpler := _simpler(cls):
-        return lambda value, room: _plain(simpler(value), room + 1)
+        return lambda value, levels: _plain(simpler(value), levels + 1)
     if layout := layout_of(cls):
-        return lambda value, room: _dict(layout.fields(value), room, field_step)
+        return lambda value, levels: _dict(layout.fields(value), levels, field_step)
     raise unsupported(cls)
 
 
@@ -196,7 +196,7 @@ def _show_model(cls: type[BaseModel]) -> Show:
     shown = [name for name, field in cls.model_fields.items() if not field.exclude]
     all_shown = set(shown)
 
-    def show(model: BaseModel, room: int) -> Any:
+    def show(model: BaseModel, levels: int) -> Any:
         known = _models_shown.get()
         if known and (earlier := known.get(id(model))):
             return earlier[1]
@@ -206,7 +206,7 @@ def _show_model(cls: type[BaseModel]) -> Show:
         if extras := model.__pydantic_extra__:
             # An extra can bear the name of a field that has an alias.
             fields = fields | {f"{n} (extra)" if n in fields else n: v for n, v in extras.items()}
-        plain = _dict(fields, room, field_step)
+        plain = _dict(fields, levels, field_step)
         if known is not None:
             known[id(model)] = model, plain
         return plain
@@ -214,9 +214,9 @@ def _show_model(cls: type[BaseModel]) -> Show:
     return show
 
 
-def _enum(member: Enum, room: int) -> Any:
+def _enum(member: Enum, levels: int) -> Any:
     try:
-        return _plain(member.value, room)
+        return _plain(member.value, levels)
     except UnstorableValue:
         # A member is stored by name, so its value can be anything.
         return member.name

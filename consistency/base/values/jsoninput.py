@@ -6,12 +6,12 @@ import sys
 from typing import Any, NoReturn
 
 MAX_DEPTH = 100
-# Each costs about thirty times its two bytes once parsed.
+# A parsed `[]` or `{}` takes about thirty times its two bytes in memory.
 MOST_CONTAINERS = 1_000_000
 
 
 class _Refused(ValueError):
-    """Tells our causes from the parser's own ValueError."""
+    """Raised by our own checks, to tell them from the parser's ValueError."""
 
 
 def from_json(data: bytes) -> Any:
@@ -38,17 +38,17 @@ def from_json(data: bytes) -> Any:
     raise ValueError(f"Invalid JSON: {cause}.")
 
 
-def _check(items: Any, room: int) -> None:
-    if room < 0:
+def _check(items: Any, levels: int) -> None:
+    if levels < 0:
         raise RecursionError
     for item in items:
         if type(item) is str:
             if not item.isascii():
                 item.encode()
         elif type(item) is list:
-            _check(item, room - 1)
+            _check(item, levels - 1)
         elif type(item) is dict:
-            _check([*item, *item.values()], room - 1)
+            _check([*item, *item.values()], levels - 1)
 
 
 def _refuse_constant(word: str) -> NoReturn:

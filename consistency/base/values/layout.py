@@ -61,7 +61,7 @@ class Layout:
         }
 
     def fit(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """Today's fields in order, from the stored ones and defaults."""
+        """The class's current fields in order, from the stored fields and the defaults."""
         for name, item in stored.items():
             if name not in self.defaults and not (self.is_framework and is_empty(item)):
                 raise self.unknown(name)
@@ -85,7 +85,7 @@ class Layout:
 
 
 def excluded_fields(cls: type) -> set[str]:
-    """Those that a model keeps out of its JSON."""
+    """The fields that a pydantic model keeps out of its JSON."""
     fields = cls.model_fields if issubclass(cls, BaseModel) else {}
     return {name for name, field in fields.items() if field.exclude}
 

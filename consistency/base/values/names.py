@@ -1,4 +1,4 @@
-"""The stored name of a class, and the way back from it.
+"""The name under which a class is stored, and finding the class by that name.
 
 A name is "module:qualname". A generic model's is a list: its origin's name, then its arguments'.
 """
@@ -59,7 +59,7 @@ def note_move(old: str, new: type) -> None:
 
 
 def name_of(cls: type) -> Name:
-    """The name to store, once it is sure that the name leads back to this class."""
+    """The name to store. Raises UnstorableValue unless `find` would return this class for it."""
     origin, arguments = _generic(cls)
     if origin is not None:
         name_of(origin)
@@ -104,7 +104,7 @@ def find(name: Name) -> Any:
 
 @functools.cache
 def require_allowed(cls: type) -> None:
-    """Trust is never taken back and the cache keeps no exceptions, so it is never stale."""
+    """Safe to cache: a class never stops being allowed, and exceptions are not cached."""
     origin = _generic(cls)[0] or cls
     if not is_allowed(origin):
         dotted = label(origin)

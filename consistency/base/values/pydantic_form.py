@@ -15,7 +15,7 @@ _set = object.__setattr__
 
 
 class ModelForm:
-    """What is worked out once per class, since a chat holds hundreds of instances."""
+    """Stores and rebuilds one model class. Made once, since a chat holds hundreds of instances."""
 
     def __init__(self, cls: type[BaseModel]) -> None:
         layout = layout_of(cls)
@@ -61,7 +61,7 @@ class ModelForm:
         return parts
 
     def _own_private(self, private: dict[str, Any]) -> dict[str, Any]:
-        """A class cannot be stored, but one that is the attribute's default comes back anyway."""
+        """Leave out a class that is its attribute's default: it is unstorable, and not needed."""
         declared: dict[str, Any] = self.cls.__private_attributes__
         return {
             name: item

@@ -1,4 +1,4 @@
-"""What is left of a stored value that the running code cannot rebuild. It cannot be stored."""
+"""Placeholders, for display only, for stored values that the running code cannot rebuild."""
 
 import contextlib
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from consistency.base.values.names import find
 
 
 class Remains(dict[str, Any]):
-    """The fields of an instance that its class, moved or changed since, no longer takes."""
+    """The stored fields of an instance whose class has since moved or changed."""
 
     _excluded: Collection[str] = ()
 
@@ -26,7 +26,7 @@ class Remains(dict[str, Any]):
 
 
 def fields_shown(remains: Remains) -> dict[str, Any]:
-    """Not a method, whose name might be a field's."""
+    """A function, since a method of `Remains` could hide a field of the same name."""
     return {name: item for name, item in remains.items() if name not in remains._excluded}
 
 
@@ -37,8 +37,8 @@ class Unreadable:
         self.cause = cause
 
 
-def left_of(code: int, parts: list[Any], cause: UnreadableValue) -> Any:
-    """An enum member's name is the one thing here that can be stored again."""
+def placeholder_for(code: int, parts: list[Any], cause: UnreadableValue) -> Any:
+    """An enum member becomes its name. Every other placeholder is unstorable."""
     if code == classes.ENUM:
         return parts[1]
     if code not in (classes.MODEL, classes.RECORD):

@@ -1,9 +1,9 @@
-"""Cuts encoded values into pieces, so that what a thread has stored once is not stored again.
+"""Splits encoded values into pieces, so that a thread never stores the same content twice.
 
-Joining the pieces gives back the bytes, whatever the cuts, so the cuts decide only how much is
-shared. They follow the value's structure. Long strings and large items become blobs named by their
-content, and a list's items are grouped by eights into a tree whose full branches never change. A
-list that grew therefore costs its new items, and reading descends a tree of logarithmic depth.
+Joining the pieces always gives back the bytes, so the cuts affect only how much is shared. Cuts
+follow the value's structure. Long strings and large items become blobs, named by their hash. A
+list's items are grouped by eights into a tree whose full branches never change. So a list that grew
+costs only its new items, and reading descends a tree of logarithmic depth.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ EXTENSION_HEADER_SIZES = {0xC7: 3, 0xC8: 4, 0xC9: 6}
 
 
 class Digest(bytes):
-    """Stands for the bytes that hash to it."""
+    """A piece that refers to a blob by its hash."""
 
     __slots__ = ()
 
@@ -98,7 +98,7 @@ class BlobSplitter:
         return self._parts(data, 0) if is_container else self._items(data, [0, len(data)], 0)
 
     def _parts(self, data: bytes, depth: int) -> Pieces:
-        """One value, as its header followed by its items."""
+        """Split one value into its header and its items."""
         edges = _item_edges(data) if len(data) >= SMALLEST_CUT and depth < DEEPEST_CUT else None
         if edges is None:
             return [data]
@@ -108,7 +108,7 @@ class BlobSplitter:
         return _merged(pieces)
 
     def _items(self, data: bytes, edges: Sequence[int], depth: int) -> Pieces:
-        """One item, or one full group of them."""
+        """Store one item, or one full group of items, as a blob if it is large enough."""
         content = memoryview(data)[edges[0] : edges[-1]]
         if len(content) < SMALLEST_BLOB:
             return [bytes(content)]
@@ -119,7 +119,7 @@ class BlobSplitter:
         if count == 1:
             pieces = self._parts(bytes(content), depth)
         elif len(content) < SMALLEST_CUT * GROUP and len(content) < count * 16:
-            pieces = [bytes(content)]  # Numbers and the like: not worth a blob per few of them.
+            pieces = [bytes(content)]  # Small items such as numbers: one blob is enough.
         else:
             size = count // GROUP
             groups = (edges[first : first + size + 1] for first in range(0, count, size))

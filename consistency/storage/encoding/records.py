@@ -101,17 +101,17 @@ class CheckpointRecord:
 
 @dataclass
 class ThreadMemory:
-    """What a checkpointer has learnt about a thread, which saves it reading and writing again."""
+    """A checkpointer's cache of one thread, which saves repeated reads and writes."""
 
     stored: set[bytes] = field(default_factory=set)
     # By namespace, the record last read or written.
     heads: dict[str, CheckpointRecord] = field(default_factory=dict)
-    # A transcript arrives as its new entries only, so the earlier ones are kept at hand.
+    # LangGraph passes only a transcript's new entries, so the earlier ones are kept here.
     transcripts: dict[TranscriptRef, tuple[str, StoredValue]] = field(default_factory=dict)
     transcript_blobs: dict[bytes, Pieces] = field(default_factory=dict)
 
     def note_transcripts(self, record: CheckpointRecord) -> None:
-        """For a record whose blobs are all in `transcript_blobs`."""
+        """The record's blobs must all be in `transcript_blobs` already."""
         for channel, value in record.values.items():
             if value.transcript:
                 self.transcripts[value.transcript] = channel, value
@@ -152,7 +152,7 @@ def _store(
     if isinstance(value, DeltaSnapshot):
         return StoredValue(splitter.cut(write_field(channel, value.value)), is_snapshot=True)
     if isinstance(value, TranscriptRef):
-        # Only a copy of a checkpoint has a bare pointer, and the original has just been read.
+        # Only a copied checkpoint has a bare reference, and its original has just been read.
         return memory.transcripts[value][1]
     if isinstance(value, TranscriptWrite):
         kept = (

@@ -9,7 +9,7 @@ from consistency.records.graph_schemas import GraphSchema
 from consistency.storage.encoding.blobs import Pieces, unpack, unpack_each
 from consistency.storage.encoding.records import CheckpointRecord
 
-# Digests travel joined into one bytea: the driver builds UUID objects slowly.
+# Fetches a row's digests as one bytea, since the driver is slow to build UUID objects.
 REFS = """CASE WHEN cardinality({0}.refs) = 0 THEN ''::bytea
     ELSE decode(translate({0}.refs::text, '{{-,}}', ''), 'hex') END"""
 NO_LIMIT = 2**63 - 1
@@ -19,7 +19,7 @@ END: Place = (NO_LIMIT, "")
 
 
 class MissingRows(UnreadableValue):
-    """What one statement found refers to rows that the next did not."""
+    """A row refers to other rows that a later statement did not find."""
 
     def __init__(self) -> None:
         super().__init__("Cannot read a stored value: part of it is missing from the database.")
@@ -79,7 +79,7 @@ class Step:
     parent_id: str
     record: CheckpointRecord
     writes: list[Write] = field(default_factory=list)
-    # Those of other attempts, which count again if the ones that stand are rolled back.
+    # Other attempts' writes to the same slots. They apply again if `writes` are rolled back.
     overruled: list[Write] = field(default_factory=list)
     source: Source = field(kw_only=True, compare=False, repr=False)
 
@@ -129,7 +129,7 @@ def from_rows(rows: list[Any], source: Source) -> list[Step]:
         (pieces,) = unpack(row.data, row.refs)
         place = row.task_path, row.task_id, row.idx
         write = Write(*place, row.channel, row.node, pieces, row.fence, row.run_id, row.shape_id)
-        # Of a task's results the first stands; of its errors, questions and answers, the last.
+        # A task's first result wins. For errors, questions and answers (idx < 0), the last wins.
         if earlier := writes.get((row.task_id, row.idx)):
             write, overruled = (write, earlier) if row.idx < 0 else (earlier, write)
             step.overruled.append(overruled)

@@ -37,10 +37,10 @@ class Bucket:
         return None
 
     def put(self, key: str, data: bytes, replaces: str | None = None) -> str | None:
-        """Write if the object's ETag is `replaces`, or with None if there is no such object.
+        """Write if the object's ETag is `replaces`. Without `replaces`, write only a new object.
 
-        Return the new ETag, or None after a conflict. The client repeats a request whose reply
-        was lost, so the conflict may be with this very write.
+        Return the new ETag, or None after a conflict. The client repeats a request whose reply was
+        lost, so the conflict may be with this very write.
         """
         if not self._is_checked:
             self._check_conditions()
@@ -64,7 +64,7 @@ class Bucket:
             try:
                 return str(self.client.put_object(Body=data, **place, **condition)["ETag"])
             except self.client.exceptions.ClientError as error:
-                # 412: another write came first. 409: one is under way. NoSuchKey: a deletion did.
+                # 412: another write came first. 409: one is in progress. NoSuchKey: it was deleted.
                 status = error.response["ResponseMetadata"]["HTTPStatusCode"]
                 if status in (409, 412) or error.response["Error"].get("Code") == "NoSuchKey":
                     return None

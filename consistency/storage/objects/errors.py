@@ -1,3 +1,5 @@
+"""Errors of the object store and of `ObjectStoreSaver`."""
+
 from consistency.base.errors import Conflict, Unavailable
 from consistency.base.values.errors import UnreadableValue
 
@@ -7,7 +9,7 @@ class CorruptObject(UnreadableValue):
 
 
 class ParentSuperseded(Conflict):
-    """The thread has moved on from the checkpoint that this work was built on."""
+    """The thread has a newer checkpoint than the one that this run started from."""
 
 
 class StoreUnavailable(Unavailable):

@@ -43,9 +43,9 @@ def unframe(data: bytes, name: str) -> Row:
 
 @dataclass
 class Segment:
-    """Rows of the checkpoint tables, less the thread.
+    """Rows of the checkpoint tables, without the thread column.
 
-    Their `data` is in the clear, since the segment is encrypted whole. `refs` are joined digests.
+    `data` is not encrypted, since the segment is encrypted whole. `refs` are joined digests.
     """
 
     checkpoints: list[Row] = field(default_factory=list)

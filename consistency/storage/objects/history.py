@@ -1,4 +1,4 @@
-"""A thread's rows in memory, which answer what the checkpoint tables answer in Postgres."""
+"""One thread's rows in memory, with the same queries as the checkpoint tables in Postgres."""
 
 import heapq
 import itertools
@@ -18,14 +18,14 @@ Key = tuple[str, str]
 
 
 class History:
-    """A `Source` of one thread, which therefore ignores `thread`. It keeps no earlier `as_of`."""
+    """A `Source` that ignores `thread`, since it holds one, and `as_of`, since it keeps no past."""
 
     def __init__(self, *segments: Segment) -> None:
         self.checkpoints: dict[Key, Row] = {}
         self.writes: defaultdict[Key, dict[tuple[str, int, int], Row]] = defaultdict(dict)
         self.blobs: dict[bytes, Row] = {}
         self.shapes: dict[int, GraphSchema] = {}
-        # Stands in for the shape of the rows that name none.
+        # The schema to assume for rows that name none.
         self.unrecorded: GraphSchema | None = None
         self.top_fence = 0
         self._heads: dict[str, Row] = {}
@@ -50,7 +50,7 @@ class History:
         return self.only(list(self.checkpoints.values()), writes)
 
     def only(self, checkpoints: list[Row], writes: list[Row]) -> Segment:
-        """These rows, with just the blobs and shapes that they use."""
+        """These rows, with just the blobs and schemas that they use."""
         rows = [*checkpoints, *writes]
         used = self._trees(digest for row in rows for digest in digests_in(row["refs"]))
         shapes = {row["shape_id"] for row in rows}
@@ -61,7 +61,7 @@ class History:
         return str(self._heads[ns]["checkpoint_id"]) if ns in self._heads else ""
 
     def step(self, ns: str, checkpoint_id: str) -> Step | None:
-        """Also a hidden one."""
+        """Also finds a hidden checkpoint."""
         row = self.checkpoints.get((ns, checkpoint_id))
         return self._step(row) if row else None
 

@@ -1,7 +1,8 @@
-"""A thread in a bucket: immutable segments, and a head that lists them.
+"""A thread in a bucket: immutable segments, and a head object that lists them.
 
-A change uploads a segment and then replaces the head, on condition that it is still the one read.
-Segments are named after the head's life and revision, so any head tells which can never be used.
+A change uploads a segment and then replaces the head, provided that the head has not changed. A
+segment's name holds the head's `life` and `revision`, so a sweep can tell from the head alone which
+segments no writer will ever use.
 """
 
 import contextlib
@@ -24,12 +25,12 @@ LONGEST_FOLDER = 700
 
 @dataclass(frozen=True)
 class LogHead:
-    # New whenever the thread is created, so that none comes back from a deletion.
+    # A random id, new each time the thread is created, so that deleted segments are never reused.
     life: str
     revision: int = 0
     # The `versioned` version of the newest checkpoint.
     schema: int = 1
-    # Each one's name and level, oldest first.
+    # Each segment's name and merge level, oldest first.
     segments: list[tuple[str, int]] = field(default_factory=list)
 
     @property
@@ -39,12 +40,12 @@ class LogHead:
 
 class LogAppend(NamedTuple):
     segment: Segment
-    # The segment is all that the thread holds from now on.
+    # If true, this segment replaces all earlier ones.
     is_whole: bool = False
 
 
 class ThreadLog:
-    """For one caller at a time. It keeps what it has read, so that only the head is read again."""
+    """Not thread-safe. It caches segments, so that a second read fetches only the head."""
 
     def __init__(self, bucket: Bucket, thread_id: str) -> None:
         self.bucket, self.folder = bucket, quote(thread_id, safe="").replace(".", "%2E") + "/"
@@ -67,18 +68,18 @@ class ThreadLog:
 
     def change(self, plan: Callable[[History], LogAppend | None]) -> None:
         """`plan` is called again after each conflict, and raises if it no longer applies."""
-        is_untidy = False
+        needs_sweep = False
         try:
             for attempt in range(ATTEMPTS):
                 planned = plan(self.read())
                 if planned is None:
                     return
                 if self.head is None:
-                    # An empty head comes first, so that every segment belongs to a life.
+                    # Write an empty head first, since a segment's name needs the head's `life`.
                     self._swap(LogHead(uuid.uuid4().hex[:12]))
                 if before := self.head:
                     is_done = self._commit(before, planned)
-                    is_untidy |= not is_done or self.head.names[:-1] != before.names
+                    needs_sweep |= not is_done or self.head.names[:-1] != before.names
                     if is_done:
                         return
                 back_off(attempt)
@@ -86,12 +87,12 @@ class ThreadLog:
                 f"Gave up on {self.bucket.url_of(self.folder)} after {ATTEMPTS} conflicts in a row."
             )
         finally:
-            if is_untidy:
-                with contextlib.suppress(StoreUnavailable):  # The next sweep finds the same.
+            if needs_sweep:
+                with contextlib.suppress(StoreUnavailable):  # The next sweep will retry.
                     self.sweep()
 
     def rows(self) -> Segment:
-        """As last read, exactly as they were written."""
+        """The rows as last read, exactly as they were written."""
         return Segment.joined(self._segments.values())
 
     def delete(self) -> None:
@@ -101,7 +102,8 @@ class ThreadLog:
     def sweep(self) -> None:
         """Delete the segments that no head will ever list, such as those of a crashed writer."""
         names = [key.removeprefix(self.folder) for key in self.bucket.keys(self.folder)]
-        head, _ = self._read_head()  # After the listing, so no life in that is newer.
+        # Read after listing, so that no listed segment has a newer `life`.
+        head, _ = self._read_head()
         for name in set(names) - {"head", *(head.names if head else ())}:
             life, _, rest = name.partition("-")
             revision = rest.partition("-")[0]
