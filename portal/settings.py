@@ -194,7 +194,7 @@ TEMPLATES = [
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
             ],
-            "libraries": {"showing": "portal.admin.showing"},
+            "builtins": ["portal.admin.showing", "django.contrib.humanize.templatetags.humanize"],
         },
     }
 ]

@@ -15,7 +15,7 @@ from consistency.base.values.jsoninput import from_json
 from consistency.models import Thread
 from consistency.records.audit.chain import LINKS
 from consistency.records.audit.export import FORMATS, Selection, ThreadName, export, row_of
-from portal.admin.pages import page_of, render_page
+from portal.admin.pages import page_of, render_list, render_page
 from portal.masking import graphs_with_secrets, mask_of, secret_names
 
 EVENTS = {
@@ -68,15 +68,7 @@ def audit_log(request: HttpRequest) -> Any:
         if before := form.cleaned_data["before"]:
             links = links.filter(position__lt=before)
         page = page_of(request, links.order_by("-position"), before=lambda link: link.position)
-    return render_page(
-        request,
-        "audit",
-        "Audit log",
-        status=200 if form.is_valid() else 400,
-        form=form,
-        events=EVENTS,
-        page=page,
-    )
+    return render_list(request, "audit", "Audit log", form, options=EVENTS.items(), page=page)
 
 
 def audit_entry(request: HttpRequest, position: int) -> HttpResponse:

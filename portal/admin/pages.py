@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
+from django import forms
 from django.contrib import admin
 from django.contrib.auth.decorators import permission_required
 from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
+from django.urls import URLPattern, path
 
 from consistency.base.errors import Forbidden, Invalid
+from consistency.models import Client, Thread
 
 PAGE_SIZE = 50
 STATUSES: dict[type, int] = {Invalid: 422, Forbidden: 403}
@@ -27,9 +30,10 @@ class Page(NamedTuple):
     next: str
 
 
-def staff_page(view: View, *permissions: str) -> View:
-    """Needs a staff login and the permissions, checks the CSRF token, and is never cached."""
-    return admin.site.admin_view(permission_required(permissions, raise_exception=True)(view))
+def route(url: str, view: View, *permissions: str, name: str | None = None) -> URLPattern:
+    """A route that needs a staff login and the permissions, checks CSRF, and is never cached."""
+    guarded = permission_required(permissions, raise_exception=True)(view)
+    return path(url, admin.site.admin_view(guarded), name=name)
 
 
 def require(request: HttpRequest, permission: str) -> None:
@@ -45,6 +49,14 @@ def render_page(
     frame = {"frame": "portal/bare.html"} if is_refetch else admin.site.each_context(request)
     context = {**frame, "title": title, **context}
     return render(request, f"portal/{template}.html", context, status=status)
+
+
+def render_list(
+    request: HttpRequest, template: str, title: str, form: forms.Form, **context: Any
+) -> HttpResponse:
+    """A list that `form` filters. A filter that cannot be read makes the reply a 400."""
+    status = 200 if form.is_valid() else 400
+    return render_page(request, template, title, status=status, form=form, **context)
 
 
 def page_of(
@@ -66,6 +78,13 @@ def page_of(
 def keys_in(given: Iterable[str]) -> list[int]:
     """Those that could be the key of a row."""
     return [int(each) for each in given if each.isdecimal() and len(each) < 19]
+
+
+def threads_named(thread_id: str) -> list[int]:
+    # Listing every client lets Postgres use the index on (client, thread_id).
+    clients = list(Client.objects.values_list("id", flat=True))
+    threads = Thread.objects.filter(client__in=clients, thread_id=thread_id)
+    return list(threads.values_list("id", flat=True))
 
 
 def status_of(refusal: Exception) -> int:

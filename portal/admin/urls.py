@@ -25,7 +25,7 @@ from portal.admin.inbox.listing import inbox
 from portal.admin.monitoring.locks import locks, take_over_page
 from portal.admin.monitoring.overview import overview
 from portal.admin.monitoring.restore import restore_page
-from portal.admin.pages import staff_page
+from portal.admin.pages import route
 from portal.admin.runs.failures import failures_page
 from portal.admin.runs.operations import OPERATE
 from portal.admin.site.navigation import count_fragment
@@ -37,68 +37,65 @@ from portal.admin.versions.quarantine import quarantine_list, quarantined_thread
 VIEW_ACTIONS = "consistency.view_pendingaction"
 VIEW_AUDIT = "consistency.view_auditentry"
 VIEW_MIGRATIONS = "consistency.view_statemigration"
+VIEW_EFFECTS = "consistency.view_effect"
+VIEW_GRAPHS = "consistency.view_graph"
+VIEW_THREADS = "consistency.view_thread"
 VIEW_LOCKS = "consistency.view_worker"
-STEER = ("consistency.view_thread", "consistency.change_thread")
+STEER = (VIEW_THREADS, "consistency.change_thread")
 DECIDE = "consistency.decide_pendingaction"
 
 urlpatterns = [
-    path("", staff_page(overview)),
-    path("inbox/", staff_page(inbox, VIEW_ACTIONS), name="inbox"),
-    path("inbox/<int:action_id>/", staff_page(action_page, VIEW_ACTIONS), name="action"),
-    path("inbox/<int:action_id>/next/", staff_page(next_action, VIEW_ACTIONS), name="next-action"),
-    path(
+    route("", overview),
+    route("inbox/", inbox, VIEW_ACTIONS, name="inbox"),
+    route("inbox/<int:action_id>/", action_page, VIEW_ACTIONS, name="action"),
+    route("inbox/<int:action_id>/next/", next_action, VIEW_ACTIONS, name="next-action"),
+    route(
         "inbox/<int:action_id>/status/<int:revision>/",
-        staff_page(action_status, VIEW_ACTIONS),
+        action_status,
+        VIEW_ACTIONS,
         name="action-status",
     ),
-    path("inbox/bulk/", staff_page(bulk, VIEW_ACTIONS, DECIDE), name="bulk"),
-    path("effects/", staff_page(ledger, "consistency.view_effect"), name="effects"),
-    path(
-        "effects/<int:effect_id>/",
-        staff_page(effect_page, "consistency.view_effect"),
-        name="effect",
-    ),
-    path("unfinished/", staff_page(unfinished_list, VIEW_ACTIONS), name="unfinished"),
-    path(
-        "unfinished/<int:action_id>/",
-        staff_page(unfinished_page, VIEW_ACTIONS),
-        name="unfinished-action",
-    ),
-    path("locks/", staff_page(locks, VIEW_LOCKS), name="locks"),
-    path(
-        "locks/<int:thread>/<int:fence>/",
-        staff_page(take_over_page, VIEW_LOCKS, "consistency.change_run"),
-        name="take-over",
-    ),
-    path("restore/", staff_page(restore_page, "consistency.change_installation"), name="restore"),
-    path("counts/<slug:page>/", staff_page(count_fragment), name="count"),
-    path("graphs/", staff_page(graphs, "consistency.view_graph"), name="graphs"),
-    path("migrations/", staff_page(migrations_page, VIEW_MIGRATIONS), name="migrations"),
-    path("migrations/history/", staff_page(migration_history, VIEW_MIGRATIONS), name="migrated"),
-    path("migrations/quarantine/", staff_page(quarantine_list, VIEW_MIGRATIONS), name="quarantine"),
-    path(
+    route("inbox/bulk/", bulk, VIEW_ACTIONS, DECIDE, name="bulk"),
+    route("effects/", ledger, VIEW_EFFECTS, name="effects"),
+    route("effects/<int:effect_id>/", effect_page, VIEW_EFFECTS, name="effect"),
+    route("unfinished/", unfinished_list, VIEW_ACTIONS, name="unfinished"),
+    route("unfinished/<int:action_id>/", unfinished_page, VIEW_ACTIONS, name="unfinished-action"),
+    route("locks/", locks, VIEW_LOCKS, name="locks"),
+    route("locks/<int:thread>/<int:fence>/", take_over_page, VIEW_LOCKS, OPERATE, name="take-over"),
+    route("restore/", restore_page, "consistency.change_installation", name="restore"),
+    route("counts/<slug:page>/", count_fragment, name="count"),
+    route("graphs/", graphs, VIEW_GRAPHS, name="graphs"),
+    route("migrations/", migrations_page, VIEW_MIGRATIONS, name="migrations"),
+    route("migrations/history/", migration_history, VIEW_MIGRATIONS, name="migrated"),
+    route("migrations/quarantine/", quarantine_list, VIEW_MIGRATIONS, name="quarantine"),
+    route(
         "migrations/quarantine/<int:thread>/",
-        staff_page(quarantined_thread, VIEW_MIGRATIONS),
+        quarantined_thread,
+        VIEW_MIGRATIONS,
         name="quarantined",
     ),
-    path(
+    route(
         "migrations/quarantine/<int:thread>/correct/",
-        staff_page(correction_page, VIEW_MIGRATIONS, *STEER),
+        correction_page,
+        VIEW_MIGRATIONS,
+        *STEER,
         name="correct-thread",
     ),
-    path("graphs/<path:name>/", staff_page(graph_page, "consistency.view_graph"), name="graph"),
-    path("failures/", staff_page(failures_page, "consistency.view_run"), name="failures"),
-    path("threads/<int:key>/edit/", staff_page(edit_page, *STEER), name="edit-thread"),
-    path("threads/<int:key>/fork/", staff_page(fork_page, *STEER), name="fork-thread"),
-    path(
+    route("graphs/<path:name>/", graph_page, VIEW_GRAPHS, name="graph"),
+    route("failures/", failures_page, "consistency.view_run", name="failures"),
+    route("threads/<int:key>/edit/", edit_page, *STEER, name="edit-thread"),
+    route("threads/<int:key>/fork/", fork_page, *STEER, name="fork-thread"),
+    route(
         "threads/<int:key>/continue/",
-        staff_page(continue_thread, "consistency.view_thread", OPERATE),
+        continue_thread,
+        VIEW_THREADS,
+        OPERATE,
         name="continue-thread",
     ),
-    path("audit/", staff_page(audit_log, VIEW_AUDIT), name="audit"),
-    path("audit/<int:position>/", staff_page(audit_entry, VIEW_AUDIT), name="audit-entry"),
-    path("password_change/", staff_page(change_own_password)),
-    path("api/", staff_page(api_reference), name="api-reference"),
-    path("api/openapi.json", staff_page(api_schema), name="api-schema"),
+    route("audit/", audit_log, VIEW_AUDIT, name="audit"),
+    route("audit/<int:position>/", audit_entry, VIEW_AUDIT, name="audit-entry"),
+    route("password_change/", change_own_password),
+    route("api/", api_reference, name="api-reference"),
+    route("api/openapi.json", api_schema, name="api-schema"),
     path("", admin.site.urls),
 ]

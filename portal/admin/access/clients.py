@@ -24,6 +24,7 @@ from consistency.records.principal import Scope
 from portal.access.keys import issue_key, revoke_keys
 from portal.access.models import ApiKey, default_scopes
 from portal.admin.audited import UndeletableAdmin
+from portal.admin.columns import created
 from portal.admin.pages import render_page
 from portal.admin.showing import ago, badge, time_left
 
@@ -34,7 +35,7 @@ def last_used(row: Any) -> str:
 
 @admin.register(Client)
 class ClientAdmin(UndeletableAdmin):
-    list_display = ["name", "active_keys", last_used, "created"]
+    list_display = ["name", "active_keys", last_used, created]
     search_fields = ["name"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Client]:
@@ -47,9 +48,6 @@ class ClientAdmin(UndeletableAdmin):
     def active_keys(self, client: Any) -> str:
         keys = reverse("admin:portal_apikey_changelist", query={"client__id__exact": client.id})
         return format_html('<a class="il-link" href="{}">{}</a>', keys, client.key_count)
-
-    def created(self, client: Client) -> str:
-        return ago(client.created_at)
 
 
 class KeyForm(forms.ModelForm[ApiKey]):

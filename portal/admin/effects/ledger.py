@@ -8,8 +8,8 @@ from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 
 from consistency.effects.records import Status
-from consistency.models import Client, Effect, EffectUse, Thread
-from portal.admin.pages import PAGE_SIZE, page_of, render_page
+from consistency.models import Effect, EffectUse
+from portal.admin.pages import PAGE_SIZE, page_of, render_list, threads_named
 
 ROWS = Effect.objects.select_related("thread", "client").only(
     "name", "node", "status", "created_at", "thread__thread_id", "client__name"
@@ -28,15 +28,8 @@ def ledger(request: HttpRequest) -> HttpResponse:
     form = LedgerForm(request.GET)
     rows = _rows(**form.cleaned_data) if form.is_valid() else []
     page = page_of(request, rows, before=lambda last: last.id, is_past_unknown=_is_known)
-    return render_page(
-        request,
-        "effects",
-        "Effects",
-        status=200 if form.is_valid() else 400,
-        form=form,
-        page=page,
-        statuses=Effect._meta.get_field("status").choices,
-    )
+    statuses = Effect._meta.get_field("status").choices
+    return render_list(request, "effects", "Effects", form, options=statuses, page=page)
 
 
 def effects_of(run: int) -> QuerySet[Effect]:
@@ -69,11 +62,9 @@ def _is_known(effect: Effect) -> bool:
 
 
 def _matches(text: str) -> list[Q]:
-    # Naming the clients lets Postgres use the index on (client, thread_id).
-    clients = list(Client.objects.values_list("id", flat=True))
-    threads = Thread.objects.filter(client__in=clients, thread_id=text).values_list("id", flat=True)
-    used = EffectUse.objects.filter(thread__in=list(threads)).values_list("effect", flat=True)
-    matches = [Q(name=text), Q(id__in=list(used)), Q(thread__in=list(threads))]
+    threads = threads_named(text)
+    used = EffectUse.objects.filter(thread__in=threads).values_list("effect", flat=True)
+    matches = [Q(name=text), Q(id__in=list(used)), Q(thread__in=threads)]
     with contextlib.suppress(ValueError):
         matches.append(Q(provider_key=uuid.UUID(text)))
     return matches

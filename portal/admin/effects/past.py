@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from django.db.models import QuerySet
-
 from consistency.base.connections import postgres
 from consistency.base.connections.loops import run_sync
 from consistency.effects import history
@@ -30,9 +28,9 @@ WITH RECURSIVE root AS MATERIALIZED (
 )
 SELECT * FROM turn WHERE checkpoint_id = ANY(%(ids)s::text[])
 """
-USES = (
-    EffectUse.objects.exclude(effect__kind=EffectKind.MODEL).select_related("effect").order_by("id")
-)
+COLUMNS = [f"effect__{name}" for name in ("name", "status", "ttl", "arguments", "created_at")]
+USES = EffectUse.objects.exclude(effect__kind=EffectKind.MODEL).select_related("effect")
+USES = USES.only("position", "run", *COLUMNS).order_by("id")
 
 
 class PastEffect(NamedTuple):
@@ -55,12 +53,8 @@ class PastEffects(NamedTuple):
     total: int
 
     @property
-    def has_done(self) -> bool:
-        return any(each.effect.status == Status.DONE for each in self.rows)
-
-    @property
-    def has_declined(self) -> bool:
-        return any(each.effect.status == Status.NOT_PERFORMED for each in self.rows)
+    def statuses(self) -> set[str]:
+        return {each.effect.status for each in self.rows}
 
     @property
     def has_repeatable(self) -> bool:
@@ -80,7 +74,7 @@ def gone_back_over(thread: int) -> PastEffects:
 
 def by_run(runs: Iterable[int]) -> dict[int, PastEffects]:
     found: dict[int, list[EffectUse]] = {}
-    for use in _lean(USES.filter(run__in=list(runs))):
+    for use in USES.filter(run__in=list(runs)):
         found.setdefault(use.run_id, []).append(use)
     return {run: _listed(uses, {}) for run, uses in found.items()}
 
@@ -96,15 +90,10 @@ async def _uses_ahead(thread: int) -> set[int]:
 
 
 def _with_turns(thread: int, ids: Iterable[int]) -> PastEffects:
-    uses = list(_lean(USES.filter(thread=thread, id__in=list(ids))))
+    uses = list(USES.filter(thread=thread, id__in=list(ids)))
     starts = list({parse_position(use.position)[0] for use in uses[:MOST_SHOWN]})
     rows = run_sync(postgres.fetch(TURNS, thread=thread, ids=starts)) if starts else []
     return _listed(uses, dict(rows))
-
-
-def _lean(uses: QuerySet[EffectUse]) -> QuerySet[EffectUse]:
-    own = ("name", "status", "ttl", "arguments", "created_at")
-    return uses.only("position", "run", *(f"effect__{name}" for name in own))
 
 
 def _listed(uses: list[EffectUse], turns: dict[str, int]) -> PastEffects:

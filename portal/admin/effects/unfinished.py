@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from django import forms
 from django.contrib import messages
 from django.db.models import QuerySet
 from django.db.models.expressions import RawSQL
@@ -15,6 +14,7 @@ from consistency.effects.records import EffectKind, Status
 from consistency.models import DueEffect, Effect, PendingAction
 from consistency.operations.unfinished import UNFINISHED, dismiss
 from consistency.unfinished.due import approved_arguments
+from portal.admin.fields.reason import ReasonForm
 from portal.admin.pages import keys_in, page_of, render_page, require, status_of
 from portal.admin.showing import decoded
 from portal.masking import mask_of, masks_of
@@ -24,14 +24,6 @@ UNFINISHED_ACTIONS = PendingAction.objects.filter(
     id__in=RawSQL(f"SELECT action_id {UNFINISHED}", [])
 )
 MOST_LATER_CALLS = 10
-
-
-class DismissForm(forms.Form):
-    reason = forms.CharField(
-        max_length=2000,
-        widget=forms.Textarea({"rows": 3}),
-        error_messages={"required": "Give a reason."},
-    )
 
 
 def unfinished_list(request: HttpRequest) -> HttpResponse:
@@ -50,9 +42,9 @@ def unfinished_page(request: HttpRequest, action_id: int) -> HttpResponse:
     actions = PendingAction.objects.select_related("thread__client", "decision")
     action = get_object_or_404(actions.filter(decision__verdict="approved"), id=action_id)
     mask = run_sync(mask_of(action.thread_id, action.graph_id, action.asked_by_id))
-    form, status = DismissForm(), 200
+    form, status = ReasonForm(), 200
     if request.method == "POST":
-        form, status = DismissForm(request.POST), 422
+        form, status = ReasonForm(request.POST), 422
         try:
             if form.is_valid():
                 run_sync(dismiss(action.id, request.user.get_username(), **form.cleaned_data))

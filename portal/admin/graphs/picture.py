@@ -1,6 +1,5 @@
 """Where a graph's nodes and edges go, for `parts/picture.html`."""
 
-import functools
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
@@ -64,21 +63,20 @@ class Picture:
     height: int
 
 
-_edges_by_shape: dict[int, tuple[tuple[str, str, bool], ...]] = {}
+_pictures: dict[int, Picture] = {}
 
 
-async def picture_of(graph: Graph, shape: int) -> Picture | None:
-    """None if it is too large to be read."""
+async def picture_of(graph: Graph, schema_id: int) -> Picture | None:
+    """None if the graph has too many nodes for a readable picture."""
     if len(graph.nodes) > MOST_NODES:
         return None
-    if shape not in _edges_by_shape:
+    if schema_id not in _pictures:
         # LangGraph finds the edges by simulating a run, which is too slow to repeat.
-        drawn = await graph.aget_graph()
-        _edges_by_shape[shape] = tuple((e.source, e.target, e.conditional) for e in drawn.edges)
-    return draw(tuple(graph.nodes), _edges_by_shape[shape])
+        edges = tuple((e.source, e.target, e.conditional) for e in (await graph.aget_graph()).edges)
+        _pictures[schema_id] = draw(tuple(graph.nodes), edges)
+    return _pictures[schema_id]
 
 
-@functools.lru_cache(maxsize=256)
 def draw(nodes: tuple[str, ...], edges: tuple[tuple[str, str, bool], ...]) -> Picture:
     names = list(dict.fromkeys([START, *nodes, *(name for e in edges for name in e[:2])]))
     labels = {name: _label(name) for name in names}

@@ -9,14 +9,7 @@ from django import forms
 from consistency.approvals.kind import Proposal
 from consistency.base.values.jsonform import to_json, to_plain
 from consistency.operations.decide import PLAIN_YES
-from portal.admin.fields.typed import (
-    ABSENT,
-    TypedField,
-    differs,
-    fields_for,
-    filled_in,
-    read_json,
-)
+from portal.admin.fields.typed import ABSENT, TypedField, differs, fields_for, filled_in, read_json
 from portal.admin.inbox.wording import Wording
 
 

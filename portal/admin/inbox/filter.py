@@ -12,9 +12,10 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from consistency.approvals.models import Approval, PendingAction
 from consistency.base.values.jsonform import to_json
-from consistency.models import Client, Thread
+from consistency.models import Client
 from consistency.operations.decide import Operator
 from portal.admin.fields.choices import choices_of
+from portal.admin.pages import threads_named
 from portal.deployment import deployments
 from portal.masking import graphs_with_secrets
 
@@ -118,10 +119,7 @@ class InboxFilter(forms.Form):
 
 
 def _search(text: str) -> Q:
-    # The index on thread ids begins with the client.
-    clients = list(Client.objects.values_list("id", flat=True))
-    named = Thread.objects.filter(client__in=clients, thread_id=text)
-    if threads := list(named.values_list("id", flat=True)):
+    if threads := threads_named(text):
         return Q(thread__in=threads)
     # The stored text is JSON in folded case: ILIKE would take several times as long.
     words = [to_json(word).decode()[1:-1].casefold() for word in text.split()[:MOST_WORDS]]

@@ -3,7 +3,6 @@
 from collections import Counter
 from typing import Any
 
-from django import forms
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
@@ -15,18 +14,11 @@ from consistency.base.locks.fence import Fence
 from consistency.operations.runs.takeover import effects_in_flight, take_over
 from consistency.records.incidents.models import Incident
 from consistency.records.threads.models import Thread
+from portal.admin.fields.reason import ReasonForm
 from portal.admin.monitoring.charts import Chart
 from portal.admin.pages import PAGE_SIZE, keys_in, render_page
 from portal.monitoring import holders, past
 from portal.monitoring.present import SILENT_AFTER
-
-
-class ReasonForm(forms.Form):
-    reason = forms.CharField(
-        max_length=2000,
-        widget=forms.Textarea({"rows": 2}),
-        error_messages={"required": "Give a reason. It goes into the audit log."},
-    )
 
 
 def locks(request: HttpRequest) -> HttpResponse:

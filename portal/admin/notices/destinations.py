@@ -7,13 +7,13 @@ import httpx
 from django.contrib import admin, messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 from django.views.decorators.http import require_POST
 
 from portal.access.changes import record_change
 from portal.admin.audited import UndeletableAdmin
 from portal.admin.notices.destination_form import FIELDS_OF, OWN_FIELDS, DestinationForm
-from portal.admin.pages import render_page, staff_page
+from portal.admin.pages import render_page, route
 from portal.admin.showing import badge
 from portal.notices.models import Channel, Destination, Event
 from portal.notices.outbox import add_test_notice
@@ -66,15 +66,14 @@ class DestinationAdmin(UndeletableAdmin):
         return badge("active" if destination.is_active else "paused")
 
     def get_urls(self) -> list[URLPattern]:
-        own = [
-            path(
-                f"<int:key>/{name}/",
-                staff_page(require_POST(view), "portal.change_destination"),
-                name=f"destination-{name}",
-            )
-            for name, view in (("test", _send_test), ("secret", _show_secret))
+        change = "portal.change_destination"
+        return [
+            route("<int:key>/test/", require_POST(_send_test), change, name="destination-test"),
+            route(
+                "<int:key>/secret/", require_POST(_show_secret), change, name="destination-secret"
+            ),
+            *super().get_urls(),
         ]
-        return [*own, *super().get_urls()]
 
 
 def _send_test(request: HttpRequest, key: int) -> HttpResponse:

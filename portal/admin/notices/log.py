@@ -11,9 +11,10 @@ from django.template.defaultfilters import pluralize
 
 from consistency.base.connections.loops import run_sync
 from consistency.models import Run
+from portal.admin.columns import created, state
 from portal.admin.pages import render_page, require
 from portal.admin.read_only import ReadOnlyAdmin
-from portal.admin.showing import ago, badge, decoded
+from portal.admin.showing import decoded
 from portal.masking import mask_of
 from portal.notices.models import Delivery, Notice
 from portal.notices.outbox import resend
@@ -25,7 +26,7 @@ LONGEST_LOG = 50
 
 @admin.register(Notice)
 class NoticeAdmin(ReadOnlyAdmin):
-    list_display = ["about", "event", "to", "state", "tries", "last_result", "created"]
+    list_display = ["about", "event", "to", state, "tries", "last_result", created]
     list_filter = ["status", "destination"]
     lookups = {"status__exact", "destination__id__exact"}
     search_fields = ["subject__iexact", "recipient__iexact"]
@@ -49,15 +50,8 @@ class NoticeAdmin(ReadOnlyAdmin):
         name = notice.destination.name
         return visible(f"{name}: {notice.recipient}" if notice.recipient else name)
 
-    @admin.display(description="status")
-    def state(self, notice: Notice) -> str:
-        return badge(notice.status)
-
     def last_result(self, notice: Any) -> str:
         return notice.result or ""
-
-    def created(self, notice: Notice) -> str:
-        return ago(notice.created_at)
 
     def has_resend_permission(self, request: HttpRequest) -> bool:
         return request.user.has_perm(RESEND)

@@ -1,8 +1,6 @@
 """The failures that still hold a thread up, grouped by cause."""
 
 import re
-from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 from django import forms
@@ -16,11 +14,7 @@ from consistency.base.connections import postgres
 from consistency.base.connections.loops import run_sync
 from consistency.models import Run, Thread
 from portal.admin.pages import keys_in, render_page, require
-from portal.admin.runs.operations import (
-    MOST_CONFIRMED,
-    OPERATE,
-    confirm,
-)
+from portal.admin.runs.operations import MOST_CONFIRMED, OPERATE, confirm
 from portal.admin.showing import decoded
 from portal.masking import masks_of
 
@@ -35,18 +29,6 @@ FROM consistency_thread AS thread JOIN consistency_run AS run ON run.id = last_r
 WHERE thread.status = 'error' AND run.status IN ('error', 'timeout') AND NOT is_edit
 GROUP BY 1, 2 ORDER BY last_at DESC LIMIT %(limit)s
 """
-
-
-@dataclass(frozen=True)
-class Cause:
-    graph_id: str
-    error_class: str
-    total: int
-    first_at: datetime
-    last_at: datetime
-    newest: int
-    # The newest runs that differ in their message, each with its outcome and its node.
-    samples: list[tuple[Run, Any, str]]
 
 
 class CauseForm(forms.Form):
@@ -82,7 +64,8 @@ def unresolved(runs: QuerySet[Run]) -> QuerySet[Run]:
     return runs.filter(id__in=last_runs, status__in=["error", "timeout"], is_edit=False)
 
 
-def causes() -> list[Cause]:
+def causes() -> list[tuple[Any, list[tuple[Run, Any, str]]]]:
+    """Each row of `CAUSES`, with its newest runs that differ in message or node."""
     rows = run_sync(postgres.fetch(CAUSES, samples=SAMPLES, limit=MOST_CAUSES))
     runs = Run.objects.select_related("thread").only("outcome", "graph_id", "thread__thread_id")
     found = runs.in_bulk([key for row in rows for key in row.newest])
@@ -96,18 +79,7 @@ def causes() -> list[Cause]:
             distinct.setdefault((message, node), (run, outcome, node))
         return list(distinct.values())
 
-    return [
-        Cause(
-            row.graph_id,
-            row.error_class,
-            row.total,
-            row.first_at,
-            row.last_at,
-            row.newest[0],
-            samples(row.newest),
-        )
-        for row in rows
-    ]
+    return [(row, samples(row.newest)) for row in rows]
 
 
 def failed_node(outcome: Any) -> str:

@@ -10,20 +10,14 @@ from django.shortcuts import redirect
 
 from consistency.base.connections.loops import run_sync
 from consistency.models import Run
+from portal.admin.columns import GraphFilter, created, graph, state
 from portal.admin.effects.ledger import effects_of
-from portal.admin.filters import GraphFilter
 from portal.admin.pages import PAGE_SIZE, render_page
 from portal.admin.read_only import ReadOnlyAdmin
 from portal.admin.runs.failures import unresolved
-from portal.admin.runs.operations import (
-    OPERATE,
-    confirm,
-    controls_of,
-    operate,
-    perform,
-)
+from portal.admin.runs.operations import OPERATE, confirm, controls_of, operate, perform
 from portal.admin.runs.search import OPEN_OR_FINISHED, CappedPaginator, matching
-from portal.admin.showing import ago, badge, duration
+from portal.admin.showing import duration
 from portal.masking import mask_of
 from portal.text import visible
 
@@ -40,7 +34,7 @@ class FailuresFilter(admin.SimpleListFilter):
 
 @admin.register(Run)
 class RunAdmin(ReadOnlyAdmin):
-    list_display = ["name", "state", "graph", "error", "thread_name", "client", "created", "took"]
+    list_display = ["name", state, graph, "error", "thread_name", "client", created, "took"]
     list_select_related = ["thread", "client"]
     list_filter = ["status", GraphFilter, "client", FailuresFilter]
     lookups = {
@@ -69,22 +63,12 @@ class RunAdmin(ReadOnlyAdmin):
     def name(self, run: Run) -> str:
         return str(run.run_id)[:8]
 
-    @admin.display(description="status")
-    def state(self, run: Run) -> str:
-        return badge(run.status)
-
-    def graph(self, run: Run) -> str:
-        return run.graph_id
-
     def error(self, run: Run) -> str:
         return visible(run.error_class)
 
     @admin.display(description="thread")
     def thread_name(self, run: Run) -> str:
         return visible(run.thread.thread_id)
-
-    def created(self, run: Run) -> str:
-        return ago(run.created_at)
 
     def took(self, run: Run) -> str:
         return duration(_length(run))

@@ -5,16 +5,16 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
 from consistency.models import Thread
-from portal.admin.filters import GraphFilter
+from portal.admin.columns import GraphFilter, graph, state
 from portal.admin.read_only import ReadOnlyAdmin
-from portal.admin.showing import ago, badge
+from portal.admin.showing import ago
 from portal.admin.threads.page import thread_page
 from portal.text import visible
 
 
 @admin.register(Thread)
 class ThreadAdmin(ReadOnlyAdmin):
-    list_display = ["name", "state", "graph", "client", "updated"]
+    list_display = ["name", state, graph, "client", "updated"]
     list_select_related = ["client"]
     list_filter = ["status", GraphFilter, "client"]
     lookups = {"status__exact", "graph", "client__id__exact"}
@@ -30,13 +30,6 @@ class ThreadAdmin(ReadOnlyAdmin):
     @admin.display(description="thread")
     def name(self, thread: Thread) -> str:
         return visible(thread.thread_id)
-
-    @admin.display(description="status")
-    def state(self, thread: Thread) -> str:
-        return badge(thread.status)
-
-    def graph(self, thread: Thread) -> str:
-        return thread.graph_id
 
     def updated(self, thread: Thread) -> str:
         return ago(thread.updated_at)

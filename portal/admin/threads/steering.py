@@ -85,7 +85,7 @@ def edit_page(request: HttpRequest, key: int) -> HttpResponse:
         given = form.cleaned_data
         mask.learn(given["values"])
         edit: Edit = {"values": given["values"], "as_node": given["as_node"] or None}
-        principal = _principal(request, thread)
+        principal = principal_of(request, thread.client_id)
         refusal, status = _tried(_edit(principal, key, seen, edit, given["comment"]), mask)
         if not refusal:
             messages.success(request, "The state was changed.")
@@ -111,7 +111,7 @@ def fork_page(request: HttpRequest, key: int) -> HttpResponse:
     if not checkpoint_id:
         raise Http404
     if request.method == "POST":
-        principal, seen = _principal(request, thread), request.POST.get("revision", "")
+        principal, seen = principal_of(request, thread.client_id), request.POST.get("revision", "")
         refusal, status = _tried(_fork(principal, key, seen, checkpoint_id, _ticked(request)), mask)
         if not refusal:
             messages.success(request, "The thread was forked, and runs again from that step.")
@@ -135,7 +135,7 @@ def fork_page(request: HttpRequest, key: int) -> HttpResponse:
 def continue_thread(request: HttpRequest, key: int) -> HttpResponse:
     """After an edit or a cancel has left it between two steps."""
     thread, mask = _thread(key)
-    principal, seen = _principal(request, thread), request.POST.get("revision", "")
+    principal, seen = principal_of(request, thread.client_id), request.POST.get("revision", "")
     if refusal := _tried(_continue(principal, key, seen, _ticked(request)), mask)[0]:
         messages.error(request, f"It was not continued. {refusal}")
     else:
@@ -146,10 +146,6 @@ def continue_thread(request: HttpRequest, key: int) -> HttpResponse:
 def _thread(key: int) -> tuple[Thread, Mask]:
     thread = get_object_or_404(Thread, id=key)
     return thread, run_sync(mask_of(key, thread.graph_id))
-
-
-def _principal(request: HttpRequest, thread: Thread) -> Principal:
-    return principal_of(request, thread.client_id)
 
 
 def _ticked(request: HttpRequest) -> list[int]:

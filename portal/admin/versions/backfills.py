@@ -14,8 +14,7 @@ from consistency.base.errors import Invalid, Refused
 from consistency.models import Backfill, Quarantine, StateMigration
 from consistency.versions import backfill
 from consistency.versions.survey import Survey, survey
-from portal.admin.pages import page_of, render_page, require
-from portal.admin.versions.bars import Bar, scaled
+from portal.admin.pages import page_of, render_list, render_page, require
 from portal.deployment import Deployment, deployments, find_deployment
 from portal.masking import masks_of
 
@@ -64,14 +63,8 @@ def migration_history(request: HttpRequest) -> HttpResponse:
     for name, lookup in {"backfill": "backfill", "before": "id__lt"}.items():
         if value := form.cleaned_data.get(name):
             records = records.filter(**{lookup: value})
-    return render_page(
-        request,
-        "migration_history",
-        "Migrated threads",
-        status=200 if form.is_valid() else 400,
-        form=form,
-        page=page_of(request, records, before=lambda last: last.id),
-    )
+    page = page_of(request, records, before=lambda last: last.id)
+    return render_list(request, "migration_history", "Migrated threads", form, page=page)
 
 
 def _causes() -> list[dict[str, Any]]:
@@ -104,12 +97,11 @@ def _start_or_pause(request: HttpRequest) -> str:
 def _card(code: Deployment, unfinished: Backfill | None) -> dict[str, Any]:
     card: dict[str, Any] = {"name": code.name, "backfill": unfinished}
     if unfinished:
-        bars = [
-            Bar("Migrated", unfinished.migrated, "running"),
-            Bar("Fit as they were", unfinished.unchanged, "success"),
-            Bar("Quarantined", unfinished.quarantined, "error"),
+        card["progress"] = [
+            _bar("Migrated", unfinished.migrated, "running", unfinished.expected),
+            _bar("Fit as they were", unfinished.unchanged, "success", unfinished.expected),
+            _bar("Quarantined", unfinished.quarantined, "error", unfinished.expected),
         ]
-        card["progress"] = scaled(bars, unfinished.expected)
     try:
         found = run_sync(survey(code))
     except Refused as refusal:
@@ -122,16 +114,20 @@ def _card(code: Deployment, unfinished: Backfill | None) -> dict[str, Any]:
     }
 
 
-def _versions(found: Survey) -> list[Bar]:
+def _versions(found: Survey) -> list[dict[str, Any]]:
     threads = Counter[int]()
     for each in found.stored:
         threads[each.schema.version] += each.threads
-    deployed = found.deployed.version
+    deployed, total = found.deployed.version, threads.total()
     tones = {-1: "pending", 0: "success", 1: "error"}
-    return scaled(
-        (
-            Bar(f"Version {at}", threads[at], tones[(at > deployed) - (at < deployed)])
-            for at in sorted({*threads, deployed}, reverse=True)
-        ),
-        threads.total(),
-    )
+    return [
+        _bar(f"Version {at}", threads[at], tones[(at > deployed) - (at < deployed)], total)
+        for at in sorted({*threads, deployed}, reverse=True)
+    ]
+
+
+def _bar(label: str, value: int, tone: str, total: int) -> dict[str, Any]:
+    """A row of `parts/bars.html`. Any value above zero is wide enough to be seen."""
+    percent = max(0.5, 100 * value / max(total, value)) if value else 0
+    # Formatted here, so that no locale puts a comma in the SVG's width.
+    return {"label": label, "value": value, "tone": tone, "percent": f"{percent:.1f}"}

@@ -10,12 +10,13 @@ from django.shortcuts import redirect
 from consistency.base.connections.loops import run_sync
 from consistency.base.errors import Refused
 from consistency.base.values.jsonform import showable, to_json, to_plain
+from consistency.base.values.jsoninput import from_json
 from consistency.models import Quarantine
 from consistency.versions.correctable import CorrectableValue
 from consistency.versions.correcting import HAS_CHANGED, Examined, correct, examine
 from consistency.versions.operations import MISSING
 from consistency.versions.types import spelt
-from portal.admin.fields.typed import read_json
+from portal.admin.fields.reason import ReasonForm
 from portal.admin.pages import render_page, status_of
 from portal.admin.showing import as_json
 from portal.admin.versions.retyping import as_declared, retyped, unmasked
@@ -57,36 +58,26 @@ class ValueField(forms.Field):
                 return MISSING
             raise forms.ValidationError(f"{held.name} cannot be empty.")
         try:
-            return self._stored_form(read_json(text))
-        except forms.ValidationError as error:
-            raise forms.ValidationError(f"{held.name}: {error.message}") from None
+            return self._stored_form(from_json(text.encode()))
+        except ValueError as error:
+            raise forms.ValidationError(f"{held.name}: {error}") from None
 
     def _stored_form(self, typed: Any) -> Any:
         held = self.held
-        if held.value is not MISSING and to_json(typed) == to_json(self.shown):
+        if held.value is MISSING:
+            value = unmasked(typed)
+        elif to_json(typed) == to_json(self.shown):
             return held.value
-        try:
-            is_new = held.value is MISSING
-            value = unmasked(typed) if is_new else retyped(held.value, self.shown, typed)
-        except ValueError as error:
-            raise forms.ValidationError(str(error)) from None
+        else:
+            value = retyped(held.value, self.shown, typed)
         # Nothing enforces a `TypedDict`, so a list or dict may never have held what it declares.
         is_same_container = type(value) is type(held.value) and type(value) in (list, dict)
         if not held.declared_type or is_same_container:
             return value
-        try:
-            return as_declared(value, held.declared_type, held.stage.route.old_classes)
-        except ValueError as error:
-            raise forms.ValidationError(str(error)) from None
+        return as_declared(value, held.declared_type, held.stage.route.old_classes)
 
 
-class CorrectionForm(forms.Form):
-    reason = forms.CharField(
-        max_length=2000,
-        widget=forms.Textarea({"rows": 2}),
-        error_messages={"required": "Give a reason, for the audit log."},
-    )
-
+class CorrectionForm(ReasonForm):
     def __init__(self, seen: Examined, mask: Mask, data: Any = None) -> None:
         super().__init__(data)
         for held in seen.values:

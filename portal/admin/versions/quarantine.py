@@ -18,7 +18,7 @@ from consistency.versions.operations import MISSING
 from consistency.versions.rehearsal import sample_of
 from consistency.versions.stored import load_threads
 from consistency.versions.sweep import try_thread
-from portal.admin.pages import page_of, render_page, require
+from portal.admin.pages import page_of, render_list, render_page, require
 from portal.admin.versions.backfills import MIGRATE
 from portal.deployment import Deployment, deployments, find_deployment
 from portal.masking import Mask, mask_of, masks_of
@@ -47,14 +47,7 @@ def quarantine_list(request: HttpRequest) -> HttpResponse:
     masks = run_sync(masks_of((row.thread_id, row.shape.graph_id) for row in page.rows))
     for row in page.rows:
         row.message = masks[row.thread_id, row.shape.graph_id].text(row.message)
-    return render_page(
-        request,
-        "quarantine",
-        "Quarantined threads",
-        status=200 if form.is_valid() else 400,
-        form=form,
-        page=page,
-    )
+    return render_list(request, "quarantine", "Quarantined threads", form, page=page)
 
 
 def quarantined_thread(request: HttpRequest, thread: int) -> HttpResponse:

@@ -1,4 +1,4 @@
-"""Filters that the lists of threads and runs share."""
+"""Columns and filters that several of Django's model lists share."""
 
 from typing import Any
 
@@ -6,7 +6,21 @@ from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
+from portal.admin.showing import ago, badge
 from portal.deployment import deployments
+
+
+@admin.display(description="status")
+def state(row: Any) -> str:
+    return badge(row.status)
+
+
+def graph(row: Any) -> str:
+    return str(row.graph_id)
+
+
+def created(row: Any) -> str:
+    return ago(row.created_at)
 
 
 class GraphFilter(admin.SimpleListFilter):
