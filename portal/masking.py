@@ -1,4 +1,4 @@
-"""Keeping the fields that a graph lists in `secret_fields` from operators' eyes."""
+"""Hides the fields that a graph lists in `secret_fields` from operators."""
 
 import contextlib
 import json
@@ -20,9 +20,9 @@ from portal.deployment import deployments
 
 MASKED = "**********"
 # A shorter secret would match other text by chance, so it is looked for only as a whole word.
-SHORTEST_SOUGHT, SHORTEST_WORD = 6, 3
-# Where pydantic, for one, has left out the middle of a value that it quotes.
-CUT = re.compile(r"(\.{3}|\N{HORIZONTAL ELLIPSIS})")
+SHORTEST_SUBSTRING, SHORTEST_WORD = 6, 3
+# An ellipsis marks where a library such as Pydantic has cut the middle out of a quoted value.
+ELLIPSIS = re.compile(r"(\.{3}|\N{HORIZONTAL ELLIPSIS})")
 # The keywords under which a JSON Schema gives values.
 VALUE_KEYWORDS = ("const", "default", "enum", "examples")
 LAST_SPECS = """
@@ -38,7 +38,7 @@ class Mask:
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.names = frozenset(names)
-        # The thread may hold a secret under an old name that this process has yet to learn.
+        # True if the thread may hold a secret under an old field name that is not in `names`.
         self.may_lack_names = False
         self._texts: set[str] = set()
         self._words: set[str] = set()
@@ -51,14 +51,14 @@ class Mask:
         """Note the secrets that a value holds, so that their copies can be hidden."""
         if self.names:
             with contextlib.suppress(UnstorableValue):
-                self._note(to_plain(value), is_secret=False)
-                self._note(to_plain(list(_unwrapped(value))), is_secret=True)
+                self._collect(to_plain(value), is_secret=False)
+                self._collect(to_plain(list(_secret_values(value))), is_secret=True)
 
     def hide(self, value: Any) -> Any:
         if not self.names:
             return value
         plain = to_plain(value)
-        self._note(plain, is_secret=False)
+        self._collect(plain, is_secret=False)
         return self._hidden(plain, self.names)
 
     def field(self, name: str, value: Any) -> Any:
@@ -66,13 +66,14 @@ class Mask:
         return hidden
 
     def schema(self, schema: Any) -> Any:
-        """Under a secret name a JSON Schema describes the field. Only values there are secret."""
+        """Masks a secret field's default, enum and examples in a JSON Schema, but not its type."""
         if not self.names:
             return schema
         return self._hidden(self._without_values(to_plain(schema), is_secret=False), names=())
 
     def text(self, text: str) -> str:
-        # Names, error messages and tracebacks are cut with no mark when stored, names the shortest.
+        # Stored names, messages and tracebacks are truncated without an ellipsis, perhaps inside
+        # a secret. Names have the lowest limit, so a shorter text was not truncated.
         return self.excerpt(text) if len(text) >= LONGEST_NAME else self._without_copies(text)
 
     def excerpt(self, text: str) -> str:
@@ -89,24 +90,24 @@ class Mask:
             longest_first = sorted(self._texts, key=len, reverse=True)
             words = [rf"(?<!\w){re.escape(word)}(?!\w)" for word in self._words]
             self._pattern = re.compile("|".join([*map(re.escape, longest_first), *words]))
-        parts = CUT.split(self._pattern.sub(MASKED, text))
+        parts = ELLIPSIS.split(self._pattern.sub(MASKED, text))
         for cut in range(1, len(parts), 2):
             parts[cut - 1] = _without_start(parts[cut - 1], self._texts)
             parts[cut + 1] = _without_end(parts[cut + 1], self._texts)
         return "".join(parts)
 
-    def _note(self, plain: Any, *, is_secret: bool) -> None:
+    def _collect(self, plain: Any, *, is_secret: bool) -> None:
         if isinstance(plain, dict):
             for name, inner in plain.items():
                 if name == "response_schema" and not (is_secret or name in self.names):
                     self._without_values(inner, is_secret=False)  # Or "string" would be a secret.
                 else:
-                    self._note(inner, is_secret=is_secret or name in self.names)
+                    self._collect(inner, is_secret=is_secret or name in self.names)
         elif isinstance(plain, list):
             for inner in plain:
-                self._note(inner, is_secret=is_secret)
+                self._collect(inner, is_secret=is_secret)
         elif is_secret and (text := str(plain)) not in self._texts:
-            if len(text) >= SHORTEST_SOUGHT:
+            if len(text) >= SHORTEST_SUBSTRING:
                 # An error message usually quotes a text, which escapes some of its characters.
                 self._texts |= {text, repr(text)[1:-1], json.dumps(text)[1:-1]}
             elif len(text) >= SHORTEST_WORD and type(plain) in (str, int):
@@ -114,7 +115,7 @@ class Mask:
             self._pattern = None
 
     def _without_values(self, schema: Any, *, is_secret: bool) -> Any:
-        """Also notes the values that it takes out."""
+        """The schema with secret values masked. Those values are also learnt as secrets."""
         if isinstance(schema, list):
             return [self._without_values(inner, is_secret=is_secret) for inner in schema]
         if not isinstance(schema, dict):
@@ -122,7 +123,7 @@ class Mask:
         shown = {}
         for key, inner in schema.items():
             if key in VALUE_KEYWORDS and inner is not None:
-                self._note(inner, is_secret=is_secret)
+                self._collect(inner, is_secret=is_secret)
                 shown[key] = MASKED if is_secret else self.hide(inner)
             else:
                 shown[key] = self._without_values(inner, is_secret=is_secret or key in self.names)
@@ -144,24 +145,24 @@ class Mask:
 
 
 def _without_start(text: str, secrets: Iterable[str]) -> str:
-    """Masks the start of a secret with which the text ends."""
+    """If the text ends with the first part of a secret, masks that part."""
     starts = [
         at
         for secret in secrets
-        if text[-SHORTEST_SOUGHT:] in secret
-        for at in range(max(len(text) - len(secret), 0), len(text) - SHORTEST_SOUGHT + 1)
+        if text[-SHORTEST_SUBSTRING:] in secret
+        for at in range(max(len(text) - len(secret), 0), len(text) - SHORTEST_SUBSTRING + 1)
         if secret.startswith(text[at:])
     ]
     return text[: min(starts)] + MASKED if starts else text
 
 
 def _without_end(text: str, secrets: Iterable[str]) -> str:
-    """Masks the end of a secret with which the text begins."""
+    """If the text begins with the last part of a secret, masks that part."""
     return _without_start(text[::-1], (secret[::-1] for secret in secrets))[::-1]
 
 
-def _unwrapped(value: Any) -> Iterator[Any]:
-    """What each `SecretStr` holds. Its plain form is already a mask, but a copy of it is not."""
+def _secret_values(value: Any) -> Iterator[Any]:
+    """The contents of each `SecretStr`. A `SecretStr` masks itself, but not copies of its text."""
     inside: Iterable[Any] = ()
     if isinstance(value, SECRETS):
         yield value.get_secret_value()
@@ -172,7 +173,7 @@ def _unwrapped(value: Any) -> Iterator[Any]:
     elif layout := layout_of(value.__class__):
         inside = layout.fields(value).values()
     for each in inside:
-        yield from _unwrapped(each)
+        yield from _secret_values(each)
 
 
 def secret_names(graph_id: str) -> list[str]:
@@ -198,12 +199,12 @@ async def masks_of(pairs: Iterable[tuple[int, str]]) -> dict[tuple[int, str], Ma
     pairs = list(pairs)
     threads = list({thread for thread, graph_id in pairs if secret_names(graph_id)})
     rows = await postgres.fetch(LAST_SPECS, threads=threads) if threads else []
-    unlearnt = [row.id for row in rows if not await _learn_renames(row)]
+    incomplete = [row.id for row in rows if not await _learn_renames(row)]
     masks = {(thread, graph_id): Mask(secret_names(graph_id)) for thread, graph_id in pairs}
     wanted: dict[int, list[Mask]] = {}
     for (thread, _), mask in masks.items():
         if mask:
-            mask.may_lack_names = thread in unlearnt
+            mask.may_lack_names = thread in incomplete
             wanted.setdefault(thread, []).append(mask)
     if not wanted:
         return masks
@@ -217,9 +218,9 @@ async def masks_of(pairs: Iterable[tuple[int, str]]) -> dict[tuple[int, str], Ma
 
 
 async def _learn_renames(thread: Any) -> bool:
-    """A quarantined thread holds its secrets under old names, which only a made graph can tell.
+    """Builds a factory's graph to learn the old names of a quarantined thread's secret fields.
 
-    False if that had to be left, since Postgres ends a transaction that waits for a slow factory.
+    Returns False inside a transaction, which Postgres would end while a slow factory runs.
     """
     deployment = deployments().get(thread.graph_id)
     is_factory = deployment and deployment.deployed.is_factory
@@ -233,7 +234,7 @@ async def _learn_renames(thread: Any) -> bool:
 
 
 def _learn_spec(mask: Mask, spec: bytes) -> None:
-    """Its input, context or config may hold a secret that never reaches the state."""
+    """A run's input, context or config may hold a secret that never reaches the state."""
     with contextlib.suppress(UnreadableValue):
         for part in payloads.load(spec).values():
             mask.learn(part)

@@ -13,7 +13,7 @@ UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
 
 def visible(text: object) -> str:
-    """The text, with each character that would not show spelt out."""
+    """The text with each invisible character spelt out, for example as ⟨U+200B⟩."""
     return spell_out(str(text), lambda character: f"⟨U+{ord(character):04X}⟩")
 
 

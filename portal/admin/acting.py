@@ -1,4 +1,4 @@
-"""The logged-in user, as the functions behind the pages know their callers."""
+"""The logged-in user as a `Principal` or an `Operator`, which the operations take."""
 
 from typing import cast
 
@@ -10,7 +10,7 @@ from consistency.records.principal import Principal, Scope
 
 
 def principal_of(request: HttpRequest, client: int) -> Principal:
-    """They answer only in the inbox, and cannot approve what they have set going here."""
+    """Has no scope to answer questions. The user's id stops them approving their own run."""
     user = cast(User, request.user)
     return Principal(client, user.username, [Scope.RUN], user.id)
 

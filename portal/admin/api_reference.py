@@ -1,4 +1,4 @@
-"""The OpenAPI docs for staff. The API's own need a key header, which a browser cannot send."""
+"""The OpenAPI docs for staff. The API's copy needs a key header, which browsers cannot send."""
 
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import render

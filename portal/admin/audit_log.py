@@ -60,7 +60,7 @@ class AuditForm(forms.Form):
 def audit_log(request: HttpRequest) -> Any:
     form, page = AuditForm(request.GET), None
     if form.is_valid():
-        # A POST, since it writes to the log.
+        # An export needs a POST, because the export is itself recorded in the log.
         if (format := request.POST.get("export", "")) in FORMATS:
             by = request.user.get_username()
             return _download(export(form.selection, format, by, _with_secrets), format)
@@ -77,7 +77,7 @@ def audit_entry(request: HttpRequest, position: int) -> HttpResponse:
     try:
         detail = row["detail"] and from_json(row["detail"].encode())
     except ValueError:
-        detail = {"text": row["detail"]}  # Nested more deeply than input may be.
+        detail = {"text": row["detail"]}  # The JSON is nested too deeply for `from_json`.
     if link.entry.thread_id and graphs_with_secrets():
         mask = run_sync(mask_of(*_thread_named(link.entry.client, link.entry.thread_id)))
         if mask.touches(detail):
@@ -99,7 +99,7 @@ def audit_entry(request: HttpRequest, position: int) -> HttpResponse:
 
 
 def _thread_named(client: str, thread_id: str) -> tuple[int, str]:
-    """Its key and its graph, if it still exists."""
+    """The thread's primary key and graph id, or blanks if the thread has been erased."""
     named = Thread.objects.filter(client__name=client, thread_id=thread_id)
     return named.values_list("id", "graph_id").first() or (0, "")
 

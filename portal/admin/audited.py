@@ -25,7 +25,7 @@ class AuditedAdmin(StaleFormAdmin):
             return
         after = snapshot(row)
         changed = [name for name in after if after[name] != form.before[name]]
-        # The form's list also names secrets, whose values are left out.
+        # `changed_data` adds the names of secret fields, which a snapshot leaves out.
         if fields := sorted({*changed, *form.changed_data}):
             before, after = ({name: of[name] for name in changed} for of in (form.before, after))
             record_change(by, "changed", row, fields=fields, before=before, after=after)

@@ -23,14 +23,14 @@ View = Callable[..., HttpResponse]
 
 
 class Page(NamedTuple):
-    """Part of a list, and the addresses for `parts/pager.html`. One that is not needed is empty."""
+    """One page of a list, and the links for `parts/pager.html`. A link not needed is empty."""
 
     rows: list[Any]
     first: str
     next: str
 
 
-def route(url: str, view: View, *permissions: str, name: str | None = None) -> URLPattern:
+def route(url: str, view: View, *permissions: str, name: str = "") -> URLPattern:
     """A route that needs a staff login and the permissions, checks CSRF, and is never cached."""
     guarded = permission_required(permissions, raise_exception=True)(view)
     return path(url, admin.site.admin_view(guarded), name=name)
@@ -62,7 +62,7 @@ def render_list(
 def page_of(
     request: HttpRequest, rows: QuerySet[Any] | list[Any], **cursor: Callable[[Any], object]
 ) -> Page:
-    """Pages are cut at a row, since counting or skipping a million rows is slow.
+    """Keyset pagination, because COUNT and OFFSET are slow on a million rows.
 
     `cursor` gives, from the last row shown, each query parameter that leads to the next page.
     """
@@ -76,7 +76,7 @@ def page_of(
 
 
 def keys_in(given: Iterable[str]) -> list[int]:
-    """Those that could be the key of a row."""
+    """The given strings that are valid primary keys, as integers. The rest are dropped."""
     return [int(each) for each in given if each.isdecimal() and len(each) < 19]
 
 

@@ -1,4 +1,4 @@
-"""The admin of a model that holds guarantees: Django's list, and a detail page of our own."""
+"""The admin of a model that no form may change: Django's list, and a detail page of our own."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ class ReadOnlyAdmin(ModelAdmin):
     ordering = ["-id"]
     list_per_page = 50
     show_full_result_count = False
-    # Django would let a URL filter by any column, and so reveal a hidden one piece by piece.
+    # The filters that a URL may use. Django allows any column, which would leak hidden values.
     lookups: set[str] = set()
 
     def detail_page(self, request: HttpRequest, row: Any) -> HttpResponse:

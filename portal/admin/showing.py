@@ -22,7 +22,7 @@ register.filter(exact_time)
 register.filter(shortened)
 register.filter(visible)
 
-# Each in words, with the run status whose colour it borrows.
+# The label of each effect status, and the run status whose colour its badge uses.
 EFFECT_STATUSES: dict[str, tuple[str, str]] = {
     Status.STARTED: ("started", "running"),
     Status.DONE: ("done", "success"),
@@ -47,7 +47,7 @@ def table_rows(value: Any) -> list[tuple[str, Any]]:
 
 @register.filter
 def cell(value: Any) -> str:
-    """Text as it is, and anything else as JSON in another face, so that 1 and "1" differ."""
+    """Shows text plainly and other values as JSON in a code font, so that 1 and "1" differ."""
     if isinstance(value, str) and value.strip():
         return format_html('<span class="il-text">{}</span>', visible(value))
     return format_html('<code class="il-text">{}</code>', as_json(value))
@@ -55,7 +55,7 @@ def cell(value: Any) -> str:
 
 @register.filter
 def badge(label: str, tone: str = "") -> str:
-    """In the colour of the status `tone`, or else of the status that it names."""
+    """A label in the colour of the status `tone`. By default the label is itself the status."""
     return format_html('<span class="il-badge il-{}">{}</span>', tone or label, label)
 
 
@@ -103,7 +103,7 @@ def span(seconds: float) -> str:
 
 @register.filter
 def decoded(payload: bytes | None) -> Any:
-    """A stored payload's value. One that cannot be read must not take its page down."""
+    """A stored payload's value. An unreadable payload gives a note, so the page still opens."""
     try:
         return payloads.load(payload) if payload else {}
     except UnreadableValue as error:

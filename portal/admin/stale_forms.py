@@ -35,7 +35,7 @@ class StaleFormAdmin(ModelAdmin):
         row = super().get_object(request, object_id, from_field)
         if row is None or request.method != "POST" or not connection.in_atomic_block:
             return row
-        # Apart from the admin's own query, since Postgres locks no row of one that groups.
+        # A separate query, because the admin's may have GROUP BY, which rules out FOR UPDATE.
         self.model.objects.select_for_update(no_key=True).filter(pk=row.pk).first()
         return super().get_object(request, object_id, from_field)
 
@@ -71,7 +71,7 @@ class StaleForm(forms.BaseModelForm[Any]):
 
     def _check(self) -> None:
         shown = {}
-        # A page that an earlier release served does not say. All its values then count as typed.
+        # A page from an earlier release has no `_shown` field. All its values then count as typed.
         with contextlib.suppress(signing.BadSignature):
             shown = self._signer.unsign_object(self.data.get(SHOWN, ""), ExactValues)
             self.knows_what_was_shown = True
@@ -87,7 +87,7 @@ class StaleForm(forms.BaseModelForm[Any]):
             self.is_bound, self.initial = False, {**self.initial, **merged}
 
     def _merge(self, name: str, shown: dict[str, Any]) -> Any:
-        """The value to show next. It notes a change that saving the posted value would undo."""
+        """The field's value for the returned form. Also lists a change that saving would undo."""
         field, stored, posted = self.fields[name], self._stored[name], self[name].data
         is_unchanged = name in shown and shown[name] == stored
         if is_unchanged or not field.has_changed(stored, posted):
@@ -108,7 +108,7 @@ class StaleForm(forms.BaseModelForm[Any]):
 
 
 class ExactValues:
-    """A serializer for Django's signing. Its own, JSON, has no times or spans."""
+    """A serializer for Django's signing. The default, JSON, has no datetime or timedelta."""
 
     dumps, loads = staticmethod(codec.encode), staticmethod(codec.decode)
 

@@ -47,7 +47,7 @@ class PageSocket(AsyncWebsocketConsumer):
             await self.websocket_disconnect({"code": 1000})
 
     async def _serve(self, receive: Any, send: Any) -> None:
-        """The check is one more message, so that it and an announcement never cross."""
+        """The permission check is queued as a message, so it never overlaps an announcement."""
         due = time.monotonic() + RECHECK_AFTER
 
         async def receive_or_recheck() -> Any:

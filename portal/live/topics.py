@@ -31,7 +31,7 @@ PERMISSIONS: dict[str, str] = {
 
 
 def announce(topic: Topic) -> None:
-    """Call it on an event loop. It is sent after the open transaction commits, and never waits."""
+    """Sends the topic after the open transaction commits. Needs an event loop, and never waits."""
     postgres.after_commit(lambda: _sender().add(topic))
 
 

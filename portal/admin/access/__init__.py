@@ -1,1 +1,1 @@
-"""Who may come in: clients, their keys, users and groups."""
+"""Pages for API clients and their keys, and for users and groups."""

@@ -134,7 +134,7 @@ class KeyAdmin(UndeletableAdmin):
         return {**super().get_changeform_initial_data(request), "token": uuid.uuid4()}
 
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
-        """A reload posts the form again. Each showing of it has a token, good for one key."""
+        """A reload posts the form again, but the form's unique token can make only one key."""
         try:
             return super().add_view(request, *args, **kwargs)
         except IntegrityError:

@@ -26,7 +26,7 @@ class UserAdmin(stock.UserAdmin[User], AuditedAdmin):
     readonly_fields = ["last_login", "date_joined"]
 
     def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
-        # A user is only for logging in here. What they may then do is up to their groups.
+        # Users exist only to log in to the admin, so a new user is staff. Groups give permissions.
         obj.is_staff = obj.is_staff or not change
         super().save_model(request, obj, form, change)
 
@@ -55,7 +55,7 @@ class GroupAdmin(stock.GroupAdmin, AuditedAdmin):
 @transaction.atomic
 def change_own_password(request: Any) -> HttpResponse:
     if request.method == "POST":
-        # Django saves the whole account, which would undo a change made since it was read.
+        # Django saves the whole account, which would undo a change made since this request read it.
         request.user.refresh_from_db(from_queryset=User.objects.select_for_update(no_key=True))
     before = request.user.password
     response = admin.site.password_change(request)

@@ -33,7 +33,7 @@ def ledger(request: HttpRequest) -> HttpResponse:
 
 
 def effects_of(run: int) -> QuerySet[Effect]:
-    """Those that the run made, and those of other runs that it took by their key."""
+    """The effects that the run called, and other runs' effects that it matched by key fields."""
     used = EffectUse.objects.filter(run=run).values("effect")
     return ROWS.filter(id__in=used.union(Effect.objects.filter(run=run).values("id")))
 
@@ -41,7 +41,7 @@ def effects_of(run: int) -> QuerySet[Effect]:
 def _rows(
     q: str, status: str, run: int | None, before: int | None, is_past_unknown: bool
 ) -> list[Effect]:
-    """Unknown outcomes and then the rest, each newest first, with more rows than are shown."""
+    """Unknown outcomes first, each part newest first. Extra rows show that a next page exists."""
     chosen = effects_of(run) if run else ROWS
     if status:
         chosen = chosen.filter(status=status)

@@ -87,13 +87,14 @@ def effect_page(request: HttpRequest, effect_id: int) -> HttpResponse:
 def _mask_for(effect: Effect) -> Mask:
     if run := effect.run:
         return run_sync(mask_of(run.thread_id, run.graph_id, run.id))
-    # Its thread was erased, so its graph is unknown. A result that another thread took is kept.
+    # The effect's thread was erased, so its graph is unknown. The result survives the erasure
+    # if another thread reused it, and that thread's secrets are masked.
     use = effect.uses.first()
     return run_sync(mask_of(use.thread_id if use else 0, ""))
 
 
 def _waiting_runs(effect: Effect) -> list[tuple[Run, bool]]:
-    """Each with whether it was cancelled."""
+    """The runs that wait for this effect's outcome, each with whether it was cancelled."""
     runs = Run.objects.filter(id__in=effect.uses.filter(is_open=True).values("thread__last_run"))
     runs = runs.select_related("thread").defer("order", "outcome").order_by("id")
     return [(run, settle_effect.is_cancelled(run)) for run in runs[:PAGE_SIZE]]

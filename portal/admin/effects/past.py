@@ -1,4 +1,4 @@
-"""What a thread has done to the outside world, as the pages that go back or retry state it."""
+"""A thread's earlier effects, shown before a retry, rollback, fork or continue."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -62,13 +62,13 @@ class PastEffects(NamedTuple):
 
 
 def after_checkpoint(thread: int, checkpoint_id: str) -> PastEffects:
-    """Those that a fork from there goes back over."""
+    """The effects called after the checkpoint, which a fork from it may reach again."""
     path = run_sync(path_to(thread, checkpoint_id))
     return _with_turns(thread, run_sync(history.fork_rewind(path)).uses)
 
 
 def gone_back_over(thread: int) -> PastEffects:
-    """Those that a run which continues the thread may come to again."""
+    """The earlier effects that the thread may reach again if it is continued."""
     return _with_turns(thread, run_sync(_uses_ahead(thread)))
 
 
@@ -76,7 +76,7 @@ def by_run(runs: Iterable[int]) -> dict[int, PastEffects]:
     found: dict[int, list[EffectUse]] = {}
     for use in USES.filter(run__in=list(runs)):
         found.setdefault(use.run_id, []).append(use)
-    return {run: _listed(uses, {}) for run, uses in found.items()}
+    return {run: _past_effects(uses, {}) for run, uses in found.items()}
 
 
 async def _uses_ahead(thread: int) -> set[int]:
@@ -93,10 +93,10 @@ def _with_turns(thread: int, ids: Iterable[int]) -> PastEffects:
     uses = list(USES.filter(thread=thread, id__in=list(ids)))
     starts = list({parse_position(use.position)[0] for use in uses[:MOST_SHOWN]})
     rows = run_sync(postgres.fetch(TURNS, thread=thread, ids=starts)) if starts else []
-    return _listed(uses, dict(rows))
+    return _past_effects(uses, dict(rows))
 
 
-def _listed(uses: list[EffectUse], turns: dict[str, int]) -> PastEffects:
+def _past_effects(uses: list[EffectUse], turns: dict[str, int]) -> PastEffects:
     first_uses = {use.effect_id: use for use in reversed(uses)}
     shown = sorted(first_uses.values(), key=lambda use: use.id)[:MOST_SHOWN]
     rows = [

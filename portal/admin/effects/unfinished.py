@@ -31,7 +31,7 @@ def unfinished_list(request: HttpRequest) -> HttpResponse:
     after = max(keys_in([request.GET.get("after", "")]), default=0)
     page = page_of(request, actions.filter(id__gt=after), after=lambda last: last.id)
     masks = run_sync(masks_of((each.thread_id, each.graph_id) for each in page.rows))
-    left = _left_of(page.rows)
+    left = _due_effects(page.rows)
     rows = [(each, masks[each.thread_id, each.graph_id], left[each.id]) for each in page.rows]
     return render_page(request, "unfinished", "Unfinished", page=page, rows=rows)
 
@@ -53,7 +53,7 @@ def unfinished_page(request: HttpRequest, action_id: int) -> HttpResponse:
         except Refused as refusal:
             form.add_error(None, str(refusal))
             status = status_of(refusal)
-    left = _left_of([action])[action.id]
+    left = _due_effects([action])[action.id]
     mask.learn([decoded(call.arguments) for each in left for call in each["later"]])
     return render_page(
         request,
@@ -69,7 +69,7 @@ def unfinished_page(request: HttpRequest, action_id: int) -> HttpResponse:
     )
 
 
-def _left_of(actions: list[PendingAction]) -> dict[int, list[dict[str, Any]]]:
+def _due_effects(actions: list[PendingAction]) -> dict[int, list[dict[str, Any]]]:
     """By action, each effect that is still due, with its last call and the approved arguments."""
     by_id = {action.id: action for action in actions}
     unfinished = RawSQL(f"SELECT id {UNFINISHED}", [])
@@ -86,7 +86,7 @@ def _left_of(actions: list[PendingAction]) -> dict[int, list[dict[str, Any]]]:
 
 
 def _done_since(action: PendingAction, name: str) -> QuerySet[Effect]:
-    """Nothing ties these to the approval, yet one may be its effect, in other units for example."""
+    """Effects done since the approval. One may be the approved call in, say, other units."""
     done = Effect.objects.filter(
         status=Status.DONE,
         uses__thread=action.thread_id,

@@ -8,12 +8,12 @@ from consistency.models import EffectEvent
 from portal.admin.showing import decoded
 
 EVENT_WORDS: dict[str, str] = {
-    EffectEventKind.SENT: "About to be called.",
+    EffectEventKind.SENT: "The call was about to be made.",
     EffectEventKind.ASKED: "The provider was asked what happened.",
-    EffectEventKind.RETURNED: "It returned.",
+    EffectEventKind.RETURNED: "The call returned a result.",
     EffectEventKind.DECLINED: "The answer was that nothing had been done.",
-    EffectEventKind.RAISED: "It raised an error.",
-    EffectEventKind.UNSTORABLE: "It returned a result that cannot be stored.",
+    EffectEventKind.RAISED: "The call raised an error.",
+    EffectEventKind.UNSTORABLE: "The call returned a result that cannot be stored.",
     EffectEventKind.SETTLED_DONE: "{by} decided that it happened.",
     EffectEventKind.SETTLED_NOT_DONE: "{by} decided that it did not happen.",
 }

@@ -1,4 +1,4 @@
-"""Numbers as people type them. One that could be read in two ways is refused."""
+"""Numbers as people type them. A number that could be read in two ways is refused."""
 
 import re
 from decimal import Decimal
@@ -14,7 +14,7 @@ NUMBER = re.compile(
     (?: (?P<point>[.,]) (?P<fraction>[0-9]+) )?""",
     re.VERBOSE,
 )
-# A thousand and more to some, and one and a bit to others.
+# "1,250" means 1250 in some countries and 1.25 in others.
 AMBIGUOUS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
@@ -39,7 +39,7 @@ def read_amount(typed: str) -> Decimal:
 
 
 def read_whole_number(typed: str) -> int:
-    """Even 178.00 is refused: where the unit is cents, its writer meant 17800."""
+    """Even 178.00 is refused: if the field holds cents, the operator probably meant 17800."""
     amount = read_amount(typed)
     if amount.as_tuple().exponent != 0:
         raise ValidationError("Enter a whole number, with no decimals.")

@@ -1,4 +1,4 @@
-"""Form fields for a JSON value, typed by its schema or, failing that, by what it holds now."""
+"""Form fields for a JSON value, typed by its JSON Schema or else by its current contents."""
 
 import copy
 import re
@@ -43,7 +43,7 @@ READERS: dict[str, tuple[Callable[[str], Any], str]] = {
 
 
 class TypedField(forms.Field):
-    """Cleans to a JSON value. Left alone, it gives back exactly the value that it began with."""
+    """Cleans to a JSON value. An unchanged field returns exactly its original value."""
 
     def __init__(self, path: Path, value: Any, schema: Schema, *, is_nullable: bool) -> None:
         self.path, self.is_nullable = path, is_nullable
@@ -76,7 +76,7 @@ class TypedField(forms.Field):
         return forms.TextInput({"autocomplete": "off"})
 
     def conceal(self, mask: Mask) -> None:
-        """Mask what the schema says. Masked options are numbered, and still stand for theirs."""
+        """Mask the label, help and options. A masked option gets a number and keeps its value."""
         self.label, self.help_text = mask.text(str(self.label)), mask.text(str(self.help_text))
         if any(map(mask.touches, self.options.values())):
             self.options = {
@@ -147,7 +147,7 @@ def _fields(path: Path, value: Any, schema: Any, root: Schema) -> Iterator[Typed
 
 
 def _resolved(schema: Any, root: Schema) -> tuple[Schema, bool]:
-    """The schema without its local reference and its "or null", and whether it had the latter."""
+    """The schema with `$ref` followed and "or null" removed, and whether it allows null."""
     is_nullable = False
     for _ in range(DEEPEST * 2):
         schema = dict(schema) if isinstance(schema, dict) else {}
@@ -177,7 +177,7 @@ def _kind_of(value: Any, schema: Schema) -> str:
     if kind not in (*READERS, "boolean") and value is not ABSENT:
         kind = TYPES.get(type(value)) or ("string" if type(to_plain(value)) is str else "json")
     if isinstance(value, str):
-        # A browser would drop or change the characters that JSON spells out.
+        # A browser would drop or change invisible characters, so they are edited as JSON escapes.
         if visible(value) != value:
             return "json"
         if MONEY_AS_TEXT.fullmatch(value):

@@ -33,7 +33,7 @@ def graph_rows(names: Iterable[str]) -> list[dict[str, Any]]:
     return [
         {
             "graph": deployments()[name].deployed,
-            "shape": deployments()[name].schema,
+            "schema": deployments()[name].schema,
             "audit": _audit(name),
             "is_paused": name in paused,
             "is_served": name in served,
@@ -46,7 +46,7 @@ def graph_rows(names: Iterable[str]) -> list[dict[str, Any]]:
 
 @functools.cache
 def _audit(name: str) -> Report:
-    """Once, since a process keeps the code that it started with."""
+    """Cached, because a graph's code does not change while this process runs."""
     return run_sync(audit(deployments()[name].deployed))
 
 

@@ -43,7 +43,7 @@ class StartForm(forms.Form):
     """Cleans to a client, the id of a new thread, and an input."""
 
     client = forms.ModelChoiceField(Client.objects.order_by("name"), empty_label=None)
-    # Made with the form, so that sending it twice starts one run.
+    # Chosen when the form is shown, so that submitting the form twice starts only one run.
     thread_id = forms.UUIDField(initial=uuid.uuid4, widget=forms.HiddenInput)
     whole = forms.CharField(required=False, widget=forms.Textarea({"rows": 4}))
 
@@ -69,7 +69,7 @@ class StartForm(forms.Form):
             raise forms.ValidationError("Fill in the fields or type the input, not both.")
         graph_input = read_json(given["whole"]) if given["whole"] else filled_in({}, filled)
         if graph_input is None:
-            raise forms.ValidationError("A new thread needs an input, and null is none.")
+            raise forms.ValidationError("A new thread needs an input. It cannot be null.")
         return given | {"input": graph_input}
 
 
@@ -109,7 +109,7 @@ async def _describe(deployment: Deployment) -> dict[str, Any]:
             schemas = schemas_of(deployment.name, graph)
             return schemas | {
                 "form_schema": schemas["input_schema"] or _plain_schema(graph, schema),
-                "shape": schema,
+                "schema": schema,
                 "fields": [
                     (name, spelt(field["type"]), _short(field["reducer"] or ""))
                     for name, field in schema.description["fields"].items()
@@ -124,7 +124,7 @@ async def _describe(deployment: Deployment) -> dict[str, Any]:
 
 
 def _plain_schema(graph: Graph, schema: GraphSchema) -> dict[str, Any]:
-    """Pydantic has none for some inputs, such as a `typing.TypedDict` before Python 3.12."""
+    """For inputs that Pydantic cannot describe, such as `typing.TypedDict` before Python 3.12."""
     fields = schema.description["fields"]
     taken = getattr(getattr(graph, "builder", None), "input_schema", None)
     names = [name for name in members_of(taken) if name in fields] if taken else []

@@ -82,12 +82,12 @@ def draw(nodes: tuple[str, ...], edges: tuple[tuple[str, str, bool], ...]) -> Pi
     labels = {name: _label(name) for name in names}
     widths = {name: round(len(label) * CHARACTER) + 24 for name, label in labels.items()}
     downward = _without_cycles(names, [edge[:2] for edge in edges])
-    spots, routes = _laid_out(downward, max(widths.values()) + GAP)
+    centres, routes = _layout(downward, max(widths.values()) + GAP)
     arrows = []
     for source, target, is_conditional in edges:
         is_upward = source != target and (source, target) not in routes
         if source == target:
-            x, y = spots[source][0] + widths[source] / 2, spots[source][1]
+            x, y = centres[source][0] + widths[source] / 2, centres[source][1]
             path = f"M{x:.0f},{y - 8:.0f} c26,-12 26,28 0,16"
         else:
             is_two_way = any(edge[:2] == (target, source) for edge in edges)
@@ -95,12 +95,12 @@ def draw(nodes: tuple[str, ...], edges: tuple[tuple[str, str, bool], ...]) -> Pi
             path = _curve(route, (8 if is_upward else -8) * is_two_way)
         arrows.append(Arrow(source, target, is_conditional, path, is_upward))
     boxes = [
-        Box(name, labels[name], round(spots[name][0]), round(spots[name][1]), widths[name])
+        Box(name, labels[name], round(centres[name][0]), round(centres[name][1]), widths[name])
         for name in names
-        if name in spots
+        if name in centres
     ]
     sides = [
-        x + side * widths.get(name, 0) / 2 for name, (x, _) in spots.items() for side in (-1, 1)
+        x + side * widths.get(name, 0) / 2 for name, (x, _) in centres.items() for side in (-1, 1)
     ]
     left, right = round(min(sides)) - MARGIN, round(max(sides)) + MARGIN
     return Picture(boxes, arrows, left, right - left, max(box.y for box in boxes) + BOX_HEIGHT)
@@ -113,7 +113,7 @@ def _label(name: str) -> str:
 
 
 def _without_cycles(names: list[str], edges: list[Pair]) -> list[Pair]:
-    """Turns round the edges that loop back. The layout's own choice can bury the start."""
+    """Reverses edges that loop back. The library's own choice may not put the start on top."""
     targets = defaultdict(list)
     for source, target in edges:
         targets[source].append(target)
@@ -129,7 +129,7 @@ def _without_cycles(names: list[str], edges: list[Pair]) -> list[Pair]:
                 visit([*path, target])
 
     visit([START])
-    # A node that is reached only by `Send` or `Command` hangs from an edge that is not drawn.
+    # A node that only `Send` or `Command` reaches is placed by an invisible edge from the start.
     for name in names:
         if name not in seen:
             kept[START, name] = None
@@ -137,12 +137,12 @@ def _without_cycles(names: list[str], edges: list[Pair]) -> list[Pair]:
     return list(kept) or [(START, END)]
 
 
-def _laid_out(edges: list[Pair], column: float) -> tuple[dict[Any, Point], dict[Pair, list[Point]]]:
-    """The centres, and the points that each edge passes. The layout numbers those points."""
+def _layout(edges: list[Pair], column: float) -> tuple[dict[Any, Point], dict[Pair, list[Point]]]:
+    """Each node's centre and each edge's route. The library names waypoints with integers."""
     layouts: Any = from_edges(edges, vertex_spacing=UNIT, dummy_vertices=True, dummy_size=LANE)
     ((placed, _, _, segments),) = layouts
     top = max(y for _, (_, y) in placed)
-    spots = {
+    centres = {
         name: (x / UNIT * column, (top - y) / UNIT * ROW + BOX_HEIGHT) for name, (x, y) in placed
     }
     onward = {source: target for source, target in segments if isinstance(source, int)}
@@ -152,8 +152,8 @@ def _laid_out(edges: list[Pair], column: float) -> tuple[dict[Any, Point], dict[
             route = [source, target]
             while route[-1] in onward:
                 route.append(onward[route[-1]])
-            routes[source, route[-1]] = [spots[each] for each in route]
-    return spots, routes
+            routes[source, route[-1]] = [centres[each] for each in route]
+    return centres, routes
 
 
 def _curve(route: list[Point], shift: int) -> str:

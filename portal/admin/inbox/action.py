@@ -44,8 +44,9 @@ def action_page(request: HttpRequest, action_id: int) -> HttpResponse:
                 row = _row(action_id)
             else:
                 form = DecisionForm(row.wording, request.POST)
-                if _is_moot(form, row.action):
-                    # They were typed against other values. The engine says who got there first.
+                if _is_outdated(form, row.action):
+                    # The edits were typed against older values, so drop them. `_decide` then
+                    # raises a refusal that says who changed or decided the action first.
                     form = DecisionForm(row.wording, _without_edits(request))
                 if form.is_valid() and not form.needs_review:
                     return _decide(request, view, row, form)
@@ -53,7 +54,7 @@ def action_page(request: HttpRequest, action_id: int) -> HttpResponse:
         except (Refused, UnreadableValue) as error:
             status, refusal = status_of(error), str(error)
             row = _row(action_id)
-            if _is_moot(form, row.action):
+            if _is_outdated(form, row.action):
                 form = DecisionForm(row.wording)
                 form.initial["comment"] = request.POST.get("comment", "")
     needs = _needs_with_changes(row, form)
@@ -73,19 +74,19 @@ def action_page(request: HttpRequest, action_id: int) -> HttpResponse:
         conversation=conversation_of(row.action.thread_id, row.wording.mask, row.action.asked_by)
         if request.user.has_perm("consistency.view_thread")
         else None,
-        **_standing(request, row, row.action.revision),
+        **_status_context(request, row, row.action.revision),
     )
 
 
 def action_status(request: HttpRequest, action_id: int, revision: int) -> HttpResponse:
-    """The live part of the page. The arguments are not in it: they never change under the eye."""
-    standing = _standing(request, _row(action_id), revision)
-    return render_page(request, "parts/action_status", "", **standing)
+    """The page's live part. It omits the arguments, which must not change while being read."""
+    context = _status_context(request, _row(action_id), revision)
+    return render_page(request, "parts/action_status", "", **context)
 
 
 def next_action(request: HttpRequest, action_id: int) -> HttpResponse:
     view = InboxFilter(request.GET, operator_of(request))
-    return _go_on(view, get_object_or_404(PendingAction, id=action_id))
+    return _redirect_to_next(view, get_object_or_404(PendingAction, id=action_id))
 
 
 def _row(action_id: int) -> Row:
@@ -103,7 +104,7 @@ def _needs_with_changes(row: Row, form: DecisionForm) -> Needs | None:
     return row.needs
 
 
-def _is_moot(form: DecisionForm, action: PendingAction) -> bool:
+def _is_outdated(form: DecisionForm, action: PendingAction) -> bool:
     form.is_valid()
     is_edited = form.is_bound and (form.cleaned_data.get("revision") or 0) != action.revision
     return is_edited or action.status != ActionStatus.PENDING
@@ -131,19 +132,19 @@ def _decide(request: HttpRequest, view: InboxFilter, row: Row, form: DecisionFor
     note = '{}: {}. <a class="il-link" href="{}">See what came of it</a>'
     messages.success(request, format_html(note, done, row.name, request.path))
     if "go_on" in request.POST:
-        return _go_on(view, action)
+        return _redirect_to_next(view, action)
     return redirect(reverse("inbox") + view.query)
 
 
-def _go_on(view: InboxFilter, action: PendingAction) -> HttpResponse:
+def _redirect_to_next(view: InboxFilter, action: PendingAction) -> HttpResponse:
     following = view.next_for_me(action)
     path = reverse("action", args=[following]) if following else reverse("inbox")
     return redirect(path + view.query)
 
 
-def _standing(request: HttpRequest, row: Row, revision_shown: int) -> dict[str, Any]:
+def _status_context(request: HttpRequest, row: Row, revision_shown: int) -> dict[str, Any]:
     action = row.action
-    standing = {
+    context = {
         "row": row,
         "action": action,
         "wording": row.wording,
@@ -152,17 +153,17 @@ def _standing(request: HttpRequest, row: Row, revision_shown: int) -> dict[str, 
         "revision_shown": revision_shown,
     }
     if action.status == ActionStatus.PENDING:
-        return standing | {"unknown_groups": _unknown_groups(row.needs)}
-    standing["successor"] = successor_of(action)
+        return context | {"unknown_groups": _unknown_groups(row.needs)}
+    context["successor"] = successor_of(action)
     if action.status != ActionStatus.DECIDED:
-        return standing
+        return context
     # The run is read first, so that a finished one is never shown without its effects.
     run = Run.objects.defer("order").get(id=action.decision.run_id)
     used = EffectUse.objects.filter(thread=action.thread_id, run=run).values("effect")
     effects = Effect.objects.filter(id__in=used).order_by("id")[:MOST_EFFECTS]
     may_see = request.user.has_perm("consistency.view_effect")
     asked_next = PendingAction.objects.filter(asked_by=run).only("name")
-    return standing | {
+    return context | {
         "decision": action.decision,
         "run": run,
         "effects": effects if may_see else [],

@@ -47,7 +47,7 @@ def bulk(request: HttpRequest) -> HttpResponse:
         except (Refused, UnreadableValue) as refusal:
             row.result, row.has_failed = row.wording.mask.text(str(refusal)), True
         except DatabaseDown:
-            row.result, row.has_failed = "Postgres did not answer. Open it to see.", True
+            row.result, row.has_failed = "The database did not answer. Check the action.", True
     return render_page(
         request,
         "bulk_results" if is_done else "bulk",
@@ -74,7 +74,7 @@ def _apply(verdict: str, row: Row, operator: Operator, revision: int, comment: s
 
 
 def _chosen(request: HttpRequest) -> dict[int, int]:
-    """The revision that the operator saw, by action."""
+    """Maps each selected action's id to the revision that the operator saw."""
     pairs = [each.partition(".") for each in request.POST.getlist("chosen")]
     if len(pairs) > PAGE_SIZE:
         raise BadRequest(f"At most {PAGE_SIZE} actions can be decided at once.")

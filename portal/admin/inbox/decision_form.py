@@ -25,7 +25,7 @@ class DecisionForm(forms.Form):
     """Cleans to the arguments of `approve`, `reject` and `respond`."""
 
     verdict = forms.ChoiceField(choices=[(each, each) for each in ("approve", "reject", "respond")])
-    # The edit of the action that the operator saw.
+    # The revision of the action that the operator saw. Each edit makes a new one.
     revision = forms.IntegerField(required=False)
     # A digest of the changes that the operator has been shown, as the server read them.
     reviewed = forms.CharField(required=False)
@@ -60,7 +60,7 @@ class DecisionForm(forms.Form):
                 self.fields[f"refuse-{number}"] = forms.BooleanField(required=False)
 
     def keep(self, typed: dict[str, str]) -> None:
-        """Show what had been typed again, without judging it yet."""
+        """Put what the operator typed back into the form, without validating it."""
         self.initial.update({name: typed[name] for name in self.fields if name in typed})
         self.has_kept_edits = any(
             field.has_changed(field.initial, typed[name].replace("\r\n", "\n"))
@@ -69,7 +69,7 @@ class DecisionForm(forms.Form):
         )
 
     def _is_secret(self, field: TypedField) -> bool:
-        """A field would show it, so it cannot be edited, and keeps its value."""
+        """An input would reveal a secret, so a secret argument gets none and keeps its value."""
         mask = self.wording.mask
         holds_one = field.value is not ABSENT and mask.touches(field.value)
         return holds_one or not mask.names.isdisjoint(field.path)

@@ -20,7 +20,7 @@ CAUSES: dict[str, str] = {
 @dataclass(frozen=True)
 class Earlier:
     cause: str
-    # The actions that it has come in place of, newest first.
+    # The earlier actions that this action replaces, newest first.
     rows: list[Row]
 
 
@@ -42,7 +42,7 @@ def earlier_of(row: Row) -> Earlier | None:
 
 
 def revision_of(row: Row) -> Revised | None:
-    # Any other revision comes with an edit.
+    # A revision without an edited answer can only come from a migration.
     if not (row.open and row.open.revision and not row.open.edited_answer):
         return None
     given = sorted(row.action.approvals.all(), key=lambda each: each.id)

@@ -56,7 +56,7 @@ class InboxFilter(forms.Form):
 
     @property
     def query(self) -> str:
-        """To put after a path, so that the next page keeps to this view."""
+        """The query string that carries these filters to the next page."""
         chosen = urlencode({name: self.data[name] for name in self.chosen})
         return f"?{chosen}" if chosen else ""
 
@@ -68,20 +68,20 @@ class InboxFilter(forms.Form):
         return self._first(self._matching(), limit, after)
 
     def next_for_me(self, action: PendingAction) -> int | None:
-        """The next one in this view that the operator can decide, going round to the start."""
+        """The next matching action that the operator can decide, wrapping round to the first."""
         others = self._matching().filter(self._mine(), closed_at=None)
         others = others.exclude(id=action.id)
-        earlier = others.exclude(self._beyond(action))
+        earlier = others.exclude(self._sorted_after(action))
         return next(iter(self._first(others, 1, action) or self._first(earlier, 1)), None)
 
     def _first(
         self, rows: QuerySet[PendingAction], limit: int, after: PendingAction | None = None
     ) -> list[int]:
         order = {"newest": ["-id"], "deadline": ["expires_at", "id"]}.get(self.sort_by or "")
-        rows = rows.filter(self._beyond(after)) if after else rows
+        rows = rows.filter(self._sorted_after(after)) if after else rows
         return list(rows.order_by(*order or ["id"]).values_list("id", flat=True)[:limit])
 
-    def _beyond(self, action: PendingAction) -> Q:
+    def _sorted_after(self, action: PendingAction) -> Q:
         if self.sort_by == "newest":
             return Q(id__lt=action.id)
         later = Q(id__gt=action.id)
@@ -125,6 +125,6 @@ def _search(text: str) -> Q:
     words = [to_json(word).decode()[1:-1].casefold() for word in text.split()[:MOST_WORDS]]
     in_text = Q(*(Q(search_text__contains=word) for word in words))
     # Searching a graph's arguments would reveal its secrets piece by piece.
-    if secretive := graphs_with_secrets():
-        return (in_text & ~Q(graph_id__in=secretive)) | Q(name__icontains=text)
+    if with_secrets := graphs_with_secrets():
+        return (in_text & ~Q(graph_id__in=with_secrets)) | Q(name__icontains=text)
     return in_text

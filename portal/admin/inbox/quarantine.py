@@ -9,12 +9,12 @@ from portal.deployment import deployments
 
 
 def fits_again(action: OpenAction | None) -> bool:
-    """After a fix or a rollback a quarantine lasts until a run, which an approval can start."""
+    """Fixed code lifts a quarantine only at the next run, and an approval can start that run."""
     return bool(action and action.is_quarantined and run_sync(_fits(action)))
 
 
 async def _fits(action: OpenAction) -> bool:
-    code, found = deployments().get(action.graph_id), await load_threads([action.thread_id])
-    if code is None or not found:
+    deployment, found = deployments().get(action.graph_id), await load_threads([action.thread_id])
+    if deployment is None or not found:
         return False
-    return not isinstance((await try_thread(code, found[0])).result, StateMismatch)
+    return not isinstance((await try_thread(deployment, found[0])).result, StateMismatch)

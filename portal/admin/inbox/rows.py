@@ -23,10 +23,10 @@ ACTIONS = (
 class Row:
     action: PendingAction
     wording: Wording
-    # The action as a decision would find it. Both are None if it is closed, or cannot be read.
+    # What `approve` and `reject` would read. Both are None for a closed or unreadable action.
     open: OpenAction | None = None
     needs: Needs | None = None
-    # What a bulk decision came to.
+    # The result of a bulk decision on this action.
     result: str = ""
     has_failed: bool = False
 

@@ -21,7 +21,7 @@ from portal.masking import Mask
 class Wording:
     mask: Mask
     proposals: list[Proposal] = field(default_factory=list)
-    # As the graph asked, if an operator has changed them since.
+    # The graph's original proposals. Empty unless an operator has edited them.
     asked: list[Proposal] = field(default_factory=list)
     nodes: list[str] = field(default_factory=list)
     approving: str = ""
@@ -34,14 +34,14 @@ class Wording:
     fault: str = ""
     # `proposals` with their secrets, which an edit must keep. Never for showing.
     unmasked: list[Proposal] = field(default_factory=list)
-    # Likewise `schema`, since an answer may have to be one of its secrets.
+    # `schema` with its secrets, because an allowed answer may be a secret. Never for showing.
     unmasked_schema: dict[str, Any] | None = None
 
     @property
     def summary(self) -> str:
         if self.fault:
             return "This question cannot be read."
-        if self.asked:  # The description would tell of the old arguments.
+        if self.asked:  # The description was written for the arguments before the edit.
             return f"Edited. {self.arguments}"
         return " ".join(each.description or _in_line(each.args) for each in self.proposals)
 
@@ -103,6 +103,8 @@ def _approving(kind: Kind, *, is_edited: bool) -> str:
             return "resumes the graph with your answer."
         usual = "the proposed one" if is_edited else "true"
         return f"resumes the graph with your answer, or with {usual} if you type none."
+    if (place := kind.question.place) and place.get("is_before_edit"):
+        return "lets the agent go on with the edited state, which may change these arguments."
     if (count := len(kind.proposals())) > 1 and not is_edited:
         return f"lets the agent go ahead with these {count} actions, with exactly these arguments."
     return "lets the agent go ahead with exactly these arguments."

@@ -14,7 +14,7 @@ class Chart:
     title: str
     period: Period
     values: list[float]
-    # `sum` for things that happen, `max` for levels.
+    # `sum` for counts of events, `max` for levels such as the queue's depth.
     summary: Callable[[list[float]], float] = sum
     tone: str = ""
     link: str = ""
@@ -22,7 +22,7 @@ class Chart:
 
     @property
     def figure(self) -> str:
-        return self._written(self.summary(self.values))
+        return self._format(self.summary(self.values))
 
     @property
     def caption(self) -> str:
@@ -30,11 +30,11 @@ class Chart:
 
     @property
     def scale(self) -> str:
-        """What the tallest column stands for, unless the figure says so."""
+        """The value of the tallest column, unless `figure` already shows that value."""
         if self.summary is max or not any(self.values):
             return ""
         per = "min" if self.period.name == "hour" else "30 min"
-        return f"peak {self._written(max(self.values))}/{per}"
+        return f"peak {self._format(max(self.values))}/{per}"
 
     @property
     def columns(self) -> list[tuple[int, str, str, str]]:
@@ -44,9 +44,9 @@ class Chart:
             if value:
                 height = max(2, 100 * value / peak)
                 moment = timezone.localtime(self.period.start + slot * self.period.step)
-                tip = f"{moment:%H:%M}: {self._written(value)}"
+                tip = f"{moment:%H:%M}: {self._format(value)}"
                 columns.append((slot, f"{100 - height:.1f}", f"{height:.1f}", tip))
         return columns
 
-    def _written(self, value: float) -> str:
+    def _format(self, value: float) -> str:
         return span(value) if self.is_seconds else f"{value:,.0f}"

@@ -1,4 +1,4 @@
-"""Who holds which thread, and taking one from its holder."""
+"""The page of locks and workers, and the page that takes a thread away from its worker."""
 
 from collections import Counter
 from typing import Any
@@ -38,7 +38,9 @@ def locks(request: HttpRequest) -> HttpResponse:
         locks=held[:PAGE_SIZE],
         total=len(held),
         has_redis=has_redis,
-        workers=[(each, load[each.id], *_condition(each)) for each in run_sync(holders.workers())],
+        workers=[
+            (each, load[each.id], *_worker_status(each)) for each in run_sync(holders.workers())
+        ],
         period=period,
         charts=run_sync(_charts(period)),
     )
@@ -70,8 +72,8 @@ def take_over_page(request: HttpRequest, thread: int, fence: int) -> HttpRespons
     return render_page(request, "take_over", "Take over?", status=status, form=form, **context)
 
 
-def _condition(worker: Any) -> tuple[str, str]:
-    """A word for it, and that word's colour."""
+def _worker_status(worker: Any) -> tuple[str, str]:
+    """The text and colour of the worker's badge."""
     if worker.silence > SILENT_AFTER:
         return "silent", "error"
     if worker.is_spare:
@@ -84,10 +86,11 @@ async def _charts(period: past.Period) -> list[Chart]:
     kinds = Incident.TAKEOVER, Incident.RECOVERY, Incident.STALE_WRITE, Incident.LOST_WRITES
     takeovers, recoveries, stale, lost = await past.incidents_over(period, list(kinds))
     audited = reverse("audit", query={"event": "lock"})
+    failovers = Chart("Runs set back by a failover", period, lost, tone="error")
     return [
+        *([failovers] if any(lost) else []),
         Chart("Runs waiting for a lock", period, waiters, max, "running"),
         Chart("Takeovers by operators", period, takeovers, tone="pending", link=audited),
         Chart("Automatic takeovers", period, recoveries, tone="pending"),
         Chart("Stale writes refused", period, stale, tone="error"),
-        *([Chart("Runs set back by a failover", period, lost, tone="error")] if any(lost) else []),
     ]

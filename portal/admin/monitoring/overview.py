@@ -27,7 +27,7 @@ class Figure(NamedTuple):
     # Its colour when it is not zero.
     tone: str = "error"
     note: str = ""
-    # Names it on the page, if another figure has the same model.
+    # Used in the element's id in place of `model`, if another figure has the same model.
     key: str = ""
 
 
@@ -72,7 +72,7 @@ def _figures(needs: Any) -> list[Figure]:
 
 async def _activity(period: past.Period) -> dict[str, Any]:
     series, open_runs = await past.runs_over(period), await present.open_runs()
-    # Workers take the samples, so without a worker this is the only sign of a growing queue.
+    # Add the queue as it is now: workers record the samples, so there are none without a worker.
     queued, ages = series["queued"], series["queue_age"]
     queued[-1] = max(queued[-1], sum(row.queued for row in open_runs))
     ages[-1] = max([ages[-1], *(row.queue_age for row in open_runs)])

@@ -110,7 +110,7 @@ class DestinationForm(forms.ModelForm[Destination]):
         channel = saved.channel if saved.pk else given.get("channel")
         if channel is None:
             return
-        # What was typed before another channel was chosen is hidden by now.
+        # Ignore the other channels' fields. They are hidden, but may hold text typed earlier.
         for name in {*OWN_FIELDS, "replaces_secret"} - {*FIELDS_OF[channel]}:
             self.errors.pop(name, None)
             given.pop(name, None)

@@ -39,7 +39,7 @@ class NoticeAdmin(ReadOnlyAdmin):
         return notices.annotate(result=Subquery(latest[:1]))
 
     def get_search_results(self, request: HttpRequest, notices: Any, search_term: str) -> Any:
-        """As one phrase. Django would look for each word on its own."""
+        """Search for the whole phrase. Django would look for each word on its own."""
         phrase = " ".join(search_term.replace('"', " ").split())
         return super().get_search_results(request, notices, phrase and f'"{phrase}"')
 
@@ -66,7 +66,7 @@ class NoticeAdmin(ReadOnlyAdmin):
             require(request, RESEND)
             self.send_again(request, Notice.objects.filter(id=row.id))
             return redirect(request.path)
-        # The body says as much as the page of its action or thread would.
+        # The body reveals as much as the action's or thread's page, so it needs that permission.
         source = "consistency.view_thread" if row.run_key else "consistency.view_pendingaction"
         body = decoded(row.body) if request.user.has_perm(source) else None
         body = json.loads(body) if isinstance(body, bytes) else body

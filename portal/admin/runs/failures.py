@@ -34,7 +34,7 @@ GROUP BY 1, 2 ORDER BY last_at DESC LIMIT %(limit)s
 class CauseForm(forms.Form):
     graph = forms.CharField(strip=False)
     error = forms.CharField(strip=False, required=False)
-    # The latest run that the operator saw. One that has failed since is left alone.
+    # The latest run that the operator saw. Newer runs are not retried.
     newest = forms.IntegerField()
 
 
@@ -59,7 +59,7 @@ def failures_page(request: HttpRequest) -> HttpResponse:
 
 
 def unresolved(runs: QuerySet[Run]) -> QuerySet[Run]:
-    """Those that failed, and after which nothing has run on their thread."""
+    """The failed runs that are still the last run of their thread."""
     last_runs = Thread.objects.filter(status="error").values("last_run")
     return runs.filter(id__in=last_runs, status__in=["error", "timeout"], is_edit=False)
 

@@ -50,7 +50,7 @@ class RunAdmin(ReadOnlyAdmin):
     actions = ["retry", "cancel", "roll_back"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Run]:
-        # The order's config may hold a client's secrets, so no page shows it.
+        # The run spec's config may hold a client's secrets, so no page shows it.
         return Run.objects.filter(OPEN_OR_FINISHED).defer("order", "outcome").order_by("-id")
 
     def get_search_results(

@@ -63,7 +63,7 @@ def operate(request: HttpRequest, runs: QuerySet[Run]) -> None:
 
 
 def confirm(request: HttpRequest, runs: QuerySet[Run], action: str) -> HttpResponse | None:
-    """Show the effects that the runs called first. A retry that meets none goes ahead."""
+    """Ask first, showing the runs' effects. Runs that called none are retried without asking."""
     if "is_confirmed" not in request.POST:
         chosen: list[Run] = list(runs[: MOST_CONFIRMED + 1])
         if len(chosen) > MOST_CONFIRMED:

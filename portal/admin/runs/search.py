@@ -41,7 +41,7 @@ def matching(runs: QuerySet[Run], text: str) -> QuerySet[Run]:
         matches.append(Q(run_id__range=[uuid.UUID(digits.ljust(32, fill)) for fill in "0f"]))
     if pair := PAIR.fullmatch(text):
         matches.append(_with_metadata(pair[1].strip("\"'"), pair[2]))
-    # One query for each index, unsorted: asked for the newest, Postgres would walk the table.
+    # One unsorted query for each index. With ORDER BY, Postgres would scan the table instead.
     found = (runs.filter(match).order_by().values_list("id", flat=True) for match in matches)
     keys = {key for each in found for key in each[: MOST_COUNTED + 1]}
     return runs.filter(Q(*matches, _connector=Q.OR) if len(keys) > MOST_COUNTED else Q(id__in=keys))
@@ -56,5 +56,5 @@ def _with_metadata(name: str, typed: str) -> Q:
     forms = [json.loads(form) for v in values for form in forms_of_terms(json.dumps({name: v}))]
     holds = Q(*(Q(searchable_metadata__contains=form) for form in forms), _connector=Q.OR)
     # A search would confirm a guess at a secret.
-    secretive = [graph for graph in deployments() if name in secret_names(graph)]
-    return holds & ~Q(searchable_metadata={}) & ~Q(graph_id__in=secretive)
+    with_secrets = [graph for graph in deployments() if name in secret_names(graph)]
+    return holds & ~Q(searchable_metadata={}) & ~Q(graph_id__in=with_secrets)

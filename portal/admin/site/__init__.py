@@ -1,1 +1,1 @@
-"""What surrounds every page: the way in, the middleware, the sidebar and the look."""
+"""What surrounds every page: the ASGI handler, the middleware, the sidebar and the look."""

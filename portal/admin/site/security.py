@@ -1,4 +1,4 @@
-"""What the admin tells browsers, and those who keep guessing a password."""
+"""The Content Security Policy, and the lockout after too many wrong passwords."""
 
 import unicodedata
 from typing import Any
@@ -26,6 +26,6 @@ def locked_out(request: HttpRequest, *_: Any) -> HttpResponse:
 
 
 def login_name(request: HttpRequest, credentials: dict[str, Any] | None) -> str:
-    """As the login form reads it, or spaces and look-alike letters would each get new tries."""
+    """Normalised as the login form does, or each spelling of a name would get its own tries."""
     typed = (credentials or {}).get("username") or request.POST.get("username", "")
     return unicodedata.normalize("NFKC", typed.strip()).replace("\0", "")[:150]

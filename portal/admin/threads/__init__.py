@@ -1,1 +1,1 @@
-"""Threads: where each one is, why, and steering it."""
+"""Pages that list threads, show one, and edit, fork or continue it."""

@@ -46,7 +46,7 @@ class Conversation:
 
 
 def conversation_of(thread: int, mask: Mask, as_of: Run | None = None) -> Conversation:
-    """As a run left it, or as it is now."""
+    """The conversation as the run `as_of` left it, or else as it is now."""
     try:
         values, next_nodes = run_sync(_read(thread, as_of))
     except DatabaseDown:
@@ -64,9 +64,9 @@ def conversation_in(
     if not has_messages or "messages" in mask.names:
         return Conversation(next_nodes=next_nodes, values=_hidden(values, mask))
     rest = dict(values)
-    said = rest.pop("messages")
-    recent = [_message(each) for each in to_plain(_hidden(said[-most:], mask))]
-    return Conversation(recent, len(said) - len(recent), next_nodes, _hidden(rest, mask))
+    messages = rest.pop("messages")
+    recent = [_message(each) for each in to_plain(_hidden(messages[-most:], mask))]
+    return Conversation(recent, len(messages) - len(recent), next_nodes, _hidden(rest, mask))
 
 
 def _hidden(value: Any, mask: Mask) -> Any:
@@ -86,7 +86,7 @@ async def _read(key: int, run: Run | None) -> tuple[Any, list[str]]:
 
 
 def with_inner_messages(values: Any, snapshot: StateSnapshot) -> Any:
-    """An agent inside a subgraph has said more than its parent knows yet."""
+    """Use a paused subgraph's messages, which the parent's state does not have yet."""
     for inner in _paused_inside(snapshot):
         if isinstance(values, dict) and isinstance(inner.values, dict):
             values = values | {k: inner.values[k] for k in {"messages"} & inner.values.keys()}

@@ -24,7 +24,7 @@ class ThreadAdmin(ReadOnlyAdmin):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Thread], search_term: str
     ) -> tuple[QuerySet[Thread], bool]:
-        """As a whole: Django would take an id with a space in it for two words."""
+        """Search for the whole text. Django would split an id that contains a space."""
         return queryset.filter(thread_id__startswith=search_term.strip()), False
 
     @admin.display(description="thread")

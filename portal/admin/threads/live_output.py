@@ -1,4 +1,4 @@
-"""The latest of what a running run has streamed. It streams only the modes that it was asked to."""
+"""The latest output of a running run, in the stream modes that its client asked for."""
 
 import json
 import uuid

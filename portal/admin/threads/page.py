@@ -1,4 +1,4 @@
-"""The page that says why a thread is where it is."""
+"""The page of one thread: what it waits for, its state and its timeline."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ MOST_MESSAGES = 1000
 STEER = "consistency.change_thread"
 
 
-class PlaceForm(forms.Form):
+class QueryForm(forms.Form):
     checkpoint = forms.CharField(required=False, max_length=100)
     ns = forms.CharField(required=False, max_length=2000)
     before = forms.DateTimeField(required=False)
@@ -79,7 +79,7 @@ def thread_page(request: HttpRequest, thread: Thread) -> HttpResponse:
 
 
 def place_in(request: HttpRequest) -> dict[str, Any]:
-    form = PlaceForm(request.GET)
+    form = QueryForm(request.GET)
     if not form.is_valid():
         raise BadRequest(f"Cannot read {', '.join(form.errors)} in the address.")
     place = form.cleaned_data
@@ -87,7 +87,7 @@ def place_in(request: HttpRequest) -> dict[str, Any]:
 
 
 def _operate(request: HttpRequest, thread: Thread) -> HttpResponse:
-    """On the run that the page showed, which may no longer be the thread's latest."""
+    """Acts on the run that the page showed, which may no longer be the thread's latest."""
     runs = Run.objects.filter(thread=thread, id__in=keys_in([request.POST.get("run", "")]))
     operate(request, runs)
     if not runs.exists():

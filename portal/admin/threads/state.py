@@ -78,7 +78,7 @@ class StateView:
     # The next nodes of the outermost graph.
     marked: list[str] = field(default_factory=list)
     nodes: list[str] = field(default_factory=list)
-    # The fields of the graph's shape.
+    # The fields of the graph's schema.
     declared: dict[str, Any] = field(default_factory=dict)
     checkpoint_id: str = ""
     parent_id: str = ""
@@ -89,7 +89,7 @@ class StateView:
 def state_or_fault(
     thread: Thread, mask: Mask, checkpoint_id: str = "", ns: str = "", most: int = MESSAGES
 ) -> StateView:
-    """At that checkpoint, or as it is now."""
+    """The state at the checkpoint, or else the current state. An error becomes a `fault`."""
     if not thread.graph_id:
         return StateView()
     try:
@@ -103,7 +103,7 @@ def state_or_fault(
 
 
 async def _read(key: int, mask: Mask, checkpoint_id: str, ns: str, messages: int) -> StateView:
-    # The revision first: if the state then moves on, an edit is refused, which is the safe way.
+    # Read the revision before the state. If the state changes in between, an edit is refused.
     thread, revision = await thread_by_key(key), await revision_of(key)
     async with reading.state_of(thread) as state:
         if checkpoint_id:
@@ -124,9 +124,9 @@ async def _read(key: int, mask: Mask, checkpoint_id: str, ns: str, messages: int
         writers |= _unsaved_writers(snapshot)
     if mask:
         mask.learn(showable([now, before]))
-    said, next_nodes = with_inner_messages(values, snapshot), next_nodes_of(snapshot)
+    shown_values, next_nodes = with_inner_messages(values, snapshot), next_nodes_of(snapshot)
     return StateView(
-        conversation=conversation_in(said, mask, next_nodes, messages),
+        conversation=conversation_in(shown_values, mask, next_nodes, messages),
         fields=_fields(now, now if before is None else before, writers, mask),
         causes=[shortened(mask.text(cause), LONGEST_CAUSE) for cause in causes],
         picture=picture,
@@ -141,7 +141,7 @@ async def _read(key: int, mask: Mask, checkpoint_id: str, ns: str, messages: int
 
 
 def _causes(state: StoredState) -> list[str]:
-    """A schema's error is told by field, without the input that it quotes."""
+    """Why the graph cannot take the state. Pydantic's errors are given without their input."""
     causes = list(state.reader.salvaged)
     if isinstance(fault := state.fault, ValidationError):
         causes += [

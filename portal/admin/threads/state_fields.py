@@ -24,7 +24,7 @@ WRITER_NAMES = {START: "the input", "": "a command"}
 class Field:
     name: str
     text: str
-    # Stands for a long value until it is opened.
+    # Shown in place of a long value until the operator expands it.
     summary: str
     writers: list[str]
     # "added", "changed", "removed", or nothing.
@@ -47,7 +47,7 @@ def field_of(
     text = shown(new[-MOST_ITEMS:] if type(new) is list else new)
     summary = _count(len(new)) if type(new) is list else shortened(text, 60)
     if type(old) is list and type(new) is list:
-        # A long conversation takes too long to be put as JSON whole.
+        # Compare only the items that differ: a whole conversation is slow to turn into JSON.
         same = sum(1 for _ in takewhile(bool, map(_is_same, old, new)))
         old, new = old[same : same + MOST_ITEMS], new[same : same + MOST_ITEMS]
     change, diff = "", []
@@ -74,7 +74,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 def _lines(text: str, value: Any) -> list[str]:
-    """Without a list's own brackets, since it may be only the part that differs."""
+    """Leaves out a list's brackets, because `value` may be only a slice of the list."""
     return text.splitlines()[1:-1] if type(value) is list and text[0] == "[" else text.splitlines()
 
 

@@ -1,4 +1,4 @@
-"""Editing, forking and continuing a thread. Each is refused if its state is not the one seen."""
+"""Editing, forking and continuing a thread. Each is refused if the page shown is out of date."""
 
 from collections.abc import Coroutine
 from dataclasses import replace
@@ -55,15 +55,15 @@ class EditForm(forms.Form):
         if MASKED in (typed := self.cleaned_data["values"]):
             raise forms.ValidationError("That would replace a secret with its mask. Leave it out.")
         values = read_json(typed)
-        # LangGraph checks no types in a `TypedDict`. A reducer may take another than its field's.
+        # LangGraph checks no types in a `TypedDict`. A reducer's input may be of any type.
         for name, value in values.items() if isinstance(values, dict) else ():
             field = self.declared.get(name)
-            if field and not field["reducer"] and _is_misfit(value, field["type"]):
+            if field and not field["reducer"] and _has_wrong_type(value, field["type"]):
                 raise forms.ValidationError(f"{name} must be of type {spelt(field['type'])}.")
         return values
 
 
-def _is_misfit(value: Any, described: dict[str, Any]) -> bool:
+def _has_wrong_type(value: Any, described: dict[str, Any]) -> bool:
     """Only the graph can judge JSON given for a type that JSON lacks, such as a model or a date."""
 
     def is_plain(each: dict[str, Any]) -> bool:
@@ -86,7 +86,7 @@ def edit_page(request: HttpRequest, key: int) -> HttpResponse:
         mask.learn(given["values"])
         edit: Edit = {"values": given["values"], "as_node": given["as_node"] or None}
         principal = principal_of(request, thread.client_id)
-        refusal, status = _tried(_edit(principal, key, seen, edit, given["comment"]), mask)
+        refusal, status = _try_change(_edit(principal, key, seen, edit, given["comment"]), mask)
         if not refusal:
             messages.success(request, "The state was changed.")
             return redirect(THREAD_PAGE, key)
@@ -98,7 +98,7 @@ def edit_page(request: HttpRequest, key: int) -> HttpResponse:
         thread=thread,
         state=state,
         form=form,
-        # Correcting a typing error must not swallow a conflict.
+        # Keep the old revision until a conflict has been reported, or fixing a typo would hide it.
         revision=state.revision if refusal == HAS_CHANGED else seen,
         refusal=refusal,
         has_policies=_has_policies(thread),
@@ -112,7 +112,9 @@ def fork_page(request: HttpRequest, key: int) -> HttpResponse:
         raise Http404
     if request.method == "POST":
         principal, seen = principal_of(request, thread.client_id), request.POST.get("revision", "")
-        refusal, status = _tried(_fork(principal, key, seen, checkpoint_id, _ticked(request)), mask)
+        refusal, status = _try_change(
+            _fork(principal, key, seen, checkpoint_id, _effects_to_repeat(request)), mask
+        )
         if not refusal:
             messages.success(request, "The thread was forked, and runs again from that step.")
             return redirect(THREAD_PAGE, key)
@@ -133,11 +135,13 @@ def fork_page(request: HttpRequest, key: int) -> HttpResponse:
 
 @require_POST
 def continue_thread(request: HttpRequest, key: int) -> HttpResponse:
-    """After an edit or a cancel has left it between two steps."""
+    """Starts a run on a thread that an edit or a cancel has left between two steps."""
     thread, mask = _thread(key)
     principal, seen = principal_of(request, thread.client_id), request.POST.get("revision", "")
-    if refusal := _tried(_continue(principal, key, seen, _ticked(request)), mask)[0]:
-        messages.error(request, f"It was not continued. {refusal}")
+    if refusal := _try_change(_continue(principal, key, seen, _effects_to_repeat(request)), mask)[
+        0
+    ]:
+        messages.error(request, f"The thread was not continued. {refusal}")
     else:
         messages.success(request, "The thread goes on from where it had stopped.")
     return redirect(THREAD_PAGE, key)
@@ -148,7 +152,7 @@ def _thread(key: int) -> tuple[Thread, Mask]:
     return thread, run_sync(mask_of(key, thread.graph_id))
 
 
-def _ticked(request: HttpRequest) -> list[int]:
+def _effects_to_repeat(request: HttpRequest) -> list[int]:
     """The effects that the operator has chosen to have sent again."""
     if effects := keys_in(request.POST.getlist("repeat")):
         require(request, STEER)
@@ -156,13 +160,13 @@ def _ticked(request: HttpRequest) -> list[int]:
 
 
 def _has_policies(thread: Thread) -> bool:
-    """Only to spare the operator a form that the guards would refuse."""
+    """Only decides whether to show the form. The operations enforce policies themselves."""
     deployment = deployments().get(thread.graph_id)
     return bool(deployment and deployment.has_policy) or run_sync(is_governed(thread.graph_id))
 
 
-def _tried(change: Coroutine[Any, Any, None], mask: Mask) -> tuple[str, int]:
-    """Why it was refused, if it was, and the status for the page."""
+def _try_change(change: Coroutine[Any, Any, None], mask: Mask) -> tuple[str, int]:
+    """Runs the change. Returns the reason for a refusal, or "", and the page's HTTP status."""
     try:
         run_sync(change)
     except Stale:
@@ -191,7 +195,7 @@ async def _fork(
 ) -> None:
     async with postgres.transaction():
         thread = await thread_by_key(key, lock=True)
-        # The operator has agreed to the effects of the thread as it then was.
+        # The operator agreed to the effects that the page listed, and there may be more by now.
         if await revision_of(key) != seen:
             raise Stale
         has_policy = find_deployment(thread.graph_id).has_policy

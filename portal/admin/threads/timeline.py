@@ -14,7 +14,7 @@ from consistency.base.graph import node_path
 from consistency.models import Attempt, Effect, PendingAction, Run, StateMigration
 
 PAGE_SIZE = 25
-# Entries of one moment stay on one page, so more are read than are shown.
+# Entries with the same time must stay on one page, so more are read than are shown.
 READ = 3 * PAGE_SIZE
 # A step lasts from the checkpoint before it, or from when its worker took the thread over.
 STEPS = """
@@ -78,7 +78,7 @@ def timeline_of(
         .only("created_at", "undone_at", "from_shape__version", "to_shape__version")
     )
     steps = run_sync(postgres.fetch(STEPS, thread=thread, before=before, limit=READ))
-    # Of those that commit together, what comes later in a run is listed first.
+    # The sort is stable, so entries with the same time keep this order: later events first.
     entries = [
         *latest("accepted", runs.filter(is_edit=False), "created_at", Run),
         *latest("closed", actions, "closed_at", PendingAction),

@@ -38,7 +38,7 @@ class Waiting:
 
 
 def waiting_of(thread: Thread, head: Any, last: Run | None, at: list[str], mask: Mask) -> Waiting:
-    """`head` is the run that goes next, with the database's time as `now`. `at` names nodes."""
+    """`head` is the next run, with the database's time as `now`. `at` lists the next nodes."""
     place = f" at {', '.join(at)}" if at else ""
     if head and head.status == "running":
         return _running(head, place)
@@ -81,7 +81,7 @@ def _running(run: Any, place: str) -> Waiting:
         return Waiting(
             f"It is stuck{place}: its worker has been silent{silence}.",
             "error",
-            f"The worker is {name}. Another takes over when its lease runs out.",
+            f"The worker is {name}. Another worker takes over when this one's lease runs out.",
             Remedy(
                 "Take it over now",
                 reverse("take-over", args=[run.thread_id, run.fence]),
@@ -104,7 +104,8 @@ def _queued(run: Any) -> Waiting:
         return Waiting(f"It waits for the graph {name} to be resumed.", "pending", remedy=graph)
     if run_sync(is_held(run.id)):
         remedy = Remedy("See what is held", reverse("restore"), "consistency.change_installation")
-        return Waiting("It waits for an admin to confirm the restore.", "error", remedy=remedy)
+        why = "The database was restored from a backup, so this run could repeat work already done."
+        return Waiting("It waits for an admin to confirm the restore.", "error", why, remedy)
     if run.due_at > run.now:
         why = "to try its run again" if run.failures else "when its run is due"
         return Waiting(f"It waits until {exact_time(run.due_at)}, {why}.", "pending")

@@ -49,7 +49,9 @@ def migrations_page(request: HttpRequest) -> HttpResponse:
         request,
         "migrations",
         "Migrations",
-        graphs=[_card(code, unfinished.get(name)) for name, code in deployments().items()],
+        graphs=[
+            _card(deployment, unfinished.get(name)) for name, deployment in deployments().items()
+        ],
         causes=_causes(),
         backfills=backfills.exclude(finished_at=None)[:ON_OVERVIEW],
         records=RECORDS[:ON_OVERVIEW],
@@ -71,7 +73,7 @@ def _causes() -> list[dict[str, Any]]:
     alike = Quarantine.objects.values("shape__graph_id", "error", "message")
     counted = alike.annotate(threads=Count("*"), first=Min("thread"))
     causes: list[Any] = list(counted.order_by("-threads")[:MOST_CAUSES])
-    # Whatever the message quotes, each of its threads holds.
+    # Any secret that a message quotes is in all of its threads, so one thread's mask is enough.
     masks = run_sync(masks_of((each["first"], each["shape__graph_id"]) for each in causes))
     return [
         each | {"message": masks[each["first"], each["shape__graph_id"]].text(each["message"])}
@@ -81,21 +83,21 @@ def _causes() -> list[dict[str, Any]]:
 
 def _start_or_pause(request: HttpRequest) -> str:
     by = request.user.get_username()
-    code = find_deployment(request.POST.get("graph", ""))
+    deployment = find_deployment(request.POST.get("graph", ""))
     if "pause" in request.POST:
-        was_running = run_sync(backfill.pause_backfill(code.name, by))
-        return f"The backfill of {code.name} is {'paused' if was_running else 'not running'}."
+        was_running = run_sync(backfill.pause_backfill(deployment.name, by))
+        return f"The backfill of {deployment.name} is {'paused' if was_running else 'not running'}."
     typed = request.POST.get("rate", "").strip()
     try:
         rate = int(typed.replace(",", "").replace(" ", "")) if typed else None
     except ValueError:
         raise Invalid("The rate is a whole number of threads a second.") from None
-    run_sync(backfill.start_backfill(code, by, rate))
-    return f"The backfill of {code.name} is running."
+    run_sync(backfill.start_backfill(deployment, by, rate))
+    return f"The backfill of {deployment.name} is running."
 
 
-def _card(code: Deployment, unfinished: Backfill | None) -> dict[str, Any]:
-    card: dict[str, Any] = {"name": code.name, "backfill": unfinished}
+def _card(deployment: Deployment, unfinished: Backfill | None) -> dict[str, Any]:
+    card: dict[str, Any] = {"name": deployment.name, "backfill": unfinished}
     if unfinished:
         card["progress"] = [
             _bar("Migrated", unfinished.migrated, "running", unfinished.expected),
@@ -103,13 +105,13 @@ def _card(code: Deployment, unfinished: Backfill | None) -> dict[str, Any]:
             _bar("Quarantined", unfinished.quarantined, "error", unfinished.expected),
         ]
     try:
-        found = run_sync(survey(code))
+        found = run_sync(survey(deployment))
     except Refused as refusal:
         return card | {"problem": str(refusal)}
     return card | {
         "survey": found,
         "bars": _versions(found),
-        "has_worker": run_sync(backfill.has_worker(code, found.deployed)),
+        "has_worker": run_sync(backfill.has_worker(deployment, found.deployed)),
         "is_for_other_code": unfinished and unfinished.shape_id != found.deployed.id,
     }
 

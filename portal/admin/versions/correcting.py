@@ -30,7 +30,7 @@ LONGEST_TEXT = 50_000
 
 
 class ValueField(forms.Field):
-    """Cleans to the very value that is stored, unless the admin has changed its JSON."""
+    """Cleans to the stored object itself, unless the admin has changed its JSON."""
 
     def __init__(self, held: CorrectableValue, mask: Mask) -> None:
         self.held, self.text = held, ""
@@ -112,12 +112,12 @@ def correction_page(request: HttpRequest, thread: int) -> HttpResponse:
         return redirect("migrations")
     mask = run_sync(mask_of(thread, row.shape.graph_id))
     try:
-        code = find_deployment(row.shape.graph_id)
-        seen = run_sync(examine(code, thread))
+        deployment = find_deployment(row.shape.graph_id)
+        seen = run_sync(examine(deployment, thread))
     except Refused as refused:
         messages.error(request, mask.text(str(refused)))
         return redirect("quarantined", thread)
-    # The inputs are numbered, so those of another state would go to the wrong values.
+    # Inputs are matched to values by number, so a form for an older state would mix them up.
     is_stale = request.method == "POST" and request.POST.get("seen") != seen.fingerprint
     is_sent = request.method == "POST" and not is_stale
     form = CorrectionForm(seen, mask, request.POST if is_sent else None)
@@ -125,7 +125,7 @@ def correction_page(request: HttpRequest, thread: int) -> HttpResponse:
     if form.is_valid():
         by, reason = request.user.get_username(), form.cleaned_data["reason"]
         try:
-            run_sync(correct(code, seen, form.corrections, by=by, reason=reason))
+            run_sync(correct(deployment, seen, form.corrections, by=by, reason=reason))
         except Refused as refused:
             refusals, status = [str(refused)], status_of(refused)
         else:

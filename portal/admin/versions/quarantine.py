@@ -29,7 +29,7 @@ ROWS = Quarantine.objects.select_related("thread", "shape").only(
 
 
 class ListForm(forms.Form):
-    # A thread whose cause the others share.
+    # List only the threads with the same cause as this thread.
     like = forms.IntegerField(required=False)
     after = forms.IntegerField(required=False)
 
@@ -40,7 +40,7 @@ def quarantine_list(request: HttpRequest) -> HttpResponse:
     if like := form.cleaned_data.get("like"):
         first = ROWS.filter(thread=like)
         if graph_id := first.values_list("shape__graph_id", flat=True).first():
-            # As stored, which may be under another key than the one that writes.
+            # Compare stored values in SQL: they may be encrypted under an older key.
             chosen = chosen.filter(message__in=first.values("message"), shape__graph_id=graph_id)
     chosen = chosen.filter(thread__gt=form.cleaned_data.get("after") or 0)
     page = page_of(request, chosen.order_by("thread"), after=lambda last: last.thread_id)
@@ -59,16 +59,16 @@ def quarantined_thread(request: HttpRequest, thread: int) -> HttpResponse:
         return redirect("migrations")
     if request.method == "POST":
         return _retry(request, row)
-    code = deployments().get(row.shape.graph_id)
+    deployment = deployments().get(row.shape.graph_id)
     mask = run_sync(mask_of(thread, row.shape.graph_id))
-    found = run_sync(_examine(code, thread, mask)) if code else {}
+    found = run_sync(_examine(deployment, thread, mask)) if deployment else {}
     return render_page(request, "quarantined", "Quarantined thread", row=row, mask=mask, **found)
 
 
 def _retry(request: HttpRequest, row: Quarantine) -> HttpResponse:
     try:
-        code = find_deployment(row.shape.graph_id)
-        if not run_sync(retry_thread(code, row.thread_id, request.user.get_username())):
+        deployment = find_deployment(row.shape.graph_id)
+        if not run_sync(retry_thread(deployment, row.thread_id, request.user.get_username())):
             messages.success(request, "The thread fits the code, and is out of quarantine.")
             return redirect("migrations")
         messages.error(request, "The thread still does not fit.")
@@ -77,13 +77,13 @@ def _retry(request: HttpRequest, row: Quarantine) -> HttpResponse:
     return redirect("quarantined", row.thread_id)
 
 
-async def _examine(code: Deployment, thread: int, mask: Mask) -> dict[str, Any]:
-    """With the code deployed now, which may not be the one that refused it."""
+async def _examine(deployment: Deployment, thread: int, mask: Mask) -> dict[str, Any]:
+    """Tries the thread on the deployed code, which may differ from the code that refused it."""
     found: dict[str, Any] = {}
     for stored in await load_threads([thread]):
-        trial = await try_thread(code, stored)
-        sample = await sample_of(code, trial)
-        # A migration may have moved a secret, or made another of it.
+        trial = await try_thread(deployment, stored)
+        sample = await sample_of(deployment, trial)
+        # A migration may have moved a secret, or derived a new secret from it.
         mask.learn(sample and [sample.before, sample.after])
         found = {"fits_now": not isinstance(trial.result, StateMismatch), "sample": sample}
         found["changes"] = [
@@ -91,7 +91,7 @@ async def _examine(code: Deployment, thread: int, mask: Mask) -> dict[str, Any]:
             for name, *values in (sample.changes() if sample else ())
         ]
         if trial.schema and stored.row.shape_id:
-            old = found["stored_shape"] = await load_schema(stored.row.shape_id)
-            async with code.for_thread(stored.row) as graph:
+            old = found["stored_schema"] = await load_schema(stored.row.shape_id)
+            async with deployment.for_thread(stored.row) as graph:
                 found["differences"] = differences(graph, old, trial.schema)
     return found

@@ -17,7 +17,7 @@ from consistency.versions.types import fits, spelt
 from portal.masking import MASKED
 
 JSON_TYPES = (type(None), bool, int, float, str, list, dict)
-# Those that JSON has no word for.
+# The standard types that JSON lacks, by name.
 STANDARD_TYPES = {
     label(each): each for each in (*standard.FORMS, set, frozenset) if each is not int
 }
@@ -67,10 +67,10 @@ def _dict(old: dict[Any, Any], shown: dict[str, Any], typed: dict[str, Any]) -> 
     if shown.keys() <= old.keys():
         keys = {name: name for name in shown}
     elif len(shown) == len(old):
-        keys = dict(zip(shown, old, strict=True))  # They are not text, or are masked.
+        keys = dict(zip(shown, old, strict=True))  # The keys are not text, or are masked.
     else:
         return dict(unmasked(typed))
-    # Nothing is left of an instance whose class no longer takes it but its fields.
+    # An instance that its class now rejects was loaded as its fields, and becomes a plain dict.
     new = copy.copy(old) if type(old) in standard.FORMS else dict(old)
     for name in shown.keys() - typed.keys():
         del new[keys[name]]
@@ -107,7 +107,7 @@ def _instance(old: Any, fields: dict[str, Any], new: dict[str, Any]) -> Any:
         raise ValueError(f"A {type(old).__name__} has the fields {', '.join(fields)}.")
     changed = {name: item for name, item in new.items() if item is not fields[name]}
     if isinstance(old, BaseModel):
-        # Its validators may change a value each time, so only the edited ones are taken from it.
+        # Validators may change a value on every pass, so take only the edited fields from `valid`.
         valid = _validated(type(old), new)
         return old.model_copy(update={name: getattr(valid, name) for name in changed})
     if dataclasses.is_dataclass(old) and not isinstance(old, type):
@@ -125,7 +125,7 @@ def _validated(cls: Any, value: Any) -> Any:
         # Not the error's own text, which quotes values.
         first = error.errors()[0]
         where = "".join(f"{step}: " for step in first["loc"])
-        raise ValueError(f"That is no valid {cls.__name__}. {where}{first['msg']}.") from None
+        raise ValueError(f"That is not a valid {cls.__name__}. {where}{first['msg']}.") from None
     except PydanticSchemaGenerationError:
         raise ValueError(f"A {cls.__name__} cannot be given as JSON.") from None
 
