@@ -34,6 +34,7 @@ from consistency.versions.chain import renamed_fields
 from consistency.versions.describe import describe
 from consistency.versions.input_check import InputCheck
 from consistency.versions.stamps import Acceptance, acceptance, as_guess, is_guess
+from consistency.versions.stored import StampedThread
 from portal.graphs.catalog import Catalog, DeployedGraph, load_catalog
 from portal.graphs.config import ConfigError
 from portal.graphs.factories import Factory
@@ -196,7 +197,7 @@ class Deployment:
             yield graph
 
     @asynccontextmanager
-    async def for_thread(self, thread: ThreadRow) -> AsyncIterator[Graph]:
+    async def for_thread(self, thread: ThreadRow | StampedThread) -> AsyncIterator[Graph]:
         spec, metadata = RunSpec(client=thread.client_id), {}
         if self.deployed.is_factory and thread.last_run:
             run = await run_by_key(thread.last_run)

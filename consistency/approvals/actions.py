@@ -6,13 +6,19 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from consistency.approvals.governance import ARE_STEADY, Rules, note_policy
+from consistency.approvals.governance import ARE_STEADY, Rules
 from consistency.approvals.kind import Kind, Proposal
 from consistency.approvals.kinds import kind_of
 from consistency.approvals.models import Cause
 from consistency.approvals.needs import Given, Needs, Operator
 from consistency.approvals.policy import Policy
-from consistency.approvals.replacing import Earlier, Replaced, has_unused_answers, replaced_by
+from consistency.approvals.replacing import (
+    Earlier,
+    EarlierRow,
+    Replaced,
+    has_unused_answers,
+    replaced_by,
+)
 from consistency.approvals.signals import ActionEvent, announce
 from consistency.base import payloads
 from consistency.base.connections import postgres
@@ -21,6 +27,7 @@ from consistency.base.values.errors import UnreadableValue
 from consistency.base.values.jsonform import to_json
 from consistency.records.audit import log
 from consistency.records.question import Question
+from consistency.records.runs.graphs import note_policy
 
 LONGEST_SEARCH_TEXT = 500
 # Seconds until an action is looked at again: while a rule is being saved, and while only its
@@ -217,7 +224,8 @@ async def _open(statement: str, **params: Any) -> list[OpenAction]:
 
 async def record_questions(thread: int, run: int, graph_id: str, questions: list[Question]) -> None:
     """Make the open actions match what the graph waits for, now that `run` has finished."""
-    rows = await postgres.fetch(
+    rows = await postgres.fetch_as(
+        EarlierRow,
         EARLIER,
         thread=thread,
         run=run,

@@ -40,11 +40,6 @@ IS_GOVERNED = """
 SELECT FROM consistency_rule WHERE is_active AND graph_id IN ('', %(graph_id)s)
 UNION ALL SELECT FROM consistency_graph WHERE graph_id = %(graph_id)s AND has_policy LIMIT 1
 """
-NOTE_POLICY = """
-INSERT INTO consistency_graph (graph_id, has_policy) SELECT %(graph_id)s, true
-WHERE NOT EXISTS (SELECT FROM consistency_graph WHERE graph_id = %(graph_id)s AND has_policy)
-ON CONFLICT (graph_id) DO UPDATE SET has_policy = true
-"""
 
 
 @dataclass(frozen=True)
@@ -91,10 +86,6 @@ class Rules:
 async def is_governed(graph_id: str) -> bool:
     """Whether the graph has a rule, or has ever asked under a policy."""
     return bool(await postgres.fetch(IS_GOVERNED, graph_id=graph_id))
-
-
-async def note_policy(graph_id: str) -> None:
-    await postgres.fetch(NOTE_POLICY, graph_id=graph_id)
 
 
 def _names(rule: Any, proposal: Proposal, nodes: list[str]) -> bool:

@@ -15,10 +15,20 @@ class Replaced(NamedTuple):
     cause: Cause
 
 
+class EarlierRow(NamedTuple):
+    id: int
+    interrupt_id: str
+    question: bytes
+    replaces_id: int | None
+    is_open: bool
+    is_on_its_way: bool
+    is_migrated: bool
+
+
 class Earlier:
     """An action of the thread that no other has replaced yet."""
 
-    def __init__(self, row: Any) -> None:
+    def __init__(self, row: EarlierRow) -> None:
         self.row = row
 
     @functools.cached_property

@@ -12,3 +12,8 @@ ERA = "(SELECT era FROM consistency_era())"
 HELD_SINCE = "(SELECT held_since FROM consistency_era())"
 # An SQL condition for work that reaches the outside world. It is false in a restored database.
 MAY_ACT = f"{HELD_SINCE} IS NULL"
+
+
+def is_current_era(era: str) -> str:
+    """A condition that the SQL expression `era` names the current era. Null matches any era."""
+    return f"{ERA} = coalesce({era}, {ERA})"

@@ -1,7 +1,7 @@
 """Which calls a thread made after a given step. Going back and the pages both read this."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from consistency.base.connections import postgres
 from consistency.base.graph import node_path
@@ -66,7 +66,15 @@ WHERE chosen.effect_id = ANY(%(effects)s::bigint[]) AND other.turn <> chosen.tur
 """
 
 
-async def calls_after(path: Sequence[Step]) -> list[Any]:
+class MadeCall(NamedTuple):
+    """A row of `EffectUse`."""
+
+    id: int
+    effect_id: int
+    position: str
+
+
+async def calls_after(path: Sequence[Step]) -> list[MadeCall]:
     """`path` is a checkpoint, after those of the graphs around it. Other branches count too."""
     return [use for use in await _of_turn_and_since(path[0]) if not _is_before(use.position, path)]
 
@@ -122,8 +130,9 @@ async def uses_of(thread: int, effects: bool | list[int], before: int) -> list[i
     return [row.id for row in rows]
 
 
-async def _of_turn_and_since(root: Step) -> list[Any]:
-    return await postgres.fetch(SINCE, thread=root.thread, turn=_turn_of(root), fence=root.fence)
+async def _of_turn_and_since(root: Step) -> list[MadeCall]:
+    since = {"turn": _turn_of(root), "fence": root.fence}
+    return await postgres.fetch_as(MadeCall, SINCE, thread=root.thread, **since)
 
 
 def _turn_of(root: Step) -> str:

@@ -2,13 +2,8 @@
 
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict
+from consistency.records.threads.blockers import FIRST_UNKNOWN, OPEN_EFFECTS
 
-OPEN = "SELECT FROM consistency_effectuse WHERE thread_id = %(thread)s AND is_open"
-FIRST_UNKNOWN = """
-SELECT name FROM consistency_effectuse AS use
-JOIN consistency_effect AS effect ON effect.id = effect_id
-WHERE use.thread_id = %(thread)s AND is_open AND effect.status = 'unknown' ORDER BY use.id LIMIT 1
-"""
 GIVE_UP = """
 UPDATE consistency_effect SET status = 'unknown' WHERE status = 'started' AND id = ANY(ARRAY(
     SELECT effect_id FROM consistency_effectuse WHERE thread_id = %(thread)s AND is_open
@@ -24,7 +19,7 @@ async def unsettled_effect(thread: int) -> str | None:
 
 async def give_up_on_open_effects(thread: int) -> str | None:
     """The thread's run is ending, so an effect that has no result by now will get none."""
-    if not await postgres.fetch(OPEN, thread=thread):
+    if not await postgres.fetch(OPEN_EFFECTS, thread=thread):
         return None
     await postgres.fetch(GIVE_UP, thread=thread)
     return await unsettled_effect(thread)

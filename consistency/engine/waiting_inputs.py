@@ -13,9 +13,9 @@ from langgraph.graph.state import CompiledStateGraph
 from consistency.approvals.actions import open_actions
 from consistency.base.connections import postgres
 from consistency.base.locks.errors import FencedOut
-from consistency.base.locks.fence import HELD
 from consistency.engine.execution import Execution, Progress
 from consistency.queue.claims import Claim
+from consistency.records.runs import updates as run_updates
 from consistency.records.runs.models import RunStatus, Stop
 from consistency.records.runs.outcome import Outcome, origin_of
 from consistency.records.runs.rows import run_by_key
@@ -28,10 +28,6 @@ WAITING = """
 SELECT id, run_id, work_order, metadata, graph_id, stop = 'interrupt' AS is_interrupted
 FROM consistency_run WHERE thread_id = %(thread)s AND is_input_waiting AND finished_at IS NOT NULL
 ORDER BY id
-"""
-STORED = f"""
-WITH {HELD}
-UPDATE consistency_run SET is_input_waiting = false FROM held WHERE id = %(run)s RETURNING id
 """
 
 
@@ -74,5 +70,5 @@ async def store_waiting_inputs(
             except Exception as error:
                 logger.warning("The input of run %s raised %s.", run.run_id, origin_of(error))
                 await deleting.delete_runs(claim.fence, [str(run.run_id)])
-        if not await claim.fence.fetch(STORED, run=run.id):
+        if not await run_updates.set_input_stored(claim.fence, run.id):
             raise FencedOut

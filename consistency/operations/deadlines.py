@@ -2,11 +2,11 @@
 
 import logging
 
+from consistency.approvals import updates as action_updates
 from consistency.approvals.models import Verdict
 from consistency.approvals.replies import Reply
 from consistency.approvals.signals import ActionEvent, announce
 from consistency.base.connections import postgres
-from consistency.base.eras import MAY_ACT
 from consistency.base.errors import Refused
 from consistency.base.values.errors import UnreadableValue
 from consistency.effects.declaration import Declaration
@@ -18,31 +18,23 @@ logger = logging.getLogger(__name__)
 
 EXPIRY, RULES = "expiry", "rules"
 EXPIRY_COMMENT = "No one decided in time."
-# Putting them off claims them, and brings back any that this worker then fails to deal with.
-TAKE_DUE = f"""
-UPDATE consistency_pendingaction SET review_at = now() + interval '10 s' WHERE id = ANY(ARRAY(
-    SELECT id FROM consistency_pendingaction WHERE status = 'pending' AND review_at <= now()
-        AND {MAY_ACT}
-    ORDER BY review_at LIMIT 50 FOR NO KEY UPDATE SKIP LOCKED
-)) RETURNING id
-"""
 
 
 async def review_due_actions() -> None:
-    while due := await postgres.fetch(TAKE_DUE):
-        for row in due:
+    while due := await action_updates.take_due_for_review():
+        for action in due:
             try:
-                if not await _review(row.id):
-                    await _review(row.id, await effects_for(row.id))
+                if not await _review(action):
+                    await _review(action, await effects_for(action))
             except Refused:
                 pass  # It has just been decided, or its thread is being edited.
             except UnreadableValue as error:
-                logger.info("Action %s cannot be reviewed: %s", row.id, error)
+                logger.info("Action %s cannot be reviewed: %s", action, error)
             except postgres.DatabaseDown:
                 raise
             except Exception as error:
                 # It would otherwise hold up the same neighbours each time that it comes back.
-                logger.error("Reviewing action %s raised %s.", row.id, origin_of(error))
+                logger.error("Reviewing action %s raised %s.", action, origin_of(error))
 
 
 async def _review(action_id: int, effects: list[Declaration] | None = None) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from typing import Any
 
+from consistency.approvals import updates as action_updates
 from consistency.approvals.actions import OpenAction, open_actions, supersede
 from consistency.approvals.kind import Edits
 from consistency.approvals.models import Verdict
@@ -19,25 +20,14 @@ from consistency.base.values.jsonform import to_json, to_plain
 from consistency.effects.declaration import Declaration
 from consistency.operations.runs.accept import refuse_during_edit
 from consistency.queue import status
+from consistency.records.runs.adding import add_run
 from consistency.records.runs.models import Priority
 from consistency.records.runs.rows import NewRun, run_by_key
 from consistency.records.runs.spec import RunSpec
 from consistency.records.threads.rows import thread_by_key
 from consistency.unfinished.due import effects_for, note_approval
 
-THREAD = "SELECT thread_id FROM consistency_pendingaction WHERE id = %(action)s"
 DECISION = "SELECT verdict, decided_by FROM consistency_decision WHERE action_id = %(action)s"
-APPROVE = """
-INSERT INTO consistency_approval (action_id, revision, operator_id, operator, groups, age)
-VALUES (%(action)s, %(revision)s, %(id)s, %(name)s, %(groups)s::text[], %(age)s)
-ON CONFLICT DO NOTHING
-"""
-EDIT = """
-UPDATE consistency_pendingaction
-SET revision = revision + 1, edited_answer = %(answer)s, edited_proposals = %(proposals)s
-WHERE id = %(action)s
-"""
-CLAIM = "UPDATE consistency_pendingaction SET claimed_by = %(by)s WHERE id = %(action)s"
 CLAIMANT = "SELECT claimed_by FROM consistency_pendingaction WHERE id = %(action)s"
 
 # Approve the action as it stands, with no typed answer.
@@ -86,8 +76,7 @@ async def approve(
         if is_edit:
             await _store_edit(action, answer)
         needs = before.approved_by(operator)
-        who = vars(operator) | {"groups": list(operator.groups), "age": action.age}
-        await postgres.fetch(APPROVE, action=action.id, revision=revision + is_edit, **who)
+        await action_updates.add_approval(action, revision + is_edit, operator)
         edit = {"after": approved, "answer": answer} if is_edit else {}
         detail = {"saw": seen, **edit, "comment": comment, "still_needs": needs.missing}
         await action.audit(operator.name, "action.approved", **detail)
@@ -96,7 +85,7 @@ async def approve(
         if needs.is_met:
             await deliver_approval(action, needs, answer, effects, comment)
         else:
-            await postgres.fetch(CLAIM, action=action.id, by="")
+            await action_updates.set_claimed_by(action.id, "")
             await action.announce_update(needs)
         return needs.missing
 
@@ -130,7 +119,7 @@ async def claim(action_id: int, operator: Operator, *, is_release: bool = False)
         holder = (await postgres.fetch_one(CLAIMANT, action=action.id)).claimed_by
         if holder not in ("", operator.name) and not is_release:
             raise Conflict(f"{holder} has already claimed this action.")
-        await postgres.fetch(CLAIM, action=action.id, by="" if is_release else operator.name)
+        await action_updates.set_claimed_by(action.id, "" if is_release else operator.name)
         event = "action.released" if is_release else "action.claimed"
         await action.audit(operator.name, event, before=holder)
         await announce(ActionEvent.UPDATED, [action.id])
@@ -140,10 +129,10 @@ async def claim(action_id: int, operator: Operator, *, is_release: bool = False)
 async def locked_action(action_id: int) -> AsyncIterator[OpenAction]:
     """A transaction in which the action is open. Of two that race, the second is told why not."""
     async with postgres.transaction():
-        row = await postgres.fetch_one(THREAD, action=action_id)
-        if row is None:
+        thread_key = await action_updates.thread_of(action_id)
+        if thread_key is None:
             raise NotFound("There is no such action.")
-        thread = await thread_by_key(row.thread_id, lock=True)
+        thread = await thread_by_key(thread_key, lock=True)
         found = await open_actions(thread.id, only=action_id)
         if not found:
             raise Conflict(await _what_became_of(action_id))
@@ -158,7 +147,7 @@ async def deliver(reply: Reply) -> None:
     spec = RunSpec.load(asking_run.work_order).follow_up()
     reply.add_to(spec)
     new_run = NewRun(asking_run.graph_id, spec, payloads.load(asking_run.metadata))
-    run = await status.add_run(thread, new_run, Priority.AHEAD)
+    run = await add_run(thread, new_run, Priority.AHEAD)
     await reply.record(run.id)
     if reply.ends_turn:
         await supersede(thread.id, reply.by, run=run.id)
@@ -179,7 +168,7 @@ async def _store_edit(action: OpenAction, answer: Any) -> None:
     pairs = [[each.name, to_plain(each.args)] for each in proposals]
     latest = {to_json(pair): pair for pair in reversed(pairs)}
     stored = payloads.dump(list(reversed(latest.values())))
-    await postgres.fetch(EDIT, action=action.id, answer=payloads.dump(answer), proposals=stored)
+    await action_updates.store_edit(action.id, payloads.dump(answer), stored)
 
 
 def _check_is_as_seen(action: OpenAction, revision: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from django.apps import apps
 from django.db import connection, models, transaction
 
+from consistency.approvals import updates as action_updates
 from consistency.base import payloads
 from consistency.base.encrypted_columns import MARK
 from consistency.base.encrypted_fields import Sealed
@@ -14,6 +15,7 @@ from consistency.base.encryption_keys import SETTING, keyring
 from consistency.base.errors import Conflict
 from consistency.operations.threads.archiving import reseal_archives
 from consistency.records.encryption_keys import KeyInUse
+from consistency.records.threads import updates as thread_updates
 
 # Binary columns that hold a hash, and no payload.
 HASHES = {"digest", "detail_digest", "salt", "hash", "fingerprint"}
@@ -35,10 +37,6 @@ REPLACE = """
 UPDATE {table} SET {name} = %(sealed)s::{kind}
 WHERE ctid = %(place)s::tid AND {name}::{read_as} = %(stored)s
 """
-FORGET_SEARCH_COPIES = [
-    "UPDATE consistency_thread SET searchable_values = '{}' WHERE searchable_values <> '{}'",
-    "UPDATE consistency_pendingaction SET search_text = lower(name)",
-]
 
 
 class Column(NamedTuple):
@@ -58,17 +56,6 @@ def check_keys() -> None:
         raise Conflict(f"Stored data is encrypted with key {missing.id}, which {SETTING} lacks.")
 
 
-def note_key_in_use() -> None:
-    if writing := keyring().writing:
-        KeyInUse.objects.get_or_create(id=writing.id.hex())
-
-
-def forget_other_keys() -> None:
-    """Only after `rewrite_all`, and if no process has written with another key since it began."""
-    writing = keyring().writing
-    KeyInUse.objects.exclude(id=writing.id.hex() if writing else "").delete()
-
-
 def rewrite_all() -> Iterator[int]:
     """Yield how many values each batch rewrote. It ends after a pass that finds none."""
     writing, has_found = keyring().writing, True
@@ -79,9 +66,9 @@ def rewrite_all() -> Iterator[int]:
                 has_found = True
                 yield count
     yield reseal_archives()
-    with connection.cursor() as cursor:
-        for statement in FORGET_SEARCH_COPIES if writing else ():
-            cursor.execute(statement)
+    if writing:  # The copies that are kept for searching are not encrypted.
+        thread_updates.clear_search_values()
+        action_updates.clear_search_text()
 
 
 def _columns() -> Iterator[Column]:

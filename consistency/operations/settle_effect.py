@@ -6,14 +6,15 @@ from typing import Any
 from consistency.base import payloads
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict, NotFound
-from consistency.effects.records import EffectEventKind, Status
+from consistency.effects import updates as effect_updates
+from consistency.effects.records import Status
 from consistency.effects.results import check_result
 from consistency.effects.unsettled import unsettled_effect
 from consistency.operations.runs.retry import add_retry
 from consistency.queue import status
 from consistency.records.audit import log
-from consistency.records.runs.models import Priority, RunStatus, Stop
-from consistency.records.runs.rows import run_by_key
+from consistency.records.runs.models import Priority, Run, RunStatus, Stop
+from consistency.records.runs.rows import RunRow, run_by_key
 from consistency.records.threads.rows import thread_by_key
 
 LOCK = """
@@ -36,22 +37,6 @@ ORDER BY shape.id = (
     SELECT shape_id FROM consistency_checkpoint WHERE thread_id = effect.thread_id AND ns = ''
     ORDER BY fence DESC LIMIT 1
 ) DESC, shape.created_at DESC LIMIT 1
-"""
-SETTLE = """
-WITH effect AS (
-    UPDATE consistency_effect
-    SET status = %(status)s, result = %(result)s, settled_by = %(by)s, finished_at = now(),
-        is_result_typed = %(is_typed)s,
-        expires_at = CASE WHEN %(status)s = 'done' THEN now() + ttl END
-    WHERE id = %(effect)s
-), event AS (
-    INSERT INTO consistency_effectevent (effect_id, sender, what, detail, by)
-    VALUES (%(effect)s, %(sender)s, %(what)s, %(detail)s, %(by)s)
-), use AS (
-    UPDATE consistency_effectuse SET is_open = false WHERE effect_id = %(effect)s AND is_open
-    RETURNING thread_id
-)
-SELECT DISTINCT thread_id FROM use ORDER BY 1
 """
 
 # In place of a result: use the one that a fenced-out worker reported.
@@ -85,6 +70,7 @@ async def settle(
         late = await postgres.fetch_one(LATE_RESULT, effect=effect_id)
         if not happened and (late or effect.has_returned):
             raise Conflict("The call is on record as having returned, so the effect did happen.")
+        payload = None
         if happened and result is LATE:
             if late is None:
                 raise Conflict("No worker has reported a result.")
@@ -92,18 +78,8 @@ async def settle(
         elif happened:
             check_result(result, effect.result_schema, await state_fields(effect_id))
             payload = payloads.dump(result)
-        threads = await postgres.fetch(
-            SETTLE,
-            effect=effect_id,
-            status=(Status.DONE if happened else Status.NOT_PERFORMED).value,
-            result=payload if happened else None,
-            is_typed=result is LATE,
-            by=by,
-            sender=uuid.uuid4(),
-            what=(
-                EffectEventKind.SETTLED_DONE if happened else EffectEventKind.SETTLED_NOT_DONE
-            ).value,
-            detail=payloads.dump({"message": comment}),
+        threads = await effect_updates.settle(
+            effect_id, payload, happened=happened, is_typed=result is LATE, by=by, comment=comment
         )
         await log.record(
             by,
@@ -116,8 +92,8 @@ async def settle(
             result="as a worker reported it" if result is LATE else result,
             comment=comment,
         )
-        for row in threads:
-            await _carry_on(row.thread_id)
+        for thread in threads:
+            await _carry_on(thread)
 
 
 async def state_fields(effect_id: int) -> dict[str, Any] | None:
@@ -134,7 +110,7 @@ async def state_fields(effect_id: int) -> dict[str, Any] | None:
     return {name: field for name, field in schema["fields"].items() if name != "__start__"} or None
 
 
-def is_cancelled(run: Any) -> bool:
+def is_cancelled(run: Run | RunRow) -> bool:
     """Such a run stays stopped, however its effects are settled."""
     return run.stop in (Stop.INTERRUPT, Stop.ROLLBACK)
 

@@ -4,15 +4,15 @@ import json
 import uuid
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from consistency.base.connections import postgres
 from consistency.base.locks.fence import Fence, Receipts
-from consistency.queue import status
 from consistency.records.installation.restores import IS_HELD
 from consistency.records.principal import Principal
 from consistency.records.runs.models import SUSPECT_AFTER
 from consistency.records.runs.spec import FORMAT
+from consistency.records.runs.transitions import START
 
 READY = f"ready_at IS NOT NULL AND crashes < {SUSPECT_AFTER}"
 # Arrays, since Postgres could put a join off until it has read the runs of every other graph.
@@ -57,10 +57,12 @@ FAIR_SHARE = f"""
     LIMIT %(most)s
 )"""
 SUSPECTS = f"""
-SELECT id, thread_id, graph_id, crashes, lone_crashes FROM consistency_run
+SELECT id, thread_id, graph_id, lone_crashes FROM consistency_run
 WHERE ready_at <= now() AND crashes >= {SUSPECT_AFTER} AND {MAY_START} AND {IS_SERVED}
 """
 CHOSEN = f"candidate AS ({SUSPECTS} AND id = ANY(%(only)s::bigint[]) LIMIT %(most)s)"
+START_FAIR_SHARE = START.format(candidates=FAIR_SHARE)
+START_CHOSEN = START.format(candidates=CHOSEN)
 
 WITH_READY_RUNS = f"""
 WITH RECURSIVE {LANES}
@@ -86,6 +88,15 @@ class Limits(Protocol):
     @property
     def fixed_shape(self) -> int | None:
         """None for a factory, whose graph may differ from run to run."""
+
+
+class Suspect(NamedTuple):
+    """A ready run that may be what killed its earlier workers."""
+
+    id: int
+    thread: int
+    graph_id: str
+    lone_crashes: int
 
 
 @dataclass(frozen=True)
@@ -138,7 +149,9 @@ async def claim_runs(
             return []
         params = {"worker": worker, "timeouts": _timeouts(graphs, names), "most": most}
         params["shapes"] = json.dumps({name: graphs[name].fixed_shape for name in names})
-        started = await status.start_runs(CHOSEN if only else FAIR_SHARE, only=only, **params)
+        started = await postgres.fetch(
+            START_CHOSEN if only else START_FAIR_SHARE, only=only, **params
+        )
         return [Claim.of(row) for row in started]
 
     async def take_within_limit(name: str, limit: int, most: int) -> list[Claim]:
@@ -158,8 +171,8 @@ async def claim_runs(
         yield claim
 
 
-async def waiting_suspects(graphs: Mapping[str, Limits]) -> list[Any]:
-    return await postgres.fetch(SUSPECTS, timeouts=_timeouts(graphs, list(graphs)))
+async def waiting_suspects(graphs: Mapping[str, Limits]) -> list[Suspect]:
+    return await postgres.fetch_as(Suspect, SUSPECTS, timeouts=_timeouts(graphs, list(graphs)))
 
 
 def _timeouts(graphs: Mapping[str, Limits], names: list[str]) -> str:

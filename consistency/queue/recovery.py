@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import uuid
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from django.conf import settings
@@ -16,6 +18,8 @@ from consistency.base.locks.thread_lock import RedisThreadLock, lock_token
 from consistency.queue import events, status
 from consistency.records.runs.models import Attempt, Stop
 from consistency.records.runs.outcome import Outcome
+from consistency.records.runs.rows import RUNNING_COLUMNS, RunningRun
+from consistency.records.runs.transitions import IS_LONG_OVERDUE
 from consistency.records.threads.rows import thread_if_exists
 
 logger = logging.getLogger(__name__)
@@ -28,9 +32,8 @@ WATCHED_AFTER = 0.9
 MOST_LONE_CRASHES = 2
 
 TROUBLED = f"""
-SELECT run.id, run.run_id, run.thread_id AS thread, run.fence, run.worker_id, run.stop,
-    run.attempt, run.crashes, run.lone_crashes, silence,
-    deadline < now() AND NOT ({status.IS_LONG_OVERDUE} AND (heartbeat_at > deadline) IS NOT TRUE)
+SELECT {RUNNING_COLUMNS}, run.attempt, run.crashes, run.lone_crashes, silence,
+    deadline < now() AND NOT ({IS_LONG_OVERDUE} AND (heartbeat_at > deadline) IS NOT TRUE)
         AS is_overdue,
     worker.is_spare AND count(*) OVER (PARTITION BY run.worker_id) = 1 AS is_alone,
     EXISTS (
@@ -48,9 +51,21 @@ WHERE run.status = 'running' AND (silence > %(quiet)s OR run.deadline < now())
 """
 
 
+@dataclass(frozen=True)
+class TroubledRun(RunningRun):
+    attempt: int
+    crashes: int
+    lone_crashes: int
+    # Seconds since its worker's last sign of life.
+    silence: float
+    is_overdue: bool | None
+    is_alone: bool | None
+    has_progressed: bool
+
+
 class Sweeper:
     def __init__(self) -> None:
-        self._disconnected: set[Any] = set()
+        self._disconnected: set[uuid.UUID] = set()
 
     async def sweep(self, calm: Callable[[], float]) -> None:
         """`calm` says for how long the caller has reached both servers without trouble.
@@ -58,17 +73,17 @@ class Sweeper:
         After an outage the others need time to be heard again. That is less than a whole lease,
         or hiccups now and then would protect a frozen worker for ever.
         """
-        runs = await postgres.fetch(TROUBLED, quiet=WATCHED_AFTER)
+        runs = await postgres.fetch_as(TroubledRun, TROUBLED, quiet=WATCHED_AFTER)
         disconnected = await _disconnected({run.worker_id for run in runs})
         # Seen twice, since a live worker is without a connection while it reconnects.
         gone, self._disconnected = disconnected & self._disconnected, disconnected
-        lease = settings.INTERLOCK_LEASE_SECONDS
+        lease: float = settings.INTERLOCK_LEASE_SECONDS
         calm_for = calm()  # Only now, since the statement above may have waited out an outage.
 
-        def is_abandoned(run: Any) -> bool:
+        def is_abandoned(run: TroubledRun) -> bool:
             if run.worker_id in gone:
-                return bool(min(run.silence, calm_for) > QUIET_IF_DISCONNECTED)
-            return bool(run.silence > lease and calm_for > lease / 2)
+                return min(run.silence, calm_for) > QUIET_IF_DISCONNECTED
+            return run.silence > lease and calm_for > lease / 2
 
         for worker, count in Counter(run.worker_id for run in runs if is_abandoned(run)).items():
             fate = "is gone" if worker in gone else f"has been silent for {lease:g} s"
@@ -87,18 +102,18 @@ class Sweeper:
                 logger.exception("Could not recover run %s.", run.run_id, extra=_ids(run))
 
 
-async def fence_out(run: Any, cause: Attempt.Cause, **counts: Any) -> None:
+async def fence_out(run: RunningRun, cause: Attempt.Cause, **counts: Any) -> None:
     """Take a run from its worker without that worker's help."""
     if await status.requeue(Fence(run.thread, run.fence), run.id, cause, **counts):
         events.announce_end(run.run_id)
     spawn(free_lock(run))
 
 
-def _ids(run: Any) -> dict[str, Any]:
+def _ids(run: TroubledRun) -> dict[str, Any]:
     return {"run_id": run.run_id, "attempt": run.attempt}
 
 
-async def _disconnected(workers: set[Any]) -> set[Any]:
+async def _disconnected(workers: set[uuid.UUID]) -> set[uuid.UUID]:
     if workers:
         with contextlib.suppress(RedisError):
             counts = await redis.client().pubsub_numsub(*map(events.worker_channel, workers))
@@ -106,7 +121,7 @@ async def _disconnected(workers: set[Any]) -> set[Any]:
     return set()
 
 
-async def _take_from_dead_worker(run: Any) -> None:
+async def _take_from_dead_worker(run: TroubledRun) -> None:
     crashes = 1 if run.has_progressed else run.crashes + 1
     lone_crashes = 0 if run.has_progressed else run.lone_crashes + bool(run.is_alone)
     if lone_crashes < MOST_LONE_CRASHES:
@@ -124,7 +139,7 @@ async def _take_from_dead_worker(run: Any) -> None:
     spawn(free_lock(run))
 
 
-async def _time_out(run: Any) -> None:
+async def _time_out(run: TroubledRun) -> None:
     async with postgres.transaction():
         thread = await thread_if_exists(run.thread, lock=True)
         if thread and thread.fence == run.fence:
@@ -133,7 +148,7 @@ async def _time_out(run: Any) -> None:
             await status.advance(run.thread)
 
 
-async def free_lock(run: Any) -> None:
+async def free_lock(run: RunningRun) -> None:
     with contextlib.suppress(RedisError):  # It expires by itself.
         await RedisThreadLock(redis.client()).release(
             run.thread, lock_token(run.worker_id, run.fence)

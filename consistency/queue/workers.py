@@ -4,13 +4,13 @@ import json
 import os
 import socket
 import uuid
-from typing import Any
 
 from django.conf import settings
 
 from consistency.base.connections import postgres
+from consistency.records.runs.rows import RUNNING_COLUMNS, RunningRun
 
-BEAT = """
+BEAT = f"""
 WITH beat AS (
     INSERT INTO consistency_worker (id, host, pid, graphs, shapes, is_spare, is_consuming)
     VALUES (%(worker)s, %(host)s, %(pid)s, %(graphs)s::text[], %(shapes)s::jsonb, %(is_spare)s,
@@ -18,7 +18,7 @@ WITH beat AS (
     ON CONFLICT (id) DO UPDATE
     SET heartbeat_at = now(), is_consuming = excluded.is_consuming, shapes = excluded.shapes
 )
-SELECT fence, id, run_id, worker_id, thread_id AS thread, stop FROM consistency_run
+SELECT {RUNNING_COLUMNS} FROM consistency_run AS run
 WHERE status = 'running' AND worker_id = %(worker)s
 """
 FORGET = """
@@ -39,9 +39,10 @@ WHERE is_consuming AND NOT is_spare AND heartbeat_at > now() - interval '3 s'
 
 async def beat(
     worker: uuid.UUID, shapes: dict[str, int | None], *, is_spare: bool, is_consuming: bool
-) -> list[Any]:
+) -> list[RunningRun]:
     """One statement for all of a process's runs. Returns the runs that are still its own."""
-    return await postgres.fetch(
+    return await postgres.fetch_as(
+        RunningRun,
         BEAT,
         worker=worker,
         host=socket.gethostname(),

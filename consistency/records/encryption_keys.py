@@ -1,7 +1,21 @@
 from django.db import models
 
+from consistency.base.encryption_keys import keyring
+
+# A CTE's body. The key is empty for a process that does not encrypt.
+NOTE_IN_USE = """
+INSERT INTO consistency_keyinuse SELECT %(key)s::text WHERE %(key)s::text <> ''
+ON CONFLICT DO NOTHING
+"""
+
 
 class KeyInUse(models.Model):
     """A key that some stored data may need. No process starts without it."""
 
     id = models.TextField(primary_key=True)
+
+
+def forget_other_keys() -> None:
+    """Only after `rewrite_all`, and if no process has written with another key since it began."""
+    writing = keyring().writing
+    KeyInUse.objects.exclude(id=writing.id.hex() if writing else "").delete()

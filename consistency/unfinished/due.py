@@ -15,9 +15,9 @@ from consistency.base.values.errors import UnreadableValue
 from consistency.effects.declaration import Declaration
 from consistency.records.question import Question
 from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.blockers import DUE_EFFECTS
 from consistency.unfinished.judging import Call, Due, Standing, Turn, judge
 
-OPEN = "SELECT FROM consistency_dueeffect WHERE thread_id = %(thread)s AND closed_at IS NULL"
 ADD = """
 INSERT INTO consistency_dueeffect (thread_id, turn, action_id, proposal, name, is_declared)
 SELECT id, turn_fence, %(action)s, due.* FROM consistency_thread,
@@ -61,7 +61,7 @@ JOIN consistency_decision AS decision ON decision.action_id = action.id, LATERAL
     SELECT min(id) AS id FROM consistency_run
     WHERE thread_id = thread.id AND id > decision.run_id AND is_edit AND status = 'success'
 ) AS edit
-WHERE due.thread_id = %(thread)s AND turn IN ({OPEN.replace("SELECT", "SELECT turn")})
+WHERE due.thread_id = %(thread)s AND turn IN ({DUE_EFFECTS.replace("SELECT", "SELECT turn")})
 ORDER BY turn, restarted_by, due.id
 """
 CALLS_SINCE = """

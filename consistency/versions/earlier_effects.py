@@ -6,6 +6,7 @@ Their records are not rewritten, since other threads and older workers may still
 import contextlib
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from consistency.base import payloads
@@ -15,9 +16,10 @@ from consistency.effects.earlier_versions import FormerKey, KeyOf
 from consistency.effects.intents import is_shortened
 from consistency.effects.records import Intent, Slot
 from consistency.effects.store import HAS_EXPIRED
+from consistency.effects.updates import ERASED_KEY_SHAPE, HOLDS_ERASED_KEY, store_migrated_keys
 from consistency.records.graph_schemas import GraphSchema, load_schema
 from consistency.schemas.errors import StateTooOld
-from consistency.versions.erased_keys import ERASED_KEY_SHAPE, HOLDS_ERASED_KEY, former_fields
+from consistency.versions.erased_keys import former_fields
 from consistency.versions.operations import State
 from consistency.versions.route import Route, root_route, route_to_node
 
@@ -41,11 +43,8 @@ WHERE key_shape_id = ANY(%(older)s::bigint[]) AND client_id = %(client)s AND {{o
     AND %(nodes)s::jsonb ->> shape_id::text = node
 LIMIT %(limit)s
 """
-REKEY = """
-UPDATE consistency_effect AS effect SET migrated_key = new.key, key_shape_id = %(shape)s
-FROM json_to_recordset(%(keys)s::json) AS new(id bigint, key text)
-WHERE effect.id = new.id AND thread_id IS NOT NULL
-"""
+UNKEYED_GLOBAL = UNKEYED.format(owner="true")
+UNKEYED_OF_THREAD = UNKEYED.format(owner="thread_id = %(thread)s")
 BY_MIGRATED_KEY = f"""
 SELECT id FROM consistency_effect AS effect
 WHERE client_id = %(client)s AND migrated_key = %(key)s AND business_key IS NOT NULL
@@ -91,7 +90,7 @@ class PostgresEarlierVersions:
                 return int(row.id)
         nodes = await self._paths_by_shape(node_path)
         wanted = {"older": self._older, "nodes": json.dumps(nodes), "paths": [*nodes.values()]}
-        unkeyed = UNKEYED.format(owner="true" if is_global else "thread_id = %(thread)s")
+        unkeyed = UNKEYED_GLOBAL if is_global else UNKEYED_OF_THREAD
         while rows := await self._fetch(unkeyed, limit=BATCH, ttl=intent.ttl, **wanted):
             keys = [
                 {
@@ -100,7 +99,7 @@ class PostgresEarlierVersions:
                 }
                 for row in rows
             ]
-            await self._fetch(REKEY, keys=json.dumps(keys))
+            await postgres.until_it_answers(partial(store_migrated_keys, keys, self.schema.id))
         found = await self._fetch(BY_MIGRATED_KEY, key=key, ttl=intent.ttl)
         return int(found[0].id) if found else None
 

@@ -1,6 +1,7 @@
 """Global keys of erased threads. Only digests are left of them, which no migration can convert."""
 
 from consistency.base.connections import postgres
+from consistency.effects import updates as effect_updates
 from consistency.records.audit import log
 from consistency.records.graph_schemas import GraphSchema, record_schema
 from consistency.versions.operations import (
@@ -13,22 +14,6 @@ from consistency.versions.operations import (
     WholeState,
 )
 from consistency.versions.route import Route
-
-# These two are the index `erased_keys`. Release 0.1.0 did not note the shape at an erasure.
-HOLDS_ERASED_KEY = (
-    "thread_id IS NULL AND business_key IS NOT NULL AND kind = 'node' AND status = 'done'"
-)
-ERASED_KEY_SHAPE = "coalesce(erased_key_shape_id, shape_id)"
-ACCEPT = f"""
-WITH accepted AS (
-    UPDATE consistency_effect SET erased_key_shape_id = %(shape)s
-    WHERE {HOLDS_ERASED_KEY} AND name = %(name)s AND {ERASED_KEY_SHAPE} IN (
-        SELECT id FROM consistency_graphshape
-        WHERE graph_id = %(graph_id)s AND generation < %(generation)s
-    ) RETURNING id
-)
-SELECT count(*) AS effects FROM accepted
-"""
 
 
 def former_fields(route: Route, key: State) -> State | None:
@@ -50,9 +35,8 @@ def former_fields(route: Route, key: State) -> State | None:
 async def accept_erased_keys(schema: GraphSchema, effect: str, by: str) -> int:
     """Take them as unchanged up to this shape, so that they stop only a call with an equal key."""
     await record_schema(schema)
-    deployed = {"shape": schema.id, "graph_id": schema.graph_id, "generation": schema.generation}
     async with postgres.transaction():
-        count = int((await postgres.fetch_one(ACCEPT, name=effect, **deployed)).effects)
+        count = await effect_updates.accept_erased_keys(schema, effect)
         if count:
             subject = f"graph {schema.graph_id}"
             await log.record(by, "effects.erased_accepted", subject, effect=effect, count=count)

@@ -53,7 +53,7 @@ class Rehearsal:
     fine: int = 0
     causes: dict[tuple[str, str], Cause] = field(default_factory=dict)
     # By stored shape, of threads that migrate well.
-    samples: dict[int, list[Sample]] = field(default_factory=dict)
+    samples: dict[int | None, list[Sample]] = field(default_factory=dict)
 
     @property
     def failed(self) -> int:

@@ -7,8 +7,13 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from consistency.approvals import updates as action_updates
 from consistency.base import payloads
 from consistency.base.connections import postgres
+from consistency.effects import updates as effect_updates
+from consistency.records.runs import updates as run_updates
+from consistency.records.threads import updates as thread_updates
+from consistency.storage.checkpoints import rewriting
 from consistency.storage.encoding.blobs import BlobSplitter, Packed, pack
 from consistency.storage.encoding.records import CheckpointRecord
 from consistency.storage.encoding.steps import Write
@@ -16,85 +21,30 @@ from consistency.storage.encoding.steps import Write
 Rows = list[dict[str, Any]]
 
 # Whoever has a thread's row locked is about to change it.
-TAKE = """
-WITH unchanged AS (
+TAKE = f"""
+WITH migrated AS (
     SELECT thread.id, new.shape, new.searchable
     FROM json_to_recordset(%(rows)s::json)
         AS new(id bigint, stamp text, shape bigint, searchable text)
     JOIN consistency_thread AS thread ON thread.id = new.id
     WHERE thread.xmin::text = new.stamp AND fence IS NOT DISTINCT FROM %(fence)s::bigint
     FOR NO KEY UPDATE OF thread SKIP LOCKED
-), lifted AS (DELETE FROM consistency_quarantine WHERE thread_id IN (SELECT id FROM unchanged))
-UPDATE consistency_thread AS thread SET shape_id = shape, searchable_values = searchable::jsonb
-FROM unchanged WHERE thread.id = unchanged.id RETURNING thread.id
-"""
+), lifted AS (DELETE FROM consistency_quarantine WHERE thread_id IN (SELECT id FROM migrated))
+{thread_updates.SET_MIGRATED}"""
 QUESTIONS = """
 SELECT thread_id, question FROM consistency_pendingaction
 WHERE thread_id = ANY(%(threads)s::bigint[]) ORDER BY id FOR NO KEY UPDATE
 """
-NEW = "json_to_recordset(%(rows)s::json) AS new(thread bigint, {})"
-STEP = "ns text, checkpoint_id text, shape bigint, data bytea, refs uuid[]"
-SAME_STEP = """(stored.thread_id, stored.ns, stored.checkpoint_id)
-    = (new.thread, new.ns COLLATE "C", new.checkpoint_id COLLATE "C")"""
-MOVE = f"""
-UPDATE {{}} SET ns = new.new FROM {NEW.format("old text, new text")}
-WHERE thread_id = thread AND ns = old
-"""
-# In this order, each with the part of `Contents` that it takes.
-STATEMENTS = [
-    ("moves", MOVE.format("consistency_checkpoint")),
-    ("moves", MOVE.format("consistency_pendingwrite")),
-    (
-        "blobs",
-        f"""INSERT INTO consistency_blob (thread_id, digest, data, refs)
-        SELECT * FROM {NEW.format("digest uuid, data bytea, refs uuid[]")}
-        ON CONFLICT DO NOTHING""",
-    ),
-    (
-        "checkpoints",
-        f"""WITH new AS (SELECT * FROM {NEW.format(STEP)}),
-        writes AS (DELETE FROM consistency_pendingwrite AS stored USING new WHERE {SAME_STEP})
-        UPDATE consistency_checkpoint AS stored
-        SET shape_id = shape, data = new.data, refs = new.refs FROM new WHERE {SAME_STEP}""",
-    ),
-    (
-        "writes",
-        f"""INSERT INTO consistency_pendingwrite (thread_id, ns, checkpoint_id, shape_id, data,
-            refs, task_id, task_path, idx, node, channel, fence, run_id)
-        SELECT * FROM {
-            NEW.format(
-                STEP
-                + ''', task_id text, task_path text, idx int, node text,
-            channel text, fence bigint, run_id text'''
-            )
-        }""",
-    ),
-    (
-        # Not by id: after a refused run, the same question is open under a new one.
-        "actions",
-        f"""UPDATE consistency_pendingaction AS stored
-        SET question = new.question, name = new.name, revision = revision + is_revised::int,
-            edited_answer = CASE WHEN NOT is_revised THEN edited_answer END
-        FROM {NEW.format("was bytea, question bytea, name text, is_revised bool")}
-        WHERE stored.thread_id = thread AND stored.question = was""",
-    ),
-    (
-        "orders",
-        f"""UPDATE consistency_run AS stored SET work_order = new.work_order
-        FROM {NEW.format("id bigint, work_order bytea")} WHERE stored.id = new.id""",
-    ),
-    (
-        "effect_uses",
-        f"""UPDATE consistency_effectuse AS stored SET position = new.position
-        FROM {NEW.format("id bigint, position text")} WHERE stored.id = new.id""",
-    ),
-]
-KEEP = f"""
-INSERT INTO consistency_statemigration
-    (thread_id, from_shape_id, to_shape_id, original, refs, backfill_id, fence)
-SELECT new.*, %(backfill)s, coalesce(%(fence)s::bigint - 1, nextval('consistency_fence'))
-FROM {NEW.format("from_shape bigint, to_shape bigint, original bytea, refs uuid[]")}
-"""
+# Each part of `Contents`, with the function that stores it. The order matters.
+WRITERS = {
+    "moves": rewriting.move_namespaces,
+    "blobs": rewriting.add_blobs,
+    "checkpoints": rewriting.replace_checkpoints,
+    "writes": rewriting.add_writes,
+    "actions": action_updates.replace_questions,
+    "orders": run_updates.replace_specs,
+    "effect_uses": effect_updates.replace_positions,
+}
 
 
 @dataclass
@@ -148,16 +98,16 @@ async def apply(
         taken = {row.id for row in await postgres.fetch(TAKE, rows=_json(heads), fence=fence)}
         rewrites = [each for each in rewrites if each.thread in taken]
         await _find_questions(rewrites)
-        for part, statement in STATEMENTS:
+        for part, store in WRITERS.items():
             rows = [
                 row | {"thread": each.thread}
                 for each in rewrites
                 for row in getattr(each.contents, part)
             ]
             if rows:
-                await postgres.fetch(statement, rows=_json(rows))
+                await store(_json(rows))
         if kept := [_kept(each, each.original) for each in rewrites if each.original]:
-            await postgres.fetch(KEEP, rows=_json(kept), backfill=backfill, fence=fence)
+            await rewriting.keep_originals(_json(kept), backfill, fence)
     return taken
 
 

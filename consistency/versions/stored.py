@@ -1,8 +1,8 @@
 """Reads all that a migration may change, for many threads at once and without locks."""
 
-from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
+import uuid
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from consistency.base.connections import postgres
 from consistency.storage.archives.restoring import restore
@@ -43,35 +43,64 @@ WHERE thread_id = ANY(%(threads)s::bigint[])
 """
 
 
+class StampedThread(NamedTuple):
+    id: int
+    stamp: str
+    client_id: int
+    thread_id: str
+    graph_id: str
+    shape_id: int | None
+    fence: int | None
+    last_run: int | None
+    archive: uuid.UUID | None
+    searchable: str
+    namespaces: list[str]
+
+
+class StoredAction(NamedTuple):
+    thread_id: int
+    question: bytes
+    name: str
+    asked_by_id: int
+
+
+class StoredRun(NamedTuple):
+    thread_id: int
+    id: int
+    work_order: bytes
+    attempt: int
+
+
+class StoredUse(NamedTuple):
+    thread_id: int
+    id: int
+    position: str
+
+
 @dataclass
 class StoredThread:
-    row: Any
+    row: StampedThread
     head: Step | None
-    actions: list[Any]
-    runs: list[Any]
-    effect_uses: list[Any]
+    actions: list[StoredAction] = field(default_factory=list)
+    runs: list[StoredRun] = field(default_factory=list)
+    effect_uses: list[StoredUse] = field(default_factory=list)
 
 
 async def load_threads(threads: list[int]) -> list[StoredThread]:
     """The rows come first, so that an unchanged `stamp` vouches for the rest."""
-    rows = await postgres.fetch(THREADS, threads=threads)
+    rows = await postgres.fetch_as(StampedThread, THREADS, threads=threads)
     if archived := [row.id for row in rows if row.archive]:
         for thread in archived:
             await restore(thread)
-        rows = await postgres.fetch(THREADS, threads=threads)
+        rows = await postgres.fetch_as(StampedThread, THREADS, threads=threads)
     heads = {step.thread: step for step in await queries.heads(threads)}
-    actions = await postgres.fetch(ACTIONS, threads=threads)
-    also = [*(each.asked_by_id for each in actions), *(row.last_run for row in rows)]
-    runs = await postgres.fetch(RUNS, threads=threads, also=also)
-    uses = await postgres.fetch(USES, threads=threads)
-    grouped = [_by_thread(each) for each in (actions, runs, uses)]
-    return [
-        StoredThread(row, heads.get(row.id), *(each[row.id] for each in grouped)) for row in rows
-    ]
-
-
-def _by_thread(rows: list[Any]) -> dict[int, list[Any]]:
-    grouped = defaultdict(list)
-    for row in rows:
-        grouped[row.thread_id].append(row)
-    return grouped
+    stored = {row.id: StoredThread(row, heads.get(row.id)) for row in rows}
+    threads, also = list(stored), [row.last_run for row in rows]
+    for action in await postgres.fetch_as(StoredAction, ACTIONS, threads=threads):
+        stored[action.thread_id].actions.append(action)
+        also.append(action.asked_by_id)
+    for run in await postgres.fetch_as(StoredRun, RUNS, threads=threads, also=also):
+        stored[run.thread_id].runs.append(run)
+    for use in await postgres.fetch_as(StoredUse, USES, threads=threads):
+        stored[use.thread_id].effect_uses.append(use)
+    return list(stored.values())

@@ -15,7 +15,7 @@ from consistency.records.threads.rows import ThreadRow
 from consistency.schemas.errors import MigrationFailed, StateMismatch
 from consistency.versions.plan import plan_for
 from consistency.versions.rewrite import Rewrite
-from consistency.versions.stored import StoredThread, load_threads
+from consistency.versions.stored import StampedThread, StoredThread, load_threads
 
 BATCH = 200
 # A batch of large threads or slow migrations ends early, which also bounds its memory.
@@ -54,7 +54,9 @@ class Code(Protocol):
     @property
     def fixed_shape(self) -> int | None: ...
 
-    def for_thread(self, thread: ThreadRow) -> AbstractAsyncContextManager[Graph]: ...
+    def for_thread(
+        self, thread: ThreadRow | StampedThread
+    ) -> AbstractAsyncContextManager[Graph]: ...
 
     def schema_of(self, graph: Graph) -> GraphSchema: ...
 
@@ -90,7 +92,7 @@ async def _generation_for(code: Code, thread: ThreadRow) -> int:
 
 
 @asynccontextmanager
-async def graph_for(code: Code, thread: ThreadRow) -> AsyncIterator[Graph]:
+async def graph_for(code: Code, thread: ThreadRow | StampedThread) -> AsyncIterator[Graph]:
     is_open = False
     try:
         async with code.for_thread(thread) as graph:

@@ -8,6 +8,7 @@ from consistency.base import payloads
 from consistency.base.connections import postgres
 from consistency.records.audit import log
 from consistency.storage.archives import restoring
+from consistency.storage.checkpoints import rewriting
 from consistency.versions import rewrite
 from consistency.versions.backfill import cancel_backfill
 from consistency.versions.rewrite import Contents, Rewrite
@@ -64,7 +65,6 @@ FROM consistency_thread AS thread, LATERAL (
 ) AS kept
 WHERE thread.id = ANY(%(threads)s::bigint[]) AND {CHOSEN}
 """
-MARK = "UPDATE consistency_statemigration SET undone_at = now() WHERE id = ANY(%(ids)s::bigint[])"
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ async def _restore(rows: list[Any], report: Undone, by: str) -> set[int]:
     async with postgres.transaction():
         taken = await rewrite.apply(rewrites)
         if ids := [row.id for row in rows if row.thread in taken]:
-            await postgres.fetch(MARK, ids=ids)
+            await rewriting.set_undone(ids)
             await log.record(by, "state.undone", f"graph {report.graph}", migrations=ids)
     left = [row.thread_id for row in rows if row.thread not in taken]
     report.moved += len(moved)

@@ -3,6 +3,7 @@
 from consistency.base.connections import postgres
 from consistency.operations.threads.erasing import erase_thread
 from consistency.queue.events import KEEP_IF_RESUMABLE
+from consistency.records.threads import updates as thread_updates
 
 BATCH = 500
 OVER = """
@@ -22,7 +23,6 @@ WHERE is_temporary AND status <> 'busy' AND updated_at < now() - make_interval(s
     )
 ORDER BY id LIMIT 1 FOR UPDATE OF thread SKIP LOCKED
 """
-KEEP = "UPDATE consistency_thread SET is_temporary = false WHERE id = %(thread)s"
 
 
 async def erase_temporary_threads() -> None:
@@ -33,6 +33,6 @@ async def erase_temporary_threads() -> None:
             if thread is None:
                 return
             if thread.has_records:
-                await postgres.fetch(KEEP, thread=thread.id)
+                await thread_updates.make_permanent(thread.id)
             else:
                 await erase_thread(thread.id, None)

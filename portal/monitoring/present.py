@@ -3,7 +3,7 @@
 from typing import Any
 
 from consistency.base.connections import postgres
-from consistency.operations.unfinished import UNFINISHED
+from consistency.unfinished.listed import UNFINISHED
 
 # Seconds without a heartbeat after which a worker counts as silent. It sends two a second.
 SILENT_AFTER = 3

@@ -1,6 +1,7 @@
 """Adds finished runs up by the minute, so that neither a run nor a chart pays for the counting."""
 
 from consistency.base.connections import postgres
+from consistency.records.incidents.counting import DELETE_OLD_COUNTS
 from portal.live.topics import Topic, announce
 from portal.monitoring.models import BOUNDS
 from portal.monitoring.present import OPEN_RUNS
@@ -24,8 +25,7 @@ WITH started AS ({START}), mark AS MATERIALIZED (
     DELETE FROM portal_tally
     WHERE minute > 'epoch' AND minute < now() - interval '2 days' AND EXISTS (SELECT FROM mark)
 ), forgotten_incidents AS (
-    DELETE FROM consistency_incidentcount
-    WHERE minute > 'epoch' AND minute < now() - interval '2 days' AND EXISTS (SELECT FROM mark)
+    {DELETE_OLD_COUNTS} AND EXISTS (SELECT FROM mark)
 ), finished AS (
     SELECT date_trunc('minute', finished_at) AS minute, graph_id, status,
         greatest(0, extract(epoch FROM finished_at - due_at)::float) AS seconds

@@ -50,7 +50,7 @@ WHERE action.id = ANY(%(actions)s::bigint[]) ORDER BY action.id
 ADD = """
 INSERT INTO portal_notice (destination_id, recipient, event, subject, body)
 SELECT id, coalesce(recipient, ''), %(event)s, %(subject)s,
-    CASE WHEN has_arguments THEN %(full)s ELSE %(brief)s END
+    CASE WHEN has_arguments THEN %(full)s::bytea ELSE %(brief)s END
 FROM portal_destination LEFT JOIN unnest(recipients) AS recipient ON true
 WHERE id = ANY(%(destinations)s::bigint[])
 """

@@ -4,7 +4,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from consistency.operations.threads.erasing import HAS_VERDICTS
-from consistency.operations.unfinished import HAS_UNFINISHED
+from consistency.records.threads import request_keys
+from consistency.storage.checkpoints import deleting
+from consistency.unfinished.listed import HAS_UNFINISHED
 from portal.retention import removing
 
 # Conditions on `thread`.
@@ -110,7 +112,7 @@ RULES = [
         "migration_days",
         "statemigration",
         COPY_IS_DUE,
-        removing.delete_copies,
+        deleting.delete_originals,
         needs_fence=True,
     ),
     Rule(
@@ -137,6 +139,6 @@ RULES = [
         "requestkey",
         f"""{_is_old("requestkey.created_at", "''")}
         AND coalesce({_its_thread("requestkey", IS_QUIET)}, true)""",
-        removing.delete_request_keys,
+        request_keys.delete_keys,
     ),
 ]

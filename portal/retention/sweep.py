@@ -40,6 +40,15 @@ STILL_DUE = """
 SELECT id FROM consistency_{row} AS {row} WHERE id = ANY(%(ids)s::bigint[]) AND ({is_due}) IS TRUE
 FOR UPDATE SKIP LOCKED
 """
+PAGE_OF = {
+    rule: PAGE.format(
+        **vars(rule),
+        thread="id" if rule.row == "thread" else "thread_id",
+        among=OLD_ENOUGH.format(clock=rule.clock) if rule.option else "ttl IS NOT NULL",
+    )
+    for rule in RULES
+}
+STILL_DUE_OF = {rule: STILL_DUE.format(**vars(rule)) for rule in RULES}
 
 
 @dataclass
@@ -89,15 +98,9 @@ def _limits(options: Options, option: str) -> dict[str, Any] | None:
 
 
 async def _due_batches(rule: Rule, limits: dict[str, Any]) -> AsyncIterator[list[Any]]:
-    is_thread = rule.row == "thread"
-    statement = PAGE.format(
-        **vars(rule),
-        thread="id" if is_thread else "thread_id",
-        among=OLD_ENOUGH.format(clock=rule.clock) if limits else "ttl IS NOT NULL",
-    )
-    size = 1 if is_thread or rule.needs_fence else BATCH
+    size = 1 if rule.row == "thread" or rule.needs_fence else BATCH
     after = {"clock": datetime.min.replace(tzinfo=UTC), "id": 0}
-    while rows := await postgres.fetch(statement, size=PAGE_SIZE, **limits, **after):
+    while rows := await postgres.fetch(PAGE_OF[rule], size=PAGE_SIZE, **limits, **after):
         after = {"clock": rows[-1].clock, "id": rows[-1].id}
         due = [row for row in rows if row.is_due]
         for start in range(0, len(due), size):
@@ -111,11 +114,8 @@ async def _remove(rule: Rule, limits: dict[str, Any], rows: list[Any]) -> int:
         locked = await postgres.fetch(LOCK_THREADS, threads=[row.thread for row in rows])
         held = {None, *(thread.id for thread in locked)}
         # A statement of its own, so that it sees all that was committed before the locks.
-        due = await postgres.fetch(
-            STILL_DUE.format(**vars(rule)),
-            ids=[row.id for row in rows if row.thread in held],
-            **limits,
-        )
+        ids = [row.id for row in rows if row.thread in held]
+        due = await postgres.fetch(STILL_DUE_OF[rule], ids=ids, **limits)
         if due:
             await rule.remove([row.id for row in due])
         if due and rule.remove is not erase_threads:  # That writes its own entry.

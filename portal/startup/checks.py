@@ -14,7 +14,7 @@ from consistency.base.connections.loops import run_sync
 from consistency.base.connections.outages import Outage
 from consistency.base.connections.postgres import DatabaseDown
 from consistency.base.errors import Refused, Unavailable
-from consistency.operations.reencrypt import check_keys, note_key_in_use
+from consistency.operations.reencrypt import check_keys
 from portal.startup import writers
 from portal.startup.supported import check_postgres, check_redis
 
@@ -30,7 +30,7 @@ def checked_and_recorded(command: str, *extra_checks: Check) -> Iterator[None]:
     connection.settings_dict["OPTIONS"].setdefault("application_name", "interlock")
     record, has_ended = writers.WriterRow(command), threading.Event()
     # The two that write come last, so a process that a check refuses records nothing.
-    on_postgres = [check_postgres, check_keys, *extra_checks, note_key_in_use, record.add]
+    on_postgres = [check_postgres, check_keys, *extra_checks, record.add]
     on_redis, on_postgres = _run_checks([check_redis]), _run_checks(on_postgres)
 
     def check_and_record() -> None:

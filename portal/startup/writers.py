@@ -11,7 +11,7 @@ from django.db import connection, transaction
 from consistency.base.connections import postgres
 from consistency.base.encryption_keys import SETTING, keyring
 from consistency.base.errors import Conflict
-from consistency.operations.reencrypt import forget_other_keys
+from consistency.records.encryption_keys import NOTE_IN_USE, forget_other_keys
 
 BEAT_EVERY = 2.0
 # A process that misses this many beats counts as gone.
@@ -19,11 +19,8 @@ SILENT_BEATS = 3
 
 # It marks its key as in use each time. So if a process was taken for gone and wakes up after
 # `reencrypt`, no other starts without that key.
-BEAT = """
-WITH in_use AS (
-    INSERT INTO consistency_keyinuse SELECT %(key)s::text WHERE %(key)s::text <> ''
-    ON CONFLICT DO NOTHING
-)
+BEAT = f"""
+WITH in_use AS ({NOTE_IN_USE})
 INSERT INTO portal_writer (id, command, host, pid, key, seen_at)
 VALUES (%(id)s, %(command)s, %(host)s, %(pid)s, %(key)s::text, now())
 ON CONFLICT (id) DO UPDATE SET seen_at = now()

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from consistency.base.connections import postgres
+from consistency.base.eras import is_current_era
 
-HELD_ROW = """FROM consistency_thread WHERE id = %(thread)s AND fence = %(fence)s
-    AND (SELECT era = coalesce(%(era)s::uuid, era) FROM consistency_era())"""
+HELD_ROW = f"""FROM consistency_thread WHERE id = %(thread)s AND fence = %(fence)s
+    AND {is_current_era("%(era)s::uuid")}"""
 # FOR SHARE makes a takeover wait for this write, or this write see the takeover.
 HELD = f"held AS MATERIALIZED (SELECT {HELD_ROW} FOR SHARE)"
 # A write returns its transaction id as a receipt. The rows that it wrote have that id as `xmin`.

@@ -16,6 +16,8 @@ from consistency.effects.unsettled import refuse_if_unsettled
 from consistency.operations.runs.forks import audit_going_back, place_run
 from consistency.queue import status
 from consistency.records.principal import Principal, Scope
+from consistency.records.runs import updates as run_updates
+from consistency.records.runs.adding import add_run, add_run_if_alone
 from consistency.records.runs.models import Priority, Stop
 from consistency.records.runs.rows import NewRun, RunRow, Start, run_by_key, run_if_exists
 from consistency.records.runs.spec import Edit, RunSpec
@@ -51,7 +53,8 @@ async def accept_run(
     new = replace(new, request_id=request_id, api_key=principal.key)
     is_plain_input = new.spec.input is not None and not new.goes_round_edges and not new.start
     is_simple = is_plain_input and if_match is None and key is None
-    if is_simple and (run := await status.add_run_if_alone(principal, thread_id, new)):
+    if is_simple and (run := await add_run_if_alone(principal, thread_id, new)):
+        await status.run_ready.send(new.graph_id)
         return run
     async with postgres.transaction():
         if key and (earlier := await key.earlier_use()):
@@ -88,7 +91,7 @@ async def accept_run(
         has_made_way = await _apply_strategy(thread, new.strategy, goes_ahead)
 
         priority = Priority.AHEAD if goes_ahead else Priority.QUEUED
-        run = await status.add_run(thread, new, priority)
+        run = await add_run(thread, new, priority)
         for reply in replies:
             await reply.record(run.id)
             await reply.action.audit(
@@ -181,7 +184,7 @@ async def _apply_strategy(thread: ThreadRow, strategy: str, goes_ahead: bool) ->
         return False
     open_runs = await postgres.fetch(OPEN_RUNS, thread=thread.id, limit=None)
     if strategy == Stop.INTERRUPT:
-        await status.keep_inputs([run.id for run in open_runs])
+        await run_updates.keep_inputs([run.id for run in open_runs])
     for run in open_runs:
         await status.stop_run(run.id, Stop(strategy))
     return bool(open_runs)

@@ -1,11 +1,15 @@
 """Cancelling runs. A cancel is in Postgres before the caller hears yes."""
 
+from collections.abc import Sequence
+
 from consistency.base.connections import postgres
 from consistency.queue import status
 from consistency.records.audit import log
 from consistency.records.principal import VISIBLE, Principal
 from consistency.records.runs.models import Stop
 from consistency.records.runs.rows import RunRow, run_by_key
+from consistency.records.runs.transitions import EndedRun
+from consistency.records.threads import request_keys
 from consistency.records.threads.rows import thread_by_key, thread_if_exists
 
 # Newest first, so that no run is started only to be cancelled.
@@ -21,7 +25,6 @@ SELECT id FROM consistency_thread WHERE id = ANY(%(threads)s::bigint[])
 FOR NO KEY UPDATE SKIP LOCKED
 """
 BATCH = 100
-FORGET_KEY = "DELETE FROM consistency_requestkey WHERE run_id = %(run)s"
 
 
 async def cancel_run(run: RunRow, action: Stop, by: str | None = None) -> bool:
@@ -42,7 +45,7 @@ async def withdraw_if_waiting(run: RunRow) -> None:
     async with postgres.transaction():
         await thread_by_key(run.thread, lock=True)
         if not (await run_by_key(run.id)).attempt:
-            await postgres.fetch(FORGET_KEY, run=run.id)
+            await request_keys.delete_key_of(run.id)
             await cancel_run(run, Stop.INTERRUPT)
 
 
@@ -66,7 +69,9 @@ async def cancel_all(
                 await cancel_run(run, action, by)
 
 
-async def _advance_and_audit(stopped: list[RunRow], action: Stop, by: str | None) -> None:
+async def _advance_and_audit(
+    stopped: Sequence[RunRow | EndedRun], action: Stop, by: str | None
+) -> None:
     threads = {run.thread for run in stopped}
     for thread in threads:
         await status.advance(thread)

@@ -3,10 +3,10 @@
 from django.db import transaction
 
 from consistency.records.audit import log
-from consistency.records.runs.models import Graph
+from consistency.records.runs.graphs import store_paused
 
 
 @transaction.atomic
 def set_paused(graph_id: str, is_paused: bool, by: str) -> None:
-    Graph.objects.update_or_create(graph_id=graph_id, defaults={"is_paused": is_paused})
+    store_paused(graph_id, is_paused)
     log.record_with_orm(by, "graph.paused" if is_paused else "graph.resumed", f"graph {graph_id}")

@@ -8,6 +8,7 @@ from consistency.base.errors import Conflict
 from consistency.effects.unsettled import refuse_if_unsettled
 from consistency.queue import status
 from consistency.records.audit import log
+from consistency.records.runs.adding import add_run
 from consistency.records.runs.models import Priority, RunStatus
 from consistency.records.runs.rows import NewRun, RunRow, run_by_key
 from consistency.records.runs.spec import RunSpec
@@ -54,4 +55,4 @@ async def add_retry(thread: ThreadRow, failed: RunRow, priority: Priority) -> Ru
     if failed.attempt:  # A refused run has done nothing, so its retry still begins the turn.
         spec = replace(spec, earlier_runs=[*spec.earlier_runs, str(failed.run_id)])
     metadata = payloads.load(failed.metadata) | {"retry_of": str(failed.run_id)}
-    return await status.add_run(thread, NewRun(failed.graph_id, spec, metadata), priority)
+    return await add_run(thread, NewRun(failed.graph_id, spec, metadata), priority)

@@ -11,10 +11,11 @@ from consistency.queue import events, status
 from consistency.queue.recovery import free_lock
 from consistency.records.audit import log
 from consistency.records.runs.models import Attempt
+from consistency.records.runs.rows import RUNNING_COLUMNS, RunningRun
 from consistency.records.threads.rows import thread_by_key
 
-HOLDER = """
-SELECT run.id, run_id, thread_id AS thread, fence, worker_id, host, pid
+HOLDER = f"""
+SELECT {RUNNING_COLUMNS}, coalesce(host || ':' || pid, worker_id::text) AS worker
 FROM consistency_run AS run LEFT JOIN consistency_worker AS worker ON worker.id = worker_id
 WHERE thread_id = %(thread)s AND status = 'running' AND fence = %(fence)s
 """
@@ -41,9 +42,10 @@ async def take_over(
     async with postgres.transaction():
         # Claiming an effect needs this row too, so none starts between the check and the fence.
         await thread_by_key(fence.thread, lock=True)
-        run = await postgres.fetch_one(HOLDER, thread=fence.thread, fence=fence.number)
-        if run is None:
+        holder = await postgres.fetch_one(HOLDER, thread=fence.thread, fence=fence.number)
+        if holder is None:
             raise Conflict("That worker no longer holds the thread. Nothing was changed.")
+        run = RunningRun(*holder[:-1])
         effects = await effects_in_flight(fence.thread)
         if any(effect.id not in known_effects for effect in effects):
             raise Stale("An effect has started since this page was loaded. Nothing was changed.")
@@ -55,7 +57,7 @@ async def take_over(
             thread=fence.thread,
             reason=reason.strip(),
             fence=fence.number,
-            worker=f"{run.host}:{run.pid}" if run.host else str(run.worker_id),
+            worker=holder.worker,
             effects_in_flight=[effect.name for effect in effects],
         )
     if has_ended:

@@ -6,50 +6,25 @@ import logging
 import uuid
 from datetime import timedelta
 
-from django.db.models import Q
-
 from consistency.base import payloads
 from consistency.base.connections import postgres
 from consistency.base.connections.loops import run_sync
-from consistency.base.eras import MAY_ACT
 from consistency.base.errors import Conflict, NotFound, Unavailable
 from consistency.base.values.errors import UnreadableValue
 from consistency.operations.threads.holding import holding
 from consistency.records.installation import restores
+from consistency.records.threads import updates as thread_updates
 from consistency.storage.archives import store, tables
-from consistency.storage.archives.models import Archive
 from consistency.storage.objects.errors import CorruptObject
 from consistency.storage.objects.format import Segment
 
 logger = logging.getLogger(__name__)
 
 BATCH = 100
-IS_IDLE = """status = 'idle' AND archive IS NULL AND NOT is_temporary AND NOT is_crowded
-    AND greatest(updated_at, restored_at) < now() - %(idle)s::interval
-    AND NOT EXISTS (SELECT FROM consistency_quarantine WHERE thread_id = thread.id)
-    AND EXISTS (SELECT FROM consistency_checkpoint WHERE thread_id = thread.id)"""
 NEXT = f"""
-SELECT id FROM consistency_thread AS thread WHERE id > %(after)s AND {IS_IDLE}
+SELECT id FROM consistency_thread AS thread WHERE id > %(after)s AND {store.IS_IDLE}
 ORDER BY id LIMIT {BATCH}
 """
-# Keeps other workers off the thread. After a failure it stays, and so puts off the next try.
-BEGIN = f"""
-INSERT INTO consistency_archive (id, thread, sealed_with, discard_at)
-SELECT gen_random_uuid(), id, %(sealed_with)s, now() + interval '1 hour'
-FROM consistency_thread AS thread WHERE id = %(thread)s AND {IS_IDLE} AND {MAY_ACT}
-ON CONFLICT DO NOTHING RETURNING id
-"""
-COMMIT = f"""
-WITH kept AS (
-    UPDATE consistency_archive SET discard_at = NULL
-    WHERE id = %(archive)s AND thread = %(thread)s
-        AND EXISTS (SELECT FROM consistency_thread AS thread WHERE id = %(thread)s AND {IS_IDLE})
-    RETURNING id
-)
-UPDATE consistency_thread AS thread SET archive = kept.id FROM kept
-WHERE thread.id = %(thread)s RETURNING thread.id
-"""
-GIVE_UP = "UPDATE consistency_archive SET discard_at = now() WHERE id = %(archive)s"
 
 
 async def archive_idle_threads(idle: timedelta) -> int:
@@ -66,28 +41,24 @@ async def archive_idle_threads(idle: timedelta) -> int:
 
 async def archive_thread(thread: int, idle: timedelta) -> bool:
     """Return False if the thread is in use. It is held only once the upload has been checked."""
-    chosen = {"thread": thread, "idle": idle}
-    begun = await postgres.fetch_one(BEGIN, **chosen, sealed_with=payloads.prefix().hex())
-    if begun is None:
+    if (archive := await store.begin(thread, idle)) is None:
         return False
     rows = await tables.read_rows(thread)
-    await asyncio.to_thread(_upload_and_check, begun.id, rows)
+    await asyncio.to_thread(_upload_and_check, archive, rows)
     with contextlib.suppress(Conflict, NotFound):
         async with holding(thread):
-            is_same = await tables.read_rows(thread) == rows
-            if is_same and await postgres.fetch(COMMIT, **chosen, archive=begun.id):
+            if await tables.read_rows(thread) == rows and await store.keep(archive, thread, idle):
+                await thread_updates.set_archived(thread, archive)
                 await tables.delete_rows(thread)
                 return True
-    await postgres.fetch(GIVE_UP, archive=begun.id)
-    await store.discard_due_archives()
+    await store.give_up(archive)
     return False
 
 
 def reseal_archives() -> int:
     """Rewrite those that are under another encryption key than the first. Return how many."""
-    sealed_with, count = payloads.prefix().hex(), 0
-    live = Archive.objects.filter(Q(discard_at=None) | Q(former_thread__isnull=False))
-    stale = list(live.exclude(sealed_with=sealed_with).values_list("id", flat=True))
+    live, count = store.in_use(), 0
+    stale = list(live.exclude(sealed_with=payloads.prefix().hex()).values_list("id", flat=True))
     if stale and run_sync(restores.held_since()) is not None:
         raise Unavailable(f"The original's archives would be rewritten. {restores.HELD}")
     for archive in stale:
@@ -97,7 +68,7 @@ def reseal_archives() -> int:
             if live.filter(id=archive, discard_at=None).exists():
                 raise
             continue  # No thread needs it any more.
-        if live.filter(id=archive).update(sealed_with=sealed_with):
+        if store.note_resealed(archive):
             count += 1
         else:
             store.remove(archive)  # Discarded meanwhile, and perhaps uploaded since.

@@ -12,8 +12,10 @@ from consistency.operations.runs.accept import settings_of
 from consistency.operations.threads.holding import fenced, holding
 from consistency.queue import status
 from consistency.records.audit import log
+from consistency.records.runs.adding import add_run
 from consistency.records.runs.models import Priority
 from consistency.records.runs.rows import NewRun
+from consistency.records.threads import updates as thread_updates
 from consistency.records.threads.models import ThreadStatus
 from consistency.records.threads.request_keys import RequestKey
 from consistency.records.threads.rows import ThreadRow, create_thread, thread_by_key
@@ -29,13 +31,6 @@ WHERE thread_id = %(thread)s AND fence >= coalesce((
     SELECT fence FROM consistency_checkpoint
     WHERE thread_id = %(thread)s AND ns = '' AND checkpoint_id = %(turn)s
 ), 0) LIMIT 1
-"""
-TAKE_OVER = """
-UPDATE consistency_thread AS copy
-SET graph_id = source.graph_id, assistant_id = source.assistant_id, ttl = source.ttl,
-    ttl_strategy = source.ttl_strategy, searchable_values = source.searchable_values,
-    is_at_rest = source.is_at_rest
-FROM consistency_thread AS source WHERE copy.id = %(copy)s AND source.id = %(source)s
 """
 
 
@@ -59,9 +54,9 @@ async def copy_thread(
         copy = await create_thread(thread.client_id, str(uuid.uuid4()), metadata)
         async with fenced(copy.id) as hold:
             await deleting.copy(source, hold)
-        await postgres.fetch(TAKE_OVER, copy=copy.id, source=source)
+        await thread_updates.copy_settings(source, copy.id)
         if thread.status == ThreadStatus.INTERRUPTED:
-            await status.add_run(copy, carry_on, Priority.AHEAD)
+            await add_run(copy, carry_on, Priority.AHEAD)
             await status.advance(copy.id)
         await log.record(by, "thread.copied", f"thread {source}", thread=source, to=copy.thread_id)
         if key:

@@ -9,17 +9,17 @@ from redis.exceptions import RedisError
 
 from consistency.approvals import guards
 from consistency.approvals.actions import open_actions, supersede
-from consistency.base import payloads
 from consistency.base.connections import postgres, redis
 from consistency.base.connections.loops import spawn
 from consistency.base.errors import Conflict, Forbidden
 from consistency.base.signal import Signal
-from consistency.effects.records import ERASED
-from consistency.operations.unfinished import HAS_UNFINISHED
+from consistency.effects import updates as effect_updates
 from consistency.queue import events
 from consistency.records.audit import log
+from consistency.records.threads import request_keys
 from consistency.records.threads.models import Thread
 from consistency.storage.archives import store
+from consistency.unfinished.listed import HAS_UNFINISHED
 
 # With the names by which other records refer to what is erased, such as "action 12".
 subjects_erased: Signal[[list[str]], None] = Signal()
@@ -50,40 +50,6 @@ UNION ALL SELECT 'state ' || id FROM consistency_thread WHERE id = %(thread)s
 LIVE_RUNS = """
 SELECT run_id, worker_id, finished_at FROM consistency_run
 WHERE thread_id = %(thread)s AND coalesce(finished_at > now() - interval '1 hour', true)
-"""
-# By subject, since an entry names its client as it was called at the time.
-AUDIT_DETAILS = """
-DELETE FROM consistency_auditdetail WHERE entry_id = ANY(ARRAY(
-    SELECT id FROM consistency_auditentry WHERE subject = ANY(%(subjects)s::text[])
-))
-"""
-# A key is a digest, and stays. So does a result that another thread has been given.
-BLANK_EFFECTS = """
-WITH own AS (
-    SELECT id, EXISTS (
-        SELECT FROM consistency_effectuse WHERE effect_id = effect.id AND thread_id <> %(thread)s
-    ) AS is_shared
-    FROM consistency_effect AS effect WHERE id = ANY(%(effects)s::bigint[])
-), events AS (
-    UPDATE consistency_effectevent SET detail = NULL WHERE effect_id = ANY(%(effects)s::bigint[])
-)
-UPDATE consistency_effect AS effect
-SET thread_id = NULL, run_id = NULL, key_shape_id = NULL, arguments = %(nothing)s,
-    erased_key_shape_id = coalesce(key_shape_id, erased_key_shape_id),
-    result = CASE WHEN is_shared THEN result WHEN status = 'done' THEN %(erased)s END
-FROM own WHERE effect.id = own.id
-"""
-# Its own, and those of erased threads that it was given. Locked, so that no other joins meanwhile.
-EFFECTS = """
-SELECT id FROM consistency_effect WHERE id = ANY(ARRAY(
-    SELECT id FROM consistency_effect WHERE thread_id = %(thread)s
-    UNION SELECT effect_id FROM consistency_effectuse WHERE thread_id = %(thread)s
-)) AND coalesce(thread_id = %(thread)s, true) ORDER BY id FOR NO KEY UPDATE
-"""
-USES = "DELETE FROM consistency_effectuse WHERE thread_id = %(thread)s"
-# A request that is sent again must not do its work again.
-KEEP_KEYS = """
-UPDATE consistency_requestkey SET thread_id = NULL, run_id = NULL WHERE thread_id = %(thread)s
 """
 
 
@@ -117,11 +83,10 @@ async def erase_thread(thread: int, by: str | None, *, may_erase_verdicts: bool 
         await store.erase(thread)
         if by:
             await log.record(by, "thread.erased", f"thread {thread}", thread=thread)
-        effects = [each.id for each in await postgres.fetch(EFFECTS, thread=thread)]
-        blanks = {"nothing": payloads.dump({}), "erased": payloads.dump(ERASED)}
-        await postgres.fetch(BLANK_EFFECTS, thread=thread, effects=effects, **blanks)
+        await effect_updates.erase_effects_of(thread)
+        await request_keys.detach_from_thread(thread)
         runs = await postgres.fetch(LIVE_RUNS, thread=thread)
-        for statement in (USES, KEEP_KEYS, *_deletions(Thread, "id = %(thread)s")):
+        for statement in _deletions(Thread, "id = %(thread)s"):
             await postgres.fetch(statement, thread=thread)
         postgres.after_commit(lambda: spawn(_end_streams(runs)))
     return True
@@ -129,7 +94,7 @@ async def erase_thread(thread: int, by: str | None, *, may_erase_verdicts: bool 
 
 async def erase_mentions(subjects: list[str]) -> None:
     """Do it as the subjects go: afterwards nothing leads from their thread to these records."""
-    await postgres.fetch(AUDIT_DETAILS, subjects=subjects)
+    await log.erase_details(subjects)
     await subjects_erased.send(subjects)
 
 

@@ -9,7 +9,7 @@ from consistency.base.connections import postgres, redis
 from consistency.base.errors import Conflict, Unavailable
 from consistency.base.locks.fence import Fence
 from consistency.base.locks.thread_lock import LockLostError, LockTimeoutError, RedisThreadLock
-from consistency.queue.status import TAKE_FENCE
+from consistency.records.threads import updates as thread_updates
 from consistency.records.threads.models import ThreadStatus
 from consistency.records.threads.rows import ThreadRow, thread_by_key
 from consistency.storage.archives.restoring import restore
@@ -17,7 +17,6 @@ from consistency.storage.archives.restoring import restore
 LOCK_TTL = 5.0
 # A run that has just ended gives its lock back a moment later.
 WAIT_FOR_LOCK = 2.0
-DROP_FENCE = "UPDATE consistency_thread SET fence = NULL WHERE id = %(thread)s"
 
 
 @asynccontextmanager
@@ -40,8 +39,8 @@ async def holding(thread: int) -> AsyncIterator[tuple[ThreadRow, Fence]]:
 @asynccontextmanager
 async def fenced(thread: int) -> AsyncIterator[Fence]:
     """In a transaction that has locked or created the thread's row."""
-    yield Fence(thread, (await postgres.fetch_one(TAKE_FENCE, thread=thread)).fence)
-    await postgres.fetch(DROP_FENCE, thread=thread)
+    yield await thread_updates.take_fence(thread)
+    await thread_updates.drop_fence(thread)
 
 
 def _refuse_if_busy(thread: ThreadRow) -> None:

@@ -15,6 +15,8 @@ from consistency.queue import status
 from consistency.records.audit import log
 from consistency.records.graph_schemas import GraphSchema, record_schema
 from consistency.records.principal import Principal
+from consistency.records.runs import updates as run_updates
+from consistency.records.runs.adding import add_run
 from consistency.records.runs.models import Priority, RunStatus
 from consistency.records.runs.outcome import Outcome
 from consistency.records.runs.rows import NewRun
@@ -27,18 +29,6 @@ from consistency.storage.checkpoints.saver import FencedSaver
 from consistency.storage.objects.format import Segment
 from consistency.storage.objects.history import History, shape_row
 from consistency.versions.migrate_thread import migrate_thread
-
-TAKE = """
-UPDATE consistency_thread
-SET fence = nextval('consistency_fence'), graph_id = %(graph_id)s, shape_id = %(shape)s,
-    assistant_id = %(assistant_id)s, last_run = %(run)s,
-    created_at = least(%(created_at)s::timestamptz, now())
-WHERE id = %(thread)s RETURNING fence
-"""
-# The run stands for all that happened elsewhere. Like an edit, it is not listed to clients.
-MARK_RUN = """
-UPDATE consistency_run SET is_edit = true, fence = %(fence)s, started_at = now() WHERE id = %(run)s
-"""
 
 
 async def is_adopted(client: int, thread_id: str, head_id: str) -> bool:
@@ -75,20 +65,12 @@ async def adopt(
         await tables.be_patient()
         thread = await create_thread(client, export.thread_id, export.metadata)
         spec = replace(spec, **export.gates)
-        run = await status.add_run(thread, NewRun(schema.graph_id, spec), Priority.QUEUED)
+        run = await add_run(thread, NewRun(schema.graph_id, spec), Priority.QUEUED)
         written_by = History(rows).head_shape()
-        taken = await postgres.fetch_one(
-            TAKE,
-            thread=thread.id,
-            graph_id=schema.graph_id,
-            shape=written_by and written_by.id,
-            assistant_id=spec.assistant_id,
-            run=run.id,
-            created_at=export.created_at,
+        number = await run_updates.start_import(
+            run, written_by.id if written_by else None, export.created_at
         )
-        fence = Fence(thread.id, taken.fence, str(run.run_id))
-        await postgres.fetch(MARK_RUN, run=run.id, fence=taken.fence)
-        rows = _before(taken.fence, rows)
+        fence, rows = Fence(thread.id, number, str(run.run_id)), _before(number, rows)
         await tables.insert_rows(thread.id, rows)
         if _stored_bytes(await tables.read_rows(thread.id)) != _stored_bytes(rows):
             raise Invalid("It does not read back as it was written.")

@@ -28,6 +28,12 @@ NAMES = """
 SELECT id, (SELECT name FROM consistency_client WHERE id = client_id) AS client, thread_id
 FROM consistency_thread WHERE id = ANY(%(threads)s::bigint[])
 """
+# By subject, because the client that an entry names may have been renamed since.
+ERASE_DETAILS = """
+DELETE FROM consistency_auditdetail WHERE entry_id = ANY(ARRAY(
+    SELECT id FROM consistency_auditentry WHERE subject = ANY(%(subjects)s::text[])
+))
+"""
 
 
 async def record(
@@ -54,6 +60,10 @@ def record_with_orm(actor: str, event: str, subject: str, **detail: Any) -> None
     """For a change made through the ORM: call it inside that change's `atomic` block."""
     with connection.cursor() as cursor:
         cursor.execute(RECORD, _columns([actor, event, subject, "", ""], detail))
+
+
+async def erase_details(subjects: list[str]) -> None:
+    await postgres.fetch(ERASE_DETAILS, subjects=subjects)
 
 
 def detail_digest(salt: bytes, detail_json: bytes) -> bytes:

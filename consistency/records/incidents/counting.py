@@ -12,6 +12,8 @@ INSERT INTO consistency_incidentcount AS old (minute, kind, count)
 VALUES ('epoch', %(kind)s, 1), (date_trunc('minute', now()), %(kind)s, 1)
 ON CONFLICT (minute, kind) DO UPDATE SET count = old.count + 1
 """
+DELETE_OLD_COUNTS = """DELETE FROM consistency_incidentcount
+    WHERE minute > 'epoch' AND minute < now() - interval '2 days'"""
 
 
 async def _count(kind: Incident) -> None:

@@ -62,7 +62,7 @@ class Worker(models.Model):
 
 
 class Run(models.Model):
-    """Only `status.py` writes its status."""
+    """Only `transitions.py` changes a run's status."""
 
     run_id = models.UUIDField(unique=True)
     thread = models.ForeignKey("Thread", models.CASCADE, db_index=False)

@@ -35,6 +35,19 @@ class RunRow(NamedTuple):
     work_order: bytes = b""
 
 
+@dataclass(frozen=True)
+class RunningRun:
+    """A run that a worker holds, with what it takes to fence that worker out."""
+
+    id: int
+    run_id: uuid.UUID
+    thread: int
+    fence: int
+    worker_id: uuid.UUID
+    stop: str
+
+
+RUNNING_COLUMNS = "run.id, run.run_id, run.thread_id AS thread, run.fence, run.worker_id, run.stop"
 COLUMNS = ", ".join(
     "run.thread_id AS thread" if name == "thread" else f"run.{name}" for name in RunRow._fields[:-1]
 )

@@ -1,7 +1,7 @@
 """`Idempotency-Key`: a repeated request gets what the first one created."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict, Invalid
@@ -18,6 +18,19 @@ RECORD = """
 UPDATE consistency_requestkey SET thread_id = %(thread)s, run_id = %(run)s
 WHERE client_id = %(client)s AND key = %(key)s
 """
+# A key outlives its thread and its run, so that a repeated request does not do its work again.
+DETACH = "UPDATE consistency_requestkey SET thread_id = NULL, run_id = NULL WHERE {}"
+DETACH_THREAD = DETACH.format("thread_id = %(thread)s")
+DETACH_RUNS = DETACH.format("run_id = ANY(%(runs)s::bigint[])")
+DELETE_OF_RUN = "DELETE FROM consistency_requestkey WHERE run_id = %(run)s"
+DELETE = "DELETE FROM consistency_requestkey WHERE id = ANY(%(ids)s::bigint[])"
+
+
+class EarlierUse(NamedTuple):
+    """What the first request with a key created. An id is 0 if it created no such thing."""
+
+    thread_id: int
+    run_id: int
 
 
 @dataclass(frozen=True)
@@ -29,12 +42,12 @@ class RequestKey:
     # A digest of the route and the body.
     fingerprint: bytes
 
-    async def earlier_use(self) -> Any:
+    async def earlier_use(self) -> EarlierUse | None:
         if await postgres.fetch(RESERVE, **vars(self)):
             return None
         return await self.find()
 
-    async def find(self) -> Any:
+    async def find(self) -> EarlierUse | None:
         """Look without reserving the key."""
         earlier = await postgres.fetch_one(FIND, **vars(self))
         if earlier is None:
@@ -45,7 +58,7 @@ class RequestKey:
                 "The request with this Idempotency-Key was carried out, and its thread or run has "
                 "since been deleted."
             )
-        return earlier
+        return EarlierUse(earlier.thread_id or 0, earlier.run_id or 0)
 
     async def forget(self) -> None:
         await postgres.fetch(FORGET, **vars(self))
@@ -67,3 +80,19 @@ class RequestKey:
                 "This Idempotency-Key was already used for a different request. "
                 "Send the same request again, or use a new key."
             )
+
+
+async def detach_from_thread(thread: int) -> None:
+    await postgres.fetch(DETACH_THREAD, thread=thread)
+
+
+async def detach_from_runs(runs: list[int]) -> None:
+    await postgres.fetch(DETACH_RUNS, runs=runs)
+
+
+async def delete_key_of(run: int) -> None:
+    await postgres.fetch(DELETE_OF_RUN, run=run)
+
+
+async def delete_keys(ids: list[int]) -> None:
+    await postgres.fetch(DELETE, ids=ids)

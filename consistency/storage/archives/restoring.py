@@ -4,15 +4,11 @@ import asyncio
 import uuid
 
 from consistency.base.connections import postgres
+from consistency.records.threads import updates as thread_updates
 from consistency.storage.archives import store, tables
 from consistency.storage.objects.errors import CorruptObject
 
 WHERE_IS = "SELECT archive FROM consistency_thread WHERE id = %(thread)s AND archive IS NOT NULL"
-# Of those who restore at once, one gets the row. The others wait here until it has committed.
-TAKE_BACK = """
-UPDATE consistency_thread SET archive = NULL, restored_at = now()
-WHERE id = %(thread)s AND archive = %(archive)s RETURNING id
-"""
 
 
 async def restore(thread: int) -> None:
@@ -28,7 +24,7 @@ async def restore(thread: int) -> None:
             raise
         return  # It has been erased, with its archive.
     async with postgres.transaction():
-        if await postgres.fetch(TAKE_BACK, thread=thread, archive=archive):
+        if await thread_updates.set_restored(thread, archive):
             await tables.insert_rows(thread, rows)
             await store.release(thread)
 

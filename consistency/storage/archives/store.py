@@ -7,15 +7,37 @@ import uuid
 from datetime import timedelta
 
 from django.conf import settings
+from django.db.models import Q, QuerySet
 
+from consistency.base import payloads
 from consistency.base.connections import postgres
 from consistency.base.connections.loops import spawn
 from consistency.base.eras import MAY_ACT
+from consistency.storage.archives.models import Archive
 from consistency.storage.objects.bucket import Bucket
 from consistency.storage.objects.errors import CorruptObject, StoreUnavailable
 from consistency.storage.objects.format import Segment
 from consistency.storage.objects.log import LogAppend, ThreadLog
 
+# A condition on `thread`.
+IS_IDLE = """status = 'idle' AND archive IS NULL AND NOT is_temporary AND NOT is_crowded
+    AND greatest(updated_at, restored_at) < now() - %(idle)s::interval
+    AND NOT EXISTS (SELECT FROM consistency_quarantine WHERE thread_id = thread.id)
+    AND EXISTS (SELECT FROM consistency_checkpoint WHERE thread_id = thread.id)"""
+# The row keeps other workers off the thread. After a failure it stays, which delays the next try.
+BEGIN = f"""
+INSERT INTO consistency_archive (id, thread, sealed_with, discard_at)
+SELECT gen_random_uuid(), id, %(sealed_with)s, now() + interval '1 hour'
+FROM consistency_thread AS thread WHERE id = %(thread)s AND {IS_IDLE} AND {MAY_ACT}
+ON CONFLICT DO NOTHING RETURNING id
+"""
+KEEP = f"""
+UPDATE consistency_archive SET discard_at = NULL
+WHERE id = %(archive)s AND thread = %(thread)s
+    AND EXISTS (SELECT FROM consistency_thread AS thread WHERE id = %(thread)s AND {IS_IDLE})
+RETURNING id
+"""
+GIVE_UP = "UPDATE consistency_archive SET discard_at = now() WHERE id = %(archive)s"
 # A backup, or a standby that lags, may still hold the thread as archived.
 RELEASE = """
 UPDATE consistency_archive
@@ -62,6 +84,31 @@ def upload(archive: uuid.UUID, rows: Segment) -> None:
 
 def remove(archive: uuid.UUID) -> None:
     ThreadLog(bucket(), str(archive)).delete()
+
+
+async def begin(thread: int, idle: timedelta) -> uuid.UUID | None:
+    """Return the id of a new archive, or None if the thread cannot be archived now."""
+    sealed_with = payloads.prefix().hex()
+    row = await postgres.fetch_one(BEGIN, thread=thread, idle=idle, sealed_with=sealed_with)
+    return row.id if row else None
+
+
+async def keep(archive: uuid.UUID, thread: int, idle: timedelta) -> bool:
+    """Return False if the thread is no longer idle, or the upload took too long."""
+    return bool(await postgres.fetch(KEEP, archive=archive, thread=thread, idle=idle))
+
+
+async def give_up(archive: uuid.UUID) -> None:
+    await postgres.fetch(GIVE_UP, archive=archive)
+    await discard_due_archives()
+
+
+def in_use() -> QuerySet[Archive]:
+    return Archive.objects.filter(Q(discard_at=None) | Q(former_thread__isnull=False))
+
+
+def note_resealed(archive: uuid.UUID) -> bool:
+    return bool(in_use().filter(id=archive).update(sealed_with=payloads.prefix().hex()))
 
 
 async def release(thread: int) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from consistency.base import payloads
 from consistency.base.connections import postgres
@@ -13,25 +13,38 @@ from consistency.storage.objects.history import shape_row
 
 BATCH_BYTES = 8 * 2**20
 STEP = "ns, checkpoint_id, fence, run_id, shape_id"
-# By the part of a segment: its table, the columns to read, and their order.
+
+
+class Table(NamedTuple):
+    read: str
+    insert: str
+    delete: str
+
+    @classmethod
+    def of(cls, name: str, columns: str, order: str) -> "Table":
+        return cls(
+            f"SELECT {columns}, data, {REFS.format('stored')} AS refs FROM {name} AS stored "
+            f"WHERE thread_id = %(thread)s ORDER BY {order}",
+            f"INSERT INTO {name} "
+            f"SELECT * FROM json_populate_recordset(NULL::{name}, %(rows)s::json)",
+            f"DELETE FROM {name} WHERE thread_id = %(thread)s",
+        )
+
+
+# The statements for each part of a segment.
 TABLES = {
-    "checkpoints": (
+    "checkpoints": Table.of(
         "consistency_checkpoint",
         f"{STEP}, parent_id, source, is_hidden, to_json(created_at) #>> '{{}}' AS created_at",
         "ns, checkpoint_id",
     ),
-    "writes": (
+    "writes": Table.of(
         "consistency_pendingwrite",
         f"{STEP}, task_id, task_path, idx, node, channel",
         "ns, checkpoint_id, task_id, idx, fence",
     ),
-    "blobs": ("consistency_blob", "uuid_send(digest) AS digest", "stored.digest"),
+    "blobs": Table.of("consistency_blob", "uuid_send(digest) AS digest", "stored.digest"),
 }
-READ = (
-    "SELECT {1}, data, {refs} AS refs FROM {0} AS stored WHERE thread_id = %(thread)s ORDER BY {2}"
-)
-INSERT = "INSERT INTO {0} SELECT * FROM json_populate_recordset(NULL::{0}, %(rows)s::json)"
-DELETE = "DELETE FROM {0} WHERE thread_id = %(thread)s"
 PATIENCE = "SET LOCAL idle_in_transaction_session_timeout = '90s'"
 
 
@@ -39,7 +52,7 @@ async def read_rows(thread: int) -> Segment:
     """Several statements, so hold the thread or read it again."""
     segment = Segment()
     for part, table in TABLES.items():
-        found = await postgres.fetch(READ.format(*table, refs=REFS.format("stored")), thread=thread)
+        found = await postgres.fetch(table.read, thread=thread)
         setattr(segment, part, [r._asdict() | {"data": payloads.unseal(r.data)} for r in found])
     shapes = {row["shape_id"] for row in (*segment.checkpoints, *segment.writes)} - {None}
     segment.shapes = [shape_row(await load_schema(each)) for each in sorted(shapes)]
@@ -53,15 +66,15 @@ async def record_schemas(segment: Segment) -> None:
 
 
 async def insert_rows(thread: int, segment: Segment) -> None:
-    for part, (table, *_) in TABLES.items():
+    for part, table in TABLES.items():
         for batch in _batches(getattr(segment, part)):
             rows = json.dumps([_as_json(row) | {"thread_id": thread} for row in batch])
-            await postgres.fetch(INSERT.format(table), rows=rows)
+            await postgres.fetch(table.insert, rows=rows)
 
 
 async def delete_rows(thread: int) -> None:
-    for table, *_ in TABLES.values():
-        await postgres.fetch(DELETE.format(table), thread=thread)
+    for table in TABLES.values():
+        await postgres.fetch(table.delete, thread=thread)
 
 
 async def be_patient() -> None:

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from consistency.base.connections import postgres
 from consistency.base.connections.batching import Batcher
 from consistency.base.connections.loops import per_loop
-from consistency.base.eras import ERA
+from consistency.base.eras import is_current_era
 from consistency.base.locks.fence import RECEIPT, Fence, Receipts
 from consistency.records.incidents.counting import stale_write
 from consistency.storage.encoding.blobs import Packed, Pieces, pack
@@ -30,7 +30,7 @@ WITH held AS MATERIALIZED (
         SELECT FROM consistency_thread
         WHERE id = claimed.thread AND fence = claimed.fence FOR SHARE
     ) AS thread
-    WHERE coalesce(claimed.era = {ERA}, true)
+    WHERE {is_current_era("claimed.era")}
 ), blobs AS (
     INSERT INTO consistency_blob (thread_id, digest, refs, data)
     SELECT thread, digest, refs, substring(%(data)b::bytea FROM start FOR size)

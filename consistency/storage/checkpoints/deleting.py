@@ -9,16 +9,15 @@ from consistency.base.connections import postgres
 from consistency.base.errors import Conflict
 from consistency.base.locks.errors import FencedOut
 from consistency.base.locks.fence import NO_TRACE, Fence
+from consistency.records.threads import updates as thread_updates
 from consistency.storage.checkpoints import queries
 from consistency.storage.checkpoints.origins import RAN_BEFORE, nodes_before
 from consistency.storage.encoding import steps
 
-TABLES = (
-    "consistency_checkpoint",
-    "consistency_pendingwrite",
-    "consistency_blob",
-    "consistency_statemigration",
-)
+DELETE_ALL = [
+    f"DELETE FROM consistency_{table} WHERE thread_id = %(thread)s"
+    for table in ("checkpoint", "pendingwrite", "blob", "statemigration")
+]
 # `{doomed}` is a condition that suits both checkpoints and pending writes.
 HIDE = """
 UPDATE consistency_checkpoint SET is_hidden = true
@@ -44,6 +43,10 @@ DELETE FROM consistency_pendingwrite
 WHERE thread_id = %(thread)s AND ({doomed} OR checkpoint_id IN (SELECT * FROM checkpoints))
     AND NOT coalesce(fence <= (%(needed)s::jsonb ->> checkpoint_id)::bigint, false)
 """
+OF_RUNS, ALL_BUT_HEADS = (
+    [statement.format(doomed=doomed) for statement in (HIDE, HEIRS, DELETE_STEPS)]
+    for doomed in ("run_id = ANY(%(run_ids)s::text[])", "NOT %(heads)s::jsonb ? checkpoint_id")
+)
 DELETE_UNUSED_BLOBS = """
 WITH RECURSIVE used(digest) AS (
     SELECT unnest(refs) FROM consistency_checkpoint WHERE thread_id = %(thread)s
@@ -62,12 +65,8 @@ DELETE FROM consistency_blob WHERE thread_id = %(thread)s AND digest = ANY(ARRAY
     EXCEPT SELECT digest FROM used
 ))
 """
-# The thread has another head now, which may be of an older shape.
-NOTE_SHAPE = """
-UPDATE consistency_thread SET shape_id = (
-    SELECT shape_id FROM consistency_checkpoint WHERE thread_id = %(thread)s AND ns = ''
-        AND NOT is_hidden ORDER BY fence DESC, checkpoint_id DESC LIMIT 1
-) WHERE id = %(thread)s AND archive IS NULL
+DELETE_ORIGINALS = """
+DELETE FROM consistency_statemigration WHERE id = ANY(%(ids)s::bigint[]) RETURNING thread_id
 """
 REWRITE = """
 UPDATE consistency_checkpoint SET data = %(data)s
@@ -107,15 +106,14 @@ def check_strategy(strategy: str) -> None:
 
 async def delete_all(fence: Fence) -> None:
     async with _fenced(fence):
-        for table in TABLES:
-            statement = f"DELETE FROM {table} WHERE thread_id = %(thread)s"
+        for statement in DELETE_ALL:
             await postgres.fetch(statement, thread=fence.thread)
 
 
 async def delete_runs(fence: Fence, run_ids: Sequence[str]) -> None:
     async with _fenced(fence):
-        await _delete(fence.thread, "run_id = ANY(%(run_ids)s::text[])", run_ids=list(run_ids))
-        await postgres.fetch(NOTE_SHAPE, thread=fence.thread)
+        await _delete(fence.thread, OF_RUNS, run_ids=list(run_ids))
+        await thread_updates.set_schema_from_head(fence.thread)
 
 
 async def keep_latest(fence: Fence, *, is_at_rest: bool = False) -> None:
@@ -134,7 +132,13 @@ async def keep_latest(fence: Fence, *, is_at_rest: bool = False) -> None:
                 place = {"thread": fence.thread, "ns": head.ns, "id": noted.checkpoint_id}
                 await postgres.fetch(REWRITE, data=noted.pack().data, **place)
         kept = json.dumps({head.record.checkpoint_id: None for head in heads})
-        await _delete(fence.thread, "NOT %(heads)s::jsonb ? checkpoint_id", heads=kept)
+        await _delete(fence.thread, ALL_BUT_HEADS, heads=kept)
+
+
+async def delete_originals(migrations: list[int]) -> None:
+    """Delete the copies that these state migrations kept. The caller holds the threads' fences."""
+    for row in await postgres.fetch(DELETE_ORIGINALS, ids=migrations):
+        await postgres.fetch(DELETE_UNUSED_BLOBS, thread=row.thread_id)
 
 
 async def copy(source: int, target: Fence) -> None:
@@ -142,7 +146,7 @@ async def copy(source: int, target: Fence) -> None:
         if await postgres.fetch(IS_USED, thread=target.thread):
             raise Conflict("A thread can be copied only into one that has no state yet.")
         await postgres.fetch(COPY, source=source, target=target.thread, fence=target.number)
-        await postgres.fetch(NOTE_SHAPE, thread=target.thread)
+        await thread_updates.set_schema_from_head(target.thread)
 
 
 @asynccontextmanager
@@ -154,15 +158,16 @@ async def _fenced(fence: Fence) -> AsyncIterator[None]:
         yield
 
 
-async def _delete(thread: int, doomed: str, **params: object) -> None:
+async def _delete(thread: int, statements: list[str], **params: object) -> None:
     """What the remaining checkpoints' delta channels are replayed from is hidden, not deleted."""
+    hide, heirs, delete_steps = statements
     params["thread"] = thread
-    await postgres.fetch(HIDE.format(doomed=doomed), **params)
+    await postgres.fetch(hide, **params)
     needed: dict[str, int] = {}
-    for row in await postgres.fetch(HEIRS.format(doomed=doomed), **params):
+    for row in await postgres.fetch(heirs, **params):
         (heir,) = await queries.lineage(thread, row.ns, row.checkpoint_id)
         async for step, _ in steps.replay_path(thread, heir, heir.record.deltas):
             checkpoint_id = step.record.checkpoint_id
             needed[checkpoint_id] = max(heir.fence, needed.get(checkpoint_id, heir.fence))
-    await postgres.fetch(DELETE_STEPS.format(doomed=doomed), needed=json.dumps(needed), **params)
+    await postgres.fetch(delete_steps, needed=json.dumps(needed), **params)
     await postgres.fetch(DELETE_UNUSED_BLOBS, thread=thread)

@@ -41,11 +41,11 @@ FROM chosen, LATERAL (
         AND fence <= %(as_of)s
 ) AS part
 UNION ALL
-SELECT id{", NULL" * 14} FROM consistency_thread WHERE id = asked AND archive IS NOT NULL
+SELECT id{", NULL" * 14} FROM consistency_thread WHERE id = {{asked}} AND archive IS NOT NULL
 ) AS found ORDER BY position, task_id IS NOT NULL, fence
 """
-OF_ONE = WITH_WRITES.replace("asked", "%(thread)s")
-OF_MANY = WITH_WRITES.replace("asked", "ANY(%(threads)s::bigint[])")
+OF_ONE = WITH_WRITES.replace("{asked}", "%(thread)s")
+OF_MANY = WITH_WRITES.replace("{asked}", "ANY(%(threads)s::bigint[])")
 NEWEST = f"""
 WITH chosen AS (
     SELECT *, row_number() OVER (ORDER BY fence DESC, checkpoint_id DESC) AS position

@@ -12,8 +12,9 @@ from consistency.base.connections.loops import run_sync
 from consistency.base.errors import Refused
 from consistency.effects.records import EffectKind, Status
 from consistency.models import DueEffect, Effect, PendingAction
-from consistency.operations.unfinished import UNFINISHED, dismiss
+from consistency.operations.unfinished import dismiss
 from consistency.unfinished.due import approved_arguments
+from consistency.unfinished.listed import UNFINISHED
 from portal.admin.fields.reason import ReasonForm
 from portal.admin.pages import keys_in, page_of, render_page, require, status_of
 from portal.admin.showing import decoded
