@@ -86,6 +86,11 @@ class AskedQuestions:
         _, address, answers = self._asked[id(asked)]
         return address | {"unused": unused} if (unused := answers.unused()) else address
 
+    def has_taken(self, config: Any, number: int) -> bool:
+        """Whether the running task has asked the question that its answer `number` is for."""
+        answers = self._answers.get(id(answers_given(config)))
+        return answers is not None and number not in answers.unused()
+
     def ask(self, config: Any, address: Address, value: Any, **options: Any) -> Any:
         given = answers_given(config)
         answers = self._answers.setdefault(id(given), TaskAnswers(given))

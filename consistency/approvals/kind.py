@@ -92,6 +92,10 @@ class Kind(ABC):
     def refuses_any(self, answer: Any) -> bool:
         return self.is_refusal(answer) or any(p.is_refused for p in self.proposals_in(answer))
 
+    def may_refuse(self, answer: Any) -> bool:
+        """Whether the answer might be a no, which only the node could tell."""
+        return False
+
     def ends_turn(self, answer: Any) -> bool:
         """A node whose state has changed may no longer ask, and then does what a no forbids."""
         place = self.question.place

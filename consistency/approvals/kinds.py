@@ -134,6 +134,10 @@ class PlainQuestion(Kind):
         said = answer.get("approved") if isinstance(answer, dict) else answer
         return said is False or (isinstance(said, str) and said.strip().lower() == "no")
 
+    def may_refuse(self, answer: Any) -> bool:
+        said = answer.get("approved") if isinstance(answer, dict) else answer
+        return said is not True and str(said).strip().lower() != "yes"
+
     def concerns(self, answer: Any) -> Concerns:
         """A yes, a no or words mean the same in any shape. A number or a field may not."""
         given, shown = list(_parts_of(to_plain(answer))), _parts_of(to_plain(self.value))

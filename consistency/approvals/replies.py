@@ -79,6 +79,8 @@ class Reply:
             answer = Answer(interrupt_id=question.interrupt_id, value=value, place=place)
             if kind.refuses_any(self.answer):
                 answer["is_no"] = True
+            elif kind.may_refuse(self.answer):
+                answer["may_be_no"] = True
             spec.answers.append(answer)
 
     async def record(self, run: int) -> None:

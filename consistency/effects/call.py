@@ -83,6 +83,8 @@ class EffectCall:
             past = await SameCall(self.replay, shown).find() if is_first_try else None
             await self._use_approval(values, is_needed=not (past and past.status == Status.DONE))
             is_new = is_first_try and not past
+            if is_new:
+                self.ledger.check_new_call()
             erased = await self.replay.erased_record(values) if is_new else None
             if is_new and not erased and self.ledger.places.rewind.is_blind:
                 await self.replay.stop_in_doubt("in steps that were copied or imported")

@@ -79,6 +79,8 @@ class Ledger:
         self.past_calls = PastCalls(store)
         # None where a graph has had only one version, as in tests.
         self.earlier_versions: EarlierVersions | None = None
+        # Called in the task, before a call that has no record yet. It raises to stop the call.
+        self.check_new_call: Callable[[], None] = lambda: None
         self.failure: BaseException | None = None
         self._halted_at: float | None = None
         self._check_saver = check_saver

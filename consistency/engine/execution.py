@@ -27,8 +27,9 @@ from consistency.base.langgraph_internals.names import (
 from consistency.base.run_context import run_context
 from consistency.engine.dangling_tool_calls import with_open_calls_answered
 from consistency.engine.durable_first import DurableFirst
-from consistency.engine.ledger_hook import LedgerHook, UnheardRejection
+from consistency.engine.ledger_hook import LedgerHook
 from consistency.engine.pure_steps import PureStepBuffer
+from consistency.engine.rejections import Rejections, UnheardRejection
 from consistency.engine.stream_modes import RunStream
 from consistency.engine.write_conflicts import with_writers_named
 from consistency.queue.claims import Claim
@@ -104,7 +105,8 @@ class Execution:
         self.gates = Gates(saver, claim.thread_id, self.own_runs)
         self.effects = LedgerHook(saver, claim, graph, schema)
         self.questions = OpenQuestions(saver, claim.thread_id, self.gates.entered)
-        saver.hooks = [self.gates, self.effects, self.questions]
+        self.rejections = Rejections(self.effects.ledger, self.questions.asked_questions)
+        saver.hooks = [self.gates, self.rejections, self.effects, self.questions]
         # No checkpoint may be skipped if the client can learn its id, as in these stream modes.
         shows_each_step = spec.interrupt_after or {"checkpoints", "debug"} & {*spec.stream_modes}
         if schema.has_pure_nodes and not shows_each_step:
@@ -163,10 +165,7 @@ class Execution:
             for answer in answers
             if not answer["place"].get("is_withdrawn")
         }
-        # A question without an address came from a remote or unsaved subgraph, not the task.
-        self.effects.rejections = {
-            each["task_id"]: each["answered"] for each in rejections if "address" in each
-        }
+        self.rejections.expect(answers)
         # Always resume by id, since LangGraph gives a bare answer to whichever question is next.
         command: Command[Any] = Command(resume=resume or None)
         if spec.steers and not (done.has_commanded or done.has_stepped):
@@ -176,7 +175,8 @@ class Execution:
             return await self._stream(command if command != Command() else None)
         except UnheardRejection:
             # None of the node's writes were stored, and the nodes after it must not run.
-            self.effects.ledger.failure, self.effects.rejections = None, {}
+            self.effects.ledger.failure = None
+            self.rejections.expect([])
             return await self._end_turn(done)
         except Exception as error:
             if not is_invalid_resume(error):

@@ -1,7 +1,5 @@
 """The checkpointer hook that keeps a run's effect ledger in sync with its checkpoints."""
 
-from typing import Any
-
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
     Checkpoint,
@@ -12,7 +10,7 @@ from langgraph.checkpoint.base import (
 
 from consistency.approvals.grants import PostgresGrants
 from consistency.base.graph import Graph
-from consistency.base.langgraph_internals.names import ERROR, ERROR_SOURCE_NODE, INTERRUPT, RESUME
+from consistency.base.langgraph_internals.names import ERROR, ERROR_SOURCE_NODE, RESUME
 from consistency.base.langgraph_internals.task_ids import runs_a_node
 from consistency.effects.ledger import Ledger
 from consistency.effects.store import PostgresStore
@@ -27,10 +25,6 @@ from consistency.storage.encoding.steps import Step
 from consistency.versions.earlier_effects import PostgresEarlierVersions
 
 
-class UnheardRejection(Exception):
-    """A node finished without asking again the question that an operator rejected."""
-
-
 class LedgerHook(SaverHook):
     def __init__(self, saver: FencedSaver, claim: Claim, graph: Graph, schema: GraphSchema) -> None:
         client, thread = claim.principal.client, claim.thread
@@ -39,8 +33,6 @@ class LedgerHook(SaverHook):
         self.ledger.earlier_versions = PostgresEarlierVersions(graph, schema, client, thread)
         self.going_back = GoingBack(claim, self.ledger.places)
         self.has_run_nodes = False
-        # By task id, the index of the task's answer that is a rejection.
-        self.rejections: dict[str, int] = {}
 
     async def after_read(
         self, config: RunnableConfig, step: Step | None, found: CheckpointTuple | None
@@ -64,9 +56,6 @@ class LedgerHook(SaverHook):
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str
     ) -> Writes:
         self.has_run_nodes |= runs_a_node(task_path)
-        rejection = self.rejections.get(task_id)
-        if rejection is not None and _has_finished_without(rejection, dict(writes)):
-            self.ledger.fail(UnheardRejection())
         if self.ledger.failure:
             # Store only the error. Other writes would finish the task, or start an error handler.
             writes = [(channel, value) for channel, value in writes if channel == ERROR]
@@ -75,8 +64,3 @@ class LedgerHook(SaverHook):
             # retry would treat the task as finished, and end the run with no next node.
             writes = [each for each in writes if each[0] in (ERROR, ERROR_SOURCE_NODE, RESUME)]
         return writes
-
-
-def _has_finished_without(answer: int, writes: dict[str, Any]) -> bool:
-    """A task's RESUME write lists the answers that the task has read."""
-    return not writes.keys() & {ERROR, INTERRUPT} and len(writes.get(RESUME, ())) <= answer

@@ -44,6 +44,8 @@ class Answer(TypedDict):
     place: Place
     # It refuses something, so the graph may go on only if the node takes it.
     is_no: NotRequired[bool]
+    # An answer such as "reject" to a plain `interrupt()`. Only the node knows what it means.
+    may_be_no: NotRequired[bool]
 
 
 class GatePass(TypedDict):

@@ -13,6 +13,7 @@ from consistency import (
     Policy,
     RenameField,
     RenameNode,
+    idempotent_call,
     request_approval,
     versioned,
 )
@@ -316,6 +317,41 @@ async def test_no_that_its_node_does_not_ask_for_ends_the_turn(is_nested):
     assert await thread.run(resume=False) is None
     assert await thread.run() is None
     assert (sent, thread.row.status) == ([], "idle")
+
+
+def paying_over(limits):
+    @idempotent_call
+    def pay(amount):
+        sent.append(amount)
+
+    def review(state):
+        if state["amount"] < limits[-1] or interrupt("Pay?") in (True, "yes"):
+            pay(state["amount"])
+
+    return review
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_effect_of_a_node_that_skips_the_refused_question_is_not_sent(is_nested):
+    sent.clear()
+    thread = await paused(paying(paying_over(limits := [1]), is_nested))
+    limits.append(100)
+
+    assert await thread.run(resume=False) is None
+    assert (sent, thread.row.status) == ([], "idle")
+
+
+@pytest.mark.parametrize(("answer", "is_sent"), [("reject", False), ("yes", True)])
+async def test_answer_that_may_be_a_no_stops_the_effect_after_an_edit(answer, is_sent):
+    sent.clear()
+    thread = await paused(paying(paying_over([1])))
+    assert await thread.run(edit={"values": {"amount": 0}, "as_node": None}) is None
+
+    failure = await thread.run(resume=answer)
+
+    assert (sent, "may have been a no" in (failure or "")) == ([0] * is_sent, not is_sent)
+    assert await thread.run() is None
+    assert sent == [0]
 
 
 async def test_no_that_would_end_the_turn_is_refused_with_an_update():
