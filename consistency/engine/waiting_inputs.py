@@ -1,6 +1,6 @@
-"""Storing the input of runs that were interrupted by a later one before they got that far.
+"""Storing the input of a run that a later run interrupted before the input was stored.
 
-A conversation then has every message that was accepted, however quickly they came.
+A conversation then has every message that was accepted, however quickly the messages came.
 """
 
 import logging
@@ -32,7 +32,7 @@ ORDER BY id
 
 
 class InputExecution(Execution):
-    """Takes a run as far as its first node."""
+    """Stores a run's input, and stops before the first node."""
 
     async def _apply(self, done: Progress) -> Outcome:
         # The functional API keeps no input: it only hands it to the entrypoint.
@@ -43,7 +43,7 @@ class InputExecution(Execution):
 
 
 async def comes_after_inputs(claim: Claim, spec: RunSpec) -> bool:
-    """Stored input begins a turn, so it waits on if the run is meant for the turn under way."""
+    """Storing an input begins a new turn, so a run that continues the current turn goes first."""
     if spec.input is not None:
         return True
     if spec.answers or spec.passes or spec.end_turn is not None or spec.edit:
@@ -55,13 +55,13 @@ async def comes_after_inputs(claim: Claim, spec: RunSpec) -> bool:
 async def store_waiting_inputs(
     claim: Claim, execution_of: Callable[[Claim, RunSpec], InputExecution]
 ) -> None:
-    """Each is stored under its own run's id, so a rollback of the present run leaves it."""
+    """Each input is stored under its own run's id, so that rolling back this run keeps it."""
     for run in await postgres.fetch(WAITING, thread=claim.thread):
         spec = RunSpec.load(run.work_order)
         if run.is_interrupted and spec.input is not None and run.graph_id == claim.graph_id:
             own = {"run_id": run.run_id, "metadata": run.metadata}
             own["fence"] = replace(claim.fence, run_id=str(run.run_id))
-            # As a second attempt, which looks for what the run has stored already.
+            # Run it as a second attempt, which first checks what the run has stored already.
             earlier = replace(claim, **own, attempt=2, is_at_rest=False)
             try:
                 await execution_of(earlier, replace(spec, stream_subgraphs=False)).run()

@@ -27,18 +27,18 @@ async def review_due_actions() -> None:
                 if not await _review(action):
                     await _review(action, await effects_for(action))
             except Refused:
-                pass  # It has just been decided, or its thread is being edited.
+                pass  # The action has just been decided, or its thread is being edited.
             except UnreadableValue as error:
                 logger.info("Action %s cannot be reviewed: %s", action, error)
             except postgres.DatabaseDown:
                 raise
             except Exception as error:
-                # It would otherwise hold up the same neighbours each time that it comes back.
+                # If this were raised, the action would block the rest of its batch every time.
                 logger.error("Reviewing action %s raised %s.", action, origin_of(error))
 
 
 async def _review(action_id: int, effects: list[Declaration] | None = None) -> bool:
-    """False if it is to be approved and lacks `effects`, which are slow to find."""
+    """Return False if the action can go ahead and needs `effects`, which are slow to find."""
     async with locked_action(action_id) as action:
         needs = action.needs
         await action.store(needs)
@@ -49,7 +49,7 @@ async def _review(action_id: int, effects: list[Declaration] | None = None) -> b
         elif needs.is_met and action.rules.are_steady and not action.is_quarantined:
             if effects is None:
                 return False
-            # A rule now asks for no more than the operators have already given to these arguments.
+            # A rule has changed, and the approvals already given are now enough.
             detail = {"saw": action.proposals, "approved_by": needs.approvers}
             await action.audit(RULES, "action.completed", **detail)
             await deliver_approval(action, needs, action.standing_answer, effects)

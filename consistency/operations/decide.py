@@ -45,12 +45,12 @@ async def approve(
     refused: Collection[int] = (),
     fits_again: bool = False,
 ) -> int:
-    """Return how many more approvals it needs. With the last, the delivering run is queued.
+    """Return how many more approvals are needed. The last queues the run that delivers them.
 
-    `revision` is the one that the operator saw. `edits` holds changed arguments, as JSON values, by
-    the number of their proposal; `refused` numbers the calls of a batch that must not run.
-    `fits_again` says that the deployed code fits the thread, even if it is still in quarantine.
-    The delivering run then takes it out.
+    `revision` is the revision that the operator saw. `edits` holds changed arguments, as JSON
+    values, by the number of their proposal. `refused` numbers the calls that must not run.
+    `fits_again` says that the deployed code fits the thread, even if the thread is still in
+    quarantine. The delivering run then lifts the quarantine.
     """
     effects = await effects_for(action_id)
     async with locked_action(action_id) as action:
@@ -127,7 +127,7 @@ async def claim(action_id: int, operator: Operator, *, is_release: bool = False)
 
 @asynccontextmanager
 async def locked_action(action_id: int) -> AsyncIterator[OpenAction]:
-    """A transaction in which the action is open. Of two that race, the second is told why not."""
+    """A transaction in which the action is open. If two decisions race, the second is refused."""
     async with postgres.transaction():
         thread_key = await action_updates.thread_of(action_id)
         if thread_key is None:
@@ -163,7 +163,7 @@ async def deliver_approval(
 
 
 async def _store_edit(action: OpenAction, answer: Any) -> None:
-    # As JSON's types, which stay readable whatever becomes of the graph's classes.
+    # Stored as plain JSON values, which stay readable if the graph's classes change.
     proposals = [*action.edits, *action.proposals, *action.kind.proposals_in(answer)]
     pairs = [[each.name, to_plain(each.args)] for each in proposals]
     latest = {to_json(pair): pair for pair in reversed(pairs)}

@@ -1,4 +1,4 @@
-"""Keeps track of the keys in use, and rewrites what is stored under the first one."""
+"""Checks that this process has every key in use, and re-encrypts data with the first key."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,7 +19,7 @@ from consistency.records.threads import updates as thread_updates
 
 # Binary columns that hold a hash, and no payload.
 HASHES = {"digest", "detail_digest", "salt", "hash", "fingerprint"}
-# What a migration replaced is a payload made of payloads, which may be under other keys than it.
+# A migration's copy of the original state nests payloads, which may each have another key.
 NESTED = "original"
 PAGES = 32
 
@@ -57,7 +57,7 @@ def check_keys() -> None:
 
 
 def rewrite_all() -> Iterator[int]:
-    """Yield how many values each batch rewrote. It ends after a pass that finds none."""
+    """Yield how many values each batch rewrote, until a whole pass finds nothing to rewrite."""
     writing, has_found = keyring().writing, True
     while has_found:
         has_found = False

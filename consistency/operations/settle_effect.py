@@ -1,4 +1,4 @@
-"""An operator's word on an effect whose outcome is unknown."""
+"""An operator records whether an effect with an unknown outcome happened."""
 
 import uuid
 from typing import Any
@@ -27,8 +27,8 @@ LATE_RESULT = """
 SELECT detail FROM consistency_effectevent
 WHERE effect_id = %(effect)s AND is_late AND what = 'returned' ORDER BY id DESC LIMIT 1
 """
-# That of the run's last step, or after a rollback, the latest of its graph.
-SHAPE = """
+# The graph schema of the run's last step or, after a rollback, the graph's latest schema.
+GRAPH_SCHEMA = """
 SELECT node, description FROM consistency_effect AS effect
 JOIN consistency_run AS run ON run.id = effect.run_id
 JOIN consistency_graphshape AS shape USING (graph_id)
@@ -52,9 +52,10 @@ async def settle(
     comment: str = "",
     seen_try: uuid.UUID | None = None,
 ) -> None:
-    """Record the verdict, and carry on each run that failed for want of it.
+    """Record the verdict, and retry each run that failed because the outcome was unknown.
 
-    `seen_try` is the effect's `sender` as the operator saw it. A verdict holds for no later try.
+    `seen_try` is the effect's `sender` as the operator saw it. If the effect has been tried again
+    since, the verdict is refused.
     """
     async with postgres.transaction():
         effect = await postgres.fetch_one(LOCK, effect=effect_id)
@@ -93,12 +94,12 @@ async def settle(
             comment=comment,
         )
         for thread in threads:
-            await _carry_on(thread)
+            await _retry_if_failed(thread)
 
 
 async def state_fields(effect_id: int) -> dict[str, Any] | None:
-    """The fields that a node's result may set, if its graph is one that can be seen into."""
-    found = await postgres.fetch_one(SHAPE, effect=effect_id)
+    """The fields that a node's result may set, or None if the graph's schema does not say."""
+    found = await postgres.fetch_one(GRAPH_SCHEMA, effect=effect_id)
     if found is None:
         return None
     *subgraphs, node = found.node.split("|")
@@ -111,16 +112,16 @@ async def state_fields(effect_id: int) -> dict[str, Any] | None:
 
 
 def is_cancelled(run: Run | RunRow) -> bool:
-    """Such a run stays stopped, however its effects are settled."""
+    """A cancelled run stays stopped, however its effects are settled."""
     return run.stop in (Stop.INTERRUPT, Stop.ROLLBACK)
 
 
-async def _carry_on(thread_key: int) -> None:
+async def _retry_if_failed(thread_key: int) -> None:
     thread = await thread_by_key(thread_key, lock=True)
     assert thread.last_run  # The run that called the effect, or a later one.
     run = await run_by_key(thread.last_run)
     if run.status == RunStatus.RUNNING:
-        # It has just met the unknown outcome, and would fail after this with no one to restart it.
+        # The run has just met the unknown outcome. It would fail later, and nothing would retry it.
         raise Conflict("A run that needs this effect is still ending. Try again in a moment.")
     has_failed = run.status == RunStatus.ERROR and not is_cancelled(run)
     if has_failed and not await unsettled_effect(thread_key):

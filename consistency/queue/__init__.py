@@ -1,1 +1,1 @@
-"""Which run is next and who has it: run status, claims, workers, recovery and live events."""
+"""Which run is next and which worker has it: stopping, claiming, recovery and live events."""

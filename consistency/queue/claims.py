@@ -15,18 +15,18 @@ from consistency.records.runs.spec import FORMAT
 from consistency.records.runs.transitions import START
 
 READY = f"ready_at IS NOT NULL AND crashes < {SUSPECT_AFTER}"
-# Arrays, since Postgres could put a join off until it has read the runs of every other graph.
+# These use arrays, since Postgres could delay a join until it has read every other graph's runs.
 IS_MINE = "graph_id = ANY(ARRAY(SELECT json_object_keys(%(timeouts)s::json)))"
 IS_SERVED = f"""{IS_MINE}
     AND graph_id <> ALL(ARRAY(SELECT graph_id FROM consistency_graph WHERE is_paused))"""
-# An order in a later format waits for a worker of the release that wrote it.
+# A run whose spec has a later format waits for a worker of the release that wrote the spec.
 MAY_START = f"order_format <= {FORMAT} AND NOT {IS_HELD}"
 IS_FOR_ME = f"""{MAY_START} AND (
     only_for IS NULL OR %(worker)s = ANY(only_for) OR NOT EXISTS (
         SELECT FROM consistency_worker
         WHERE id = ANY(only_for) AND heartbeat_at > now() - interval '5 s'))"""
 
-# Skips from one client and graph to the next, so a backlog costs no more than its first rows.
+# Each pair of client and graph with ready runs. This skips through the index, past any backlog.
 LANES = f"""
 lane AS (
     (SELECT client_id, graph_id FROM consistency_run WHERE {READY} ORDER BY 1, 2 LIMIT 1)
@@ -37,8 +37,8 @@ lane AS (
         ORDER BY 1, 2 LIMIT 1
     ) AS next
 )"""
-# The client with the fewest runs of these graphs in progress goes first. Ties are drawn by lot:
-# by age, a backlog would win every time that there are fewer places than clients.
+# The client with the fewest runs of these graphs in progress goes first. Ties are broken at random.
+# If age broke them, a backlog would win whenever there are fewer free slots than clients.
 FAIR_SHARE = f"""
 {LANES}, in_progress AS (
     SELECT client_id, count(*) AS runs FROM consistency_run WHERE status = 'running' AND {IS_MINE}
@@ -68,9 +68,9 @@ WITH_READY_RUNS = f"""
 WITH RECURSIVE {LANES}
 SELECT graph_id FROM lane WHERE graph_id = ANY(%(graphs)s::text[]) GROUP BY 1 ORDER BY random()
 """
-# Workers take turns at a graph with a limit, so that two cannot both take its last place.
-# None waits for its turn, since the worker whose turn it is may be frozen.
-TAKE_TURN = """
+# One worker at a time claims runs of a graph with a concurrency limit, so that two cannot both take
+# its last slot. No worker waits for this lock, since the holder may be frozen.
+TRY_LOCK_GRAPH = """
 SELECT WHERE pg_try_advisory_xact_lock(hashtextextended('interlock:' || %(graph_id)s, 0))
 """
 RUNNING = """
@@ -120,7 +120,7 @@ class Claim:
     is_quarantined: bool
     request_id: uuid.UUID | None = None
     is_archived: bool = False
-    # Some run of the thread has been rolled back, or was displaced before its input was stored.
+    # An earlier run of the thread was rolled back, or was interrupted before its input was stored.
     has_rollbacks: bool = False
     has_inputs_waiting: bool = False
 
@@ -139,9 +139,9 @@ class Claim:
 async def claim_runs(
     worker: uuid.UUID, graphs: Mapping[str, Limits], most: int, only: list[int] | None = None
 ) -> AsyncIterator[Claim]:
-    """Take up to `most` runs. Suspects are taken only by naming them in `only`.
+    """Claim up to `most` runs. A suspect run is claimed only if `only` names it.
 
-    Each is yielded once it is committed, so that a later failure cannot lose it.
+    Each claim is yielded once it is committed, so that a later failure cannot lose it.
     """
 
     async def take(names: list[str], most: int) -> list[Claim]:
@@ -156,7 +156,7 @@ async def claim_runs(
 
     async def take_within_limit(name: str, limit: int, most: int) -> list[Claim]:
         async with postgres.transaction():
-            if not await postgres.fetch(TAKE_TURN, graph_id=name):
+            if not await postgres.fetch(TRY_LOCK_GRAPH, graph_id=name):
                 return []
             running = await postgres.fetch_one(RUNNING, graph_id=name)
             return await take([name], min(most, limit - running.runs))

@@ -1,4 +1,4 @@
-"""Publishing a run's live events: a Redis stream per run, and one channel that says which moved."""
+"""Publishing live events: a Redis stream for each run, and one channel that says which has news."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ import ormsgpack
 from redis.exceptions import RedisError
 
 from consistency.base.connections import redis
-from consistency.base.connections.batching import Batcher
+from consistency.base.connections.batching import Batcher, split_by_size
 from consistency.base.connections.loops import per_loop, spawn
 from consistency.base.connections.outages import Outage
 from consistency.base.locks.thread_lock import HeldLock
@@ -22,10 +22,10 @@ outage = Outage(logging.getLogger(__name__), "Publishing live events")
 
 NOTICES = "interlock:runs"
 MOVED, ENDED = "+", "!"
-# Events wait this long for company, which saves most of the round trips.
+# Seconds that an event waits to be sent together with others, which saves most round trips.
 LINGER = 0.01
 MOST_UNSENT_BYTES = 4 * 2**20
-# A reader cannot take less than one entry, so a burst is stored as several.
+# A reader must take a whole stream entry, so a burst of events is split into several entries.
 CHUNK_BYTES = 128 * 2**10
 MOST_KEPT_BYTES = 32 * 2**20
 KEEP_WHILE_RUNNING, KEEP_IF_RESUMABLE, KEEP_OTHERWISE = 3600, 120, 15
@@ -86,7 +86,7 @@ class EventWriter:
 
     def __init__(self, run_id: uuid.UUID, thread: int, fence: int, lock: HeldLock) -> None:
         self._run_id, self._fence, self._lock = run_id, fence, lock
-        # Goes out with the first events, for whoever follows the whole thread.
+        # Sent with the first events, for readers who follow the whole thread.
         self._thread_notice = f" {MOVED}{thread}"
         self._unsent: list[tuple[str, bytes]] = []
         self._unsent_bytes = 0
@@ -128,12 +128,12 @@ class EventWriter:
                 self._timer = None
             if not self._unsent:
                 return False
-            *earlier, last = _in_chunks(self._unsent)
+            *earlier, last = split_by_size(self._unsent, lambda event: len(event[1]), CHUNK_BYTES)
             self._unsent, self._unsent_bytes = [], 0
             chunks = [self._chunk_of(events, MOVED, keep) for events in earlier]
             chunks.append(self._chunk_of(last, notice, keep))
             try:
-                # Redis may have been emptied, in which case the lock is still ours to take.
+                # If Redis has been emptied, the lock is free, and this worker can take it again.
                 if await _submit(chunks) or (await self._lock.renew() and await _submit(chunks)):
                     outage.end()
                     return True
@@ -154,18 +154,6 @@ class EventWriter:
         notices, self._thread_notice = f"{notice}{self._run_id}{self._thread_notice}", ""
         details = (self._lock.token, entry_id, oldest, keep, notices)
         return Chunk((self._lock.key, stream_key(self._run_id)), details, events)
-
-
-def _in_chunks(events: list[tuple[str, bytes]]) -> list[list[tuple[str, bytes]]]:
-    chunks: list[list[tuple[str, bytes]]] = []
-    size = CHUNK_BYTES
-    for event in events:
-        if size >= CHUNK_BYTES:
-            chunks.append([])
-            size = 0
-        chunks[-1].append(event)
-        size += len(event[1])
-    return chunks
 
 
 async def _submit(chunks: list[Chunk]) -> bool:

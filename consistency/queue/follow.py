@@ -16,8 +16,8 @@ from consistency.queue.watch import watching
 from consistency.records.runs.rows import RunRow, run_by_key
 
 KEEP_ALIVE_EVERY = 5.0
-# A reader takes about this much at a time, so a slow one holds no more than that in memory,
-# and one that is far behind does not hold up the others in its round trip.
+# A reader takes about this many bytes at a time. That bounds the memory of a slow reader, and keeps
+# a reader that is far behind from delaying the others in its round trip.
 PAGE_BYTES = 256 * 2**10
 # For each stream: whether the page is full, then the id and the events of each entry.
 READ = f"""

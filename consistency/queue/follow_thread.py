@@ -1,7 +1,7 @@
 """Finding a thread's runs one after another, as they start.
 
-Fences rise from one attempt to the next, so the positions of run events also order a whole
-thread's. Nothing is stored for this: a run costs the same whether or not its thread is followed.
+Fences rise from one attempt to the next, so the positions of run events also order the events of a
+whole thread. Nothing extra is stored, so following a thread costs its runs nothing.
 """
 
 from collections.abc import AsyncIterator
@@ -29,7 +29,7 @@ ORDER BY fence LIMIT 1
 
 
 async def starting_point(thread: int, asked: Position | None) -> Position:
-    """After the last finished run, unless a position was asked for that the thread has reached."""
+    """Return `asked` if the thread has reached it, or else the end of the last finished run."""
     fences = await postgres.fetch_one(FENCES, thread=thread)
     if asked is not None and asked[0] <= fences.latest:
         return asked
@@ -37,7 +37,7 @@ async def starting_point(thread: int, asked: Position | None) -> Position:
 
 
 class ThreadRuns:
-    """Yields each run that has begun, with whether its events are complete, and None now and then.
+    """Yields each started run with whether its events are complete, and None as a keep-alive.
 
     It stops if the thread is deleted. The reader sets `after` once it is done with a run.
     """

@@ -24,10 +24,10 @@ from consistency.records.threads.rows import thread_if_exists
 
 logger = logging.getLogger(__name__)
 
-# A dead process drops its Redis connection at once, so it gets only a few missed heartbeats. One
-# that is connected but silent may be frozen or holding the interpreter lock, and gets the lease.
+# A dead worker loses its Redis connection at once, so a few missed heartbeats are enough. A worker
+# that is connected but silent may be frozen or holding the GIL, and gets the whole lease.
 QUIET_IF_DISCONNECTED = 1.5
-# A sweep earlier, so that it has been seen disconnected twice by then.
+# One sweep less than the above, so that a dead worker has been seen disconnected twice by then.
 WATCHED_AFTER = 0.9
 MOST_LONE_CRASHES = 2
 
@@ -42,7 +42,7 @@ SELECT {RUNNING_COLUMNS}, run.attempt, run.crashes, run.lone_crashes, silence,
     ) AS has_progressed
 FROM consistency_run AS run LEFT JOIN consistency_worker AS worker ON worker.id = run.worker_id,
 LATERAL (
-    -- A claim is a sign of life too, and no one could beat while Postgres was down.
+    -- A claim is a sign of life too, and no worker could send a heartbeat while Postgres was down.
     SELECT extract(
         epoch FROM now() - greatest(heartbeat_at, run.updated_at, pg_postmaster_start_time())
     )::float AS silence
@@ -67,23 +67,25 @@ class Sweeper:
     def __init__(self) -> None:
         self._disconnected: set[uuid.UUID] = set()
 
-    async def sweep(self, calm: Callable[[], float]) -> None:
-        """`calm` says for how long the caller has reached both servers without trouble.
+    async def sweep(self, stable_for: Callable[[], float]) -> None:
+        """`stable_for` returns how long this worker has reached Postgres and Redis reliably.
 
-        After an outage the others need time to be heard again. That is less than a whole lease,
-        or hiccups now and then would protect a frozen worker for ever.
+        After an outage, other workers need time to send a heartbeat. They get less than a whole
+        lease, or occasional hiccups would protect a frozen worker for ever.
         """
         runs = await postgres.fetch_as(TroubledRun, TROUBLED, quiet=WATCHED_AFTER)
         disconnected = await _disconnected({run.worker_id for run in runs})
-        # Seen twice, since a live worker is without a connection while it reconnects.
+        # A worker counts as gone the second time, since a live worker may be reconnecting.
         gone, self._disconnected = disconnected & self._disconnected, disconnected
         lease: float = settings.INTERLOCK_LEASE_SECONDS
-        calm_for = calm()  # Only now, since the statement above may have waited out an outage.
+        stable_seconds = (
+            stable_for()
+        )  # Only now, since the statement above may have waited out an outage.
 
         def is_abandoned(run: TroubledRun) -> bool:
             if run.worker_id in gone:
-                return min(run.silence, calm_for) > QUIET_IF_DISCONNECTED
-            return run.silence > lease and calm_for > lease / 2
+                return min(run.silence, stable_seconds) > QUIET_IF_DISCONNECTED
+            return run.silence > lease and stable_seconds > lease / 2
 
         for worker, count in Counter(run.worker_id for run in runs if is_abandoned(run)).items():
             fate = "is gone" if worker in gone else f"has been silent for {lease:g} s"
@@ -98,7 +100,7 @@ class Sweeper:
                     await fence_out(run, Attempt.Cause.HANDOVER)
             except postgres.DatabaseDown:
                 raise
-            except Exception:  # It must not keep the runs after it from being recovered.
+            except Exception:  # One run must not keep the others from being recovered.
                 logger.exception("Could not recover run %s.", run.run_id, extra=_ids(run))
 
 
@@ -149,7 +151,7 @@ async def _time_out(run: TroubledRun) -> None:
 
 
 async def free_lock(run: RunningRun) -> None:
-    with contextlib.suppress(RedisError):  # It expires by itself.
+    with contextlib.suppress(RedisError):  # The lock expires by itself.
         await RedisThreadLock(redis.client()).release(
             run.thread, lock_token(run.worker_id, run.fence)
         )

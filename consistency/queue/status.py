@@ -23,7 +23,7 @@ from consistency.records.threads import updates as thread_updates
 from consistency.storage.checkpoints import deleting
 from consistency.unfinished import due
 
-# With the name of a graph that has a run to claim.
+# Sent with the name of a graph that has a run to claim.
 run_ready: Signal[[str], None] = Signal()
 # How long a run that is told to stop may take, before it is fenced out.
 STOP_GRACE = ledger.GRACE + 4
@@ -74,7 +74,7 @@ async def stop_run(run: int, stop: Stop) -> bool:
     if row.status == RunStatus.RUNNING and row.worker_id:
         postgres.after_commit(partial(events.nudge_worker, row.worker_id))
         return True
-    # It has written to the thread and is first in line, so no one else holds the fence.
+    # The run has written to the thread and is first in line, so no worker holds the fence.
     fence = await thread_updates.take_fence(row.thread)
     await _finish_locked(fence, await rows.run_by_key(run), Outcome(status=RunStatus.INTERRUPTED))
     postgres.after_commit(lambda: events.announce_end(row.run_id))
@@ -82,7 +82,7 @@ async def stop_run(run: int, stop: Stop) -> bool:
 
 
 async def stop_unstarted(runs: list[int], stop: Stop) -> list[transitions.EndedRun]:
-    """End and return those that have never been started. Their threads' rows must be locked."""
+    """End and return the runs that never started. Their threads' rows must be locked."""
     ended = await transitions.end_unstarted(runs, stop)
     for run in ended:
         if run.has_answers:

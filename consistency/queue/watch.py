@@ -1,4 +1,4 @@
-"""Hearing that a run or a thread has moved on. A watcher holds no connection of its own."""
+"""Waiting for news of a run or a thread. All watchers in a process share one connection."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from consistency.base.connections import postgres, redis
 from consistency.base.connections.loops import per_loop, spawn
 from consistency.queue.events import ENDED, NOTICES
 
-# Ends are pushed. This is the net under a lost notice: one statement for all watched runs.
+# Redis announces each run's end. In case a notice is lost, one statement checks all watched runs.
 CHECK_EVERY = 1.0
 # The worker publishes a run's last events just after it commits the end, so give it a moment.
 IS_OVER = "finished_at <= now() - interval '0.5 s'"
@@ -23,7 +23,7 @@ WHERE NOT EXISTS (
     OFFSET 0
 )
 """
-# Likewise for threads: those whose latest run is not the one given. -1 if the thread is gone.
+# The watched threads whose latest run is not the one given. The run is -1 if the thread is gone.
 MOVED_ON = """
 SELECT watched.key AS thread, latest.run FROM json_each_text(%(threads)s::json) AS watched,
 LATERAL (
@@ -107,7 +107,7 @@ def watching(run_id: uuid.UUID, *, wants_events: bool) -> AbstractContextManager
 
 
 def watching_thread(thread: int) -> AbstractContextManager[Watch]:
-    """It has news when a run starts, and ends when the thread is deleted."""
+    """The watch has news when a run starts, and ends when the thread is deleted."""
     return _registered(run_watcher().threads, str(thread), Watch(wants_events=True))
 
 

@@ -40,7 +40,7 @@ WHERE is_consuming AND NOT is_spare AND heartbeat_at > now() - interval '3 s'
 async def beat(
     worker: uuid.UUID, shapes: dict[str, int | None], *, is_spare: bool, is_consuming: bool
 ) -> list[RunningRun]:
-    """One statement for all of a process's runs. Returns the runs that are still its own."""
+    """Record a heartbeat, which covers all of the worker's runs. Return the runs it still holds."""
     return await postgres.fetch_as(
         RunningRun,
         BEAT,
@@ -55,7 +55,7 @@ async def beat(
 
 
 async def forget_workers(leaving: uuid.UUID | None = None) -> None:
-    """Remove those that have left or long been silent, once they hold no run."""
+    """Delete the workers that have left or have long been silent, once they hold no run."""
     await postgres.fetch(FORGET, worker=leaving, lease=float(settings.INTERLOCK_LEASE_SECONDS))
 
 

@@ -1,1 +1,1 @@
-"""The rows that every floor above reads: runs, threads, graph schemas and the audit log."""
+"""The tables that every floor above uses: runs, threads, graph schemas and the audit log."""

@@ -16,6 +16,6 @@ class KeyInUse(models.Model):
 
 
 def forget_other_keys() -> None:
-    """Only after `rewrite_all`, and if no process has written with another key since it began."""
+    """Call this after `rewrite_all`, if no process has used another key since that began."""
     writing = keyring().writing
     KeyInUse.objects.exclude(id=writing.id.hex() if writing else "").delete()

@@ -1,4 +1,4 @@
-"""Records the shape of each deployed graph, so that stored state can name what wrote it."""
+"""Records each deployed graph's schema, so that stored state can name the code that wrote it."""
 
 import functools
 import hashlib
@@ -49,7 +49,7 @@ _recorded: set[tuple[int, uuid.UUID | None]] = set()
 
 
 async def record_schema(schema: GraphSchema, era: uuid.UUID | None = None) -> None:
-    """Once in each `era`, since a failover may have lost the row."""
+    """The row is written once in each `era`, since a failover may have lost it."""
     if (schema.id, era) not in _recorded:
         text = json.dumps(schema.description)
         await postgres.fetch(

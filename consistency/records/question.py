@@ -13,9 +13,9 @@ Crossed = Literal["migration", "conversion"]
 class Address(TypedDict):
     """The two names under which a question looks for its answer."""
 
-    # Its tool call, if any, and its action's name.
+    # The question's tool call, if any, and its action's name.
     asker: str
-    # The same, with what it asks.
+    # `asker`, together with what the question asks.
     exact: str
     tool_call: NotRequired[str]
     # The numbers of the task's answers that no question had taken when this one was asked.
@@ -30,7 +30,7 @@ class Place(TypedDict):
     task_id: str
     answered: int
     address: NotRequired[Address]
-    # Set by migrations: the id by which LangGraph now knows it, and whether it is still asked.
+    # Set by migrations: LangGraph's new id for the question, and whether it is still asked.
     resume_id: NotRequired[str]
     is_withdrawn: NotRequired[bool]
     crossed: NotRequired[Crossed]
@@ -42,7 +42,7 @@ class Answer(TypedDict):
     interrupt_id: str
     value: Any
     place: Place
-    # It refuses something, so the graph may go on only if the node takes it.
+    # The answer refuses something, so the graph may continue only if the node takes the answer.
     is_no: NotRequired[bool]
     # An answer such as "reject" to a plain `interrupt()`. Only the node knows what it means.
     may_be_no: NotRequired[bool]
@@ -79,7 +79,7 @@ class Question:
         return payloads.are_same(self._without_notes().dump(), other._without_notes().dump())
 
     def _without_notes(self) -> "Question":
-        """Those differ from one asking to the next."""
+        """Leave out the parts of `place` that differ from one asking to the next."""
         place: Any = self.place and {k: v for k, v in self.place.items() if k != "crossed"}
         if place and (address := place.get("address")):
             place["address"] = {name: address[name] for name in ("asker", "exact")}

@@ -7,7 +7,7 @@ from django.conf import settings
 from consistency.operations.threads.archiving import archive_idle_threads
 from consistency.storage.archives.store import discard_due_archives
 
-# Finding idle threads reads all threads' rows, since no index may slow a run's updates.
+# Finding idle threads reads every thread's row, since an index would slow each run's updates.
 LONGEST_PAUSE = 600
 
 

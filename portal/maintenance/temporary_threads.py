@@ -4,9 +4,10 @@ from consistency.base.connections import postgres
 from consistency.operations.threads.erasing import erase_thread
 from consistency.queue.events import KEEP_IF_RESUMABLE
 from consistency.records.threads import updates as thread_updates
+from portal.retention.rules import AWAITS_WEBHOOK
 
 BATCH = 500
-OVER = """
+OVER = f"""
 SELECT id, EXISTS (SELECT FROM consistency_pendingaction WHERE thread_id = thread.id)
     OR EXISTS (
         SELECT FROM consistency_effectuse AS use
@@ -17,16 +18,14 @@ FROM consistency_thread AS thread
 WHERE is_temporary AND status <> 'busy' AND updated_at < now() - make_interval(secs => %(keep)s)
     -- A webhook is sent from its run.
     AND NOT EXISTS (
-        SELECT FROM consistency_run AS run
-        JOIN portal_notice AS notice ON notice.subject = 'run ' || run.run_id
-        WHERE run.thread_id = thread.id AND has_webhook AND notice.status = 'pending'
+        SELECT FROM consistency_run AS run WHERE run.thread_id = thread.id AND {AWAITS_WEBHOOK}
     )
 ORDER BY id LIMIT 1 FOR UPDATE OF thread SKIP LOCKED
 """
 
 
 async def erase_temporary_threads() -> None:
-    """One that has asked a question or had an effect becomes an ordinary thread instead."""
+    """A thread that has asked a question or had an effect is kept as an ordinary thread."""
     for _ in range(BATCH):
         async with postgres.transaction():
             thread = await postgres.fetch_one(OVER, keep=float(KEEP_IF_RESUMABLE))

@@ -15,7 +15,7 @@ IS_QUIET = f"""thread.status IN ('idle', 'error') AND NOT thread.is_temporary
     AND NOT EXISTS (SELECT FROM consistency_effectuse WHERE thread_id = thread.id AND is_open)
     AND NOT EXISTS (SELECT FROM consistency_quarantine WHERE thread_id = thread.id)
     AND NOT {HAS_UNFINISHED}"""
-# A turn that failed or was cancelled can be carried on, and then needs its runs and effects.
+# A failed or cancelled turn can be continued, and then needs its runs and effects.
 IS_AT_REST = f"thread.is_at_rest AND {IS_QUIET}"
 AWAITS_WEBHOOK = """run.has_webhook AND EXISTS (
     SELECT FROM portal_notice WHERE subject = 'run ' || run.run_id AND status = 'pending'
@@ -34,7 +34,7 @@ MAY_ERASE = f"""{IS_QUIET}
         SELECT FROM consistency_run AS run WHERE run.thread_id = thread.id AND {AWAITS_WEBHOOK}
     )"""
 MAY_PRUNE = f"coalesce(thread.pruned_at < thread.state_updated_at, true) AND {IS_AT_REST}"
-# Erasing these takes the `steer` scope, which setting a `ttl` does not.
+# A `ttl` never erases a thread with verdicts: that takes the `steer` scope, and a `ttl` does not.
 HAS_OUTLIVED_TTL = "thread.updated_at + thread.ttl < now()"
 
 
@@ -58,7 +58,7 @@ RUN_IS_DUE = f"""{_is_old("run.finished_at", "run.graph_id")}
     AND NOT EXISTS (SELECT FROM consistency_effectuse WHERE run_id = run.id)
     AND NOT ({AWAITS_WEBHOOK})"""
 EFFECT_GRAPH = "(SELECT graph_id FROM consistency_graphshape WHERE id = effect.shape_id)"
-# One that was not performed and holds a key can be taken over by a run at any moment.
+# An effect that was not performed and still holds a key can be taken over by a run at any moment.
 EFFECT_IS_DUE = f"""
     (effect.status = 'done' OR (effect.status = 'not_performed' AND business_key IS NULL))
     AND {_is_old("greatest(effect.finished_at, effect.expires_at)", EFFECT_GRAPH)}
@@ -76,20 +76,21 @@ COPY_IS_DUE = f"""{_its_thread("statemigration", f"{COPY_IS_OLD} AND {IS_QUIET}"
 
 @dataclass(frozen=True)
 class Rule:
-    # What is counted, and the option that limits it. With none, each thread's own `ttl` does.
+    # What the report calls these rows, and the option that limits them. None means a thread's
+    # `ttl`.
     name: str
     option: str | None
     # The table without its prefix, which is also what `is_due` calls a row.
     row: str
     is_due: str
     remove: Callable[[list[int]], Awaitable[None]]
-    # It changes checkpoints or blobs, which takes the thread's lock and fence.
+    # The rule changes checkpoints or blobs, which takes the thread's lock and fence.
     needs_fence: bool = False
-    # Indexed, never updated once set, and no later than the time from which the limit counts.
+    # The column to page by: indexed, never updated once set, and no later than the limit's start.
     clock: str = "created_at"
 
 
-# In this order, since an effect holds on to its run.
+# The order matters: a run cannot be deleted while it has effects.
 RULES = [
     Rule(
         "threads",

@@ -17,7 +17,7 @@ from portal.retention.removing import ACTOR, erase_threads
 from portal.retention.rules import RULES, Rule
 
 PAGE_SIZE = 1000
-# Rows to a transaction, during which their threads accept no run.
+# Rows for each transaction. During the transaction, their threads accept no run.
 BATCH = 200
 
 # The last row is returned even if it is not due, since the next page starts there.
@@ -59,7 +59,7 @@ class Report:
 
 
 async def expire(options: Options, *, dry_run: bool = False) -> Report:
-    """Safe to interrupt, and to run in many processes at once. What is in use is passed over."""
+    """Safe to interrupt, and to run in many processes at once. Rows in use are skipped."""
     report = Report()
     for rule in RULES:
         limits = _limits(options, rule.option) if rule.option else {}
@@ -73,7 +73,7 @@ async def expire(options: Options, *, dry_run: bool = False) -> Report:
                 continue  # A run or a deletion came first.
             except postgres.DatabaseDown:
                 raise
-            except Exception as error:  # One damaged thread must not keep all later ones.
+            except Exception as error:  # One damaged thread must not block the later ones.
                 report.failures.append(f"{rule.name}, {rule.row} {rows[0].id}: {error}")
             else:
                 report.counts[rule.name] += count
@@ -118,7 +118,7 @@ async def _remove(rule: Rule, limits: dict[str, Any], rows: list[Any]) -> int:
         due = await postgres.fetch(STILL_DUE_OF[rule], ids=ids, **limits)
         if due:
             await rule.remove([row.id for row in due])
-        if due and rule.remove is not erase_threads:  # That writes its own entry.
+        if due and rule.remove is not erase_threads:  # Erasing a thread writes its own entry.
             thread = rows[0].thread if rule.needs_fence else None
             await log.record(ACTOR, "data.expired", rule.name, thread=thread, count=len(due))
         return len(due)

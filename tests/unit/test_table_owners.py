@@ -36,7 +36,6 @@ COMPUTE_TABLE_NAMES = {
     "consistency/operations/reencrypt.py",
     "consistency/operations/threads/erasing.py",
     "consistency/storage/archives/tables.py",
-    "consistency/storage/checkpoints/deleting.py",
 }
 SQL_WRITE = re.compile(r"\b(?:INSERT\s+INTO|DELETE\s+FROM|TRUNCATE|UPDATE)\s+([a-z_]*\{|[a-z_]+)")
 ORM_WRITE = re.compile(r"a?(bulk_)?(create|update|delete|save|get_or_create|update_or_create)")

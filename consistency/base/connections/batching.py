@@ -48,3 +48,18 @@ class Batcher(Generic[Item, Result]):
                 else:
                     future.set_result(result)
         self._is_sending = False
+
+
+def split_by_size(
+    items: list[Item], size_of: Callable[[Item], int], limit: int
+) -> list[list[Item]]:
+    """Each batch ends with the item that brings it to `limit`."""
+    batches: list[list[Item]] = []
+    size = limit
+    for item in items:
+        if size >= limit:
+            batches.append([])
+            size = 0
+        batches[-1].append(item)
+        size += size_of(item)
+    return batches

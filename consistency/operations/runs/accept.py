@@ -33,7 +33,7 @@ ORDER BY id LIMIT %(limit)s
 """
 IS_EDIT = "SELECT FROM consistency_run WHERE id = %(run)s AND is_edit"
 
-# Not None, which is an answer like any other.
+# None cannot mean "no answer", because a client may answer with None.
 NO_RESUME: Any = object()
 
 
@@ -77,7 +77,7 @@ async def accept_run(
         replies = await _replies(principal, thread, actions, new, resume)
         guards.refuse_governed(thread, actions, new, replies)
         for reply in replies:
-            # With `If-Match` it was made for this very state, and a repeat would have failed.
+            # With `If-Match`, the answer is for this very state: a repeat would have failed.
             if if_match is None and (reply.is_bare or resume is NO_RESUME):
                 await refuse_if_unsent(thread, reply)
         if new.spec.input is None:
@@ -98,7 +98,7 @@ async def accept_run(
                 principal.name, "action.answered", saw=reply.action.proposals, answer=reply.answer
             )
         await audit_going_back(principal.name, run, new.spec)
-        # An edit closes questions only once it has worked.
+        # An edit closes the open questions later, once the edit has succeeded.
         is_forking_run = bool(new.spec.fork) and not new.spec.edit
         changes_state = new.spec.input is not None or new.spec.steers or is_forking_run
         ends_turn = any(reply.ends_turn for reply in replies)
@@ -130,7 +130,7 @@ async def fork_thread(
 
 
 async def settings_of(thread: ThreadRow) -> RunSpec:
-    """Those of its last run, which the graph's edges and questions may depend on."""
+    """The settings of the thread's last run. The graph's edges and questions may depend on them."""
     last = thread.last_run and await run_if_exists(thread.last_run)
     return (RunSpec.load(last.work_order) if last else RunSpec()).follow_up()
 

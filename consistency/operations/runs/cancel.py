@@ -19,7 +19,7 @@ WHERE finished_at IS NULL AND {VISIBLE} AND NOT is_edit
     AND status = ANY(%(statuses)s::text[]) AND thread_id = coalesce(%(thread)s, thread_id)
 ORDER BY id DESC
 """
-# One that is locked is left for later, since waiting while holding others could deadlock.
+# A locked thread is left for later, since waiting for it while holding others could deadlock.
 LOCK_THREADS = """
 SELECT id FROM consistency_thread WHERE id = ANY(%(threads)s::bigint[])
 FOR NO KEY UPDATE SKIP LOCKED
@@ -28,9 +28,9 @@ BATCH = 100
 
 
 async def cancel_run(run: RunRow, action: Stop, by: str | None = None) -> bool:
-    """Return False if it had already finished, in which case nothing changes.
+    """Return False, and change nothing, if the run had already finished.
 
-    `by` is who asked, for the audit log. No one did if a client has merely hung up.
+    `by` is who asked, for the audit log. It is None if a client has merely disconnected.
     """
     async with postgres.transaction():
         exists = await thread_if_exists(run.thread, lock=True)

@@ -16,7 +16,7 @@ async def delete_run(run: RunRow, by: str) -> None:
         run = await run_by_key(run.id)
         if not run.finished_at:
             raise Conflict("The run has not finished. Cancel it first.")
-        # Settling the effect carries the run on.
+        # Settling the effect will retry this run, which needs the run's spec.
         await refuse_if_unsettled(run.thread)
         await run_updates.set_deleted(run)
         await log.record(by, "run.deleted", f"run {run.run_id}", thread=run.thread)

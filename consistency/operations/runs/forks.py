@@ -14,7 +14,7 @@ from consistency.state.fork_point import path_to
 from consistency.storage.checkpoints import queries
 from consistency.storage.encoding.steps import Step
 
-# From the writes, which a copy of the thread has too.
+# This reads the pending writes, because a copied thread has those and has no decisions.
 HAS_ANSWERS = f"""
 SELECT FROM consistency_pendingwrite
 WHERE thread_id = %(thread)s AND channel IN ('{RESUME}', '{PASS}') LIMIT 1
@@ -22,13 +22,13 @@ WHERE thread_id = %(thread)s AND channel IN ('{RESUME}', '{PASS}') LIMIT 1
 
 
 async def place_run(thread: ThreadRow, new: NewRun, start: Start, *, is_answer: bool) -> None:
-    """Note in the order where it starts. Naming the latest checkpoint changes nothing."""
+    """Set where the run starts in its spec. Naming the latest checkpoint changes nothing."""
     spec = new.spec
     path = await path_to(thread.id, start.checkpoint_id)
     # A subgraph with `checkpointer=True` outlasts the step of the graph that called it.
     is_latest = all([await _is_head(step) for step in (path if ":" in path[-1].ns else path[-1:])])
     is_busy = thread.status == ThreadStatus.BUSY
-    # As in LangGraph, an edit or a fork point that nothing has followed is simply gone on from.
+    # As in LangGraph, a run continues from an edit or fork point that has no later checkpoint.
     is_fresh = path[-1].record.metadata.get("source") in ("update", "fork")
     if is_latest and not is_busy and (is_fresh or not start.always_forks):
         if spec.edit and path[-1].ns:
@@ -40,7 +40,7 @@ async def place_run(thread: ThreadRow, new: NewRun, start: Start, *, is_answer: 
             "To answer an earlier one anew, start a run from there with no command: it asks again."
         )
     if is_latest and is_busy and spec.input is None:
-        raise Conflict("checkpoint: another run is already going on from there.")
+        raise Conflict("checkpoint: another run is already continuing from that checkpoint.")
     await guards.refuse_fork(new)
     if any(ns and ":" not in ns for ns in await queries.namespaces(thread.id)):
         raise Conflict(
@@ -50,8 +50,8 @@ async def place_run(thread: ThreadRow, new: NewRun, start: Start, *, is_answer: 
     goes_on = spec.input is None and not start.may_reuse_answers
     if goes_on and await postgres.fetch(HAS_ANSWERS, thread=thread.id):
         raise Forbidden(
-            "This thread has had answers, on which a fork with no input could act a second time. "
-            "It needs a key with the `steer` scope."
+            "A fork with no input could act a second time on answers that this thread was given. "
+            "Such a fork needs a key with the `steer` scope."
         )
     spec.fork = start.checkpoint_id
 

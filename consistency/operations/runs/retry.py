@@ -20,7 +20,7 @@ IS_AHEAD = "SELECT FROM consistency_run WHERE id = %(run)s AND priority > 0"
 
 
 async def retry_run(run: int, by: str, key: RequestKey | None = None) -> RunRow:
-    """Queue a new run that carries on the failed one's order, ahead of any that wait."""
+    """Queue a new run with the failed run's spec, ahead of the runs that wait."""
     async with postgres.transaction():
         if key and (earlier := await key.earlier_use()):
             return await run_by_key(earlier.run_id)

@@ -40,7 +40,7 @@ async def take_over(
     if not reason.strip():
         raise Invalid("Give a reason.")
     async with postgres.transaction():
-        # Claiming an effect needs this row too, so none starts between the check and the fence.
+        # Starting an effect also locks this row, so no effect can start after the check.
         await thread_by_key(fence.thread, lock=True)
         holder = await postgres.fetch_one(HOLDER, thread=fence.thread, fence=fence.number)
         if holder is None:

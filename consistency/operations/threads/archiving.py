@@ -40,7 +40,7 @@ async def archive_idle_threads(idle: timedelta) -> int:
 
 
 async def archive_thread(thread: int, idle: timedelta) -> bool:
-    """Return False if the thread is in use. It is held only once the upload has been checked."""
+    """Return False if the thread is in use. The thread is locked only after the upload."""
     if (archive := await store.begin(thread, idle)) is None:
         return False
     rows = await tables.read_rows(thread)
@@ -56,7 +56,7 @@ async def archive_thread(thread: int, idle: timedelta) -> bool:
 
 
 def reseal_archives() -> int:
-    """Rewrite those that are under another encryption key than the first. Return how many."""
+    """Re-encrypt the archives that are not under the first key. Return how many."""
     live, count = store.in_use(), 0
     stale = list(live.exclude(sealed_with=payloads.prefix().hex()).values_list("id", flat=True))
     if stale and run_sync(restores.held_since()) is not None:
@@ -67,11 +67,11 @@ def reseal_archives() -> int:
         except CorruptObject:
             if live.filter(id=archive, discard_at=None).exists():
                 raise
-            continue  # No thread needs it any more.
+            continue  # No thread needs this archive any more.
         if store.note_resealed(archive):
             count += 1
         else:
-            store.remove(archive)  # Discarded meanwhile, and perhaps uploaded since.
+            store.remove(archive)  # It was discarded meanwhile, maybe before this upload.
     return count
 
 

@@ -1,4 +1,4 @@
-"""Another checkpointer's thread as rows of ours, and the check that they read back the same."""
+"""Converting another checkpointer's thread to our rows, and checking that it reads the same."""
 
 import asyncio
 from collections import Counter
@@ -36,7 +36,7 @@ from consistency.storage.objects.history import shape_row
 from consistency.versions.decoded_step import nodes_seen_in
 
 Saver = BaseCheckpointSaver[Any]
-# What LangGraph has written since its version 0.5.
+# The checkpoint format that LangGraph has written since version 0.5.
 OLDEST_FORMAT = 4
 
 
@@ -48,7 +48,7 @@ async def head_of(saver: Saver, thread_id: str) -> CheckpointTuple | None:
 
 
 async def listed(saver: Saver, thread_id: str) -> list[CheckpointTuple]:
-    """Oldest first, with each transcript as its messages."""
+    """The thread's checkpoints, oldest first, with each transcript replaced by its messages."""
     config: Any = {"configurable": {"thread_id": thread_id}}
     is_async = has_async_reads(saver)
     if is_async:
@@ -79,7 +79,7 @@ class _Messages(list[Any]):
 
 
 def with_answers_addressed(found: CheckpointTuple) -> CheckpointTuple:
-    """An answer that names no task has been used, and would go to whichever question came next."""
+    """Drop an answer that names no task: it has been used, and the next question would take it."""
     writes = [
         (task, channel, list(map(in_order, value)) if channel == RESUME else value)
         for task, channel, value in found.pending_writes or ()

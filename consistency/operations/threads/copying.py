@@ -1,4 +1,4 @@
-"""Copying a thread with its history, such that nothing answered or paid counts twice."""
+"""Copying a thread with its history, so that no answer or effect is used twice."""
 
 import uuid
 
@@ -37,7 +37,7 @@ WHERE thread_id = %(thread)s AND fence >= coalesce((
 async def copy_thread(
     source: int, by: str, *, has_policy: bool, key: RequestKey | None = None
 ) -> ThreadRow:
-    """Runs, questions and effects stay behind. A paused thread's copy asks for itself."""
+    """Runs, questions and effects are not copied. A paused thread's copy asks anew."""
     if key and (earlier := await key.find()):
         return await thread_by_key(earlier.thread_id)
     async with holding(source) as (thread, _):
@@ -52,8 +52,8 @@ async def copy_thread(
             await refuse_if_turn_has_acted(source)
         metadata = payloads.load(thread.metadata)
         copy = await create_thread(thread.client_id, str(uuid.uuid4()), metadata)
-        async with fenced(copy.id) as hold:
-            await deleting.copy(source, hold)
+        async with fenced(copy.id) as fence:
+            await deleting.copy(source, fence)
         await thread_updates.copy_settings(source, copy.id)
         if thread.status == ThreadStatus.INTERRUPTED:
             await add_run(copy, carry_on, Priority.AHEAD)

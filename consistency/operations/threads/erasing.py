@@ -1,4 +1,4 @@
-"""Erasing a thread: its content goes everywhere, and what protects others stays."""
+"""Erasing all of a thread's content. The keys that keep work from being repeated stay."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,26 +21,24 @@ from consistency.records.threads.models import Thread
 from consistency.storage.archives import store
 from consistency.unfinished.listed import HAS_UNFINISHED
 
-# With the names by which other records refer to what is erased, such as "action 12".
+# Sent with the names by which other records refer to the erased rows, such as "action 12".
 subjects_erased: Signal[[list[str]], None] = Signal()
 
-# Every write of a run, and every claim of an effect, takes a share of this row to check its fence.
+# This lock waits for a run's writes and effects, which each lock the row to check their fence.
 LOCK = "SELECT thread_id FROM consistency_thread WHERE id = %(thread)s FOR UPDATE"
-OPEN_EFFECT = """
-SELECT name FROM consistency_effectuse AS use
-JOIN consistency_effect AS effect ON effect.id = effect_id
-WHERE use.thread_id = %(thread)s AND is_open LIMIT 1
-"""
 # A condition on `thread`.
 HAS_VERDICTS = """EXISTS (
     SELECT FROM consistency_pendingaction AS action
     JOIN consistency_decision ON action_id = action.id
     WHERE action.thread_id = thread.id AND verdict IN ('approved', 'rejected')
 )"""
-IS_JUDGED = f"SELECT FROM consistency_thread AS thread WHERE id = %(thread)s AND {HAS_VERDICTS}"
-IS_UNFINISHED = (
-    f"SELECT FROM consistency_thread AS thread WHERE id = %(thread)s AND {HAS_UNFINISHED}"
-)
+OBSTACLES = f"""
+SELECT {HAS_UNFINISHED} AS has_unfinished, {HAS_VERDICTS} AS has_verdicts, (
+    SELECT name FROM consistency_effectuse AS use
+    JOIN consistency_effect AS effect ON effect.id = effect_id
+    WHERE use.thread_id = thread.id AND is_open LIMIT 1
+) AS open_effect FROM consistency_thread AS thread WHERE id = %(thread)s
+"""
 SUBJECTS = """
 SELECT 'action ' || id AS subject FROM consistency_pendingaction WHERE thread_id = %(thread)s
 UNION ALL SELECT 'run ' || run_id FROM consistency_run WHERE thread_id = %(thread)s
@@ -54,25 +52,26 @@ WHERE thread_id = %(thread)s AND coalesce(finished_at > now() - interval '1 hour
 
 
 async def erase_thread(thread: int, by: str | None, *, may_erase_verdicts: bool = True) -> bool:
-    """Return False if it was gone already. With no `by`, the audit log gets no entry.
+    """Return False if the thread was gone already. With no `by`, the audit log gets no entry.
 
-    It does not wait for a running run's lock: the fence goes with the row, and so ends the run.
+    This does not wait for a running run. Deleting the row deletes its fence, which ends the run.
     """
     async with postgres.transaction():
         if not (row := await postgres.fetch_one(LOCK, thread=thread)):
             return False
-        if effect := await postgres.fetch_one(OPEN_EFFECT, thread=thread):
+        obstacles = await postgres.fetch_one(OBSTACLES, thread=thread)
+        if effect := obstacles.open_effect:
             raise Conflict(
-                f"Thread {row.thread_id} cannot be deleted while {effect.name} has no outcome. "
+                f"Thread {row.thread_id} cannot be deleted while {effect} has no outcome. "
                 "Wait for it, or have an operator settle it in the effect ledger."
             )
-        if await postgres.fetch(IS_UNFINISHED, thread=thread):
+        if obstacles.has_unfinished:
             raise Conflict(
                 f"Thread {row.thread_id} cannot be deleted while an approved action has not been "
                 "carried out. Retry its run, or have an operator dismiss it under Unfinished."
             )
         guards.refuse_while_governed(await open_actions(thread))
-        if not may_erase_verdicts and await postgres.fetch(IS_JUDGED, thread=thread):
+        if not may_erase_verdicts and obstacles.has_verdicts:
             raise Forbidden(
                 f"Deleting thread {row.thread_id} erases what operators saw when they decided, "
                 "which needs a key with the `steer` scope."
@@ -93,7 +92,7 @@ async def erase_thread(thread: int, by: str | None, *, may_erase_verdicts: bool 
 
 
 async def erase_mentions(subjects: list[str]) -> None:
-    """Do it as the subjects go: afterwards nothing leads from their thread to these records."""
+    """Call this in the transaction that deletes the subjects, while their names are known."""
     await log.erase_details(subjects)
     await subjects_erased.send(subjects)
 

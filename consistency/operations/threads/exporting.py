@@ -1,4 +1,4 @@
-"""A thread as one file: the segment that its archive would hold, and what the thread is called."""
+"""Exporting a thread as one file: the segment that its archive would hold, and its metadata."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class Export:
     graph_id: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
     created_at: datetime | None = None
-    # The static gates that its last run added, and which still hold for a paused thread.
+    # The static gates that the thread's last run added. They still apply if the thread is paused.
     gates: dict[str, Any] = field(default_factory=dict)
 
     def dump(self) -> bytes:
@@ -39,7 +39,7 @@ class Export:
 
 
 async def export_thread(thread: ThreadRow, by: str) -> Export:
-    """The ledger stays behind, so a thread that could repeat an effect is refused."""
+    """The effect ledger is not exported, so a thread that could repeat an effect is refused."""
     rows = await _archived_rows(thread)
     if rows is None:
         async with holding(thread.id) as (thread, _):
@@ -56,10 +56,10 @@ async def export_thread(thread: ThreadRow, by: str) -> Export:
 
 
 async def _archived_rows(thread: ThreadRow) -> Segment | None:
-    """So that exporting everything does not bring every archive back into Postgres."""
+    """Read the archive itself, so that exporting does not restore every thread to Postgres."""
     if not (thread.archive and thread.is_at_rest):
         return None
     try:
         return await asyncio.to_thread(store.download, thread.archive)
     except CorruptObject:
-        return None  # It has just been restored, or restoring it will say what is wrong.
+        return None  # The thread has just been restored, or restoring will report the fault.

@@ -21,7 +21,7 @@ WAIT_FOR_LOCK = 2.0
 
 @asynccontextmanager
 async def holding(thread: int) -> AsyncIterator[tuple[ThreadRow, Fence]]:
-    """Refused while a run is running, or may start."""
+    """Raises `Conflict` while a run is running or may start."""
     _refuse_if_busy(await thread_by_key(thread))
     lock = RedisThreadLock(redis.client(), LOCK_TTL).acquire(thread, timeout=WAIT_FOR_LOCK)
     try:
@@ -33,12 +33,12 @@ async def holding(thread: int) -> AsyncIterator[tuple[ThreadRow, Fence]]:
             async with fenced(thread) as fence:
                 yield row, fence
     except (LockTimeoutError, LockLostError, RedisError) as error:
-        raise Unavailable("The thread's lock could not be held. Try again.") from error
+        raise Unavailable("The thread's lock could not be taken or was lost. Try again.") from error
 
 
 @asynccontextmanager
 async def fenced(thread: int) -> AsyncIterator[Fence]:
-    """In a transaction that has locked or created the thread's row."""
+    """Call this in a transaction that has locked or created the thread's row."""
     yield await thread_updates.take_fence(thread)
     await thread_updates.drop_fence(thread)
 

@@ -1,4 +1,4 @@
-"""Taking in one thread from elsewhere: all of it, checked and in the inbox, or none of it."""
+"""Importing one thread. It is stored, checked and put in the inbox in one transaction."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -40,7 +40,7 @@ async def is_adopted(client: int, thread_id: str, head_id: str) -> bool:
     if not head_id or await queries.lineage(thread.id, "", head_id, or_hidden=True):
         return True
     raise Conflict(
-        "A thread of this id is here, without the source's last checkpoint. "
+        "A thread with this id already exists, and lacks the source's last checkpoint. "
         "If the source has moved on since the import, delete the thread here and import again."
     )
 
@@ -54,7 +54,7 @@ async def adopt(
     by: str,
     check: Callable[[int], Awaitable[None]] | None = None,
 ) -> bool:
-    """Return whether it waits for an answer. `order` has the settings that it will go on with.
+    """Return whether the thread waits for an answer. `spec` has the settings for its next run.
 
     No node runs. `check` is given the new thread before it is migrated, and raises to refuse it.
     """
@@ -70,7 +70,7 @@ async def adopt(
         number = await run_updates.start_import(
             run, written_by.id if written_by else None, export.created_at
         )
-        fence, rows = Fence(thread.id, number, str(run.run_id)), _before(number, rows)
+        fence, rows = Fence(thread.id, number, str(run.run_id)), _with_fences_below(number, rows)
         await tables.insert_rows(thread.id, rows)
         if _stored_bytes(await tables.read_rows(thread.id)) != _stored_bytes(rows):
             raise Invalid("It does not read back as it was written.")
@@ -97,7 +97,7 @@ async def _recall_questions(asked: OpenQuestions, snapshot: StateSnapshot) -> No
 
 
 def _under_graph(rows: Segment, graph_id: str) -> Segment:
-    """A shape's id depends on its graph's name, which may have been another."""
+    """A schema's id depends on its graph's name, which may differ from the name in the export."""
     shapes = {row["id"]: GraphSchema.of(graph_id, row["description"]) for row in rows.shapes}
     ids = {old: schema.id for old, schema in shapes.items()}
     checkpoints, writes = (
@@ -107,8 +107,8 @@ def _under_graph(rows: Segment, graph_id: str) -> Segment:
     return Segment(checkpoints, writes, rows.blobs, list(map(shape_row, shapes.values())))
 
 
-def _before(fence: int, rows: Segment) -> Segment:
-    """Another database's fences are lowered, in order: what is stored next must come after."""
+def _with_fences_below(fence: int, rows: Segment) -> Segment:
+    """Renumber another database's fences to below `fence`, so that new steps sort after them."""
     top = max((row["fence"] for row in (*rows.checkpoints, *rows.writes)), default=0)
     checkpoints, writes = (
         [row | {"fence": row["fence"] - top + fence - 1} for row in part]

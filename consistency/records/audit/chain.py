@@ -23,7 +23,7 @@ class BrokenChain(Exception):
 
 @dataclass(frozen=True)
 class ChainHead:
-    """The chain up to here. Kept elsewhere, it shows a later cut or rewrite."""
+    """A position in the chain, with its hash. A copy kept elsewhere reveals later tampering."""
 
     position: int = 0
     hash: bytes = b""
@@ -54,7 +54,7 @@ def in_batches(links: QuerySet[AuditLink], up_to: int) -> Iterator[list[AuditLin
 
 
 def detail_json(entry: AuditEntry) -> bytes | None:
-    """None if it has been erased."""
+    """None if the detail has been erased."""
     if not hasattr(entry, "detail"):
         return None
     stored = payloads.load(entry.detail.data)

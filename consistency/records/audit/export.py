@@ -22,7 +22,7 @@ CSV_COLUMNS = "position at actor event subject client thread_id detail hash".spl
 # it may split one, as it does at a semicolon in much of Europe. The signs include the wide forms.
 FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[ "]*[-=+@\uff0d\uff1d\uff0b\uff20])|^(?=[\t\r\n])')
 
-# The name of its client, and its id.
+# The name of a thread's client, and the thread's id.
 ThreadName = tuple[str, str]
 
 

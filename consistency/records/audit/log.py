@@ -44,7 +44,7 @@ async def record(
 
 
 async def names_of(threads: Iterable[int]) -> dict[int, tuple[str, str]]:
-    """By thread, its client's name and its own."""
+    """The client's name and the public id of each thread."""
     rows = await postgres.fetch(NAMES, threads=list(threads))
     return {row.id: (row.client, row.thread_id) for row in rows}
 
@@ -76,7 +76,7 @@ def entry_digest(fields: list[str], of_detail: bytes) -> bytes:
 
 
 def _columns(fields: list[str], detail: dict[str, Any]) -> dict[str, Any]:
-    # As JSON, so that it can be read without the graph's classes, however long after.
+    # The detail is stored as JSON, so that reading it never needs the graph's classes.
     salt, detail_json = secrets.token_bytes(SALT_SIZE), to_json(detail)
     of_detail = detail_digest(salt, detail_json)
     return {

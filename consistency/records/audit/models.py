@@ -3,18 +3,18 @@ from django.db.models.functions import Now
 
 
 class AuditEntry(models.Model):
-    """It names its thread and client in text, and so outlives them. A trigger refuses changes."""
+    """Names its thread and client as text, so that it outlives them. A trigger refuses changes."""
 
     at = models.DateTimeField(db_default=Now())
     actor = models.TextField()
     event = models.TextField()
-    # What it happened to, such as "action 12".
+    # What the event happened to, such as "action 12".
     subject = models.TextField(db_index=True)
     client = models.TextField()
     thread_id = models.TextField()
-    # Of the salted detail, which can therefore be erased without breaking the chain.
+    # The chain covers this digest of the salted detail, so the detail itself can be erased.
     detail_digest = models.BinaryField()
-    # Of all the fields above but the time, which the link adds.
+    # A digest of the fields above except the time, which the `AuditLink` covers.
     digest = models.BinaryField()
 
     class Meta:
@@ -34,11 +34,11 @@ class AuditDetail(models.Model):
 class AuditLink(models.Model):
     """An entry's place in the chain.
 
-    A trigger adds it as the entry's transaction commits, so that transactions queue for the chain
-    only then, and not for as long as they are open.
+    A trigger adds the link as the entry's transaction commits. So transactions wait for each other
+    only at that moment, and not for as long as they are open.
     """
 
     position = models.BigIntegerField(primary_key=True)
     entry = models.OneToOneField(AuditEntry, models.DO_NOTHING, related_name="link")
-    # SHA-256 of the hash before, the entry's digest, and its time in microseconds as 8 bytes.
+    # SHA-256 of the previous hash, the entry's digest, and its time in microseconds as 8 bytes.
     hash = models.BinaryField()

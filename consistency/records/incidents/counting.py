@@ -1,4 +1,4 @@
-"""Counting what goes wrong with locks. A run that meets no trouble never comes here."""
+"""Counting what goes wrong with locks. A run that has no trouble never calls this."""
 
 import contextlib
 

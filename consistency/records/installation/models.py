@@ -5,9 +5,10 @@ class Installation(models.Model):
     """One row, which the SQL function `consistency_check_in` makes and keeps up to date."""
 
     id = models.SmallIntegerField(primary_key=True)
-    # A dump keeps it, so a restored database gives providers the same keys.
+    # Part of every idempotency key. A dump keeps it, so a restored database sends the same keys.
     name = models.UUIDField()
-    # Where the row was last seen. A failover keeps all three, and a restore changes one.
+    # Which database the row was last seen in. A failover keeps all three ids; a restore changes
+    # one.
     system_id = models.BigIntegerField()
     database_oid = models.BigIntegerField()
     table_oid = models.BigIntegerField()

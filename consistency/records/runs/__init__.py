@@ -1,1 +1,1 @@
-"""A run's model and row, what the run is asked to do, and what came of it."""
+"""Runs: the model, the spec, the outcome, and every statement that writes a run."""

@@ -6,7 +6,7 @@ from django.db.models.functions import Now
 
 from consistency.base.encrypted_fields import SealedTermsField
 
-# Crashes after which a run is suspected of causing them, and is kept from the main processes.
+# After this many crashes, a run is suspected of causing them, and runs only in spare processes.
 SUSPECT_AFTER = 2
 
 
@@ -40,7 +40,7 @@ class Graph(models.Model):
 
     graph_id = models.TextField(primary_key=True)
     is_paused = models.BooleanField(db_default=False)
-    # It has asked a question under a `Policy`.
+    # The graph has asked a question under a `Policy`.
     has_policy = models.BooleanField(db_default=False)
 
     def __str__(self) -> str:
@@ -52,7 +52,7 @@ class Worker(models.Model):
     host = models.TextField()
     pid = models.IntegerField()
     graphs = ArrayField(models.TextField())
-    # By graph, the id of its shape. A factory has none until it has been called.
+    # The id of each graph's schema. A factory has none until it has been called.
     shapes = models.JSONField(db_default={})
     # A spare process runs only runs that are suspected of killing their worker.
     is_spare = models.BooleanField()
@@ -66,7 +66,7 @@ class Run(models.Model):
 
     run_id = models.UUIDField(unique=True)
     thread = models.ForeignKey("Thread", models.CASCADE, db_index=False)
-    # A copy of the thread's, so that one index can share the workers out among clients.
+    # A copy of the thread's client, so that one index can share the workers among clients.
     client = models.ForeignKey("Client", models.DO_NOTHING, db_constraint=False, db_index=False)
     graph_id = models.TextField()
     # Null for the graph's default assistant.
@@ -76,22 +76,22 @@ class Run(models.Model):
     metadata = models.BinaryField()
     searchable_metadata = SealedTermsField()
     order = models.BinaryField(db_column="work_order")
-    # See `order.FORMAT`.
+    # See `spec.FORMAT`.
     order_format = models.SmallIntegerField(db_default=1)
     # A state edit waits its turn like a run, but clients do not see it as one.
     is_edit = models.BooleanField()
-    # It has new input or forks the thread, and is not a retry.
+    # The run has new input or forks the thread, and is not a retry.
     begins_turn = models.BooleanField(db_default=False)
-    # A later run interrupted it, and is to store its input first if it has not got that far.
+    # A later run interrupted this run, and must first store this run's input if that is missing.
     is_input_waiting = models.BooleanField(db_default=False)
-    # Its client has deleted it. The row stays for the questions and effects that refer to it.
+    # The client has deleted the run. The row stays for the questions and effects that refer to it.
     is_deleted = models.BooleanField(db_default=False)
-    # Its order names one. A trigger then adds a notice as the run finishes.
+    # The run's spec names a webhook. A trigger then adds a notice as the run finishes.
     has_webhook = models.BooleanField(db_default=False)
 
     priority = models.SmallIntegerField(choices=Priority)
     due_at = models.DateTimeField()
-    # Set while it is pending and first in its thread: from then on any worker may claim it.
+    # Set while the run is pending and first in its thread. From this time a worker may claim it.
     ready_at = models.DateTimeField(null=True)
     # In a rolling deploy, the workers whose code fits the thread. Others wait until those are gone.
     only_for = ArrayField(models.UUIDField(), null=True)
@@ -99,21 +99,21 @@ class Run(models.Model):
     attempt = models.IntegerField(db_default=0)
     # Attempts that raised an error listed for retry.
     failures = models.IntegerField(db_default=0)
-    # Workers that died under it since its last checkpoint, and those that it had to itself.
+    # How many workers died under the run since its last checkpoint, and how many ran nothing else.
     crashes = models.IntegerField(db_default=0)
     lone_crashes = models.IntegerField(db_default=0)
     worker_id = models.UUIDField(null=True)
     fence = models.BigIntegerField(null=True)
-    # What its request would be known by if it were sent again: from its `Idempotency-Key`, or its
-    # cron and due time. It tells two turns with equal input apart in providers' keys.
+    # Stays the same if the request is sent again. It comes from the `Idempotency-Key`, or from the
+    # cron and due time, and gives two turns with equal input different idempotency keys.
     request_id = models.UUIDField(null=True)
     # The id of the API key that started the run. Null if an operator or a command did.
     api_key = models.BigIntegerField(null=True)
     stop = models.TextField(choices=Stop, db_default="")
-    # When it times out or, once told to stop, when it is fenced out.
+    # When the run times out or, once it has been told to stop, when it is fenced out.
     deadline = models.DateTimeField(null=True)
 
-    # Its error or questions. State is never copied here: it is read as of `fence`.
+    # The run's error or questions. Its state is not copied here, but read as of `fence`.
     outcome = models.BinaryField(null=True)
     error_class = models.TextField(db_default="")
 
@@ -154,7 +154,7 @@ class Run(models.Model):
                 condition=Q(ready_at__isnull=False, crashes__gte=SUSPECT_AFTER),
                 name="suspect_runs",
             ),
-            # For the admin. A run enters the first once, and the second only with metadata.
+            # For the admin. A run enters the first index once, and the second only with metadata.
             models.Index(
                 fields=["graph_id", "status", "client"],
                 condition=Q(finished_at__isnull=False),

@@ -29,13 +29,13 @@ class Outcome:
     is_at_rest: bool = False
     # The state, from which a few fields are kept for searching.
     values: Any = None
-    # It was cancelled, and what it wrote is deleted.
+    # The run was cancelled, and what it wrote is deleted.
     is_rolled_back: bool = False
     # The graph cannot take what the client sent, so what the run wrote is deleted.
     is_discarded: bool = False
-    # What was discarded is an edit or a command. Its caller is told, and the thread has not failed.
+    # The discarded run was an edit or a command. Its caller is told, and the thread has not failed.
     is_aside: bool = False
-    # It did not fit the code and wrote nothing.
+    # The thread did not fit the code, so the run wrote nothing.
     has_not_begun: bool = False
 
     @classmethod
@@ -50,7 +50,7 @@ class Outcome:
         return cls(status=RunStatus.INTERRUPTED, is_rolled_back=stop == Stop.ROLLBACK)
 
     def with_unknown(self, effect: str) -> "Outcome":
-        """However the run ended, an effect with no outcome is what its client must hear of."""
+        """However the run ended, its client must be told that an effect's outcome is unknown."""
         if self.failure and self.failure["error"] == "OutcomeUnknown":
             return self
         outcome = Outcome.failed(
@@ -63,7 +63,7 @@ class Outcome:
 
     @property
     def is_refused(self) -> bool:
-        """It leaves the thread as it found it, and its answers are not used up."""
+        """The run leaves the thread as it found it, and the run's answers are not used up."""
         return self.is_discarded or self.has_not_begun
 
     @property

@@ -70,7 +70,7 @@ class Start:
     checkpoint_id: str
     # The caller may have the graph act again on answers that the old state holds.
     may_reuse_answers: bool = False
-    # Begin a new turn even if it is the latest checkpoint.
+    # Begin a new turn even from the latest checkpoint.
     always_forks: bool = False
 
 
@@ -81,12 +81,12 @@ class NewRun:
     metadata: dict[str, Any] = field(default_factory=dict)
     strategy: str = "enqueue"
     delay: float = 0
-    # It leaves out one of the graph's own static gates.
+    # The run leaves out one of the graph's own static gates.
     lifts_gate: bool = False
     # The graph's code is known to use a policy.
     has_policy: bool = False
     start: Start | None = None
-    # The settings that came from its assistant.
+    # The settings that came from the run's assistant.
     preset: RunSpec = field(default_factory=RunSpec)
     # See `Run.request_id`.
     request_id: uuid.UUID | None = None

@@ -1,7 +1,7 @@
 """What a run is asked to do.
 
-Old and new processes read each other's orders during a rolling upgrade. So every field is stored,
-a field that this release does not know is kept, and an order says which format a worker must know.
+Old and new processes read each other's specs during a rolling upgrade. So every field is stored, a
+field that this release does not know is kept, and a spec says which format a worker must know.
 """
 
 from collections.abc import Mapping
@@ -12,15 +12,15 @@ from consistency.base import payloads
 from consistency.records.question import Answer, GatePass
 
 FORMAT = 2
-# Fields added since format 1, by the format that added them. Each is stored only if it is set, so
-# that older releases can still run every order that does without it.
+# Fields added since format 1, with the format that added each. Such a field is stored only if it is
+# set, so that older releases can still run every spec that does not use it.
 ADDED_IN = {"repeat_effects": 2}
 
 
 class Edit(TypedDict):
     values: Any
     as_node: str | None
-    # Of the subgraph whose state it changes.
+    # The namespace of the subgraph whose state the edit changes.
     ns: NotRequired[str]
     # For a new thread, in place of `values`: each step's updates, as values and node.
     supersteps: NotRequired[list[list[tuple[Any, str]]]]
@@ -28,7 +28,7 @@ class Edit(TypedDict):
 
 @dataclass(kw_only=True)
 class RunSpec:
-    """Stored with the run. One with no input, command or answer continues where the graph is."""
+    """Stored with the run. With no input, command or answer, the graph continues where it is."""
 
     input: Any = None
     update: Any = None
@@ -40,9 +40,9 @@ class RunSpec:
     edit: Edit | None = None
     # The id of an earlier checkpoint, from which the thread goes on instead of from its latest.
     fork: str = ""
-    # Of the effects that the thread has gone back over, those to send again: all, or these ids.
+    # Which effects to send again after a fork or a rollback: all of them, or these ids.
     repeat_effects: bool | list[int] = False
-    # The graph's shape where the input, command or edit was accepted.
+    # The id of the graph schema in the process that accepted the input, command or edit.
     shape: int | None = None
     # The failed runs that this one retries. What they have done counts as done by this one.
     earlier_runs: list[str] = field(default_factory=list)
@@ -50,7 +50,7 @@ class RunSpec:
     # The operators whose API keys took part in this turn, and who therefore may not approve it.
     requesters: list[int] = field(default_factory=list)
 
-    # Whose store a factory is given when the run's graph is made again for reading.
+    # A factory gets this client's store when the run's graph is built again for reading.
     client: int | None = None
     # None for the graph's default assistant.
     assistant_id: str | None = None
@@ -63,7 +63,7 @@ class RunSpec:
     is_resumable: bool = False
     # A URL to tell when the run has finished.
     webhook: str = ""
-    # What a later release has stored, with its `format`.
+    # The fields that a later release has stored, with that release's `format`.
     unknown: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -80,7 +80,7 @@ class RunSpec:
         return [name for each in sent if isinstance(each, Mapping) for name in each]
 
     def follow_up(self) -> "RunSpec":
-        """An order that carries on with the same settings."""
+        """A spec for a later run that has the same settings."""
         return RunSpec(
             requesters=self.requesters,
             client=self.client,
@@ -98,7 +98,7 @@ class RunSpec:
 
     @property
     def format(self) -> int:
-        """The earliest that can express it."""
+        """The earliest format that can express this spec."""
         needed = [number for name, number in ADDED_IN.items() if getattr(self, name)]
         return int(max([self.unknown.get("format", 1), *needed]))
 

@@ -16,7 +16,7 @@ from consistency.records.runs.rows import RunRow
 from consistency.records.threads.blockers import DUE_EFFECTS, FIRST_UNKNOWN, OPEN_EFFECTS
 from consistency.records.threads.searchable import searchable_state
 
-# `{candidates}` selects run `id`s. A thread whose row is locked is left for whoever holds it.
+# `{candidates}` defines the CTE `candidate`. A run whose thread's row is locked is skipped.
 START = """
 WITH RECURSIVE {candidates}, free AS MATERIALIZED (
     SELECT candidate.id AS run, candidate.graph_id, thread.*, now.era,
@@ -44,7 +44,7 @@ WITH RECURSIVE {candidates}, free AS MATERIALIZED (
 UPDATE consistency_run AS run
 SET status = 'running', priority = 2, ready_at = NULL, attempt = attempt + 1,
     fence = fenced.fence, worker_id = %(worker)s, started_at = coalesce(started_at, now()),
-    -- Waiting does not count: it gets the time that it had left when it was requeued.
+    -- Waiting does not count: a requeued run gets the time that it had left.
     deadline = now() + coalesce(
         deadline - updated_at, make_interval(secs => (%(timeouts)s::json ->> run.graph_id)::float)),
     updated_at = now()
@@ -76,7 +76,7 @@ UPDATE consistency_run SET status = %(status)s, outcome = %(outcome)s, error_cla
     ready_at = NULL, finished_at = now(), updated_at = now()
 WHERE id = %(run)s AND EXISTS (SELECT FROM thread) RETURNING id
 """
-# No worker was there to enforce its timeout, as in a backup. Its next attempt gets a new one.
+# No worker was there to enforce the timeout, as in a backup. The next attempt gets a new timeout.
 IS_LONG_OVERDUE = "deadline < now() - interval '1 minute'"
 REQUEUE = f"""
 WITH thread AS (UPDATE consistency_thread SET fence = NULL WHERE id = %(thread)s),
@@ -93,7 +93,7 @@ SET status = 'pending', updated_at = now(), failures = failures + (%(cause)s = '
     deadline = CASE WHEN %(cause)s <> 'error' AND NOT {IS_LONG_OVERDUE} THEN deadline END
 WHERE id = %(run)s
 """
-# Puts back what starting the run changed. Refused input would hide a failure that can be retried.
+# Undoes what starting the run changed. Otherwise refused input would hide a failure to retry.
 UNDO_START = """
 WITH run AS (UPDATE consistency_run SET attempt = 0 WHERE id = %(run)s), earlier AS (
     SELECT run.id, run.graph_id, run.assistant_id FROM consistency_thread AS thread
@@ -112,7 +112,7 @@ UPDATE consistency_run SET stop = %(stop)s, updated_at = now(),
     deadline = CASE WHEN stop = '' THEN now() + make_interval(secs => %(grace)s) ELSE deadline END
 WHERE id = %(run)s AND (stop = '' OR %(stop)s = 'rollback')
 """
-# Such a run has written nothing, so only its answers have to be put back.
+# A run that never started has written nothing. Only its questions have to be asked again.
 END_UNSTARTED = """
 UPDATE consistency_run AS run
 SET status = 'interrupted', stop = %(stop)s, ready_at = NULL, finished_at = now(),

@@ -1,1 +1,1 @@
-"""Clients and their threads: the models, and creating, finding and locking a thread."""
+"""Clients, threads and request keys: the models, and finding, locking and updating their rows."""

@@ -30,7 +30,7 @@ class TtlStrategy(models.TextChoices):
 
 
 class Thread(models.Model):
-    """Its row is locked before any of its runs or questions change."""
+    """A thread's row is locked before any of its runs or questions change."""
 
     client = models.ForeignKey(Client, models.PROTECT, db_index=False)
     thread_id = models.TextField()
@@ -40,9 +40,9 @@ class Thread(models.Model):
     searchable_metadata = SealedTermsField(db_default={})
     searchable_values = models.JSONField(db_default={})
     graph_id = models.TextField(db_default="")
-    # That of the last run to start.
+    # The assistant of the last run to start.
     assistant_id = models.TextField(null=True)  # noqa: DJ001
-    # The code that its state was last found to fit. A worker with any other must check it first.
+    # The graph schema that the state last fitted. A worker with another schema must check it first.
     shape = models.ForeignKey(
         "GraphShape", models.DO_NOTHING, null=True, db_constraint=False, db_index=False
     )
@@ -53,22 +53,22 @@ class Thread(models.Model):
     last_run = models.BigIntegerField(null=True)
     # The fence of the run that began the present turn. The turn's other runs have higher ones.
     turn_fence = models.BigIntegerField(db_default=0)
-    # `last_run` and `turn_fence` as that run found them. They are put back if it is refused.
+    # `last_run` and `turn_fence` before the last run started. They are put back if it is refused.
     previous_run = models.BigIntegerField(null=True)
     previous_turn_fence = models.BigIntegerField(db_default=0)
-    # More is going on than the head run, so finishing it takes a transaction, not one statement.
+    # The thread has other runs, questions or open effects, so finishing a run takes a transaction.
     is_crowded = models.BooleanField(db_default=False)
     # The graph ran to its end, so new input finds no half-done turn.
     is_at_rest = models.BooleanField(db_default=True)
     has_failed = models.BooleanField(db_default=False)
-    # How long after `updated_at` it is due to be erased or pruned.
+    # How long after `updated_at` the thread is due to be erased or pruned.
     ttl = models.DurationField(null=True)
     ttl_strategy = models.TextField(choices=TtlStrategy, db_default=TtlStrategy.DELETE)
     # When retention last pruned it.
     pruned_at = models.DateTimeField(null=True)
     # Made for a stateless run, and erased soon after it.
     is_temporary = models.BooleanField(db_default=False)
-    # The `Archive` that holds its checkpoints, while the tables hold none.
+    # The `Archive` that holds the thread's checkpoints, while the tables hold none.
     archive = models.UUIDField(null=True)
     restored_at = models.DateTimeField(null=True)
     # When its last run or edit ended.
@@ -77,10 +77,10 @@ class Thread(models.Model):
     updated_at = models.DateTimeField(db_default=Now())
 
     class Meta:
-        # None on `status` or `updated_at`: each of a run's updates would then write every index.
+        # No index has `status` or `updated_at`, or each update by a run would write every index.
         indexes = [
             models.Index(fields=["shape", "id"], name="threads_by_shape"),
-            # Partial, or a plan made for an empty table would look for a thread's id in them.
+            # Partial, or a plan made for an empty table would use these to look up a thread's id.
             models.Index(
                 fields=["client", "created_at", "id"], condition=SEARCHED, name="threads_by_age"
             ),

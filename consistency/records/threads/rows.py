@@ -38,7 +38,7 @@ class ThreadRow(NamedTuple):
 
 
 COLUMNS = ", ".join(ThreadRow._fields)
-# Asking for the era keeps it from getting the key of a thread that a failover has lost.
+# Reading the era first keeps a new thread from getting the id of a thread that a failover lost.
 CREATE = f"""
 INSERT INTO consistency_thread (client_id, thread_id, metadata, searchable_metadata, ttl,
     ttl_strategy, is_temporary)

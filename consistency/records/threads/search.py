@@ -11,7 +11,7 @@ from consistency.records.principal import VISIBLE, Principal
 from consistency.records.threads import searchable
 from consistency.records.threads.rows import COLUMNS
 
-# A run stamps these on its thread. Until then, the thread's own metadata counts.
+# A run sets these columns on its thread. Until then, the search uses the thread's own metadata.
 UNSTAMPED = "graph_id = '' AND searchable_metadata @> ANY(%(own_{0})s::jsonb[])"
 STAMPED = {
     "graph_id": "graph_id = %(graph_id)s",

@@ -5,10 +5,9 @@ import uuid
 
 from consistency.base.connections import postgres
 from consistency.records.threads import updates as thread_updates
+from consistency.records.threads.rows import thread_if_exists
 from consistency.storage.archives import store, tables
 from consistency.storage.objects.errors import CorruptObject
-
-WHERE_IS = "SELECT archive FROM consistency_thread WHERE id = %(thread)s AND archive IS NOT NULL"
 
 
 async def restore(thread: int) -> None:
@@ -22,7 +21,7 @@ async def restore(thread: int) -> None:
     except CorruptObject:
         if await _archive_of(thread) == archive:
             raise
-        return  # It has been erased, with its archive.
+        return  # The thread has been erased, with its archive.
     async with postgres.transaction():
         if await thread_updates.set_restored(thread, archive):
             await tables.insert_rows(thread, rows)
@@ -30,5 +29,5 @@ async def restore(thread: int) -> None:
 
 
 async def _archive_of(thread: int) -> uuid.UUID | None:
-    row = await postgres.fetch_one(WHERE_IS, thread=thread)
+    row = await thread_if_exists(thread)
     return row.archive if row else None

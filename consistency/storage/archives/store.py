@@ -38,7 +38,7 @@ WHERE id = %(archive)s AND thread = %(thread)s
 RETURNING id
 """
 GIVE_UP = "UPDATE consistency_archive SET discard_at = now() WHERE id = %(archive)s"
-# A backup, or a standby that lags, may still hold the thread as archived.
+# The archive stays for a while, since a backup or a lagging standby may still point to it.
 RELEASE = """
 UPDATE consistency_archive
 SET thread = NULL, former_thread = thread, discard_at = now() + %(grace)s::interval
@@ -112,13 +112,13 @@ def note_resealed(archive: uuid.UUID) -> bool:
 
 
 async def release(thread: int) -> None:
-    """In the transaction that restores the thread."""
+    """Call this in the transaction that restores the thread."""
     grace = timedelta(days=settings.INTERLOCK_ARCHIVE_GRACE_DAYS)
     await postgres.fetch(RELEASE, thread=thread, grace=grace)
 
 
 async def erase(thread: int) -> None:
-    """In the transaction that erases the thread. All its archives go after the commit."""
+    """Call this in the transaction that erases the thread. Its archives go after the commit."""
     if await postgres.fetch(ERASE, thread=thread):
         postgres.after_commit(lambda: spawn(_discard_now()))
 

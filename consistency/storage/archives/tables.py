@@ -1,11 +1,11 @@
 """A thread's rows in the checkpoint tables as a segment, and back."""
 
 import json
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from consistency.base import payloads
 from consistency.base.connections import postgres
+from consistency.base.connections.batching import split_by_size
 from consistency.records.graph_schemas import GraphSchema, load_schema, record_schema
 from consistency.storage.encoding.steps import REFS
 from consistency.storage.objects.format import Row, Segment, digests_in
@@ -49,7 +49,7 @@ PATIENCE = "SET LOCAL idle_in_transaction_session_timeout = '90s'"
 
 
 async def read_rows(thread: int) -> Segment:
-    """Several statements, so hold the thread or read it again."""
+    """This takes several statements, so hold the thread's fence or compare two readings."""
     segment = Segment()
     for part, table in TABLES.items():
         found = await postgres.fetch(table.read, thread=thread)
@@ -60,14 +60,14 @@ async def read_rows(thread: int) -> Segment:
 
 
 async def record_schemas(segment: Segment) -> None:
-    """Outside a transaction: a process remembers which shapes it has stored."""
+    """Call this outside a transaction: a process remembers which schemas it has stored."""
     for row in segment.shapes:
         await record_schema(GraphSchema(**row))
 
 
 async def insert_rows(thread: int, segment: Segment) -> None:
     for part, table in TABLES.items():
-        for batch in _batches(getattr(segment, part)):
+        for batch in split_by_size(getattr(segment, part), _stored_size, BATCH_BYTES):
             rows = json.dumps([_as_json(row) | {"thread_id": thread} for row in batch])
             await postgres.fetch(table.insert, rows=rows)
 
@@ -88,14 +88,5 @@ def _as_json(row: Row) -> dict[str, Any]:
     return row | digest | {"data": "\\x" + data.hex(), "refs": [each.hex() for each in refs]}
 
 
-def _batches(rows: list[Row]) -> Iterator[list[Row]]:
-    batch: list[Row] = []
-    size = 0
-    for row in rows:
-        batch.append(row)
-        size += len(row["data"]) + 256
-        if size > BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _stored_size(row: Row) -> int:
+    return len(row["data"]) + 256

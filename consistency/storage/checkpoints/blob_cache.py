@@ -1,7 +1,7 @@
-"""Blobs that were read lately, so that reading a thread again fetches only what is new in it.
+"""A cache of blobs, so that reading a thread again fetches only what is new in it.
 
-A digest always stands for the same bytes, and only a row that was just read from Postgres leads
-here, so nothing is ever out of date. Writers go to Postgres: they must know which blobs it has.
+An entry is never out of date: a digest always stands for the same bytes, and the digests come from
+rows just read from Postgres. Writers skip the cache, as they must know what Postgres has.
 """
 
 from collections.abc import Iterable
@@ -19,11 +19,11 @@ BYTES_PER_ENTRY = 400
 
 
 async def fetch_blobs(thread: int, values: Iterable[Pieces], blobs: dict[bytes, Pieces]) -> None:
-    """Like `steps.fetch_blobs`, but each blob comes with those inside it joined in."""
-    kept = _kept()
+    """Like `queries.fetch_blobs`, but each blob comes with its nested blobs joined in."""
+    cache = _cache()
     missing: Pieces = []
     for digest in roots_of(values):
-        if content := kept.get((thread, digest)):
+        if content := cache.get((thread, digest)):
             blobs[digest] = [content]
         else:
             missing.append(digest)
@@ -33,9 +33,9 @@ async def fetch_blobs(thread: int, values: Iterable[Pieces], blobs: dict[bytes, 
         content = join([digest], fetched)
         blobs[digest] = [content]
         if len(content) <= LARGEST:
-            kept[thread, digest] = content
+            cache[thread, digest] = content
 
 
 @per_loop
-def _kept() -> LRUCache[tuple[int, bytes], bytes]:
+def _cache() -> LRUCache[tuple[int, bytes], bytes]:
     return LRUCache(MOST_BYTES, getsizeof=lambda content: len(content) + BYTES_PER_ENTRY)

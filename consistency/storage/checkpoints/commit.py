@@ -1,4 +1,4 @@
-"""Writes checkpoints: one fenced statement for whatever all runs in the process have ready."""
+"""Writes checkpoints. One fenced statement stores whatever all runs in the process have ready."""
 
 import math
 import time
@@ -24,8 +24,8 @@ SUSPICIOUS_WAIT = 1.0
 # JSON and their payloads as one bytea, since the driver is slow to convert many parameters.
 COMMIT = f"""
 WITH held AS MATERIALIZED (
-    SELECT hold FROM json_to_recordset(%(holds)s::json)
-        AS claimed(hold int, thread bigint, fence bigint, era uuid),
+    SELECT writer FROM json_to_recordset(%(writers)s::json)
+        AS claimed(writer int, thread bigint, fence bigint, era uuid),
     LATERAL (
         SELECT FROM consistency_thread
         WHERE id = claimed.thread AND fence = claimed.fence FOR SHARE
@@ -35,8 +35,8 @@ WITH held AS MATERIALIZED (
     INSERT INTO consistency_blob (thread_id, digest, refs, data)
     SELECT thread, digest, refs, substring(%(data)b::bytea FROM start FOR size)
     FROM json_to_recordset(%(blobs)s::json)
-        AS new(hold int, thread bigint, digest uuid, refs uuid[], start int, size int)
-    WHERE hold = ANY(ARRAY(SELECT hold FROM held))
+        AS new(writer int, thread bigint, digest uuid, refs uuid[], start int, size int)
+    WHERE writer = ANY(ARRAY(SELECT writer FROM held))
     ON CONFLICT DO NOTHING
 ), checkpoints AS (
     INSERT INTO consistency_checkpoint
@@ -44,9 +44,9 @@ WITH held AS MATERIALIZED (
     SELECT thread, fence, run_id, shape, ns, checkpoint_id, parent_id, source, refs,
         substring(%(data)b::bytea FROM start FOR size)
     FROM json_to_recordset(%(checkpoints)s::json) AS new(
-        hold int, thread bigint, fence bigint, run_id text, shape bigint, ns text,
+        writer int, thread bigint, fence bigint, run_id text, shape bigint, ns text,
         checkpoint_id text, parent_id text, source text, refs uuid[], start int, size int)
-    WHERE hold = ANY(ARRAY(SELECT hold FROM held))
+    WHERE writer = ANY(ARRAY(SELECT writer FROM held))
     ON CONFLICT DO NOTHING
 ), writes AS (
     INSERT INTO consistency_pendingwrite (thread_id, fence, run_id, shape_id, ns, checkpoint_id,
@@ -54,14 +54,14 @@ WITH held AS MATERIALIZED (
     SELECT thread, fence, run_id, shape, ns, checkpoint_id, task_id, task_path, idx, node, channel,
         refs, substring(%(data)b::bytea FROM start FOR size)
     FROM json_to_recordset(%(writes)s::json) AS new(
-        hold int, thread bigint, fence bigint, run_id text, shape bigint, ns text,
+        writer int, thread bigint, fence bigint, run_id text, shape bigint, ns text,
         checkpoint_id text, task_id text, task_path text, idx int, node text, channel text,
         refs uuid[], start int, size int)
-    WHERE hold = ANY(ARRAY(SELECT hold FROM held))
+    WHERE writer = ANY(ARRAY(SELECT writer FROM held))
     ON CONFLICT (thread_id, ns, checkpoint_id, task_id, idx, fence)
     DO UPDATE SET refs = excluded.refs, data = excluded.data WHERE excluded.idx < 0
 )
-SELECT hold, {RECEIPT} FROM held
+SELECT writer, {RECEIPT} FROM held
 """
 WRITE_KEY = ("ns", "checkpoint_id", "task_id", "idx")
 
@@ -81,10 +81,10 @@ class Commit:
 async def commit(change: Commit) -> None:
     """Return once the change is durable, waiting out a database outage."""
     asked_at = time.monotonic()
-    is_held = await _batcher().submit(change)
-    if is_held and time.monotonic() - asked_at > SUSPICIOUS_WAIT:
-        is_held = await change.fence.is_current()
-    if not is_held:
+    is_stored = await _batcher().submit(change)
+    if is_stored and time.monotonic() - asked_at > SUSPICIOUS_WAIT:
+        is_stored = await change.fence.is_current()
+    if not is_stored:
         raise stale_write()
 
 
@@ -101,11 +101,11 @@ async def _send(changes: list[Commit]) -> list[bool | Exception]:
 
 
 async def _store(changes: list[Commit]) -> set[Fence]:
-    """Return the holds whose changes have landed."""
+    """Return the fences whose changes have been stored."""
     sent = {fence: fence.receipts.now() for fence in {change.fence for change in changes}}
     fences, held = list(sent), set()
     for row in await postgres.fetch(COMMIT, **_params(changes, sent)):
-        held.add(fence := fences[row.hold])
+        held.add(fence := fences[row.writer])
         fence.receipts.add(row.receipt, sent[fence])
     again = {fence for fence in sent.keys() - held if await fence.has_outlasted(sent[fence].era)}
     return held | await _store([c for c in changes if c.fence in again]) if again else held
@@ -113,7 +113,7 @@ async def _store(changes: list[Commit]) -> set[Fence]:
 
 def _params(changes: list[Commit], sent: dict[Fence, Receipts]) -> dict[str, Any]:
     fences = {
-        fence: {"hold": number, "thread": fence.thread, "fence": fence.number}
+        fence: {"writer": number, "thread": fence.thread, "fence": fence.number}
         for number, fence in enumerate(sent)
     }
     tables = {
@@ -131,7 +131,7 @@ def _params(changes: list[Commit], sent: dict[Fence, Receipts]) -> dict[str, Any
         raise ValueError(f"One step may store {most} MB, not {wanted} MB.")
     data = bytearray()
     claimed = [columns | {"era": sent[fence].era} for fence, columns in fences.items()]
-    params = {"holds": to_json(claimed).decode(), "data": data}
+    params = {"writers": to_json(claimed).decode(), "data": data}
     for table, rows in tables.items():
         records = []
         for fence, (columns, packed) in rows:

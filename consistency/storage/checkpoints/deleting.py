@@ -10,20 +10,18 @@ from consistency.base.errors import Conflict
 from consistency.base.locks.errors import FencedOut
 from consistency.base.locks.fence import NO_TRACE, Fence
 from consistency.records.threads import updates as thread_updates
+from consistency.storage.archives import tables
 from consistency.storage.checkpoints import queries
 from consistency.storage.checkpoints.origins import RAN_BEFORE, nodes_before
 from consistency.storage.encoding import steps
 
-DELETE_ALL = [
-    f"DELETE FROM consistency_{table} WHERE thread_id = %(thread)s"
-    for table in ("checkpoint", "pendingwrite", "blob", "statemigration")
-]
-# `{doomed}` is a condition that suits both checkpoints and pending writes.
+DELETE_ALL_ORIGINALS = "DELETE FROM consistency_statemigration WHERE thread_id = %(thread)s"
+# `{doomed}` is a condition that picks the checkpoints and pending writes to delete.
 HIDE = """
 UPDATE consistency_checkpoint SET is_hidden = true
 WHERE thread_id = %(thread)s AND NOT is_hidden AND {doomed}
 """
-# Checkpoints that stay, and were made from a checkpoint or a write that goes.
+# The heirs: checkpoints that stay, and were made from a checkpoint or a write that is deleted.
 HEIRS = """
 SELECT ns, checkpoint_id FROM consistency_checkpoint
 WHERE thread_id = %(thread)s AND NOT is_hidden AND parent_id IN (
@@ -74,7 +72,7 @@ WHERE thread_id = %(thread)s AND ns = %(ns)s AND checkpoint_id = %(id)s
 """
 IS_USED = "SELECT 1 FROM consistency_checkpoint WHERE thread_id = %(thread)s LIMIT 1"
 # One statement, so that the three tables are copied as of one moment. The source's fences are
-# lowered, in order, to below the target's: what the target stores next must come after them.
+# renumbered to below the target's, so that the target's next steps sort after them.
 COPY = """
 WITH shift AS MATERIALIZED (
     SELECT greatest(0, max(fence) + 1 - %(fence)s) AS down FROM (
@@ -106,8 +104,8 @@ def check_strategy(strategy: str) -> None:
 
 async def delete_all(fence: Fence) -> None:
     async with _fenced(fence):
-        for statement in DELETE_ALL:
-            await postgres.fetch(statement, thread=fence.thread)
+        await tables.delete_rows(fence.thread)
+        await postgres.fetch(DELETE_ALL_ORIGINALS, thread=fence.thread)
 
 
 async def delete_runs(fence: Fence, run_ids: Sequence[str]) -> None:
@@ -117,7 +115,7 @@ async def delete_runs(fence: Fence, run_ids: Sequence[str]) -> None:
 
 
 async def keep_latest(fence: Fence, *, is_at_rest: bool = False) -> None:
-    """Keep only each namespace's head. At rest, no task comes back to its subgraph's."""
+    """Keep each namespace's latest checkpoint. A thread at rest needs none of a task's subgraph."""
     async with _fenced(fence):
         heads = [
             head
@@ -126,7 +124,7 @@ async def keep_latest(fence: Fence, *, is_at_rest: bool = False) -> None:
             for head in await queries.newest(fence.thread, ns, 1)
         ]
         for head in heads:
-            # A gate after one of these nodes would otherwise open as the parent goes.
+            # Without this note, deleting the parent would open a gate after one of these nodes.
             if ran := await nodes_before(head):
                 noted = replace(head.record, progress=head.record.progress | {RAN_BEFORE: ran})
                 place = {"thread": fence.thread, "ns": head.ns, "id": noted.checkpoint_id}
@@ -159,7 +157,7 @@ async def _fenced(fence: Fence) -> AsyncIterator[None]:
 
 
 async def _delete(thread: int, statements: list[str], **params: object) -> None:
-    """What the remaining checkpoints' delta channels are replayed from is hidden, not deleted."""
+    """A checkpoint that a remaining delta channel is replayed from is hidden, not deleted."""
     hide, heirs, delete_steps = statements
     params["thread"] = thread
     await postgres.fetch(hide, **params)

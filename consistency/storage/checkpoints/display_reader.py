@@ -20,7 +20,7 @@ from consistency.base.langgraph_internals.names import (
 from consistency.storage.checkpoints.reader import CheckpointReader
 from consistency.storage.encoding.steps import Step
 
-# An error handler's path is that of the task which failed, then this.
+# An error handler's task path is the failed task's path, followed by this.
 HANDLER = ", node_error_handler, "
 
 
@@ -53,8 +53,8 @@ def _with_goto(saved: CheckpointTuple, channels: Mapping[str, Any]) -> Checkpoin
 
 
 def _with_handlers(step: Step, saved: CheckpointTuple) -> CheckpointTuple:
-    """A handler is no task of the checkpoint, so the task that failed stands in for it."""
-    # A client's `Send` takes the path of one that it replaces, so the later failure counts.
+    """An error handler is not a task of the checkpoint, so its writes go to the failed task."""
+    # A client's `Send` reuses the path of the `Send` it replaces, so the later failure counts.
     errors = sorted((w for w in step.writes if w.channel == ERROR), key=lambda w: w.fence)
     failed = {
         handler.task_id: error.task_id

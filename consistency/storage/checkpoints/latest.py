@@ -1,4 +1,4 @@
-"""All that the latest states of many threads are made of, in statements that they share."""
+"""Reading the latest states of many threads, with statements that the threads share."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ Stored = tuple[str, Pieces]
 
 
 async def encoded_fields(threads: list[int]) -> AsyncIterator[tuple[int, str, bytes]]:
-    """Thread, field and value, also in subgraphs under way. What cannot be read is left out."""
+    """Yield thread, field and value, also of running subgraphs. Unreadable values are left out."""
     heads = await queries.heads(threads)
     latest = heads + await queries.inner_heads(heads)
     stored: dict[int, list[Stored]] = {thread: [] for thread in threads}
@@ -55,13 +55,13 @@ async def _replay_paths(latest: list[Step]) -> AsyncIterator[tuple[Step, set[str
             while channels and (parent := ancestors.get((step.thread, step.ns, step.parent_id))):
                 yield parent, channels
                 step, channels = parent, channels & parent.record.valueless
-            if step is not start:  # Or else its parent has been deleted meanwhile.
+            if step is not start:  # Otherwise the parent has been deleted meanwhile.
                 unfinished.append((step, channels))
         paths, size = unfinished, min(size * 4, 256)
 
 
 async def _blob_rows(stored: dict[int, list[Stored]]) -> dict[int, list[Any]]:
-    """By thread, and still packed, so that a damaged one spoils no other thread."""
+    """The rows stay packed, so that a damaged blob spoils only its own thread."""
     roots = {
         thread: [digest.hex() for digest in roots_of(pieces for _, pieces in fields)]
         for thread, fields in stored.items()

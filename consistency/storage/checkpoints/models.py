@@ -11,7 +11,7 @@ class GraphShape(models.Model):
     id = models.BigIntegerField(primary_key=True)
     graph_id = models.TextField()
     description = models.JSONField()
-    # See `Shape`.
+    # See `GraphSchema`.
     version = models.IntegerField(db_default=1)
     generation = models.IntegerField(db_default=1)
     created_at = models.DateTimeField(db_default=Now())

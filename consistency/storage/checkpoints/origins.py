@@ -1,9 +1,9 @@
-"""Which nodes a checkpoint came from, which is what an `interrupt_after` gate is known by."""
+"""Finding the nodes that ran before a checkpoint, which identify an `interrupt_after` gate."""
 
 from consistency.storage.checkpoints import queries
 from consistency.storage.encoding.steps import Step
 
-# A note in a checkpoint whose parent cannot tell: a fork point, or one whose parent was pruned.
+# Lists those nodes in a checkpoint whose parent cannot tell: a fork point, or after a prune.
 RAN_BEFORE = "ran_before"
 
 

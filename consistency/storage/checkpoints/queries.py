@@ -24,8 +24,8 @@ from consistency.storage.encoding.steps import (
     from_rows,
 )
 
-# An archived thread among those `asked` for gets a row of nulls. So the statement that misses its
-# checkpoints also says why, and no reader can take it for empty.
+# If a thread that is `asked` for is archived, it gets a row of nulls. The same statement that finds
+# no checkpoints thus says why, and no reader can mistake the thread for an empty one.
 WITH_WRITES = f"""
 SELECT * FROM (
 SELECT chosen.thread_id, chosen.ns, chosen.checkpoint_id, chosen.parent_id, chosen.position, part.*
@@ -93,8 +93,8 @@ WITH RECURSIVE walk AS (
     ) AS parent
     WHERE depth < %(limit)s
 ), chosen AS (SELECT *, row_number() OVER (ORDER BY depth) AS position FROM walk) {OF_MANY}"""
-# In any namespace, since a replayed subgraph asks for what came before its parent's checkpoint.
-# A checkpoint that is gone is placed by its id.
+# This searches every namespace, since a replayed subgraph asks for what came before its parent's
+# checkpoint. A deleted checkpoint is placed by its id.
 PLACE = """
 SELECT fence, checkpoint_id FROM consistency_checkpoint
 WHERE thread_id = %(thread)s AND checkpoint_id >= %(checkpoint_id)s ORDER BY checkpoint_id LIMIT 1
@@ -137,7 +137,7 @@ async def heads(threads: list[int]) -> list[Step]:
 
 
 async def inner_heads(outer: list[Step]) -> list[Step]:
-    """Of each subgraph that is under way, and so has stored a step since its thread's head."""
+    """The latest step of each subgraph that has stored one since its thread's latest step."""
     return await _read(
         INNER_HEADS,
         threads=[head.thread for head in outer],
@@ -170,7 +170,7 @@ async def lineages(
 
 async def place_of(thread: int, checkpoint_id: str) -> Place:
     row = await postgres.fetch_one(PLACE, thread=thread, checkpoint_id=checkpoint_id)
-    if row is None and await newest(thread, "", 1):  # That may have restored an archive.
+    if row is None and await newest(thread, "", 1):  # `newest` may have restored an archive.
         row = await postgres.fetch_one(PLACE, thread=thread, checkpoint_id=checkpoint_id)
     return (row.fence, row.checkpoint_id) if row else END
 

@@ -50,7 +50,7 @@ REREADS = 5
 
 
 class CheckpointDeleted(Conflict):
-    """LangGraph came back for the rest of a checkpoint that has gone since it was given it."""
+    """LangGraph asked for more of a checkpoint that has been deleted since it was first read."""
 
     def __init__(self) -> None:
         super().__init__("The checkpoint was rolled back or pruned while it was read. Try again.")
@@ -72,7 +72,7 @@ def address(thread_id: str, ns: str, checkpoint_id: str) -> RunnableConfig:
 
 
 class CheckpointReader(BaseCheckpointSaver[int]):
-    """Reads the threads in `holds`, by their ids, as they were up to the fence `as_of`."""
+    """Reads the threads in `fences`, by their ids, as they were up to the fence `as_of`."""
 
     def __init__(
         self,
@@ -87,12 +87,12 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         # The thread's head, if it has been read already with those of other threads.
         self.known_head: Step | None = None
         self.memory: defaultdict[int, ThreadMemory] = defaultdict(ThreadMemory)
-        # Only for showing a thread: what cannot be rebuilt is read in part, and the causes noted.
+        # Only for showing a thread: a value that cannot be rebuilt is read in part, with a note.
         self.salvages = False
         self.salvaged: list[str] = []
-        # By id, the shape that wrote each checkpoint that has been read.
+        # The id of the graph schema that wrote each checkpoint read so far.
         self.shapes: dict[str, int | None] = {}
-        # Of the latest run to have written anything that has been read.
+        # The highest fence of anything read so far.
         self.latest_fence = 0
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -100,7 +100,7 @@ class CheckpointReader(BaseCheckpointSaver[int]):
             step = await self.find_step(config)
             return await self.load_step(config, step) if step else None
 
-        return await _despite_deletions(read)
+        return await _retrying_after_deletion(read)
 
     async def find_step(self, config: RunnableConfig) -> Step | None:
         thread_id, ns = locate(config)
@@ -117,7 +117,7 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         thread_id, ns = locate(config)
         fence = self.fences[thread_id]
         self.first_read = self.first_read or step
-        self.known_head = None  # Its blobs may be gone, and it must then be read again.
+        self.known_head = None  # If its blobs are gone, the step must be read again.
         blobs = await self._blobs_of(fence, [step])
         self.memory[fence.thread].heads[ns] = step.record
         return await self.as_tuple(thread_id, step, blobs)
@@ -158,7 +158,7 @@ class CheckpointReader(BaseCheckpointSaver[int]):
                 place: Place | None = start
                 while place and left > 0:
                     read = partial(self._page, fence, ns, only, place, filter, left)
-                    page, blobs, place = await _despite_deletions(read)
+                    page, blobs, place = await _retrying_after_deletion(read)
                     left -= len(page)
                     for step in page:
                         yield await self.as_tuple(thread_id, step, blobs)
@@ -195,13 +195,13 @@ class CheckpointReader(BaseCheckpointSaver[int]):
             TranscriptEntry(seq, getattr(item, "id", ""), item)
             for seq, item in enumerate(messages, 1)
         ]
-        # So LangGraph appends under a new id, and one pointer never names two forks' entries.
+        # This makes LangGraph append under a new id, so that two forks never share a transcript.
         return Transcript(ref.transcript_id, entries, has_later_entries=True)
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await _despite_deletions(partial(self._delta_histories, config, channels))
+        return await _retrying_after_deletion(partial(self._delta_histories, config, channels))
 
     async def _delta_histories(
         self, config: RunnableConfig, channels: Sequence[str]
@@ -218,8 +218,8 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         blobs: dict[bytes, Pieces] = {}
         needed = [*(seed.pieces for seed in seeds.values()), *(write.pieces for write in writes)]
         await self._fetch_blobs(fence, needed, blobs)
-        # A rollback also takes writes from ancestors that stay, which leaves no other trace.
-        # Whoever holds the fence is the only one who could roll back.
+        # A rollback also deletes writes of ancestors that stay, so check that the target is still
+        # there. The fence's holder need not check, since no one else can roll back.
         checkpoint_id = target.record.checkpoint_id
         if fence.number is None and not await self.source.lineage(
             fence.thread, target.ns, checkpoint_id
@@ -253,7 +253,7 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         await (blob_cache if may_recall else self.source).fetch_blobs(fence.thread, values, blobs)
 
     def with_allowlist(self, extra_allowlist: object) -> Self:
-        """The codec has its own list, and a clone would keep its failures from the original."""
+        """The codec has its own allowlist. A clone would hide its failures from the original."""
         return self
 
     # A sync node that invokes a subgraph comes through these.
@@ -274,7 +274,7 @@ class CheckpointReader(BaseCheckpointSaver[int]):
         return iter(run_sync(collect()))
 
 
-async def _despite_deletions(read: Callable[[], Awaitable[T]]) -> T:
+async def _retrying_after_deletion(read: Callable[[], Awaitable[T]]) -> T:
     """Readers take no lock, so a rollback or prune may come between two of their statements."""
     for _ in range(REREADS):
         with contextlib.suppress(MissingRows):

@@ -77,7 +77,7 @@ class FencedSaver(CheckpointReader):
             return False
         task_id = config["configurable"].get(CONFIG_KEY_TASK_ID)
         parents = config["configurable"].get("checkpoint_map")
-        # With checkpointer=True, or a name that the node chose, it lasts from call to call.
+        # With checkpointer=True, or a name that the node chose, a namespace outlasts the call.
         if not (parents and task_id and task_id in ns):
             return False
         return all(self._made.get((thread_id, at)) == parent for at, parent in parents.items())
@@ -94,7 +94,7 @@ class FencedSaver(CheckpointReader):
         is_new = metadata.get("source") in ("input", "loop")
         self._made[locate(config)] = checkpoint["id"] if is_new else None
         if self._has_large_write:
-            # Its blobs are most of this checkpoint too, and need not be cut and sent twice.
+            # Wait for the large write, so that this checkpoint can reuse its blobs.
             self._has_large_write = False
             await self.settle_commits()
         self.raise_if_failed()
@@ -246,14 +246,8 @@ class FencedSaver(CheckpointReader):
     def put(self, *args: Any, **kwargs: Any) -> RunnableConfig:
         return run_sync(self.aput(*args, **kwargs))
 
-    def put_writes(
-        self,
-        config: RunnableConfig,
-        writes: Writes,
-        task_id: str,
-        task_path: str = "",
-    ) -> None:
-        run_sync(self.aput_writes(config, writes, task_id, task_path))
+    def put_writes(self, *args: Any, **kwargs: Any) -> None:
+        run_sync(self.aput_writes(*args, **kwargs))
 
     def delete_thread(self, thread_id: str) -> None:
         run_sync(self.adelete_thread(thread_id))
