@@ -13,6 +13,7 @@ from langchain_core.runnables import Runnable
 from langgraph.pregel import Pregel
 
 from consistency import Policy
+from consistency.base.langgraph_internals.compiled_graphs import runnable_of
 from consistency.effects.declaration import Declaration
 from consistency.effects.records import EffectKind
 from consistency.schemas.source import closure_of, is_own
@@ -55,7 +56,7 @@ def _reachable(graph_or_factory: Any) -> Iterator[Any]:
 
 def _reached_from(item: Any) -> list[Any]:
     if isinstance(item, Pregel):
-        return [node.bound for node in item.nodes.values()]
+        return list(map(runnable_of, item.nodes.values()))
     if isinstance(item, FunctionType):
         return list(_mentioned_by(item))
     if isinstance(item, MethodType):

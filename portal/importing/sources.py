@@ -23,6 +23,7 @@ from psycopg.rows import dict_row
 from psycopg_pool import ConnectionPool
 
 from consistency.base.errors import Invalid
+from consistency.base.langgraph_internals.sqlite_saver import skip_setup
 from consistency.operations.threads.converting import Saver, has_async_reads
 
 SUFFIX = ".thread"
@@ -69,10 +70,7 @@ async def _open(source: str, only: list[str], stack: AsyncExitStack) -> Source:
         lite = sqlite3.connect(address, uri=True, check_same_thread=False)
         ids = [row[0] for row in stack.enter_context(closing(lite)).execute(THREAD_IDS)]
         saver = _langgraph_saver("sqlite", "SqliteSaver")(lite)
-        # `SqliteSaver.setup()` would switch the file's journal mode.
-        saver.is_setup = True
-        columns = [row[1] for row in lite.execute("PRAGMA table_info(writes)")]
-        saver._has_task_path = "task_path" in columns
+        skip_setup(saver)
         return Source(only or ids, saver)
     if is_url or ":" not in source:
         raise Invalid(f"There is no file or folder {path}.")

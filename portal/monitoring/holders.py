@@ -8,6 +8,7 @@ from django.conf import settings
 from redis.exceptions import RedisError
 
 from consistency.base.connections import postgres, redis
+from consistency.base.langgraph_internals.names import BRANCH
 from consistency.base.locks.thread_lock import lock_key, lock_token
 from consistency.base.values.errors import UnreadableValue
 from consistency.storage.encoding.records import CheckpointRecord
@@ -17,7 +18,6 @@ from portal.monitoring.present import SILENT_AFTER
 # dropping the fence. For this many seconds after either, Postgres and Redis may disagree.
 HANDOVER_SECONDS = 1.0
 REDIS_TIMEOUT = 1.0
-TRIGGER = "branch:to:"
 
 HELD = """
 SELECT run.id AS run, run_id, run.thread_id AS thread, run.fence, run.graph_id, worker_id, host,
@@ -88,7 +88,7 @@ class Lock:
             channels = CheckpointRecord.unpack("", self.details.data, refs).values
         except UnreadableValue:
             return []
-        return sorted(name.removeprefix(TRIGGER) for name in channels if name.startswith(TRIGGER))
+        return sorted(name.removeprefix(BRANCH) for name in channels if name.startswith(BRANCH))
 
 
 async def held_locks() -> tuple[list[Lock], bool]:

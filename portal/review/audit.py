@@ -15,6 +15,8 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
 from consistency.base.graph import Graph
+from consistency.base.langgraph_internals.compiled_graphs import runnable_of
+from consistency.base.langgraph_internals.names import ROOT
 from consistency.schemas.pure_nodes import is_pure
 from portal.graphs.catalog import DeployedGraph
 from portal.review.calls import Call, Flow, Tracer, code_of
@@ -87,7 +89,7 @@ class GraphAudit:
         if not isinstance(builder, StateGraph):
             self._gap("", "It is not a StateGraph, so only its calls are checked.")
             for name, node in self.graph.nodes.items():
-                self._node(name, node.bound)
+                self._node(name, runnable_of(node))
             return
         self.builder = builder
         for name, branches in builder.branches.items():
@@ -188,7 +190,7 @@ class GraphAudit:
 
     def _updates(self, name: str, results: Results) -> None:
         channels, spec = self.builder.channels, self.builder.nodes[name]
-        if "__root__" in channels:
+        if ROOT in channels:
             return
         for place in results.unread:
             self._gap(name, "The keys of this result are not known.", place)

@@ -11,6 +11,7 @@ from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
+from consistency.base.langgraph_internals.compiled_graphs import runnable_of
 from consistency.effects.records import EffectKind
 from consistency.schemas.source import ASKING, Definition, called_name, is_own
 from portal.graphs.governance import declaration_of
@@ -85,7 +86,7 @@ class Tracer:
                 self.subgraphs.append(runnable)
             # A subgraph's finished nodes are not run again on resuming.
             for node in runnable.nodes.values():
-                flow = flow.beside(replace(self.run(node.bound), continuing=[]))
+                flow = flow.beside(replace(self.run(runnable_of(node)), continuing=[]))
         for part in code_of(runnable):
             if (scope := FunctionNames.of(part)) or declaration_of(part.value):
                 flow = flow.beside(self._function(part, scope))

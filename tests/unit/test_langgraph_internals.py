@@ -2,7 +2,9 @@
 
 import asyncio
 import operator
+import sqlite3
 import sys
+from contextlib import closing
 from types import ModuleType
 from typing import Annotated, TypedDict
 
@@ -10,14 +12,17 @@ import langgraph.types
 import pytest
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
+from langgraph.channels import LastValue
 from langgraph.channels.delta import DeltaChannel
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.errors import InvalidUpdateError
 from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
+from langgraph.pregel import NodeBuilder, Pregel
 from langgraph.types import Command, Send, interrupt
 from ormsgpack import Ext, packb
 from pydantic import BaseModel, ValidationError
@@ -25,11 +30,24 @@ from pydantic import BaseModel, ValidationError
 from consistency import Decision
 from consistency.approvals import addressing
 from consistency.base.langgraph_internals import names, namespaces
-from consistency.base.langgraph_internals.compiled_graphs import outline_of, without_validation
-from consistency.base.langgraph_internals.due_nodes import commanded, is_field, is_update, nodes_due
+from consistency.base.langgraph_internals.compiled_graphs import (
+    function_of,
+    outline_of,
+    runnable_of,
+    triggers_of,
+    without_validation,
+)
+from consistency.base.langgraph_internals.due_nodes import (
+    commanded,
+    is_field,
+    is_from_node_or_command,
+    is_update,
+    nodes_due,
+)
 from consistency.base.langgraph_internals.error_texts import conflicting_field, is_from_task
 from consistency.base.langgraph_internals.handled_errors import keep_handled_errors
 from consistency.base.langgraph_internals.interrupts import stock_interrupt
+from consistency.base.langgraph_internals.sqlite_saver import skip_setup
 from consistency.base.langgraph_internals.strict_nodes import UnknownField, UnknownNode, make_strict
 from consistency.base.langgraph_internals.task_ids import (
     Position,
@@ -159,6 +177,10 @@ def test_namespaces_name_nodes_tasks_and_later_calls():
     assert namespaces.is_within(second, outer) and not namespaces.is_within(outer, second)
     new_ids = {ids["plan"]: "a", ids["search"]: "b"}
     assert namespaces.with_task_ids(second, new_ids) == "plan:a|search:b|1"
+    assert namespaces.renamed(second, ["x", "y"], {ids["search"]: "b"}) == f"x:{ids['plan']}|y:b|1"
+    assert namespaces.parent_among(second, around) == outer
+    assert namespaces.parent_among(second, [""]) == ""
+    assert namespaces.is_live(second, [first]) and not namespaces.is_live(outer, [first])
     assert {namespaces.calling_task(ns) for ns, _ in events if len(ns) > 1} == {ids["search"]}
 
 
@@ -168,6 +190,57 @@ def test_subgraph_with_its_own_history_is_stored_without_task_ids():
     graph.invoke({"items": []}, CONFIG)
 
     assert namespaces.without_task_ids("plan:id") in graph.checkpointer.storage["t"]
+    assert namespaces.is_live("plan", [])
+
+
+def test_compiled_node_gives_its_function_subgraph_and_triggers():
+    async def later(state):
+        return {}
+
+    inner = alone(add_one).compile()
+    nodes = branching().add_node(later).add_node("inner", inner).compile().nodes
+
+    assert [function_of(nodes[name]) for name in ("left", "later")] == [add_one, later]
+    assert (runnable_of(nodes["inner"]), function_of(nodes["inner"])) == (inner, None)
+    assert triggers_of(nodes["joined"]) == ["branch:to:joined", "join:left+sent:joined"]
+
+
+def test_input_to_a_delta_channel_is_told_from_the_writes_of_nodes_and_commands():
+    saver, total = InMemorySaver(), DeltaChannel(lambda held, writes: held + sum(writes), int)
+    graph = Pregel(
+        nodes={"node": NodeBuilder().subscribe_only("go").do(lambda _: 2).write_to("total")},
+        channels={"go": LastValue(int), "total": total},
+        input_channels=["go", "total"],
+        output_channels=["total"],
+        checkpointer=saver,
+    )
+    graph.invoke({"go": 1}, CONFIG)
+    graph.invoke({"go": 1, "total": 1}, CONFIG)
+    graph.invoke(Command(update={"total": 3}), CONFIG)
+
+    writes = [write for each in saver.writes.values() for write in each.values()]
+
+    assert {
+        saver.serde.loads_typed(value): is_from_node_or_command(task, path)
+        for task, channel, value, path in writes
+        if channel == "total"
+    } == {1: False, 2: True, 3: True}
+
+
+@pytest.mark.parametrize("has_task_path", [True, False])
+def test_sqlite_saver_reads_a_read_only_file_without_its_setup(tmp_path, has_task_path):
+    path = tmp_path / "threads.db"
+    with closing(sqlite3.connect(path, check_same_thread=False)) as connection:
+        alone(add_one).compile(SqliteSaver(connection)).invoke({"items": []}, CONFIG)
+        if not has_task_path:
+            connection.execute("ALTER TABLE writes DROP COLUMN task_path")
+        connection.execute("PRAGMA journal_mode=DELETE")
+
+    with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as connection:
+        saver = SqliteSaver(connection)
+        skip_setup(saver)
+
+        assert saver.get(CONFIG)["channel_values"]["items"] == [1]
 
 
 def test_copy_without_validation_lists_tasks_of_a_state_that_the_graph_refuses():

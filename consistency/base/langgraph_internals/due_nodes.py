@@ -43,6 +43,11 @@ def is_update(task: str, channel: str) -> bool:
     return task == NULL_TASK_ID and is_field(channel) and not is_decision
 
 
+def is_from_node_or_command(task: str, stored_path: str) -> bool:
+    """False for an input to a delta channel, which is stored as a write with no task path."""
+    return bool(stored_path) or task == NULL_TASK_ID
+
+
 def is_field(channel: str) -> bool:
     is_reserved = channel.startswith("__") and channel not in (ROOT, PREVIOUS)
     return not is_reserved and not channel.startswith((BRANCH, JOIN))
