@@ -1,1 +1,1 @@
-"""Approved actions, followed until the effects that carry them out are done."""
+"""Tracks each approved action until its effects are done, and lists those left unfinished."""

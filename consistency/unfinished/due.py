@@ -1,4 +1,4 @@
-"""Noting which effects an approval makes due, and what becomes of them. The thread is locked."""
+"""Records the effects that an approval makes due, and their outcomes. Callers lock the thread."""
 
 import contextlib
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ SELECT id, turn_fence, %(action)s, due.* FROM consistency_thread,
     unnest(%(proposals)s::int[], %(names)s::text[], %(declared)s::bool[]) AS due
 WHERE id = %(thread)s
 """
-# The closed ones of the same turn too, since each has taken a call that no other may count.
+# Includes the turn's closed rows: each is paired with a call that no other row may count.
 OF_OPEN_TURNS = f"""
 SELECT due.*, action.name AS action_name, action.question, decision.detail, decision.run_id,
     thread.turn_fence,
@@ -74,7 +74,7 @@ WHERE run.thread_id = %(thread)s AND run.fence IS NOT NULL
     AND run.fence >= (SELECT coalesce(fence, %(turn)s) FROM consistency_run WHERE id = %(run)s)
 ORDER BY run.fence, use.id
 """
-# The runs that went on from a step with one of these fences, and reached the end.
+# Runs that forked from a checkpoint with one of these fences, and reached the graph's end.
 FINISHED_FORKS = """
 SELECT run.id, run.work_order FROM consistency_checkpoint AS fork
 JOIN consistency_checkpoint AS origin
@@ -98,7 +98,7 @@ effects_wanted: Signal[[int], list[Declaration]] = Signal()
 
 
 async def effects_for(action: int) -> list[Declaration]:
-    """Call it before the thread is locked: it may import graphs, or wait for a factory."""
+    """Call this before locking the thread, since it may import graphs or wait for a factory."""
     return [effect for found in await effects_wanted.send(action) for effect in found]
 
 
@@ -124,9 +124,9 @@ async def note_approval(
 
 
 async def review(thread: int) -> None:
-    """Close those that have been carried out, and list those that their turn has left behind."""
+    """Close the due effects that are done, and list as unfinished those whose turn has stopped."""
     rows = await postgres.fetch(OF_OPEN_TURNS, thread=thread)
-    # An action that is approved again after an edit starts afresh, as it would in another turn.
+    # An action that is approved again after an edit is judged as if it were in a new turn.
     groups = groupby(rows, key=lambda row: (row.turn, row.restarted_by))
     done_later: list[Due] = []
     for (turn, restarted_by), of_turn in [(key, list(group)) for key, group in groups][::-1]:
@@ -142,7 +142,7 @@ async def review(thread: int) -> None:
 
 
 def approved_arguments(question: bytes, detail: bytes, proposal: int) -> Any:
-    """None if they hold a class that this code lacks, which must not keep a run from ending."""
+    """None if the arguments hold a class that this code lacks. That must not fail the run."""
     with contextlib.suppress(UnreadableValue):
         answer = payloads.load(detail)["answer"]
         return kind_of(Question.load(question)).proposals_in(answer)[proposal].args
@@ -150,12 +150,12 @@ def approved_arguments(question: bytes, detail: bytes, proposal: int) -> Any:
 
 
 async def _calls_since(thread: int, turn: int, run: int, restarted_by: int | None) -> list[Call]:
-    """An effect that was replayed or tried again is there once for each place that called it."""
+    """The effect calls since the approval. A replayed or retried effect appears once per use."""
     rows = await postgres.fetch(CALLS_SINCE, thread=thread, turn=turn + 1, run=run)
     of_turn = list(takewhile(lambda row: not row.begins_turn and row.run != restarted_by, rows))
     own = {row.run for row in of_turn}
     if any(row.id for row in rows[len(of_turn) :]):
-        # A fork from after the approval does what this turn had left to do.
+        # A fork from a checkpoint after the approval continues this turn, so its calls count.
         fences = list({row.fence for row in of_turn if row.run >= run})
         for fork in await postgres.fetch(FINISHED_FORKS, thread=thread, fences=fences):
             with contextlib.suppress(UnreadableValue):

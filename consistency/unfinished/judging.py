@@ -12,7 +12,7 @@ from consistency.effects.records import EffectKind, Status
 
 class Turn(Enum):
     GOING_ON = auto()
-    STOPPED = auto()  # It has failed, or was cancelled or edited. It may yet be carried on.
+    STOPPED = auto()  # The turn failed, or was cancelled or edited. It may still be resumed.
     COMPLETED = auto()  # The graph has run to its end.
     OVER = auto()  # Another turn has begun.
 
@@ -58,7 +58,7 @@ class Due:
 
 
 def judge(of_turn: list[Due], calls: list[Call], done_later: list[Due]) -> dict[int, Standing]:
-    """By id, how each of one turn's due effects now stands. `done_later` are of later turns."""
+    """Map each of a turn's due effects to its new status. `done_later` are from later turns."""
     paired = _pair([due for due in of_turn if due.name and not due.is_replaced], calls)
     carried_out = {due.proposal for due in of_turn if due.id in paired and paired[due.id].is_done}
     standings = {}
@@ -78,25 +78,25 @@ def _of_named(due: Due, call: Call | None, has_done_sibling: bool) -> Standing:
     # Effects that share an approval may be alternatives, such as a card and a transfer.
     is_passed_over = has_done_sibling and due.turn is Turn.COMPLETED and not due.standing.is_listed
     effect = call.effect if call else due.standing.effect
-    return _left(due, effect, is_due=bool(effect) or (due.is_declared and not is_passed_over))
+    return _not_done(due, effect, is_due=bool(effect) or (due.is_declared and not is_passed_over))
 
 
 def _of_unnamed(due: Due, calls: list[Call]) -> Standing:
-    """Nothing says which effect carries it out, so all that follow it in its turn must be done."""
+    """The approval names no effect, so every effect called after it in its turn must be done."""
     own = [call for call in calls if call.run >= due.run and not call.is_in_later_turn]
-    # A graph that reaches its end after a refusal and then a success has found another way.
+    # In a completed turn only the last call counts: an earlier failure was worked around.
     counted = own[-1:] if due.turn is Turn.COMPLETED else own
     for tried in (call for call in counted if not call.is_done):
         if not any(_is_redo(due, later, tried) for later in calls):
-            return _left(due, tried.effect, is_due=True)
+            return _not_done(due, tried.effect, is_due=True)
     if own:
-        return _left(due, own[-1].effect, is_due=False)
-    # A graph that has gone its own way to the end had no effect in mind.
+        return _not_done(due, own[-1].effect, is_due=False)
+    # If the graph reached its end unedited and called no effect, then none was due.
     is_passed_over = due.turn is Turn.COMPLETED and not (due.standing.is_listed or due.is_edited)
-    return _left(due, None, is_due=due.is_declared and not is_passed_over)
+    return _not_done(due, None, is_due=due.is_declared and not is_passed_over)
 
 
-def _left(due: Due, effect: int | None, *, is_due: bool) -> Standing:
+def _not_done(due: Due, effect: int | None, *, is_due: bool) -> Standing:
     if is_due:
         return Standing(effect, due.standing.is_listed or due.turn is not Turn.GOING_ON, False)
     return Standing(effect, False, due.turn in (Turn.COMPLETED, Turn.OVER))
@@ -105,23 +105,23 @@ def _left(due: Due, effect: int | None, *, is_due: bool) -> Standing:
 def _pair(named: list[Due], calls: list[Call]) -> dict[int, Call]:
     """Each call counts for one approval of its effect. The closest arguments are paired first."""
     by_effect = {call.effect: call for call in calls}
-    fitting = [
-        (misfit, not call.is_done, due.id, number)
+    candidates = [
+        (distance, not call.is_done, due.id, number)
         for due in named
         for number, call in enumerate(calls)
-        if (misfit := _misfit(due, call, by_effect.get(due.standing.effect or 0))) is not None
+        if (distance := _distance(due, call, by_effect.get(due.standing.effect or 0))) is not None
     ]
     paired: dict[int, int] = {}
-    for _, _, due_id, number in sorted(fitting):
+    for _, _, due_id, number in sorted(candidates):
         if due_id not in paired and number not in paired.values():
             paired[due_id] = number
     return {due_id: calls[number] for due_id, number in paired.items()}
 
 
-def _misfit(due: Due, call: Call, tried: Call | None) -> int | None:
-    """In how many arguments it differs from what was approved, or None if it is another call."""
+def _distance(due: Due, call: Call, tried: Call | None) -> int | None:
+    """How many arguments differ from the approved ones. None if the call is unrelated."""
     if due.standing.is_closed:
-        # It keeps the call that it was closed with, ahead of all others.
+        # A closed row keeps its call: -1 sorts ahead of every other candidate.
         return -1 if call.effect == due.standing.effect else None
     if call.name != due.name:
         return None
@@ -153,7 +153,7 @@ def _is_redo(due: Due, call: Call, tried: Call) -> bool:
 
 
 def _is_approved_again(due: Due, later: Due) -> bool:
-    """An action with no arguments does not say what it is about."""
+    """Whether `later` approves the same thing. Without arguments, that cannot be known."""
     if not (due.arguments and isinstance(due.arguments, Mapping)):
         return False
     is_alike = (due.action_name, due.name) == (later.action_name, later.name)
@@ -161,6 +161,6 @@ def _is_approved_again(due: Due, later: Due) -> bool:
 
 
 def _is_equal(approved: Any, recorded: Any) -> bool:
-    """A tool converts a model's "500" to the number, and a dict to its model."""
+    """Compares loosely, since a tool converts "500" to a number and a dict to a Pydantic model."""
     plain = to_plain(recorded)
     return matches_recorded(approved, recorded) or str(to_plain(approved)) == str(plain)

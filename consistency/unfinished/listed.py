@@ -1,4 +1,4 @@
-"""The due effects that are listed as unfinished: approved, and left behind by their turn."""
+"""SQL for unfinished effects: those that were approved, but not done when their turn stopped."""
 
 from consistency.base.connections import postgres
 

@@ -3,25 +3,25 @@ from django.db.models import Q
 
 
 class DueEffect(models.Model):
-    """An effect that is to carry out one thing which an operator has approved."""
+    """An effect that is expected because an operator has approved a proposal."""
 
     thread = models.ForeignKey("Thread", models.CASCADE)
     action = models.ForeignKey("PendingAction", models.CASCADE, related_name="due_effects")
-    # Which of the action's proposals, as a batch of tool calls has several.
+    # The proposal's index in the action. A batch of tool calls has several proposals.
     proposal = models.IntegerField()
-    # The effect's name. Empty if nothing ties the approval to one: any that follows it counts.
+    # The effect's name. Empty if the approval names none, and then any later effect counts.
     name = models.TextField()
-    # False if the graph's code shows no such effect. It is then due only once it has been called.
+    # False if no such effect was found in the graph's code. It is then due only once called.
     is_declared = models.BooleanField()
-    # The thread's `turn_fence` when it was approved.
+    # The thread's `turn_fence` at the time of the approval.
     turn = models.BigIntegerField()
-    # The call that was made for it, if any.
+    # The ledger's record of the matching call, if there was one.
     effect = models.ForeignKey(
         "Effect", models.DO_NOTHING, "+", null=True, db_constraint=False, db_index=False
     )
-    # Set once its turn has failed, been cancelled or moved on without it.
+    # Set when the turn fails, is cancelled or ends without the effect being done.
     listed_at = models.DateTimeField(null=True)
-    # It was done, dismissed or asked about again, or turned out not to be due.
+    # Set when the effect is done, dismissed, asked about again, or found not to be due.
     closed_at = models.DateTimeField(null=True)
 
     class Meta:

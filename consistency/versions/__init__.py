@@ -1,1 +1,1 @@
-"""Stored state that outlives the code that wrote it: drift protection and migrations."""
+"""Comparing stored threads with the deployed graph (drift), and migrating them to fit it."""

@@ -12,12 +12,12 @@ from consistency.versions.sweep import Code, deployed_schema, try_thread
 
 DEFAULT_RATE, HIGHEST_RATE = 1000, 100_000
 
-# Threads that newer code wrote are not this code's to touch.
+# Leaves out schemas of a later generation: this code cannot migrate what newer code wrote.
 SHAPES_BEHIND = """
 SELECT id FROM consistency_graphshape
 WHERE graph_id = %(graph_id)s AND generation <= %(generation)s AND id IS DISTINCT FROM %(fixed)s
 """
-# A factory's shapes vary, so a worker reports none. It judges its code when it takes a batch.
+# Workers report no schema for a factory. Each checks its own code when it takes a batch.
 HAS_WORKER = """
 SELECT FROM consistency_worker
 WHERE %(graph_id)s = ANY(graphs) AND NOT is_spare AND heartbeat_at > now() - interval '10 s'
@@ -45,9 +45,9 @@ WHERE graph_id = %(graph_id)s AND status = 'running' RETURNING id
 
 
 async def start_backfill(code: Code, by: str, rate: int | None = None) -> int:
-    """One that is open for the same code carries on, and one for other code is cancelled."""
+    """Resume an open backfill to the same schema, or cancel any other and start a new one."""
     if rate is not None and not 1 <= rate <= HIGHEST_RATE:
-        raise Invalid(f"The rate is from 1 to {HIGHEST_RATE:,} threads a second.")
+        raise Invalid(f"The rate must be from 1 to {HIGHEST_RATE:,} threads a second.")
     schema = await deployed_schema(code)
     await require_worker(code, schema)
     await record_schema(schema)
@@ -69,7 +69,7 @@ async def start_backfill(code: Code, by: str, rate: int | None = None) -> int:
 
 
 async def pause_backfill(graph_id: str, by: str) -> int | None:
-    """Once this returns, no further batch lands."""
+    """Once this returns, no further batch commits."""
     async with postgres.transaction():
         if row := await postgres.fetch_one(PAUSE, graph_id=graph_id):
             await log.record(by, "backfill.paused", f"graph {graph_id}", backfill=row.id)
@@ -87,7 +87,7 @@ async def retry_thread(code: Code, thread: int, by: str) -> StateMismatch | None
     """Migrate one thread now. Returns why it still does not fit."""
     found = await load_threads([thread])
     if not found:
-        raise NotFound("That thread is gone.")
+        raise NotFound("That thread no longer exists.")
     trial, row = await try_thread(code, found[0]), found[0].row
     schema = trial.schema or await deployed_schema(code)
     await record_schema(schema)
@@ -104,11 +104,11 @@ async def retry_thread(code: Code, thread: int, by: str) -> StateMismatch | None
 
 
 async def shapes_behind(code: Code, schema: GraphSchema) -> list[int]:
-    return [row.id for row in await postgres.fetch(SHAPES_BEHIND, **_about(code, schema))]
+    return [row.id for row in await postgres.fetch(SHAPES_BEHIND, **_params(code, schema))]
 
 
 async def has_worker(code: Code, schema: GraphSchema) -> bool:
-    return bool(await postgres.fetch(HAS_WORKER, **_about(code, schema)))
+    return bool(await postgres.fetch(HAS_WORKER, **_params(code, schema)))
 
 
 async def require_worker(code: Code, schema: GraphSchema) -> None:
@@ -119,5 +119,5 @@ async def require_worker(code: Code, schema: GraphSchema) -> None:
         )
 
 
-def _about(code: Code, schema: GraphSchema) -> dict[str, object]:
+def _params(code: Code, schema: GraphSchema) -> dict[str, object]:
     return {"graph_id": code.name, "generation": schema.generation, "fixed": code.fixed_shape}

@@ -14,21 +14,21 @@ from consistency.versions.migrate_thread import quarantine
 from consistency.versions.rewrite import Rewrite
 from consistency.versions.sweep import BATCH, Code, Trial, deployed_schema, next_batch
 
-# Before threads that were in use are looked at again.
+# How long to wait before another pass over the threads that were skipped as busy.
 SECONDS_BETWEEN_SWEEPS = 1.0
 
 DUE = """
 SELECT id, graph_id, shape_id FROM consistency_backfill
 WHERE finished_at IS NULL AND status = 'running' AND due_at <= now() ORDER BY due_at
 """
-# If this worker dies, another carries on after that long.
+# Moving `due_at` forward claims the backfill. If this worker dies, another takes over in 5 s.
 TAKE = """
 UPDATE consistency_backfill SET due_at = now() + interval '5 s' WHERE id = (
     SELECT id FROM consistency_backfill WHERE id = %(id)s AND status = 'running' AND due_at <= now()
     FOR NO KEY UPDATE SKIP LOCKED
 ) RETURNING *
 """
-IS_STILL_MINE = """
+LOCK_IF_UNCHANGED = """
 SELECT FROM consistency_backfill WHERE id = %(id)s AND status = 'running' AND batches = %(batches)s
 FOR NO KEY UPDATE
 """
@@ -45,17 +45,17 @@ UPDATE consistency_backfill SET status = 'finished', finished_at = now() WHERE i
 
 
 async def do_next_batch(graphs: Mapping[str, Code]) -> float | None:
-    """Return the seconds to rest before the next, or None if there is nothing for this code."""
+    """Return the seconds to wait before the next batch, or None if no backfill is due here."""
     for due in await postgres.fetch(DUE):
         code, schema = graphs.get(due.graph_id), await load_schema(due.shape_id)
-        if not code or not await _has_shape(code, schema):
+        if not code or not await _can_migrate_to(code, schema):
             continue
         if backfill := await postgres.fetch_one(TAKE, id=due.id):
             return await _do_batch(backfill, code, schema)
     return None
 
 
-async def _has_shape(code: Code, schema: GraphSchema) -> bool:
+async def _can_migrate_to(code: Code, schema: GraphSchema) -> bool:
     if code.fixed_shape is None:
         return (await deployed_schema(code)).generation >= schema.generation
     return code.fixed_shape == schema.id
@@ -69,7 +69,7 @@ async def _do_batch(backfill: Any, code: Code, schema: GraphSchema) -> float:
     for trial in trials:
         await record_schema(trial.schema or schema)
     async with postgres.transaction():
-        if not await postgres.fetch(IS_STILL_MINE, id=backfill.id, batches=backfill.batches):
+        if not await postgres.fetch(LOCK_IF_UNCHANGED, id=backfill.id, batches=backfill.batches):
             return 0
         counts = await _store(trials, backfill.id, schema)
         if trials:
@@ -85,7 +85,7 @@ async def _do_batch(backfill: Any, code: Code, schema: GraphSchema) -> float:
 
 
 async def _store(trials: list[Trial], backfill: int, schema: GraphSchema) -> dict[str, int]:
-    # Only by calling a factory can one tell that a thread has its shape already.
+    # A factory's thread may turn out to have the right schema already, and then needs nothing.
     due = [each for each in trials if not each.schema or each.schema.id != each.stored.row.shape_id]
     rewrites = [each.result for each in due if isinstance(each.result, Rewrite)]
     taken = await rewrite.apply(rewrites, backfill=backfill) if rewrites else set()
@@ -93,7 +93,7 @@ async def _store(trials: list[Trial], backfill: int, schema: GraphSchema) -> dic
     quarantined = 0
     for trial in due:
         row = trial.stored.row
-        # A thread in use was read halfway through a step, which proves nothing.
+        # A running thread may have been read in mid-step, so its mismatch is not trusted.
         if isinstance(trial.result, StateMismatch) and row.fence is None:
             quarantined += await quarantine(
                 row.id, trial.schema or schema, trial.result, stamp=row.stamp, backfill=backfill

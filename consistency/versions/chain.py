@@ -15,9 +15,9 @@ from consistency.versions.operations import MoveClass, Operation, RenameField, S
 
 Change = Operation | Callable[[State], State]
 
-# In the graph's config, which survives `with_config` and `copy`.
+# Keys in the graph's config, which survives `with_config` and `copy`.
 CHAIN = "__interlock_migrations"
-# A function that returns the graph, by which a checkpointer outside the portal can migrate for it.
+# Holds a function that returns the graph, so that a standalone checkpointer can migrate for it.
 OWNER = "__interlock_graph"
 # A state field of this name is kept equal to the version.
 VERSION_FIELD = "schema_version"
@@ -26,7 +26,7 @@ VERSION_FIELD = "schema_version"
 @dataclass(frozen=True)
 class Chain:
     version: int
-    # By the version that they migrate from.
+    # `steps[n]` migrates from version n to n + 1.
     steps: Mapping[int, Sequence[Operation]]
 
     @property
@@ -42,7 +42,7 @@ class Chain:
         if stored < self.version and stored not in self.steps:
             raise StateTooOld(
                 f"The state is at version {stored}, and the migrations begin at version "
-                f"{min(self.steps, default=self.version)}. Put back those from {stored} on."
+                f"{min(self.steps, default=self.version)}. Restore the migrations from {stored} on."
             )
         return [(at, each) for at in range(stored, self.version) for each in self.steps[at]]
 
@@ -92,7 +92,7 @@ def family_of(graph: Graph) -> list[Graph]:
 
 
 def renamed_fields(graph: Graph) -> list[tuple[str, str]]:
-    """Each old name with its new one, also in subgraphs."""
+    """The (old, new) names of each renamed field, including those of subgraphs."""
     return [
         (operation.old, operation.new)
         for chain in filter(None, map(chain_of, family_of(graph)))

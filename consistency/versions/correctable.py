@@ -1,4 +1,4 @@
-"""The values that a thread would carry on from, as they are stored, and how to replace them."""
+"""The stored values that a thread would resume from, and how a correction replaces them."""
 
 import copy
 from collections.abc import Iterator
@@ -9,13 +9,8 @@ from langgraph.constants import START
 from langgraph.types import Send
 
 from consistency.base.graph import Json, node_path
-from consistency.base.langgraph_internals.due_nodes import is_field
-from consistency.base.langgraph_internals.names import (
-    DELTA_COUNTERS,
-    NO_WRITES,
-    NULL_TASK_ID,
-    TASKS,
-)
+from consistency.base.langgraph_internals.due_nodes import is_field, is_from_node_or_command
+from consistency.base.langgraph_internals.names import DELTA_COUNTERS, NO_WRITES, TASKS
 from consistency.storage.encoding.blobs import BlobSplitter
 from consistency.storage.encoding.records import CheckpointRecord, StoredValue, write_field
 from consistency.storage.encoding.steps import Write
@@ -27,11 +22,11 @@ from consistency.versions.operations import MISSING
 class CorrectableValue:
     stage: DecodedStep
     channel: str
-    # `MISSING` for a field of the stored shape that has none.
+    # `MISSING` if the stored schema declares the field, but the thread has no value for it.
     value: Any
-    # If it is in a pending write, and not in the checkpoint.
+    # Set if the value is in a pending write rather than in the checkpoint.
     write: Write | None = None
-    # If it is the argument of one, which is found by its identity.
+    # Set if the value is the argument of a `Send`. Compared by identity, as two may be equal.
     send: Send | None = None
 
     @property
@@ -53,32 +48,32 @@ class CorrectableValue:
 
     @property
     def declared_type(self) -> Json | None:
-        """In the stored shape. A reducer may take another type than its field's."""
+        """The type in the stored schema. None for a write to a reducer, which may take any type."""
         field = self.stage.route.old.get("fields", {}).get(self.channel)
         return None if not field or (self.write and field["reducer"]) else field["type"]
 
 
-def held_in(stage: DecodedStep) -> Iterator[CorrectableValue]:
-    declared = [name for name in stage.route.old.get("fields", {}) if name not in stage.lost]
-    for name in sorted(filter(is_field, {*declared, *stage.values})):
-        yield CorrectableValue(stage, name, stage.values.get(name, MISSING))
-    if START in stage.values:
-        yield CorrectableValue(stage, START, stage.values[START])
-    for send in stage.values.get(TASKS) or ():
-        yield CorrectableValue(stage, TASKS, send.arg, send=send)
-    for write, value in stage.writes:
+def held_in(decoded: DecodedStep) -> Iterator[CorrectableValue]:
+    declared = [name for name in decoded.route.old.get("fields", {}) if name not in decoded.lost]
+    for name in sorted(filter(is_field, {*declared, *decoded.values})):
+        yield CorrectableValue(decoded, name, decoded.values.get(name, MISSING))
+    if START in decoded.values:
+        yield CorrectableValue(decoded, START, decoded.values[START])
+    for send in decoded.values.get(TASKS) or ():
+        yield CorrectableValue(decoded, TASKS, send.arg, send=send)
+    for write, value in decoded.writes:
         if write.channel == TASKS:
-            yield CorrectableValue(stage, TASKS, value.arg, write, value)
-        elif is_field(write.channel) and (write.task_path or write.task_id == NULL_TASK_ID):
-            yield CorrectableValue(stage, write.channel, value, write)
+            yield CorrectableValue(decoded, TASKS, value.arg, write, value)
+        elif is_field(write.channel) and is_from_node_or_command(write.task_id, write.task_path):
+            yield CorrectableValue(decoded, write.channel, value, write)
 
 
 def with_replaced(
-    stage: DecodedStep, changes: list[tuple[CorrectableValue, Any]], splitter: BlobSplitter
+    decoded: DecodedStep, changes: list[tuple[CorrectableValue, Any]], splitter: BlobSplitter
 ) -> tuple[CheckpointRecord, list[Write]]:
-    """All else keeps its bytes, since it may be of a class that only a migration can read."""
-    record, writes = stage.step.record, [write for write, _ in stage.writes]
-    sends = list(stage.values.get(TASKS) or ())
+    """Other values keep their bytes, since only a migration may be able to read their classes."""
+    record, writes = decoded.step.record, [write for write, _ in decoded.writes]
+    sends = list(decoded.values.get(TASKS) or ())
     for held, value in changes:
         if held.send:
             argument, value = value, copy.copy(held.send)

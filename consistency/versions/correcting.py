@@ -1,6 +1,6 @@
 """Repairing a quarantined thread: its stored values are corrected, and then it is migrated.
 
-Both commit together or not at all. No node runs.
+The correction and the migration commit together or not at all. No node runs.
 """
 
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ LOCK = """
 SELECT EXISTS (
     SELECT FROM consistency_quarantine WHERE thread_id = thread.id
 ) AS is_quarantined, fence IS NOT NULL OR EXISTS (
-    -- An answer that is on its way was given for the values as they are.
+    -- A queued answer was given for the uncorrected values, so it makes the thread busy.
     SELECT FROM consistency_run WHERE thread_id = thread.id AND priority > 0 AND finished_at IS NULL
 ) AS is_busy
 FROM consistency_thread AS thread WHERE id = %(thread)s FOR NO KEY UPDATE
@@ -50,14 +50,14 @@ Changes = list[tuple[CorrectableValue, Any]]
 @dataclass(frozen=True)
 class Examined:
     stored: StoredThread
-    # Of the deployed code.
+    # The schema of the deployed code.
     schema: GraphSchema
     stages: list[DecodedStep]
     values: list[CorrectableValue]
 
     @property
     def fingerprint(self) -> str:
-        """Changes with any stored value. Keyed, so that it does not help to guess a secret."""
+        """A digest of all stored values. It is an HMAC, so it does not help to guess a secret."""
         rows = [(each.step.record, [write for write, _ in each.writes]) for each in self.stages]
         return salted_hmac(__name__, repr([self.stored.row.shape_id, rows])).hexdigest()
 
@@ -72,14 +72,14 @@ async def examine(code: Code, thread: int) -> Examined:
         try:
             stages = (await open_live_checkpoints(head, row.namespaces, graph, schema)).before
         except (StateMismatch, UnreadableValue) as error:
-            raise Conflict(f"No other value would help. {error}") from error
+            raise Conflict(f"Correcting values cannot repair this thread. {error}") from error
     return Examined(found[0], schema, stages, [each for s in stages for each in held_in(s)])
 
 
 async def correct(
     code: Code, seen: Examined, values: Mapping[int, Any], *, by: str, reason: str
 ) -> None:
-    """`values` are by their number in `seen.values`, and `MISSING` removes one."""
+    """`values` maps an index in `seen.values` to the new value. `MISSING` removes the value."""
     row, changes = seen.stored.row, [(seen.values[number], new) for number, new in values.items()]
     try:
         correction = Rewrite(row.id, row.stamp, _corrected(seen, changes))
@@ -96,7 +96,7 @@ async def correct(
             is_as_seen = locked and locked.is_quarantined and is_same_code
             if not (is_as_seen and await rewrite.apply([correction])):
                 raise Stale(HAS_CHANGED)
-            await _start_actions_afresh(row.id, changes, by)
+            await _reopen_actions(row.id, changes, by)
             (stored,) = await load_threads([row.id])
             try:
                 await rewrite.apply([await plan_for(stored, graph, seen.schema)])
@@ -114,16 +114,16 @@ def _corrected(seen: Examined, changes: Changes) -> Contents:
     }
     searchable = searchable_state({k: v for k, v in state.items() if v is not MISSING})
     contents = Contents(seen.stored.row.shape_id, searchable)
-    for stage in seen.stages:
-        own = [(held, value) for held, value in changes if held.stage is stage]
-        splitter = BlobSplitter(set(stage.blobs))
-        record, writes = with_replaced(stage, own, splitter)
-        # The answers that its nodes hold were given for other values.
+    for decoded in seen.stages:
+        own = [(held, value) for held, value in changes if held.stage is decoded]
+        splitter = BlobSplitter(set(decoded.blobs))
+        record, writes = with_replaced(decoded, own, splitter)
+        # Drop the nodes' stored answers, which were given for the uncorrected values.
         writes = [write for write in writes if write.channel != RESUME]
-        contents.add_step(stage.ns, record, stage.step.shape, writes)
+        contents.add_step(decoded.ns, record, decoded.step.shape, writes)
         contents.add_blobs(splitter)
     for run in seen.stored.runs:
-        # So were those that a retry of the last run would bring again.
+        # Also withdraw the answers that a retry of the last run would deliver again.
         if run.id == seen.stored.row.last_run and (spec := RunSpec.load(run.work_order)).answers:
             spec = replace(spec, answers=list(map(_withdrawn, spec.answers)))
             contents.orders.append({"id": run.id, "work_order": spec.dump()})
@@ -134,8 +134,8 @@ def _withdrawn(answer: Answer) -> Answer:
     return {**answer, "place": answer["place"] | {"is_withdrawn": True}}
 
 
-async def _start_actions_afresh(thread: int, changes: Changes, by: str) -> None:
-    """Each is opened anew, with no approvals, edit or claim."""
+async def _reopen_actions(thread: int, changes: Changes, by: str) -> None:
+    """Replace each open action with a new one that has no approvals, edit or claim."""
     if waiting := await actions.open_actions(thread):
         questions = [_after_correction(each.question, changes) for each in waiting]
         await actions.start_afresh(waiting, questions, by)
@@ -149,8 +149,8 @@ def _after_correction(question: Question, changes: Changes) -> Question:
     if not (place := question.place):
         return question
     place = place | {"is_before_edit": True}
-    # Only its node can put it in terms of the corrected values. An answer counts if the node then
-    # asks the very same. It cannot if the node starts again with an earlier question.
+    # Only the node can rebuild its question from the corrected values, so an answer counts only if
+    # the node asks exactly the same again. If it must first repeat earlier questions, none counts.
     if place["answered"] or not (address := place.get("address")):
         return replace(question, place=place | {"is_withdrawn": True})
     return replace(question, place=place | {"address": address | {"asker": address["exact"]}})
@@ -159,7 +159,7 @@ def _after_correction(question: Question, changes: Changes) -> Question:
 async def _audit(seen: Examined, changes: Changes, by: str, reason: str) -> None:
     thread, entries = seen.stored.row.id, []
     for held, value in changes:
-        # Each under its name, which is how the admin knows a secret.
+        # Each value is stored under its field's name, by which the admin recognises secrets.
         sides = {"before": held.value, "after": value}
         named = {side: {} if v is MISSING else {held.name: v} for side, v in sides.items()}
         entries.append({"place": held.place, **named})

@@ -8,7 +8,12 @@ from langgraph.constants import START
 
 from consistency.base.graph import Graph, Json
 from consistency.base.langgraph_internals.due_nodes import is_field
-from consistency.base.langgraph_internals.names import BRANCH, TASKS, replay_channel
+from consistency.base.langgraph_internals.names import (
+    BRANCH,
+    REPLAYED_CHANNELS,
+    TASKS,
+    replay_channel,
+)
 from consistency.base.langgraph_internals.task_ids import Position, WaitingTask, waiting_tasks
 from consistency.base.locks.fence import Fence
 from consistency.base.values.codec import decode
@@ -28,7 +33,7 @@ from consistency.versions.route import Route, route_at
 
 
 class Pending(NamedTuple):
-    """The write's own `pieces` are not used."""
+    """A pending write with its decoded value, which takes the place of `write.pieces`."""
 
     write: Write
     value: Any
@@ -42,12 +47,12 @@ class DecodedStep:
     progress: Json
     metadata: Json
     values: dict[str, Any]
-    # Of every attempt: a rollback brings those of earlier ones back.
+    # The writes of every attempt, since a rollback restores those of earlier attempts.
     writes: list[Pending]
     tasks: list[WaitingTask]
-    # By channel, why a class no longer takes what is stored.
+    # Maps a channel to the reason why its stored value no longer fits its class.
     unreadable: dict[str, str] = field(default_factory=dict)
-    # Delta channels that the deployed graph cannot add up.
+    # Delta channels whose value the deployed graph cannot rebuild from their writes.
     lost: set[str] = field(default_factory=set)
     blobs: dict[bytes, Pieces] = field(default_factory=dict)
 
@@ -108,7 +113,7 @@ async def decode_step(step: Step, route: Route, as_of: int = NO_LIMIT) -> Decode
             unreadable[channel] = str(error)
             return decode(data, salvage=True)
 
-    stage = DecodedStep(
+    decoded = DecodedStep(
         step=step,
         route=route,
         ns=step.ns,
@@ -120,26 +125,26 @@ async def decode_step(step: Step, route: Route, as_of: int = NO_LIMIT) -> Decode
         unreadable=unreadable,
         blobs=blobs,
     )
-    await _add_up_deltas(stage, as_of)
-    graph = route.old or nodes_seen_in(stage.progress)
-    stage.tasks = waiting_tasks(stage.position, stage.progress, stage.values, graph)
-    return stage
+    await _replay_deltas(decoded, as_of)
+    graph = route.old or nodes_seen_in(decoded.progress)
+    decoded.tasks = waiting_tasks(decoded.position, decoded.progress, decoded.values, graph)
+    return decoded
 
 
 def nodes_seen_in(progress: Json) -> Json:
-    """What can be told of a subgraph that has no recorded shape."""
+    """Guess the nodes of a subgraph that has no recorded schema, from its channels' names."""
     branches = [channel for channel in progress["channel_versions"] if channel.startswith(BRANCH)]
     nodes = {channel.removeprefix(BRANCH): {"triggers": [channel]} for channel in branches}
     return {"nodes": nodes | {START: {"triggers": [START]}}}
 
 
-async def _add_up_deltas(stage: DecodedStep, as_of: int) -> None:
-    step, route = stage.step, stage.route
+async def _replay_deltas(decoded: DecodedStep, as_of: int) -> None:
+    step, route = decoded.step, decoded.route
     described = route.old.get("fields", {})
     names = [
         name
         for name in step.record.valueless - {TASKS}
-        if described.get(name, {}).get("channel") in ("DeltaChannel", "TranscriptChannel")
+        if described.get(name, {}).get("channel") in REPLAYED_CHANNELS
         or described.get(name, {}).get("reducer")
     ]
     if not names or route.graph is None:
@@ -152,7 +157,7 @@ async def _add_up_deltas(stage: DecodedStep, as_of: int) -> None:
             continue
         spec, new = route.graph.channels.get(now), route.new["fields"].get(now, {})
         if not isinstance(spec, BaseChannel) or new["channel"] == "LastValue":
-            stage.lost.add(name)
+            decoded.lost.add(name)
             continue
         histories = await reader.aget_delta_channel_history(config=config, channels=[name])
-        stage.values[name] = replay_channel(spec, histories[name]).get()
+        decoded.values[name] = replay_channel(spec, histories[name]).get()

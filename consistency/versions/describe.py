@@ -1,4 +1,4 @@
-"""Describes what a graph stores and what wakes its nodes, so that two deploys can be compared."""
+"""Describes a graph's fields and its nodes' triggers, so that two deploys can be compared."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
 from consistency.base.graph import Graph
+from consistency.base.langgraph_internals.compiled_graphs import function_of, triggers_of
+from consistency.base.langgraph_internals.names import TASKS
 from consistency.schemas.annotations import Json, Member, TypeTable, kind_of, members_of, name_of
 from consistency.schemas.pure_nodes import is_pure
 from consistency.schemas.questions import questions_in
@@ -25,7 +27,7 @@ def state_classes(graph: Graph) -> list[type]:
     """The models, data classes, enums and named tuples that the graph says its state holds."""
     table = TypeTable()
     _describe(graph, table, ())
-    # A schema's own instances are stored too: as input, and as the argument of a `Send`.
+    # Instances of a state class are stored too: as input, and as the argument of a `Send`.
     for each in _family(graph, ()):
         for schema in _schemas(each):
             table.describe(schema)
@@ -34,15 +36,11 @@ def state_classes(graph: Graph) -> list[type]:
 
 def _describe(graph: Graph, table: TypeTable, parents: tuple[Graph, ...]) -> Json:
     chain = chain_of(graph)
-    renames = [
-        [each.old, each.new]
-        for step in (chain.steps.values() if chain else ())
-        for each in step
-        if isinstance(each, RenameNode)
-    ]
+    operations = chain.operations if chain else []
+    renames = [[each.old, each.new] for each in operations if isinstance(each, RenameNode)]
     return {
         **({"version": chain.version} if chain else {}),
-        # Rules follow these, also once the migrations have been trimmed.
+        # Recorded so that approval rules follow a renamed node even after its migration is deleted.
         **({"renamed_nodes": sorted(renames)} if renames else {}),
         "fields": _fields(graph, table),
         "nodes": {name: _node(graph, name) for name in sorted(graph.nodes)},
@@ -55,11 +53,11 @@ def _describe(graph: Graph, table: TypeTable, parents: tuple[Graph, ...]) -> Jso
 
 def _node(graph: Graph, name: str) -> Json:
     node = graph.nodes[name]
-    function = getattr(node.bound, "func", None) or getattr(node.bound, "afunc", None)
-    # Recovery tells from a node's stored writes that a gate follows it.
+    function = function_of(node)
+    # A gated node is never pure: recovery needs its stored writes to see that the gate is due.
     is_gated = graph.interrupt_after_nodes == "*" or name in graph.interrupt_after_nodes
     notes = {"questions": questions_in(function), "is_pure": is_pure(function) and not is_gated}
-    return {"triggers": sorted(node.triggers)} | {key: note for key, note in notes.items() if note}
+    return {"triggers": triggers_of(node)} | {key: note for key, note in notes.items() if note}
 
 
 def _fields(graph: Graph, table: TypeTable) -> Json:
@@ -74,7 +72,7 @@ def _fields(graph: Graph, table: TypeTable) -> Json:
 
     fields = {}
     for name, channel in sorted(channels.items()):
-        if isinstance(channel, BaseChannel) and name != "__pregel_tasks":
+        if isinstance(channel, BaseChannel) and name != TASKS:
             reducer = getattr(channel, "operator", None) or getattr(channel, "reducer", None)
             member = declared.get(name) or Member(channel.ValueType, False, False)
             fields[name] = {
@@ -94,7 +92,7 @@ def _schemas(graph: Graph) -> list[Any]:
 
 
 def _subgraphs(graph: Graph, parents: tuple[Graph, ...]) -> dict[str, Graph]:
-    """A remote graph keeps its state elsewhere, and a graph may call itself."""
+    """Leaves out remote graphs, which keep their state elsewhere, and recursive calls."""
     return {
         name: subgraph
         for name, subgraph in sorted(graph.get_subgraphs(), key=lambda pair: pair[0])

@@ -1,4 +1,4 @@
-"""What changed between two shapes. Whether that hurts a given thread is for `drift.py` to say."""
+"""What changed between two graph schemas. `drift.py` decides whether that harms a thread."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,9 +19,9 @@ HARMLESS, COVERED, RISKY = "harmless", "covered", "risky"
 @dataclass(frozen=True)
 class Difference:
     text: str
-    # A risky one refuses the threads that it touches.
+    # HARMLESS, COVERED by a migration, or RISKY: the threads that it affects would be refused.
     verdict: str
-    # The operation that would carry them over.
+    # The migration operation that would make those threads fit.
     fix: str = ""
     subgraph: str = ""
 
@@ -52,8 +52,8 @@ def _fields(route: Route) -> Iterator[Difference]:
         if now is None:
             yield Difference(f"Field {name!r} is removed", COVERED)
         elif now not in new:
-            heir = likeliest(now, added)
-            fix = f'RenameField("{now}", "{heir}") or ' if heir else ""
+            new_name = likeliest(now, added)
+            fix = f'RenameField("{now}", "{new_name}") or ' if new_name else ""
             yield _risk(route, f"Field {now!r} is removed", f'{fix}RemoveField("{now}")')
         else:
             if now != name:
@@ -87,7 +87,7 @@ def _kept_field(route: Route, name: str, old: Json, new: Json) -> Iterator[Diffe
         yield _risk(route, f"Field {name!r} is required now", f'AddField("{name}", default)')
     if (old["reducer"], old["channel"]) != (new["reducer"], new["channel"]):
         was, now = (each["reducer"] or each["channel"] for each in (old, new))
-        yield Difference(f"Field {name!r} was merged by {was} and is by {now}", RISKY)
+        yield Difference(f"Field {name!r} was merged by {was} and is now merged by {now}", RISKY)
 
 
 def _is_widened(route: Route, old: Json, new: Json) -> bool:
@@ -129,5 +129,5 @@ def _joins(node: Json, route: Route | None = None) -> list[list[str]]:
 
 
 def _risk(route: Route, text: str, fix: str) -> Difference:
-    """What a function does about it shows only when it is tried on threads."""
+    """Suggests no fix if a migration is a plain function, which may already handle the change."""
     return Difference(text, RISKY, "" if route.has_function else fix)

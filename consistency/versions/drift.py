@@ -1,19 +1,12 @@
-"""What the deployed graph would lose or misread in one checkpoint, and the line that fixes it."""
+"""What the deployed graph would lose or misread in a checkpoint, and which migration fixes it."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from consistency.base.graph import Json
-from consistency.base.langgraph_internals.due_nodes import is_field
-from consistency.base.langgraph_internals.names import (
-    BRANCH,
-    INTERRUPT,
-    JOIN,
-    NULL_TASK_ID,
-    PULL,
-    TASKS,
-)
+from consistency.base.langgraph_internals.due_nodes import is_field, is_from_node_or_command
+from consistency.base.langgraph_internals.names import BRANCH, INTERRUPT, JOIN, TASKS
 from consistency.base.langgraph_internals.task_ids import arrived_at, join_of
 from consistency.base.spelling import likeliest
 from consistency.base.values.codec import encode
@@ -24,7 +17,7 @@ from consistency.versions.types import expanded, fits, is_needed, spelt
 
 
 class Drift:
-    """`after` is the stage as migrated, or `before` again if no migration applies."""
+    """`after` is the step as migrated, or the same object as `before` if no migration applies."""
 
     def __init__(
         self, before: DecodedStep, after: DecodedStep, supplied: Collection[str] = ()
@@ -34,10 +27,10 @@ class Drift:
         self.new_fields: Json = route.new.get("fields", {})
         self.old_fields = {route.field(k): v for k, v in route.old.get("fields", {}).items()}
         self._suggested: list[str] = []
-        self._heirs: set[str] = set()
+        self._rename_targets: set[str] = set()
         self.written: dict[str, list[Any]] = defaultdict(list)
         for write, value in after.writes:
-            if is_field(write.channel) and (write.task_path or write.task_id == NULL_TASK_ID):
+            if is_field(write.channel) and is_from_node_or_command(write.task_id, write.task_path):
                 self.written[write.channel].append(value)
 
     def problems(self) -> list[str]:
@@ -48,7 +41,8 @@ class Drift:
             found += [*self._fields(), *self._missing(), *self._nodes(), *self._waiting_tasks()]
         return list(dict.fromkeys(found))
 
-    def _add(self, operation: str) -> str:
+    def _suggest(self, operation: str) -> str:
+        """The code to add. Only the first suggestion spells out the call of `versioned`."""
         self._suggested.append(operation)
         if operation and operation != self._suggested[0]:
             return f"{operation} to that list"
@@ -83,25 +77,26 @@ class Drift:
 
     def _rename_or_remove(self, name: str) -> str:
         removal = f'RemoveField("{name}")'
-        if heir := likeliest(name, self.new_fields.keys() - self.old_fields.keys()):
-            self._heirs.add(heir)
-            return f"""{self._add(f'RenameField("{name}", "{heir}")')}, or {removal} to drop it"""
-        return self._add(removal)
+        if new_name := likeliest(name, self.new_fields.keys() - self.old_fields.keys()):
+            self._rename_targets.add(new_name)
+            rename = self._suggest(f'RenameField("{name}", "{new_name}")')
+            return f"{rename}, or {removal} to drop it"
+        return self._suggest(removal)
 
     def _kept_field(self, name: str, held: list[Any]) -> Iterator[str]:
         route, old, new = self.route, self.old_fields.get(name), self.new_fields[name]
         writes = self.written.get(name, [])
-        # Several writes to a plain field are a conflict, and a reducer is its cure.
+        # Several writes to a plain field would conflict, so adding a reducer for them is allowed.
         is_misread = old and writes and (old["reducer"] or len(writes) == 1)
-        if is_misread and _merge_rule(old) != _merge_rule(new) and not route.migrates:
+        if is_misread and _reducer_name(old) != _reducer_name(new) and not route.migrates:
             yield (
                 f"A write to {name!r} is waiting, and the field's reducer has changed. "
-                f"If the new one takes the same writes, add {self._add('')}."
+                f"If the new one takes the same writes, add {self._suggest('')}."
             )
         is_retyped = old and (
             expanded(old["type"], route.old_classes) != expanded(new["type"], route.new_classes)
         )
-        # Nothing enforces a TypedDict's types, so a value that nothing touched is left in peace.
+        # A TypedDict's types are not enforced, so check only values whose type or content changed.
         is_touched = route.migrates and (
             route.converts(name) or not held or not is_same(held[0], self._earlier_value(name))
         )
@@ -111,7 +106,7 @@ class Drift:
                     yield (
                         f"Field {name!r} holds a value of type {_type_of(value)} that does not "
                         f"fit {spelt(new['type'])}. "
-                        f"""Add {self._add(f'ConvertField("{name}", convert)')}."""
+                        f"""Add {self._suggest(f'ConvertField("{name}", convert)')}."""
                     )
 
     def _earlier_value(self, name: str) -> Any:
@@ -119,24 +114,24 @@ class Drift:
         return next(found, MISSING)
 
     def _missing(self) -> Iterator[str]:
-        # A function may have renamed a field that this thread never wrote.
+        # A migration function may have renamed a field that this thread never wrote.
         has_hidden_renames = self.route.has_function and self.old_fields.keys() - {*self.new_fields}
         if not self.route.old or not self.before.state or has_hidden_renames:
             return
         known = {*self.old_fields, *self.after.values, *self.written, *self.supplied}
         for name, new in self.new_fields.items():
-            if name not in known | self._heirs and is_needed(new):
+            if name not in known | self._rename_targets and is_needed(new):
                 yield (
                     f"Field {name!r} is new and required. "
-                    f"""Add {self._add(f'AddField("{name}", default)')}, or declare it """
+                    f"""Add {self._suggest(f'AddField("{name}", default)')}, or declare it """
                     f"NotRequired[{spelt(new['type'])}] if a later node writes it."
                 )
 
     def _nodes(self) -> Iterator[str]:
         route, after = self.route, self.after
         due = [task.node for task in after.tasks]
-        signals = [*after.values.items(), *((w.channel, value) for w, value in after.writes)]
-        for channel, value in signals:
+        channels = [*after.values.items(), *((w.channel, value) for w, value in after.writes)]
+        for channel, value in channels:
             if channel.startswith(BRANCH):
                 due.append(channel.removeprefix(BRANCH))
             elif channel == TASKS:
@@ -147,13 +142,13 @@ class Drift:
                     yield (
                         f"Node {target!r} is waiting for {' and '.join(map(repr, sources))}, and "
                         "that join has changed. Put it back, or if one of these nodes was "
-                        f"renamed, add {self._add('RenameNode(old, new)')}."
+                        f"renamed, add {self._suggest('RenameNode(old, new)')}."
                     )
         fresh = route.new["nodes"].keys() - set(map(route.node, route.old.get("nodes", ())))
         for node in due:
             if node not in route.new["nodes"]:
                 rename = f'RenameNode("{node}", "{likeliest(node, fresh) or "its_successor"}")'
-                yield f"It waits at node {node!r}, which is gone. Add {self._add(rename)}."
+                yield f"It waits at node {node!r}, which is gone. Add {self._suggest(rename)}."
 
     def _waiting_tasks(self) -> Iterator[str]:
         route = self.route
@@ -163,20 +158,18 @@ class Drift:
             old, new = route.old.get("nodes", {}).get(task.node), route.new["nodes"].get(name)
             if not (old and new):
                 continue
-            if (
-                self.after is self.before
-                and task.path[0] == PULL
-                and old["triggers"] != new["triggers"]
-            ):
+            is_rewired = task.send is None and old["triggers"] != new["triggers"]
+            if is_rewired and self.after is self.before:
                 yield (
                     f"It waits at node {name!r}, and the joins that lead there have changed. "
-                    f"To carry it over, add {self._add('')}."
+                    f"To migrate the thread, add {self._suggest('')}."
                 )
             has_asked = task.id in asking - self.before.finished and not route.asks_again(name)
             if has_asked and are_shifted(old.get("questions", []), new.get("questions", [])):
                 yield (
                     f"Node {name!r} has asked a question, and now asks others before it, so the "
-                    f"""answer would go to the wrong one. Add {self._add(f'AskAgain("{name}")')}."""
+                    "answer would go to the wrong question. "
+                    f"""Add {self._suggest(f'AskAgain("{name}")')}."""
                 )
 
 
@@ -188,8 +181,8 @@ def are_shifted(old: list[str], new: list[str]) -> bool:
     return old[:shared] != new[:shared]
 
 
-def _merge_rule(field: Any) -> str:
-    """Without its module, since moving a reducer does not change it."""
+def _reducer_name(field: Any) -> str:
+    """The name without its module, since moving a reducer does not change what it does."""
     return str(field["reducer"] or "").rpartition(".")[2]
 
 

@@ -1,4 +1,4 @@
-"""Effects that an earlier version of the graph recorded: found again, and replayed as of today.
+"""Finds effects that an earlier version of the graph recorded, and migrates them for replay.
 
 Their records are not rewritten, since other threads and older workers may still use them.
 """
@@ -25,7 +25,7 @@ from consistency.versions.route import Route, root_route, route_to_node
 
 BATCH = 500
 
-OLDER_SHAPES = """
+OLDER_SCHEMAS = """
 SELECT id FROM consistency_graphshape WHERE graph_id = %(graph_id)s AND generation < %(generation)s
 """
 USED_HERE = """
@@ -35,7 +35,7 @@ WHERE use.thread_id = %(thread)s AND position = %(position)s
     AND coalesce(effect.ttl > '0', true)
     AND effect.shape_id = ANY(%(older)s::bigint[]) AND effect.status <> 'not_performed'
 """
-# `{owner}` narrows it to one thread. A key is worked out once for each shape that is deployed.
+# Effects whose key has not been migrated to the deployed schema. `{owner}` can name one thread.
 UNKEYED = f"""
 SELECT id, shape_id, arguments, {HAS_EXPIRED} AS has_expired FROM consistency_effect AS effect
 WHERE key_shape_id = ANY(%(older)s::bigint[]) AND client_id = %(client)s AND {{owner}}
@@ -69,11 +69,11 @@ ARGUMENTS = "SELECT arguments FROM consistency_effect WHERE id = %(effect)s"
 
 
 class PostgresEarlierVersions:
-    """See `Heritage`."""
+    """Implements `EarlierVersions`, where the methods are described."""
 
     def __init__(self, graph: Graph, schema: GraphSchema, client: int, thread: int) -> None:
         self.graph, self.schema = graph, schema
-        self._holder = {"client": client, "thread": thread, "shape": schema.id}
+        self._params = {"client": client, "thread": thread, "shape": schema.id}
         self._older: list[int] | None = None if schema.generation > 1 else []
 
     async def keyed_slots(self, position: str) -> list[Slot]:
@@ -83,12 +83,12 @@ class PostgresEarlierVersions:
         self, intent: Intent, node_path: str, key_of: KeyOf, *, is_global: bool
     ) -> int | None:
         slot, key = intent.slot, intent.business_key
-        if not await self._older_shapes():
+        if not await self._older_schemas():
             return None
         for row in await self._used_at(slot.position):
             if row.label == slot.label and await self._key(row, node_path, key_of) == key:
                 return int(row.id)
-        nodes = await self._paths_by_shape(node_path)
+        nodes = await self._paths_by_schema(node_path)
         wanted = {"older": self._older, "nodes": json.dumps(nodes), "paths": [*nodes.values()]}
         unkeyed = UNKEYED_GLOBAL if is_global else UNKEYED_OF_THREAD
         while rows := await self._fetch(unkeyed, limit=BATCH, ttl=intent.ttl, **wanted):
@@ -104,19 +104,19 @@ class PostgresEarlierVersions:
         return int(found[0].id) if found else None
 
     async def erased_versions(self, intent: Intent, node_path: str, key: State) -> list[FormerKey]:
-        if not (paths := await self._paths_by_shape(node_path)):
+        if not (paths := await self._paths_by_schema(node_path)):
             return []
         wanted = {"older": [*paths], "paths": [*paths.values()], "ttl": intent.ttl}
         rows = await self._fetch(WITH_ERASED_KEYS, **wanted)
-        ways = [self._way_to(await load_schema(row.shape), node_path) for row in rows]
-        return [FormerKey(path, former_fields(route, key)) for route, path in ways]
+        routes = [self._route_from(await load_schema(row.shape), node_path) for row in rows]
+        return [FormerKey(path, former_fields(route, key)) for route, path in routes]
 
     async def by_keys(self, intent: Intent, keys: list[str]) -> int | None:
         found = await self._fetch(BY_ERASED_KEY, keys=keys, ttl=intent.ttl) if keys else []
         return int(found[0].id) if found else None
 
     async def former_paths(self, node_path: str) -> set[str]:
-        return set((await self._paths_by_shape(node_path)).values()) - {node_path}
+        return set((await self._paths_by_schema(node_path)).values()) - {node_path}
 
     async def is_migrated(self, shape: int | None) -> bool:
         written_by = await load_schema(shape) if shape else self.schema
@@ -129,47 +129,44 @@ class PostgresEarlierVersions:
             return arguments
         large = {name: value for name, value in arguments.items() if is_shortened(value)}
         small = {name: value for name, value in arguments.items() if name not in large}
-        return large | self._way_to(await load_schema(shape), node_path)[0].view(small, {})
+        return large | self._route_from(await load_schema(shape), node_path)[0].view(small, {})
 
     async def migrated(self, effect: int, shape: int | None, node_path: str, result: Any) -> Any:
         if not (shape and await self.is_migrated(shape)):
             return result
         (row,) = await self._fetch(ARGUMENTS, effect=effect)
-        route = self._way_to(await load_schema(shape), node_path)[0]
+        route = self._route_from(await load_schema(shape), node_path)[0]
         return route.update(result, _state_in(row.arguments) if route.has_function else None)
 
     async def _key(self, row: Any, node_path: str, key_of: KeyOf) -> str | None:
-        route = self._way_to(await load_schema(row.shape_id), node_path)[0]
+        route = self._route_from(await load_schema(row.shape_id), node_path)[0]
         return key_of(route.view(_state_in(row.arguments), {}))
 
-    async def _paths_by_shape(self, node_path: str) -> dict[int, str]:
+    async def _paths_by_schema(self, node_path: str) -> dict[int, str]:
         paths = {}
-        for each in await self._older_shapes():
-            # Whoever trimmed the chain has been told by `state check` what still needed it.
+        for each in await self._older_schemas():
+            # Skip versions whose migrations were deleted. `state check` reports what needs them.
             with contextlib.suppress(StateTooOld):
-                paths[each] = self._way_to(await load_schema(each), node_path)[1]
+                paths[each] = self._route_from(await load_schema(each), node_path)[1]
         return paths
 
-    def _way_to(self, written_by: GraphSchema, node_path: str) -> tuple[Route, str]:
+    def _route_from(self, written_by: GraphSchema, node_path: str) -> tuple[Route, str]:
         route, names = route_to_node(root_route(self.graph, written_by, self.schema), node_path)
         return route, "|".join(names)
 
     async def _used_at(self, position: str) -> list[Any]:
-        older = await self._older_shapes()
+        older = await self._older_schemas()
         return await self._fetch(USED_HERE, position=position, older=older) if older else []
 
-    async def _older_shapes(self) -> list[int]:
+    async def _older_schemas(self) -> list[int]:
         if self._older is None:
-            schema = self.schema
-            rows = await self._fetch(
-                OLDER_SHAPES, graph_id=schema.graph_id, generation=schema.generation
-            )
-            self._older = [row.id for row in rows]
+            own = {"graph_id": self.schema.graph_id, "generation": self.schema.generation}
+            self._older = [row.id for row in await self._fetch(OLDER_SCHEMAS, **own)]
         return self._older
 
     async def _fetch(self, statement: str, **params: Any) -> list[Any]:
         return await postgres.until_it_answers(
-            lambda: postgres.fetch(statement, **self._holder, **params)
+            lambda: postgres.fetch(statement, **self._params, **params)
         )
 
 

@@ -1,4 +1,4 @@
-"""Global keys of erased threads. Only digests are left of them, which no migration can convert."""
+"""Global effect keys of erased threads. Only their digests remain, which cannot be migrated."""
 
 from consistency.base.connections import postgres
 from consistency.effects import updates as effect_updates
@@ -17,7 +17,7 @@ from consistency.versions.route import Route
 
 
 def former_fields(route: Route, key: State) -> State | None:
-    """Today's key fields as they were before the route. None if they may have had other values."""
+    """Undo the migrations on a call's key fields. None if their values may have changed."""
     for _, operation in reversed(route.operations):
         match operation:
             case RenameField(old, new):
@@ -33,7 +33,7 @@ def former_fields(route: Route, key: State) -> State | None:
 
 
 async def accept_erased_keys(schema: GraphSchema, effect: str, by: str) -> int:
-    """Take them as unchanged up to this shape, so that they stop only a call with an equal key."""
+    """Treat erased keys as valid under `schema`, so that they block only calls with equal keys."""
     await record_schema(schema)
     async with postgres.transaction():
         count = await effect_updates.accept_erased_keys(schema, effect)

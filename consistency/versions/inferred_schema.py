@@ -1,4 +1,4 @@
-"""The shape of state that was stored with none, worked out backwards from the migrations."""
+"""Infers the schema of state that was stored without one, by undoing the graph's migrations."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ def shape_at(version: int, graph: Graph, schema: GraphSchema) -> GraphSchema:
 
 def _undone(now: Json, graph: Graph, version: int, inherited: Sequence[Operation]) -> Json:
     chain = chain_of(graph)
-    # Not `since`, which refuses a version that the migrations no longer begin at.
+    # `Chain.since` would raise for a version older than the first migration.
     steps = sorted(chain.steps.items()) if chain else []
     own = [operation for at, operations in steps if at >= version for operation in operations]
     operations = own if chain else inherited

@@ -1,7 +1,7 @@
-"""Finds a key that a client has sent and the graph would drop, where that is a mistake.
+"""Finds keys in a client's request that the graph would drop, and that look like mistakes.
 
-Chat clients send keys that no graph has ever heard of. Those count only for a graph that has
-effects, policies or migrations, or in an edit or a command's update.
+Chat clients send extra keys as a matter of course. A key that the graph has never had is therefore
+a mistake only in an edit, a command's update, or a graph with effects, policies or migrations.
 """
 
 from collections.abc import Collection
@@ -31,15 +31,15 @@ class InputCheck:
     """For one deployed graph. `acts` says that its code declares effects or policies."""
 
     def __init__(self, ignored: Collection[str], *, acts: bool) -> None:
-        # The second is in a paused run's result, which a client may send back.
+        # INTERRUPT is a key of a paused run's result, which a client may send back as input.
         self.ignored, self.acts = {*ignored, INTERRUPT}, acts
         self._fields_ever: set[str] = set()
-        self._has_read_shapes = False
+        self._has_read_schemas = False
 
     async def mistake_in(
         self, spec: RunSpec, graph: Graph, schema: GraphSchema, *, is_placed: bool = False
     ) -> str | None:
-        """The first one, in words for the client."""
+        """Return an error message for the first mistaken key, or None."""
         self._fields_ever.update(schema.description["fields"])
         for input_target in input_targets(spec, graph, is_placed=is_placed):
             keys = [key for key in input_target.keys if key not in self.ignored]
@@ -54,7 +54,7 @@ class InputCheck:
     async def _first_dropped(
         self, keys: list[str], input_target: InputTarget, root: Graph, schema: GraphSchema
     ) -> tuple[str, str] | None:
-        """With the reason."""
+        """Return the first key that would be dropped, and the reason."""
         graph, fields = input_target.graph, state_keys(input_target.graph) or set()
         hidden = _hidden_by_alias(graph).intersection(keys, input_target.taken or ())
         if hidden and self._is_strict(root):
@@ -77,41 +77,41 @@ class InputCheck:
         return self.acts or any(map(chain_of, family_of(graph)))
 
     async def _former_fields(self, schema: GraphSchema) -> set[str]:
-        # Once, or each message of a chat client would cost a statement.
-        if not self._has_read_shapes:
+        # Read only once, or each message from a chat client would cost a query.
+        if not self._has_read_schemas:
             rows = await postgres.fetch(FIELDS_EVER, graph_id=schema.graph_id)
             self._fields_ever.update(row.name for row in rows)
-            self._has_read_shapes = True
+            self._has_read_schemas = True
         return self._fields_ever
 
 
 def _reasons(input_target: InputTarget, root: Graph) -> dict[str, str]:
-    """By each name that the graph's code knows, why it would not be taken. Later ones win."""
+    """Map each name known to the code to why it would be dropped. Later reasons take priority."""
     graph, reasons = input_target.graph, dict[str, str]()
     for each in family_of(root) if input_target.parameter == "values" else ():
         reasons |= dict.fromkeys(state_keys(each) or (), "Only a subgraph has that field.")
     for name, field in _model_fields(graph).items():
         reasons |= dict.fromkeys(_aliases(field), f"LangGraph takes no aliases. Use {name!r}.")
-    for old, now in _heirs(graph if chain_of(graph) else root).items():
+    for old, now in _current_names(graph if chain_of(graph) else root).items():
         reasons[old] = f"It was renamed. Use {now!r}." if now else "A migration has removed it."
     return reasons | dict.fromkeys(state_keys(graph) or (), "It is not in the input schema.")
 
 
-def _heirs(graph: Graph) -> dict[str, str | None]:
-    """By each name that a migration has taken away, the field's name now, if it has one."""
+def _current_names(graph: Graph) -> dict[str, str | None]:
+    """Map each renamed field to its current name, and each removed field to None."""
     chain = chain_of(graph)
-    heirs: dict[str, str | None] = {}
+    names: dict[str, str | None] = {}
     for operation in chain.operations if chain else ():
-        heirs = {old: now and operation.field_after(now) for old, now in heirs.items()}
+        names = {old: now and operation.field_after(now) for old, now in names.items()}
         match operation:
             case RenameField(old, new):
-                heirs[old] = new
-                heirs.pop(new, None)
+                names[old] = new
+                names.pop(new, None)
             case RemoveField(name):
-                heirs[name] = None
+                names[name] = None
             case AddField(name):
-                heirs.pop(name, None)
-    return heirs
+                names.pop(name, None)
+    return names
 
 
 def _model_fields(graph: Graph) -> dict[str, FieldInfo]:
@@ -121,14 +121,14 @@ def _model_fields(graph: Graph) -> dict[str, FieldInfo]:
 
 
 def _aliases(field: FieldInfo) -> list[str]:
-    """The keys under which its model looks for the field."""
+    """The keys under which Pydantic looks for the field."""
     alias = field.validation_alias
     choices = alias.choices if isinstance(alias, AliasChoices) else [alias] if alias else []
     return [str(each.path[0]) if isinstance(each, AliasPath) else each for each in choices]
 
 
 def _hidden_by_alias(graph: Graph) -> set[str]:
-    """LangGraph stores these by name, and the model then gives each node their defaults."""
+    """Fields that LangGraph stores by name but Pydantic reads by alias, so nodes get defaults."""
     model = graph.builder.state_schema if isinstance(graph, CompiledStateGraph) else None
     if not (isinstance(model, type) and issubclass(model, BaseModel)):
         return set()

@@ -1,4 +1,4 @@
-"""Each place where an order hands a client's keys to a graph, and which keys are taken there."""
+"""The parts of a run's spec that pass a client's keys to a graph, and the keys that each takes."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command, Send
 
 from consistency.base.graph import Graph
+from consistency.base.langgraph_internals.compiled_graphs import runnable_of
+from consistency.base.langgraph_internals.names import ROOT
 from consistency.records.runs.spec import Edit, RunSpec
 from consistency.schemas.annotations import kind_of, members_of
 from consistency.versions.chain import family_of
@@ -21,22 +23,22 @@ INPUT_NODES = (START, "__input__")
 
 @dataclass(frozen=True)
 class InputTarget:
-    # Its name in the request.
+    # The name of the request's parameter, such as "input" or "command.update".
     parameter: str
     sent: Any
     graph: Graph
-    # None if the value reaches the graph's own code whole, and that does not say what it takes.
+    # The accepted keys. None if the graph's code gets the whole value and declares no keys.
     taken: Collection[str] | None
 
     @property
     def keys(self) -> list[str]:
-        """Those that have a value. Clients send null for what they leave unset."""
+        """The sent keys that have a value. Clients send null for what they leave unset."""
         pairs = self.sent.items() if isinstance(self.sent, Mapping) else self.sent
         return [key for key, value in pairs if value is not None] if _are_pairs(pairs) else []
 
 
 def input_targets(spec: RunSpec, graph: Graph, *, is_placed: bool) -> Iterator[InputTarget]:
-    """Until an edit has been placed in its thread, it may be meant for any of the subgraphs."""
+    """`is_placed` says that an edit's namespace is known. Until then, any subgraph may be meant."""
     if isinstance(spec.input, Mapping):
         yield InputTarget("input", spec.input, graph, input_keys(graph))
     if spec.steers:
@@ -48,7 +50,7 @@ def input_targets(spec: RunSpec, graph: Graph, *, is_placed: bool) -> Iterator[I
 
 def state_keys(graph: Graph) -> set[str] | None:
     """None for a graph whose state is one value, or that has no state."""
-    if isinstance(graph, CompiledStateGraph) and "__root__" not in graph.channels:
+    if isinstance(graph, CompiledStateGraph) and ROOT not in graph.channels:
         return set(graph.builder.channels)
     return None
 
@@ -72,12 +74,12 @@ def _of_command(command: Command[Any], graph: Graph) -> Iterator[InputTarget]:
 
 
 def _of_send(send: Send, graph: Graph) -> InputTarget:
-    parameter, node = "command.goto.input", graph.nodes[send.node].bound
+    parameter, node = "command.goto.input", runnable_of(graph.nodes[send.node])
     if isinstance(node, Pregel):
         return InputTarget(parameter, send.arg, node, input_keys(node))
     taken = None
     if isinstance(graph, CompiledStateGraph) and (spec := graph.builder.nodes.get(send.node)):
-        # A node that names no schema is given the state's, whatever it is sent.
+        # A node with no input schema of its own defaults to the state's, which a `Send` ignores.
         is_own = spec.input_schema is not graph.builder.state_schema
         taken = _declared_by(spec.input_schema) if is_own else None
     return InputTarget(parameter, send.arg, graph, taken)
@@ -101,7 +103,7 @@ def _of_edit(edit: Edit, graphs: list[Graph]) -> Iterator[InputTarget]:
 
 
 def _declared_by(schema: Any) -> set[str] | None:
-    """The keys of a dict that is handed over as it is, if its type lists them all."""
+    """The keys of a TypedDict. None for any other type."""
     return set(members_of(schema)) if kind_of(schema) == "typeddict" else None
 
 

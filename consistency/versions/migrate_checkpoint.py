@@ -9,15 +9,13 @@ from langgraph.constants import START
 
 from consistency.approvals.addressing import having_crossed
 from consistency.base.graph import Json
-from consistency.base.langgraph_internals.due_nodes import is_field
+from consistency.base.langgraph_internals.due_nodes import is_field, is_from_node_or_command
 from consistency.base.langgraph_internals.names import (
     BRANCH,
     DELTA_COUNTERS,
     INTERRUPT,
     JOIN,
     NO_WRITES,
-    NULL_TASK_ID,
-    PUSH,
     RESUME,
     TASKS,
     interrupt_id_of,
@@ -39,19 +37,19 @@ from consistency.versions.route import Route
 
 
 class CheckpointMigration:
-    """`ns` is the namespace afterwards, and `outer` the old state of the graphs around it."""
+    """`ns` is the migrated namespace, and `outer` the unmigrated state of the parent graphs."""
 
-    def __init__(self, stage: DecodedStep, ns: str, outer: State) -> None:
-        self.before, self.route, self.ns = stage, stage.route, ns
+    def __init__(self, decoded: DecodedStep, ns: str, outer: State) -> None:
+        self.before, self.route, self.ns = decoded, decoded.route, ns
         self.outer = outer if self.route.is_inherited else {}
         self.unwritten = self._unwritten()
-        self.base = self.outer | self.unwritten | stage.state
-        # The first input is still on its way in, and is all the state that there is.
-        self.is_blank = START in stage.values and not stage.state
-        self.tasks = {task.id: self._moved(task) for task in stage.tasks}
+        self.base = self.outer | self.unwritten | decoded.state
+        # The thread's first input has not been applied yet, so there is no other state.
+        self.is_blank = START in decoded.values and not decoded.state
+        self.tasks = {task.id: self._moved(task) for task in decoded.tasks}
 
     def after(self) -> DecodedStep:
-        values = self._state() | self._signals()
+        values = self._state() | self._controls()
         return replace(
             self.before,
             ns=self.ns,
@@ -63,7 +61,7 @@ class CheckpointMigration:
         )
 
     def _unwritten(self) -> State:
-        """Reducer fields that a node would have found empty rather than missing."""
+        """The empty values, such as [], that a node would see in unwritten reducer fields."""
         channels = self.route.graph.channels if self.route.graph else {}
         specs = {
             name: channels.get(self.route.field(name) or "")
@@ -85,11 +83,11 @@ class CheckpointMigration:
         if route.graph is None:
             if any(not is_same(migrated.get(k, MISSING), value) for k, value in state.items()):
                 raise MigrationFailed(
-                    "The thread waits inside a subgraph that its node builds for itself, where a "
-                    "migration cannot follow. Compile that subgraph at the top of its module."
+                    "The thread waits inside a subgraph that its node compiles while it runs, "
+                    "which cannot be migrated. Compile that subgraph at the top of its module."
                 )
             return state
-        # A field that the outer graph gains is none of a subgraph's business.
+        # A subgraph does not get the fields that a migration adds to its parent.
         own = {*route.new["fields"], *map(route.field, state)}
         return {
             name: value
@@ -98,18 +96,19 @@ class CheckpointMigration:
             and not is_same(self.unwritten.get(name, MISSING), value)
         }
 
-    def _signals(self) -> dict[str, Any]:
-        signals: dict[str, Any] = {}
+    def _controls(self) -> dict[str, Any]:
+        """The channels that are not state fields: the input, `Send`s, edges and joins."""
+        control: dict[str, Any] = {}
         for channel, value in self.before.values.items():
             if channel == START and self.is_blank and isinstance(value, dict):
-                signals[START] = self.route.view(value, self.outer)
+                control[START] = self.route.view(value, self.outer)
             elif not is_field(channel):
                 now = self._channel(channel)
                 is_one_edge_now = channel.startswith(JOIN) and now.startswith(BRANCH)
-                signals[now] = None if is_one_edge_now else self._signal(channel, value)
-        return signals
+                control[now] = None if is_one_edge_now else self._control(channel, value)
+        return control
 
-    def _signal(self, channel: str, value: Any) -> Any:
+    def _control(self, channel: str, value: Any) -> Any:
         route = self.route
         if channel == TASKS:
             return route.goto(value, self.base)
@@ -129,8 +128,8 @@ class CheckpointMigration:
         if channel.startswith(JOIN):
             now = renamed_trigger(channel, route.node)
             is_gone = route.graph is not None and now not in route.graph.channels
-            has_served = is_gone and has_fired(channel, self.before.values)
-            return BRANCH + route.node(join_of(channel)[1]) if has_served else now
+            has_triggered = is_gone and has_fired(channel, self.before.values)
+            return BRANCH + route.node(join_of(channel)[1]) if has_triggered else now
         return route.field(channel) or ""
 
     def _progress(self, values: dict[str, Any]) -> Json:
@@ -167,11 +166,9 @@ class CheckpointMigration:
         return aliases
 
     def _moved(self, task: WaitingTask) -> WaitingTask:
-        send = task.path[1] if task.path[0] == PUSH else None
         graph = self.route.new or nodes_seen_in(self.before.progress)
-        return self.before.position._replace(ns=self.ns).task(
-            self.route.node(task.node), send, graph
-        )
+        position = self.before.position._replace(ns=self.ns)
+        return position.task(self.route.node(task.node), task.send, graph)
 
     def _writes(self) -> list[Pending]:
         def attempt(pending: Pending) -> tuple[str, int]:
@@ -189,7 +186,7 @@ class CheckpointMigration:
         task = self.tasks.get(first.task_id)
         if task:
             if task.node == START:
-                return []  # It only copies the input, and does so again.
+                return []  # The start task only copies the input, and will run again.
             first = first._replace(task_id=task.id, task_path=task.stored_path)
         elif first.task_path and any(old != new.id for old, new in self.tasks.items()):
             raise MigrationFailed(
@@ -199,23 +196,25 @@ class CheckpointMigration:
         first = first._replace(node=self.route.node(first.node))
         forgotten = (INTERRUPT, RESUME) if task and self.route.asks_again(task.node) else ()
         notes = [
-            Pending(first._replace(idx=write.idx, channel=write.channel), self._note(write, value))
+            Pending(
+                first._replace(idx=write.idx, channel=write.channel),
+                self._marked(write, value),
+            )
             for write, value in group
             if write.idx < 0 and write.channel not in forgotten
         ]
         results = [(write.channel, value) for write, value in group if write.idx >= 0]
-        migrated = (
-            self._results(results) if first.task_path or first.task_id == NULL_TASK_ID else results
-        )
+        is_update = is_from_node_or_command(first.task_id, first.task_path)
+        migrated = self._results(results) if is_update else results
         if results and not migrated:
-            migrated = [(NO_WRITES, None)]  # Or the task would count as not finished.
+            migrated = [(NO_WRITES, None)]  # With no write, the task would count as unfinished.
         return notes + [
             Pending(first._replace(idx=idx, channel=channel), value)
             for idx, (channel, value) in enumerate(migrated)
         ]
 
-    def _note(self, write: Write, value: Any) -> Any:
-        """A node that waits at a later question is given its earlier answers again."""
+    def _marked(self, write: Write, value: Any) -> Any:
+        """Mark stored answers as predating the migration, since their node gets them again."""
         if write.channel != RESUME or not isinstance(value, list):
             return value
         return [having_crossed(answer, self.route.crossing) for answer in value]
@@ -226,18 +225,18 @@ class CheckpointMigration:
         updates = (
             [dict(fields)] if len(dict(fields)) == len(fields) else [{k: v} for k, v in fields]
         )
-        signals = [(self._channel(k), self._signal(k, v)) for k, v in results if not is_field(k)]
+        control = [(self._channel(k), self._control(k, v)) for k, v in results if not is_field(k)]
         migrated = [self.route.write(update, self.base) for update in updates]
-        return [pair for update in migrated for pair in update.items()] + signals
+        return [pair for update in migrated for pair in update.items()] + control
 
     def _check_writes_add_up(self, migrated: list[Pending]) -> None:
-        """A function may combine fields that different tasks wrote."""
+        """Refuse a migration function that combines fields which different tasks wrote."""
         route = self.route
         expected = route.whole(_total(self.base, self.before.writes, route, migrated=False))
         if not is_same(_total(route.whole(self.base), migrated, route, migrated=True), expected):
             raise MigrationFailed(
                 "A migration function cannot be applied safely to the waiting writes of several "
-                "nodes: its result depends on them together. Say the same with AddField, "
+                "nodes: its result depends on them together. Write it with AddField, "
                 "RenameField, ConvertField or RemoveField."
             )
 

@@ -1,4 +1,4 @@
-"""Migrates what waits outside the checkpoints: runs' orders, questions and effects' positions."""
+"""Migrates what is stored outside the checkpoints: run specs, questions and effect positions."""
 
 import json
 from dataclasses import replace
@@ -16,7 +16,7 @@ from consistency.versions.route import Route, route_to_node, subgraph_route
 
 
 def with_data_migrated(spec: RunSpec, route: Route, base: State | None) -> RunSpec:
-    """What the client sent. An empty `base` is a thread with no state, and None an unknown one."""
+    """Migrate what the client sent. `base` is the thread's state: {} if new, None if unknown."""
     is_whole = base == {} and isinstance(spec.input, dict)
     migrated = replace(
         spec,
@@ -46,18 +46,20 @@ def with_gates_renamed(spec: RunSpec, route: Route) -> RunSpec:
 
 
 def with_answers_moved(spec: RunSpec, live: LiveCheckpoints) -> RunSpec:
-    root = live.before[0]
+    root, edit = live.before[0], spec.edit
+    if edit and "ns" in edit:
+        edit = edit | {"ns": live.moves.get(edit["ns"], edit["ns"])}
     return replace(
         with_gates_renamed(spec, root.route),
         answers=[_answer(each, live) for each in spec.answers],
         passes=[_gate(each, live) for each in spec.passes],
         end_turn=spec.end_turn and _cleared(spec.end_turn, root.route, root.state),
-        edit=_moved_edit(spec.edit, live) if spec.edit else None,
+        edit=edit or None,
     )
 
 
 def moved_question(question: Question, live: LiveCheckpoints) -> Question:
-    """It keeps its id, and an `interrupt()` keeps the value that it showed."""
+    """The question keeps its id, and an `interrupt()` keeps the value that it showed."""
     place, gate = question.place, question.gate
     task_ids = gate["task_ids"] if gate else [place["task_id"]] if place else []
     moved = [live.tasks[each] for each in task_ids if each in live.tasks]
@@ -73,7 +75,7 @@ def moved_question(question: Question, live: LiveCheckpoints) -> Question:
 
 
 def moved_position(position: str, route: Route) -> str:
-    """See `effects/places.py` for the form."""
+    """Rename the nodes in an effect's position. `effects/places.py` describes the format."""
     place, bracket, inner_effects = position.rpartition("]")
     turn, *levels = json.loads(place + bracket)
     for level in levels:
@@ -83,7 +85,7 @@ def moved_position(position: str, route: Route) -> str:
 
 
 def _migrated_edit(edit: Edit, route: Route, base: State | None) -> Edit:
-    """Its `ns` has already been moved, along with the thread."""
+    """The edit's `ns` was already updated when the thread was migrated."""
     if "ns" in edit:
         outer, names = route_to_node(route, node_path(edit["ns"]))
         route, base = subgraph_route(outer, names[-1]), None
@@ -99,10 +101,6 @@ def _migrated_edit(edit: Edit, route: Route, base: State | None) -> Edit:
     return migrated
 
 
-def _moved_edit(edit: Edit, live: LiveCheckpoints) -> Edit:
-    return edit | {"ns": live.moves.get(edit["ns"], edit["ns"])} if "ns" in edit else edit
-
-
 def _shown_at(gate: GatePass, shown: Any, live: LiveCheckpoints) -> Any:
     for before, after in zip(live.before, live.after, strict=True):
         if before.ns == gate["ns"] and "pending_action" in before.values:
@@ -111,7 +109,7 @@ def _shown_at(gate: GatePass, shown: Any, live: LiveCheckpoints) -> Any:
 
 
 def _cleared(fields: State, route: Route, base: State) -> State:
-    """What a rejection at a gate writes. It holds no old value, so a conversion may refuse it."""
+    """Migrate the blanks that a rejection writes. If a conversion refuses them, only rename."""
     try:
         return route.write(fields, base)
     except MigrationFailed:
@@ -131,11 +129,11 @@ def _place(place: Place, live: LiveCheckpoints) -> Place:
             place = place | {"crossed": mark}
     if place["task_id"] not in live.tasks:
         return place
-    task, stage = live.tasks[place["task_id"]]
-    moved = place | {"ns": stage.ns, "task_id": task.id}
+    task, decoded = live.tasks[place["task_id"]]
+    moved = place | {"ns": decoded.ns, "task_id": task.id}
     if task.id != place["task_id"]:
         moved["resume_id"] = interrupt_id_of(task.ns, place["answered"])
-    if stage.route.asks_again(task.node):
+    if decoded.route.asks_again(task.node):
         moved["is_withdrawn"] = True
     return moved
 

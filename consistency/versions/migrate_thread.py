@@ -1,4 +1,4 @@
-"""Before a run starts any node: make its thread and its order fit the graph, or refuse it."""
+"""Before a run starts any node, migrates its thread and spec to the graph, or refuses the run."""
 
 import uuid
 from dataclasses import replace
@@ -36,7 +36,7 @@ ON CONFLICT (thread_id) DO UPDATE SET shape_id = excluded.shape_id, error = excl
     backfill_id = coalesce(excluded.backfill_id, earlier.backfill_id)
 RETURNING thread_id
 """
-# A worker reports no shape for a factory, and may turn out to know the state.
+# Workers report no schema for a factory, so any worker that has the factory counts as able.
 ABLE_WORKERS = """
 SELECT worker.id FROM consistency_worker AS worker
 LEFT JOIN consistency_graphshape AS known ON known.id = (shapes ->> %(graph_id)s)::bigint
@@ -48,7 +48,7 @@ WHERE %(graph_id)s = ANY(graphs) AND worker.id <> %(me)s AND NOT is_spare
 
 
 async def migrate_thread(fence: Fence, graph: Graph, schema: GraphSchema, spec: RunSpec) -> None:
-    # An answer or a new run may be accepted meanwhile, and must be migrated too.
+    # The rewrite fails if an answer or a run was accepted meanwhile. Plan again to include it.
     while await fence.is_current():
         (stored,) = await load_threads([fence.thread])
         plan = await plan_for(stored, graph, schema, spec.supplied_fields)
@@ -58,11 +58,11 @@ async def migrate_thread(fence: Fence, graph: Graph, schema: GraphSchema, spec: 
 
 
 async def migrate_spec(spec: RunSpec, thread: int, graph: Graph, schema: GraphSchema) -> RunSpec:
-    """For what a client sent, which is in the shape of the web process that accepted it."""
+    """Migrate what a client sent from the schema of the web process that accepted the run."""
     stamp = schema if spec.shape == schema.id else spec.shape and await load_schema(spec.shape)
     if stamp and stamp.id != schema.id:
         spec = await _migrated(spec, thread, graph, stamp, schema)
-    # The web process may have had another graph than this one to check it against, or none.
+    # Check the input again if the web process checked it against another graph, or none.
     is_unchecked = acceptance.get().is_factory and (not stamp or is_guess(stamp))
     is_unchecked |= bool(stamp and stamp.generation != schema.generation)
     if spec.edit:
@@ -82,7 +82,7 @@ async def _migrated(
         built = as_guess(schema)
         own = built if stamp == built else await acceptance.get().stamp_for(spec)
         if own == stamp:
-            return spec  # No deploy came between, so it is meant for the graph that was made.
+            return spec  # No deploy came in between, so the spec is meant for this graph.
         is_sure = spec.context is None and own in (built, schema)
     route = root_route(graph, stamp, schema)
     base: State | None = None if await queries.newest(thread, "", 1) else {}
@@ -95,10 +95,10 @@ async def _migrated(
 async def _check_edit(
     spec: RunSpec, edit: Edit, thread: int, graph: Graph, schema: GraphSchema
 ) -> None:
-    """Only now is it known which graph the edit is for, and whether the thread has any state."""
+    """Only the worker knows which subgraph the edit is for, and whether the thread has state."""
     is_narrow = input_keys(graph) != state_keys(graph)
     if is_narrow and not edit["as_node"] and not await queries.newest(thread, "", 1):
-        # LangGraph takes it for the thread's input.
+        # LangGraph treats an edit of an empty thread as its input.
         spec = replace(spec, edit=edit | {"as_node": START})
     if mistake := await acceptance.get().check.mistake_in(spec, graph, schema, is_placed=True):
         raise UnknownField(mistake)
@@ -112,7 +112,7 @@ async def quarantine(
     stamp: str | None = None,
     backfill: int | None = None,
 ) -> bool:
-    """Without the thread's fence, give the `stamp` that was read: it may have changed since."""
+    """A caller that lacks the thread's fence passes `stamp`, so a changed thread is left alone."""
     origin = {"thread": thread, "shape": schema.id, "stamp": stamp, "backfill": backfill}
     failure = failure_of(error)
     # A `text` column takes no NUL.
@@ -122,7 +122,7 @@ async def quarantine(
 
 
 async def workers_for(wanted: GraphSchema, own: GraphSchema, me: uuid.UUID) -> list[uuid.UUID]:
-    """In a rolling deploy, the others whose code wrote this state, or can migrate it."""
+    """The other workers whose code wrote this state or can migrate it, as in a rolling deploy."""
     rows = await postgres.fetch(
         ABLE_WORKERS,
         graph_id=own.graph_id,

@@ -14,7 +14,7 @@ class BackfillStatus(models.TextChoices):
 
 
 class Backfill(models.Model):
-    """Migrates all threads of a graph to one shape, on the workers that have it."""
+    """A background job that migrates a graph's threads to one schema, on workers that have it."""
 
     graph_id = models.TextField(db_default="")
     shape = models.ForeignKey("GraphShape", models.PROTECT)
@@ -23,17 +23,17 @@ class Backfill(models.Model):
     # The most threads a second.
     rate = models.IntegerField(db_default=1000)
 
-    # Threads are swept in the order of their keys, and again for as long as any were skipped.
+    # The last thread id done. A pass that skipped busy threads is followed by another pass.
     cursor = models.BigIntegerField(db_default=0)
     skipped = models.IntegerField(db_default=0)
-    # Of two workers that did the same batch, only the first finds this unchanged.
+    # If two workers do the same batch, only the first finds this count unchanged and commits.
     batches = models.BigIntegerField(db_default=0)
-    # When the next batch may start. A worker that takes one puts this off, to keep others away.
+    # When the next batch may start. A worker moves this forward to claim a batch.
     due_at = models.DateTimeField(db_default=Now())
 
     total = models.IntegerField(db_default=0)
     migrated = models.IntegerField(db_default=0)
-    # They fitted as they were.
+    # Threads that fitted the schema without a migration.
     unchanged = models.IntegerField(db_default=0)
     quarantined = models.IntegerField(db_default=0)
 
@@ -58,17 +58,17 @@ class Backfill(models.Model):
 
     @property
     def expected(self) -> int:
-        """`total` is as of the start. Runs migrate threads too, and old workers add some."""
+        """`total` is from the start. Runs also migrate threads, and old workers create more."""
         return self.done if self.status == BackfillStatus.FINISHED else max(self.total, self.done)
 
 
 class StateMigration(models.Model):
-    """One thread's step from one shape to another, with the rows that it replaced."""
+    """One thread's migration from one schema to another, with the replaced rows for an undo."""
 
     thread = models.ForeignKey("Thread", models.CASCADE)
     from_shape = models.ForeignKey("GraphShape", models.PROTECT, related_name="+", db_index=False)
     to_shape = models.ForeignKey("GraphShape", models.PROTECT, related_name="+", db_index=False)
-    # None if a run needed it.
+    # None if no backfill did the migration, as when a run needed it.
     backfill = models.ForeignKey(Backfill, models.PROTECT, null=True)
     original = models.BinaryField()
     # The blobs that the original needs.
@@ -83,15 +83,15 @@ class StateMigration(models.Model):
 
 
 class Quarantine(models.Model):
-    """Why a thread did not fit the code when last tried. It goes as soon as the thread does fit."""
+    """Why a thread did not fit the code when last tried. Deleted as soon as the thread fits."""
 
     thread = models.OneToOneField("Thread", models.CASCADE, primary_key=True)
-    # Of the code that was tried.
+    # The schema of the code that was tried.
     shape = models.ForeignKey("GraphShape", models.PROTECT, db_index=False)
-    # The last one that tried it, and will not try it again.
+    # The last backfill that tried the thread. That backfill will not try it again.
     backfill = models.ForeignKey(Backfill, models.PROTECT, null=True, db_index=False)
     error = models.TextField()
-    # Either may quote a stored value.
+    # Encrypted, since the message and the traceback may quote stored values.
     message = SealedTextField()
     traceback = SealedTextField()
     at = models.DateTimeField(db_default=Now())

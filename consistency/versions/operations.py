@@ -1,7 +1,7 @@
 """The changes that a migration is made of.
 
-Each says what becomes of a whole state, and of a write: the part of a state that a task, an input
-or a recorded effect is about to add to it.
+Each operation converts a whole state, and also a write: a partial update that a task, an input
+or a recorded effect is about to apply to the state.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from consistency.base.values.errors import UnstorableValue
 from consistency.schemas.errors import MigrationFailed
 
 State = dict[str, Any]
-# By field, how a write is added to the value. None if the deployed graph no longer knows.
+# Maps a field to its reducer, or to None if the deployed graph no longer has that reducer.
 Reducers = Mapping[str, Callable[[Any, Any], Any] | None]
 
 MISSING: Any = object()
@@ -33,7 +33,7 @@ class Operation:
         return self.whole(write)
 
     def view(self, values: State, base: State) -> State:
-        """A subgraph's state or a `Send`'s argument, which has some of the fields of `base`."""
+        """Convert a subgraph's state or a `Send`'s argument, which has some fields of `base`."""
         return self.whole(values)
 
     def field_after(self, name: str) -> str | None:
@@ -138,7 +138,7 @@ class MoveClass(Operation):
 
 @dataclass(frozen=True)
 class WholeState(Operation):
-    """A plain function. What it does to part of a state is worked out by trying it, and checked."""
+    """A plain function of the state. To convert a write, it is run with and without the write."""
 
     function: Callable[[State], State]
 
@@ -183,7 +183,7 @@ class WholeState(Operation):
 
 
 def is_same(first: Any, second: Any) -> bool:
-    """As stored: `==` takes 1 for True, denies that NaN is NaN, and raises on arrays."""
+    """Compare as encoded, since `==` takes 1 for True, fails for NaN, and raises on arrays."""
     if first is second or first is MISSING or second is MISSING:
         return first is second
     with contextlib.suppress(UnstorableValue):
@@ -208,5 +208,5 @@ def added_up(state: State, write: State, reducers: Reducers) -> State:
 def _unsafe(write: State, why: str) -> MigrationFailed:
     return MigrationFailed(
         f"it cannot be applied safely to a waiting write of {', '.join(map(repr, sorted(write)))}: "
-        f"{why}. Say the same with AddField, RenameField, ConvertField or RemoveField."
+        f"{why}. Write it with AddField, RenameField, ConvertField or RemoveField."
     )

@@ -1,4 +1,4 @@
-"""What it takes to fit one thread to the deployed graph. Planning changes nothing."""
+"""Plans the rewrite that fits one thread to the deployed graph. Planning stores nothing."""
 
 import contextlib
 from collections.abc import Collection
@@ -39,8 +39,8 @@ async def plan_for(
             rewrite.original = Contents(row.shape_id or stored.head.shape, row.searchable)
             rewrite.contents.searchable = searchable_state(live.after[0].state)
             for before, after in zip(live.before, live.after, strict=True):
-                _add_stage(before, after, rewrite.original, rewrite.contents)
-            _add_the_rest(stored, live, rewrite.original, rewrite.contents)
+                _add_step(before, after, rewrite.original, rewrite.contents)
+            _add_related_rows(stored, live, rewrite.original, rewrite.contents)
     except UnreadableValue as error:
         raise SchemaDrift(str(error)) from error
     except UnstorableField as error:
@@ -48,7 +48,7 @@ async def plan_for(
     return rewrite
 
 
-def _add_stage(
+def _add_step(
     before: DecodedStep, after: DecodedStep, original: Contents, contents: Contents
 ) -> None:
     step = before.step
@@ -62,7 +62,7 @@ def _add_stage(
         original.moves.append({"old": after.ns, "new": step.ns})
 
 
-def _add_the_rest(
+def _add_related_rows(
     stored: StoredThread, live: LiveCheckpoints, original: Contents, contents: Contents
 ) -> None:
     root = live.before[0]
@@ -79,8 +79,8 @@ def _add_the_rest(
     for run in stored.runs:
         spec = migrate_specs.with_answers_moved(RunSpec.load(run.work_order), live)
         if not run.attempt and spec.shape == original.shape:
-            # Only now is the state at hand that its input was meant for. If that does not help,
-            # the run will be refused by itself when its turn comes.
+            # Migrate a queued run's input now, while the old state that it was meant for is known.
+            # If that fails, only that run is refused, when it starts.
             with contextlib.suppress(MigrationFailed, SchemaDrift):
                 spec = migrate_specs.with_data_migrated(spec, root.route, root.state)
                 spec = replace(spec, shape=contents.shape)

@@ -1,4 +1,4 @@
-"""Migrates real threads in memory, and counts what would become of them."""
+"""A dry run: migrates real threads in memory, and counts the outcomes."""
 
 import contextlib
 from collections.abc import Callable
@@ -14,14 +14,14 @@ from consistency.versions.operations import MISSING, is_same
 from consistency.versions.route import unmigrated_route
 from consistency.versions.sweep import Code, Trial, next_batch
 
-# A migration's own messages may differ from thread to thread, and memory must stay flat.
+# These bound the memory used, since a migration's error may differ from thread to thread.
 MOST_CAUSES, EXAMPLES = 100, 10
 OTHER_CAUSES = ("StateMismatch", "Other causes.")
 
 
 @dataclass
 class Sample:
-    """Top-level fields. `after` is None if the migration did not get to its end."""
+    """One thread's root state before and after. `after` is None if the migration failed."""
 
     thread: int
     thread_id: str
@@ -41,7 +41,7 @@ class Sample:
 class Cause:
     error: str
     message: str
-    # The key of its first thread.
+    # The primary key of the first thread that failed this way.
     first: int
     threads: int = 0
     examples: list[str] = field(default_factory=list)
@@ -52,7 +52,7 @@ class Cause:
 class Rehearsal:
     fine: int = 0
     causes: dict[tuple[str, str], Cause] = field(default_factory=dict)
-    # By stored shape, of threads that migrate well.
+    # Samples of successful migrations, by the id of the stored schema.
     samples: dict[int | None, list[Sample]] = field(default_factory=dict)
 
     @property
@@ -97,12 +97,13 @@ async def sample_of(code: Code, trial: Trial) -> Sample | None:
         return None
     async with code.for_thread(stored.row) as graph:
         written_by = await load_schema(stored.head.shape or schema.id)
+        route = unmigrated_route(graph, written_by, schema, "")
         try:
-            stage = await decode_step(stored.head, unmigrated_route(graph, written_by, schema, ""))
+            decoded = await decode_step(stored.head, route)
         except UnreadableValue:
             return None
-        sample = Sample(stored.row.id, stored.row.thread_id, stage.state, None)
-        # The trial has already named whatever goes wrong here.
+        sample = Sample(stored.row.id, stored.row.thread_id, decoded.state, None)
+        # The trial has already reported any error that is raised here.
         with contextlib.suppress(Exception):
             live = await open_live_checkpoints(stored.head, stored.row.namespaces, graph, schema)
             live.migrate()

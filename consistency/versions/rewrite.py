@@ -1,4 +1,4 @@
-"""Replaces threads' stored state in place: in one transaction, and only if it is as it was read.
+"""Replaces threads' stored state in one transaction, if it has not changed since it was read.
 
 Checkpoints keep their ids. Undoing is the same rewrite, with the original's contents.
 """
@@ -20,7 +20,7 @@ from consistency.storage.encoding.steps import Write
 
 Rows = list[dict[str, Any]]
 
-# Whoever has a thread's row locked is about to change it.
+# Skips a locked thread, since the transaction that holds the lock is about to change it.
 TAKE = f"""
 WITH migrated AS (
     SELECT thread.id, new.shape, new.searchable
@@ -78,10 +78,10 @@ class Contents:
 @dataclass
 class Rewrite:
     thread: int
-    # The version of the thread's row that it was worked out from.
+    # The `xmin` of the thread's row when the rewrite was planned.
     stamp: str
     contents: Contents
-    # What it replaces, to be kept. None if the state fits as it is.
+    # The replaced rows, which are kept for an undo. None if the state fits as it is.
     original: Contents | None = None
 
 
@@ -106,13 +106,13 @@ async def apply(
             ]
             if rows:
                 await store(_json(rows))
-        if kept := [_kept(each, each.original) for each in rewrites if each.original]:
+        if kept := [_original_row(each, each.original) for each in rewrites if each.original]:
             await rewriting.keep_originals(_json(kept), backfill, fence)
     return taken
 
 
 async def _find_questions(rewrites: list[Rewrite]) -> None:
-    """They are found by their bytes, which a change of key alters without changing the stamp."""
+    """Questions are matched by their bytes, which key rotation changes under the same stamp."""
     wanted = {each.thread: each.contents.actions for each in rewrites if each.contents.actions}
     for row in await postgres.fetch(QUESTIONS, threads=list(wanted)) if wanted else ():
         for action in wanted[row.thread_id]:
@@ -120,7 +120,7 @@ async def _find_questions(rewrites: list[Rewrite]) -> None:
                 action["was"] = row.question
 
 
-def _kept(rewrite: Rewrite, original: Contents) -> dict[str, Any]:
+def _original_row(rewrite: Rewrite, original: Contents) -> dict[str, Any]:
     return {
         "thread": rewrite.thread,
         "from_shape": original.shape,

@@ -1,4 +1,4 @@
-"""The operations that take one graph's state from a stored shape to the deployed one."""
+"""The operations that take one graph's state from a stored schema to the deployed one."""
 
 import contextlib
 import copy
@@ -12,7 +12,8 @@ from langgraph.channels import BaseChannel
 from langgraph.pregel import Pregel
 from langgraph.types import Command, Send
 
-from consistency.base.graph import Graph, Json, node_path
+from consistency.base.graph import Graph, Json
+from consistency.base.langgraph_internals.namespaces import node_names
 from consistency.records.graph_schemas import GraphSchema
 from consistency.records.question import Crossed
 from consistency.schemas.errors import MigrationFailed
@@ -33,8 +34,8 @@ from consistency.versions.operations import (
 
 @dataclass(frozen=True)
 class Route:
-    # The graph or subgraph as deployed, with its description then and now. A subgraph that a node
-    # builds for itself has none of the three.
+    # The deployed graph or subgraph, with its stored (`old`) and deployed (`new`) descriptions.
+    # All three are empty for a subgraph that a node compiles while it runs.
     graph: Graph | None
     old: Json
     new: Json
@@ -42,7 +43,7 @@ class Route:
     new_classes: Json
     versions: tuple[int, int]
     operations: Sequence[tuple[int, Operation]] = ()
-    # The nodes that lead to it, by their present names.
+    # The nodes around the subgraph, outermost first, by their current names.
     path: tuple[str, ...] = ()
     # A subgraph with no migrations of its own follows those of the graph around it.
     is_inherited: bool = False
@@ -57,7 +58,7 @@ class Route:
 
     @property
     def crossing(self) -> Crossed | None:
-        """What an answer from before this route has to be marked with."""
+        """The mark for an answer that was given before these migrations."""
         if any(isinstance(each, ConvertField | WholeState) for _, each in self.operations):
             return "conversion"
         return "migration" if self.migrates else None
@@ -76,7 +77,7 @@ class Route:
         return name
 
     def converts(self, field: str) -> bool:
-        """`field` is named as it is now."""
+        """`field` is the current name."""
         return any(
             isinstance(each, ConvertField) and self.field(each.name, at) == field
             for at, (_, each) in enumerate(self.operations)
@@ -96,13 +97,13 @@ class Route:
 
     def whole(self, state: State) -> State:
         for version, operation in self.operations:
-            with _blaming(version, operation):
+            with _named_in_errors(version, operation):
                 state = operation.whole(state)
         return self.stamped(state, always=True)
 
     def view(self, values: State, base: State) -> State:
         for version, operation in self.operations:
-            with _blaming(version, operation):
+            with _named_in_errors(version, operation):
                 values = operation.view(values, base)
                 base = operation.whole(base) if base and self.has_function else {}
         return self.stamped(values)
@@ -110,14 +111,14 @@ class Route:
     def write(self, write: State, base: State | None) -> State:
         reducing = [name for name, field in self.old.get("fields", {}).items() if field["reducer"]]
         for at, (version, operation) in enumerate(self.operations):
-            with _blaming(version, operation):
+            with _named_in_errors(version, operation):
                 write = operation.write(write, base, self.reducers(reducing, at))
                 base = operation.whole(base) if base else base
             reducing = [after for name in reducing if (after := operation.field_after(name))]
         return self.stamped(write)
 
     def reducers(self, fields: Sequence[str], start: int) -> Reducers:
-        """For fields as they are named before operation number `start`."""
+        """The reducers of `fields`, which are named as they were before operation `start`."""
         channels = self.graph.channels if self.graph else {}
         found = {name: channels.get(self.field(name, start) or "") for name in fields}
         return {
@@ -126,7 +127,7 @@ class Route:
         }
 
     def update(self, result: Any, base: State | None) -> Any:
-        """What a node returned, or a client sent in its place."""
+        """Migrate a node's result, or an update that a client sent."""
         if isinstance(result, Command):
             update, goto = self.update(result.update, base), self.goto(result.goto, base)
             return dataclasses.replace(result, update=update, goto=goto)
@@ -166,11 +167,11 @@ def subgraph_route(outer: Route, old_node: str) -> Route:
 
 
 def route_at(graph: Graph, old: GraphSchema, new: GraphSchema, ns: str) -> Route:
-    return functools.reduce(subgraph_route, _nodes_in(ns), root_route(graph, old, new))
+    return functools.reduce(subgraph_route, node_names(ns), root_route(graph, old, new))
 
 
 def route_to_node(root: Route, path: str) -> tuple[Route, list[str]]:
-    """For a node's present path: the route of the graph that it is in, and the path as it was."""
+    """Given a node's current path, return the route of its graph and the node's old path."""
     route, names = root, list[str]()
     for node in path.split("|"):
         route = subgraph_route(route, names[-1]) if names else route
@@ -180,11 +181,7 @@ def route_to_node(root: Route, path: str) -> tuple[Route, list[str]]:
 
 
 def unmigrated_route(graph: Graph, old: GraphSchema, new: GraphSchema, ns: str) -> Route:
-    return functools.reduce(_descend, _nodes_in(ns), _unmigrated_root(graph, old, new))
-
-
-def _nodes_in(ns: str) -> list[str]:
-    return node_path(ns).split("|") if ns else []
+    return functools.reduce(_descend, node_names(ns), _unmigrated_root(graph, old, new))
 
 
 def _unmigrated_root(graph: Graph, old: GraphSchema, new: GraphSchema) -> Route:
@@ -215,7 +212,7 @@ def _with_own_chain(route: Route) -> Route:
 
 
 def _opts_out(subgraph: Json, outer: Route, at: int) -> bool:
-    """Whether the subgraph still has, under its old name, what this operation takes away."""
+    """Whether the subgraph still has the field or node that this operation renames or removes."""
     fields, nodes = subgraph.get("fields", {}), subgraph.get("nodes", {})
     match outer.operations[at][1]:
         case RenameField(old):
@@ -234,7 +231,7 @@ def _reduce(spec: BaseChannel[Any, Any, Any], held: Any, write: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _blaming(version: int, operation: Operation) -> Iterator[None]:
+def _named_in_errors(version: int, operation: Operation) -> Iterator[None]:
     where = f"The migration from version {version} to {version + 1} failed in {operation!r}"
     try:
         yield

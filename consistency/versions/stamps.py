@@ -1,7 +1,7 @@
-"""An order's stamp: the shape that its input was meant for, in case a deploy overtakes it.
+"""A spec's stamp is the schema that its input was meant for, in case a deploy precedes the run.
 
-The web process makes a factory's graph as it does for reading, without the run's context. A factory
-that takes a runtime may make another graph for the run itself, so its stamp is only a guess.
+The web process calls a factory without the run's context. A factory that takes a runtime may
+return another graph for the run itself, so its stamp is only a guess.
 """
 
 from collections.abc import Awaitable, Callable
@@ -20,7 +20,7 @@ GUESS = "is_guess"
 
 @dataclass(frozen=True)
 class Acceptance:
-    """How this worker's own code would have accepted the run."""
+    """How this worker's code would have checked and stamped the run, had it accepted the run."""
 
     check: InputCheck
     is_factory: bool
@@ -32,7 +32,7 @@ acceptance: ContextVar[Acceptance] = ContextVar("acceptance")
 
 
 def as_guess(schema: GraphSchema) -> GraphSchema:
-    """It has an id of its own, so its order is never migrated along with a thread."""
+    """A guess has an id of its own, so its spec is never migrated along with a thread."""
     return GraphSchema.of(schema.graph_id, schema.description | {GUESS: True})
 
 
@@ -41,7 +41,7 @@ def is_guess(stamp: GraphSchema) -> bool:
 
 
 def refuse_if_ambiguous(spec: RunSpec, migrated: RunSpec, route: Route) -> None:
-    """For a guess that a deploy has overtaken: the order may be in the new shape already."""
+    """After a deploy, a spec with a guessed stamp may be meant for the old or the new schema."""
     if (route.old["fields"].keys() - route.new["fields"].keys()) & {*spec.supplied_fields}:
         return
     sent, now = _data_in(spec), _data_in(migrated)
@@ -53,7 +53,7 @@ def refuse_if_ambiguous(spec: RunSpec, migrated: RunSpec, route: Route) -> None:
 
 
 def _data_in(spec: RunSpec) -> dict[object, object]:
-    """The input key by key, since a migration may add a field and leave the others alone."""
+    """The spec's data, with the input split by key: a migration that only adds a key is safe."""
     given = spec.input if isinstance(spec.input, dict) else {}
     sent = [each.arg for each in spec.goto if not isinstance(each, str)]
     edited = spec.edit and spec.edit["values"]

@@ -18,7 +18,7 @@ SELECT id, xmin::text AS stamp, client_id, thread_id, graph_id, shape_id, fence,
     ) AS namespaces
 FROM consistency_thread AS thread WHERE id = ANY(%(threads)s::bigint[]) ORDER BY id
 """
-# Also those whose answer is on its way, or may be sent again by a retry.
+# Pending actions, and decided ones whose answer is queued or may be sent again by a retry.
 ACTIONS = """
 SELECT action.thread_id, action.question, action.name, action.asked_by_id
 FROM consistency_thread AS thread
@@ -29,7 +29,7 @@ WHERE thread.id = ANY(%(threads)s::bigint[]) AND (action.status = 'pending' OR E
     WHERE action_id = action.id AND (run.finished_at IS NULL OR run.id = thread.last_run)
 ))
 """
-# Runs that will start, and those whose settings an answer, edit or retry will take over.
+# Unfinished runs, and runs whose settings a later answer, edit or retry will inherit.
 RUNS = """
 SELECT thread_id, id, work_order, attempt FROM consistency_run WHERE id IN (
     SELECT unnest(%(also)s::bigint[]) UNION
@@ -87,7 +87,7 @@ class StoredThread:
 
 
 async def load_threads(threads: list[int]) -> list[StoredThread]:
-    """The rows come first, so that an unchanged `stamp` vouches for the rest."""
+    """Thread rows are read first, so an unchanged `stamp` proves that the rest is current."""
     rows = await postgres.fetch_as(StampedThread, THREADS, threads=threads)
     if archived := [row.id for row in rows if row.archive]:
         for thread in archived:

@@ -1,4 +1,4 @@
-"""The shapes that a graph's threads are stored in, each compared with the deployed code."""
+"""The schemas that a graph's threads are stored in, each compared with the deployed code."""
 
 import contextlib
 from collections import Counter
@@ -57,7 +57,7 @@ class StoredSchema:
 @dataclass
 class Survey:
     deployed: GraphSchema
-    # Those that threads have, newest first.
+    # The schemas that at least one thread has, newest first.
     stored: list[StoredSchema]
 
     @property
@@ -77,7 +77,7 @@ class Need:
     subgraph: str
     number: int
     counts: Counter[str] = field(default_factory=Counter)
-    # Effects whose key fields went with their thread, so that their keys cannot be migrated.
+    # Effects whose key fields were erased with their thread, so their keys cannot be migrated.
     erased: int = 0
 
 
@@ -95,7 +95,7 @@ async def survey(code: Code) -> Survey:
 
 
 async def needs(code: Code, crons: Mapping[int, int]) -> list[Need]:
-    """One for each migration in the code. `crons` counts them by the shape of their input."""
+    """One `Need` for each migration in the code. `crons` maps a schema id to a count of crons."""
     threads = {row.id: row.threads for row in await postgres.fetch(THREADS, graph_id=code.name)}
     live = await postgres.fetch(LIVE_EFFECTS, shapes=list(threads))
     effects = {row.shape_id: row.effects for row in live}
@@ -119,11 +119,11 @@ async def needs(code: Code, crons: Mapping[int, int]) -> list[Need]:
 
 
 async def _open_runs(graph_id: str) -> Counter[int | None]:
-    """By the shape that their input is in."""
+    """Count the unfinished runs by the schema of their input."""
     shapes, after = Counter[int | None](), 0
     while rows := await postgres.fetch(OPEN_SPECS, graph_id=graph_id, after=after):
         for row in rows:
-            # No migration helps an order that this code cannot read.
+            # No migration helps a spec that this code cannot read.
             with contextlib.suppress(UnreadableValue):
                 shapes[RunSpec.load(row.work_order).shape] += 1
         after = rows[-1].id
@@ -140,7 +140,7 @@ def _steps_from(graph: Graph, old: GraphSchema, new: GraphSchema) -> set[tuple[s
     try:
         return set(walk(root_route(graph, old, new)))
     except StateTooOld:
-        # It needs those that are gone, and then all that are left.
+        # The state needs migrations that were deleted, and after them all the remaining ones.
         return {("", number) for number in range(new.version)}
     except StateMismatch:
         return set()

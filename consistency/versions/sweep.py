@@ -32,7 +32,7 @@ SELECT thread.id FROM unnest(%(shapes)s::bigint[]) AS shape(id), LATERAL (
 ) AS thread
 ORDER BY thread.id LIMIT %(limit)s
 """
-# The oldest of each stored shape. With no thread yet, a factory gets no settings.
+# The oldest thread of each stored schema. With no threads, one blank row to call a factory with.
 FIRST_THREADS = """
 SELECT client_id, coalesce(thread_id, '') AS thread_id, last_run
 FROM (SELECT) AS always LEFT JOIN (
@@ -71,9 +71,9 @@ class Trial:
 
 @asynccontextmanager
 async def typical_graph(code: Code, stored: GraphSchema | None = None) -> AsyncIterator[Graph]:
-    """A factory makes it for the oldest thread of this stored shape.
+    """Open the graph. A factory is called for the oldest thread that has the `stored` schema.
 
-    With no shape given, it is the latest version that the factory makes for any of them.
+    Without `stored`, this is the newest graph that it makes for any schema's oldest thread.
     """
     threads = await postgres.fetch(FIRST_THREADS, graph_id=code.name, shape=stored and stored.id)
     if code.fixed_shape is None and len(threads) > 1:
@@ -112,7 +112,7 @@ async def deployed_schema(code: Code) -> GraphSchema:
 async def next_batch(
     code: Code, shapes: list[int], after: int, limit: int = BATCH, backfill: int | None = None
 ) -> list[Trial]:
-    """The next threads of these shapes, except those that `backfill` has quarantined."""
+    """Try the next threads with these schemas, except those that `backfill` has quarantined."""
     rows = await postgres.fetch(
         NEXT_THREADS, shapes=shapes, after=after, limit=limit, backfill=backfill
     )
@@ -122,7 +122,7 @@ async def next_batch(
         if trials and time.monotonic() > end_by:
             break
         trials.append(await try_thread(code, stored))
-        await asyncio.sleep(0)  # A small thread is planned without any waiting.
+        await asyncio.sleep(0)  # Let other tasks run: planning a small thread never awaits.
     return trials
 
 

@@ -1,4 +1,4 @@
-"""Whether a value is of a type, as a shape describes it."""
+"""Checks a value against a type, as a graph schema describes that type."""
 
 from collections.abc import Collection, Mapping
 from enum import Enum
@@ -45,7 +45,7 @@ def fits(value: Any, described: Json, classes: Json) -> bool:
 
 
 def expanded(described: Json, classes: Json) -> tuple[Json, Json]:
-    """The type and all the classes that it leads to, which are equal only if nothing changed."""
+    """The type with every class that it refers to, so a comparison sees changes inside them."""
     found: Json = {}
     unvisited = [described]
     while unvisited:

@@ -29,8 +29,8 @@ NEXT_THREADS = f"""
 SELECT DISTINCT thread_id FROM consistency_statemigration
 WHERE thread_id > %(after)s AND {CHOSEN} ORDER BY thread_id LIMIT %(limit)s
 """
-# An effect counts as a move even with no write after it: back under its old name, the step
-# would not find it.
+# `has_moved` also counts an effect with no write after it: once the undo had restored the node's
+# old name, the node would not find that effect.
 LATEST = f"""
 SELECT kept.id, kept.original, thread.id AS thread, thread.thread_id, thread.xmin::text AS stamp,
     thread.archive,
@@ -69,7 +69,7 @@ WHERE thread.id = ANY(%(threads)s::bigint[]) AND {CHOSEN}
 
 @dataclass(frozen=True)
 class Selection:
-    """The migrations of a graph that led above a version or generation, from `oldest` or later."""
+    """A graph's migrations that went from `oldest` or later to above a version or generation."""
 
     graph_id: str
     above_version: int = 0
@@ -83,9 +83,9 @@ class Undone:
     threads: int
     restored: int = 0
     moved: int = 0
-    # A run holds them, or an answer is on its way.
+    # Threads that a run is using, or that have a queued answer.
     busy: int = 0
-    # Some of those that were left.
+    # The ids of some threads that were not restored.
     examples: list[str] = field(default_factory=list)
 
 
@@ -118,7 +118,7 @@ async def _restore(rows: list[Any], report: Undone, by: str) -> set[int]:
     rewrites, moved = [], set()
     for row in rows:
         original = Contents(**payloads.load(row.original))
-        if row.has_moved or _has_gone_back(row, original):
+        if row.has_moved or _was_rolled_back(row, original):
             moved.add(row.thread)
         elif not row.is_busy:
             rewrites.append(Rewrite(row.thread, row.stamp, original))
@@ -134,7 +134,7 @@ async def _restore(rows: list[Any], report: Undone, by: str) -> set[int]:
     return taken
 
 
-def _has_gone_back(row: Any, original: Contents) -> bool:
-    """A rollback has deleted some of what was migrated, and the original would bring it back."""
+def _was_rolled_back(row: Any, original: Contents) -> bool:
+    """Whether a rollback has deleted migrated rows, which an undo would wrongly bring back."""
     writers = {write["run_id"] for write in original.writes}
     return row.head != original.checkpoints[0]["checkpoint_id"] or not writers <= {*row.writers}
