@@ -1,1 +1,1 @@
-"""Questions that pause a thread, and the decisions that answer them."""
+"""Approvals: the questions that pause a thread, who may decide them, and the decisions."""

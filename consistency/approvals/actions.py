@@ -1,4 +1,4 @@
-"""Opening and closing pending actions. Whoever changes them holds their thread's row lock."""
+"""Opens and closes pending actions. The caller must hold the row lock of their thread."""
 
 import contextlib
 import functools
@@ -30,11 +30,11 @@ from consistency.records.question import Question
 from consistency.records.runs.graphs import note_policy
 
 LONGEST_SEARCH_TEXT = 500
-# Seconds until an action is looked at again: while a rule is being saved, and while only its
-# thread's quarantine keeps it from going ahead.
+# Seconds until a worker reviews an action again: while a rule is being saved, and while the action
+# is fully approved but its thread is quarantined.
 UNSTEADY_RECHECK, QUARANTINE_RECHECK = 1.0, 30.0
 
-# An approval keeps the names that its operator's groups had then. These are their names now.
+# An approval stores its operator's group names. This follows any later renames of those groups.
 GROUPS_NOW = """ARRAY(
     SELECT coalesce((
         SELECT present.name FROM consistency_formergroupname AS former
@@ -58,9 +58,9 @@ JOIN consistency_thread AS thread ON thread.id = action.thread_id
 JOIN consistency_client AS client ON client.id = thread.client_id
 WHERE action.status = 'pending'
 """
-# The actions that are open; those whose answer is still on its way to the graph; and the decided
-# ones that a question may come in place of. A run with an answer always goes ahead, so the thread's
-# queue, which may be long, need not be read. The order picks the index.
+# Selects open actions, actions whose answer a run has yet to deliver, and decided actions that a
+# new question may replace. A run with an answer has a priority, so the rest of the thread's queue,
+# which may be long, is not read. The inner ORDER BY makes Postgres pick the right index.
 EARLIER = """
 WITH on_its_way AS (
     SELECT action_id AS id FROM (
@@ -112,7 +112,8 @@ UPDATE consistency_pendingaction
 SET status = 'superseded', closed_at = now(), superseded_by = %(run)s::bigint
 WHERE thread_id = %(thread)s AND status = 'pending' AND id <> ALL(%(kept)s::bigint[]) RETURNING id
 """
-# Not if the run made way for another, which would then have to wait for the answer.
+# The questions that a run was to answer. Empty if a later run interrupted or rolled back that run,
+# since reopening them would make the later run wait for an answer.
 UNUSED = """
 SELECT action.id, thread_id, asked_by_id, graph_id, question FROM consistency_decision AS decision
 JOIN consistency_pendingaction AS action ON action.id = decision.action_id
@@ -137,7 +138,7 @@ class OpenAction:
     asked_by_id: int
     graph_id: str
     payload: bytes
-    # Counts the edits that wait for further approvals. A decision names the one that it saw.
+    # Counts the edits that await further approvals. A decision names the revision that it is for.
     revision: int
     edited_answer: bytes | None
     is_escalated: bool
@@ -145,7 +146,7 @@ class OpenAction:
     age: float
     named_groups: list[str]
     edited_proposals: bytes | None
-    # Those of this revision, as JSON.
+    # The approvals of this revision, as JSON.
     approvals: str | None
     is_quarantined: bool
     rules: Rules = field(kw_only=True)
@@ -160,7 +161,7 @@ class OpenAction:
 
     @property
     def standing_answer(self) -> Any:
-        """What approving it, as it now stands, would answer."""
+        """The answer that an approval would send now, including operators' edits."""
         return payloads.load(self.edited_answer) if self.edited_answer else self.kind.approval()
 
     @property
@@ -170,7 +171,7 @@ class OpenAction:
 
     @property
     def edits(self) -> list[Proposal]:
-        """What it has been edited to so far, oldest first, in JSON's types."""
+        """The proposals from all edits so far, oldest first, as JSON values."""
         stored = payloads.load(self.edited_proposals) if self.edited_proposals else []
         return [Proposal(name, args) for name, args in stored]
 
@@ -178,14 +179,14 @@ class OpenAction:
     def needs(self) -> Needs:
         rows = json.loads(self.approvals or "[]")
         given = [
-            # It may have been given at the very moment of a rename.
+            # The approval may have been stored while its group was being renamed.
             Given(Operator(key, name, [self.rules.group_now(each) for each in groups]), age)
             for key, name, groups, age in rows
         ]
         return Needs(self.policies(), given, self.age)
 
     def needs_if_edited(self, answer: Any) -> Needs:
-        """The approvals so far were for something else."""
+        """An edit discards the approvals so far, which were for other arguments."""
         return Needs(self.policies(answer), age=self.age)
 
     def policies(self, *answers: Any) -> list[Policy]:
@@ -194,7 +195,7 @@ class OpenAction:
         return self.rules.policies(self.kind, [*self.edits, *proposals])
 
     async def store(self, needs: Needs) -> None:
-        """Bring the columns up to date by which the action is listed, announced and reviewed."""
+        """Update the columns by which the action is listed, announced and reviewed."""
         await postgres.fetch(STORE_NEEDS, action=self.id, **_columns(needs, self.rules))
 
     async def announce_update(self, needs: Needs) -> None:
@@ -257,7 +258,7 @@ def _is_still_asked(stored: bytes, question: Question) -> bool:
 async def supersede(
     thread: int, by: str, kept: list[int] | None = None, *, run: int | None = None
 ) -> None:
-    """If `run` is later refused, the questions that it closed are asked again."""
+    """Close open actions undecided. If `run` is later refused, `ask_again` reopens them."""
     rows = await postgres.fetch(SUPERSEDE, thread=thread, kept=kept or [], run=run)
     closed = [row.id for row in rows]
     for action in closed:
@@ -266,7 +267,7 @@ async def supersede(
 
 
 async def ask_again(run: int, *, also_superseded: bool = False) -> None:
-    """The run ended before it used its answers, so their questions are open anew."""
+    """Reopen the questions of a run that ended before it used its answers."""
     statement = f"{UNUSED} UNION ALL {SUPERSEDED_BY}" if also_superseded else UNUSED
     cause = Cause.REFUSED if also_superseded else Cause.UNDELIVERED
     for row in await postgres.fetch(statement, run=run):
@@ -275,7 +276,7 @@ async def ask_again(run: int, *, also_superseded: bool = False) -> None:
 
 
 async def start_afresh(waiting: list[OpenAction], questions: list[Question], by: str) -> None:
-    """A thread's state was corrected, so each of its open actions gives way to a new one."""
+    """Replace each open action with a new one, after the thread's state was corrected."""
     await supersede(waiting[0].thread_id, by)
     for action, question in zip(waiting, questions, strict=True):
         asked = question, Replaced(action.id, Cause.CORRECTED)

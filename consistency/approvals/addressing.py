@@ -1,14 +1,14 @@
-"""Getting each answer to the question that it was given to.
+"""Delivers each answer to the question that it was given for.
 
-LangGraph hands a task's answers out in the order in which `interrupt()` happens to be reached. So
-the answer given to one call in a `ToolNode` can approve another, and a node that runs again and
-asks for more gets the approval of what it asked before. Here each question has an address, and an
-answer is stored under it.
+LangGraph hands out a task's answers in the order in which `interrupt()` is reached. So the answer
+to one call in a `ToolNode` can approve another call, and a node that runs again and asks for more
+money gets the approval of the old amount. Here each question has an address, and each answer is
+stored under the address of its question.
 
 A migration cannot convert an answer, since only the node knows what its values mean. It marks the
-answer as `crossed` instead. If such an answer is about the arguments, it holds only for the very
-question that it was given to. An edit does not hold after a conversion at all: a discount of 0 that
-was edited to 5 euros is asked about as 0 in cents too.
+answer as `crossed` instead. A crossed answer about the arguments is valid only if the node asks
+exactly the same question again. An edit is never valid after a conversion: a discount of 0 that an
+operator edited to 5 euros is still asked about as 0 in cents, and must not become 5 cents.
 """
 
 import functools
@@ -33,11 +33,11 @@ from consistency.base.values.jsonform import to_plain
 from consistency.records.question import Address, Crossed
 
 TO = "interlock:to"
-# A question that was asked before its thread was imported is known only by what it showed, and
-# the answers that its task had been given by then only by their order.
+# For imported threads, which have no addresses. An open question is identified by its value, and
+# the answers that its task had received before the import by their order.
 BY_VALUE, IN_ORDER = "value:", "in order"
 
-# What an answer has to do with the arguments of its question, if anything.
+# Whether an answer depends on its question's arguments, edits them, or neither.
 Concerns = Literal["arguments", "edit"] | None
 
 
@@ -65,7 +65,7 @@ class TaskAnswers:
         return [number for number in range(len(self.given)) if number not in self._used]
 
     def keep(self, count: int, config: Any) -> None:
-        """Store the first `count` with the task. Each write replaces the one before."""
+        """Store the first `count` answers with the task. Each write replaces the previous one."""
         with self._lock:
             self._kept = max(self._kept, count)
             if self._kept:
@@ -73,10 +73,11 @@ class TaskAnswers:
 
 
 class AskedQuestions:
-    """What an attempt's tasks have asked. Nodes find it in the run context."""
+    """The questions that an attempt's tasks have asked. Nodes find this in the run context."""
 
     def __init__(self) -> None:
-        # By the `id()` of an interrupt and of a list of answers. Keeping those keeps ids unique.
+        # Keyed by the `id()` of an interrupt, and of a list of answers. The values keep those
+        # objects alive, so that no id is reused.
         self._asked: dict[int, tuple[Interrupt[Any], Address, TaskAnswers]] = {}
         self._answers: dict[int, TaskAnswers] = {}
 
@@ -104,7 +105,7 @@ class AskedQuestions:
             self._asked[id(asked)] = asked, address, answers
             answers.keep(len(given), config)
             raise
-        # Not a later answer, which its own question may yet refuse.
+        # Do not store later answers yet: their own questions may still find them invalid.
         answers.keep((own or 0) + 1, config)
         return answer
 
@@ -117,7 +118,7 @@ def addressed(answer: Any, address: Address | None, *, is_exact: bool, concerns:
 
 
 def having_crossed(stored: Any, crossed: Crossed | None) -> Any:
-    """An addressed answer, marked as given to a question that older code asked."""
+    """Mark an addressed answer as given before a migration."""
     if not (crossed and isinstance(stored, dict) and TO in stored):
         return stored
     return stored if stored.get("crossed") == "conversion" else stored | {"crossed": crossed}
@@ -133,7 +134,7 @@ def in_order(answer: Any) -> Any:
 
 
 def ask(value: Any, name: str, terms: Any, **options: Any) -> Any:
-    """`interrupt(value)`. An exact answer is for this question only while `terms` are the same."""
+    """Like `interrupt(value)`. An exact answer is valid only while `terms` stay the same."""
     if (questions := from_run(AskedQuestions)) is None:
         return stock_interrupt(value, **options)
     config = get_config()
@@ -151,7 +152,7 @@ def interrupt(value: Any, **options: Any) -> Any:
 
 
 def _digest(value: Any) -> str:
-    """Of the JSON form, which is what an operator is shown."""
+    """Hash the JSON form, since that is what an operator is shown."""
     try:
         shown = json.dumps(to_plain(value), sort_keys=True)
     except UnstorableValue:
@@ -168,7 +169,7 @@ def _is_for(address: Address, value: Any, stored: Any, has_passed_over: bool) ->
         concerns = stored["concerns"] if "concerns" in stored else _may_concern(stored["answer"])
         if (crossed, concerns) == ("conversion", "edit"):
             return False
-        # A question whose own answer no longer holds must not get that of the node's next one.
+        # A question whose own answer is now invalid must not take the next question's answer.
         is_exact = bool(concerns) or has_passed_over
         to = stored.get("exact", to) if is_exact else to
     if isinstance(to, str) and to.startswith(BY_VALUE):
@@ -177,7 +178,7 @@ def _is_for(address: Address, value: Any, stored: Any, has_passed_over: bool) ->
 
 
 def _may_concern(answer: Any) -> bool:
-    """An answer that was imported, or that release 0.1.0 stored, does not say what it concerns."""
+    """Guess `concerns` for an answer that lacks it: an imported one, or one from release 0.1.0."""
     if isinstance(answer, dict) and answer.get("approved") is False:
         return False
     parts = answer.get("decisions", [answer]) if isinstance(answer, dict) else answer

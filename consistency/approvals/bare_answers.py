@@ -1,8 +1,8 @@
-"""Keeping an answer that names no question from going to one that its client has never seen.
+"""Keeps a bare answer, which names no question, from answering one that the client never saw.
 
 A bare `resume`, or a run with no input at a static gate, looks the same when it is sent twice. So
-once a turn has had an answer, a bare one counts only for a question that has been sent to the
-client. The note of that is stored before the question goes out, as the answer may come at once.
+after a turn's first answer, a bare answer is accepted only for a question that has been sent to the
+client. `sent_at` is stored before the question goes out, since the answer may come at once.
 """
 
 from collections.abc import Collection
@@ -25,14 +25,14 @@ IS_GATE = "starts_with(action.interrupt_id, 'gate-')"
 WITH_ASKER = """
 consistency_pendingaction AS action JOIN consistency_run AS asker ON asker.id = action.asked_by_id
 """
-# No answer can come before the only question of the run that began the turn.
+# If a turn's first run asks just one question, no earlier answer can be repeated: skip `sent_at`.
 WAITING = f"""
 SELECT action.id, interrupt_id, {IS_GATE}, sent_at IS NULL AND (NOT asker.begins_turn OR EXISTS (
     SELECT FROM consistency_pendingaction WHERE asked_by_id = asker.id AND id <> action.id
 )) AS needs_note
 FROM {WITH_ASKER} WHERE action.thread_id = %(thread)s AND action.status = 'pending'
 """
-# In order, so that two searches cannot deadlock.
+# Rows are locked in id order, so that two concurrent searches cannot deadlock.
 NOTE = f"""
 UPDATE consistency_pendingaction SET sent_at = now() WHERE id = ANY(ARRAY(
     SELECT action.id FROM {WITH_ASKER}
@@ -41,11 +41,11 @@ UPDATE consistency_pendingaction SET sent_at = now() WHERE id = ANY(ARRAY(
 ))
 """
 NOTE_ACTIONS = NOTE.format("action.id = ANY(%(actions)s::bigint[])")
-# An earlier run's result can be fetched again, and says nothing of what was asked after it.
+# A client can fetch an old run's result again. That does not send it the questions of later runs.
 NOTE_AFTER_RUN = NOTE.format(f"""action.thread_id = %(thread)s
     AND (interrupt_id = ANY(%(interrupts)s::text[]) OR (%(gates)s AND {IS_GATE}))
     AND asker.fence <= (SELECT fence FROM consistency_run WHERE id = %(run)s)""")
-# A question from before the latest turn began is open again because that turn was taken back.
+# The turn's actions. If the question is older than the latest turn, that turn was undone.
 OF_TURN = f"""
 SELECT action.status, sent_at, asked_by_id, {IS_GATE} AS is_gate,
     CASE WHEN interrupt_id = %(interrupt)s THEN question END AS question
@@ -63,7 +63,7 @@ class Waiting(NamedTuple):
     action: int
     interrupt_id: str
     is_gate: bool
-    # A bare answer may depend on its having been sent, and that is not noted yet.
+    # `sent_at` is not set yet, and a bare answer may depend on it.
     needs_note: bool
 
 
@@ -77,19 +77,19 @@ async def note_sent(questions: Collection[Waiting]) -> None:
 
 
 async def note_sent_after(run: RunRow, interrupts: Collection[str], *, gates: bool) -> None:
-    """With `gates`, the client hears that the graph has stopped, which is all that a gate asks."""
+    """Mark questions as sent. `gates` means that the client is told that the graph has stopped."""
     if interrupts or gates:
         sent = {"interrupts": list(interrupts), "gates": gates}
-        # The reply has begun, so it is too late for a 503.
+        # The HTTP response has begun, so it is too late for a 503.
         await postgres.until_it_answers(
             lambda: _note(NOTE_AFTER_RUN, thread=run.thread, run=run.id, **sent)
         )
 
 
 async def refuse_if_unsent(thread: ThreadRow, reply: Reply) -> None:
-    """For a bare answer. The thread's row must be locked."""
+    """Refuse a bare answer that may be a repeat. The thread's row must be locked."""
     action, question = reply.action, reply.action.question
-    # A gate takes no value, so an answer with one repeats no passing of a gate.
+    # A gate takes no value, so an answer with a value cannot be a repeated request to pass a gate.
     fits_gate = question.is_gate or reply.answer is None
     rows = await postgres.fetch(
         OF_TURN,
@@ -100,7 +100,7 @@ async def refuse_if_unsent(thread: ThreadRow, reply: Reply) -> None:
     )
     answered = []
     for row in rows:
-        # Itself, or an earlier asking of the very same question, whose answer was never used.
+        # This action, or an earlier action for the same question whose answer was never used.
         is_same = row.question and payloads.are_same(row.question, action.payload)
         if is_same and row.sent_at:
             return
@@ -127,7 +127,7 @@ async def refuse_if_unsent(thread: ThreadRow, reply: Reply) -> None:
 
 
 async def _is_first_of_older_turn(action: OpenAction, answered: list[int]) -> bool:
-    """Release 0.1.0 did not record where a turn began, so only the run's order tells."""
+    """Release 0.1.0 did not record where a turn began, so read that from the run's spec."""
     if action.asked_by_id in answered:
         return False
     asker = await run_by_key(action.asked_by_id)

@@ -17,15 +17,17 @@ COMPARISONS = {
 
 
 def holds(field: str, comparison: str, limit: str, args: Any) -> bool:
-    """True also if it cannot be evaluated: a missing or malformed amount must not slip through."""
+    """Whether the condition is met. True for a missing or malformed value, to be safe."""
     try:
         value = to_plain(args)
         for step in field.split("."):
             value = value[int(step)] if isinstance(value, list) else value[step]
         if (number := as_number(limit)) is not None:
-            return bool(COMPARISONS[comparison](_number(value), number))
+            # A Decimal's JSON form is a string.
+            actual = as_number(str(value)) if type(value) in (int, float, str) else None
+            return actual is None or bool(COMPARISONS[comparison](actual, number))
         text = str(value).lower() if isinstance(value, bool) else value
-        # "EUR " and "eur" may well be EUR to the provider, so neither test lets them through.
+        # The provider may read "eur" or "EUR " as EUR, so both match `= EUR` and also `!= EUR`.
         if comparison == "=":
             return bool(text.strip().casefold() == limit.casefold())
         return bool(comparison != "!=" or text != limit)
@@ -39,11 +41,3 @@ def as_number(text: str) -> Decimal | None:
     except InvalidOperation:
         return None
     return number if number.is_finite() else None
-
-
-def _number(value: Any) -> Decimal:
-    # A Decimal's JSON form is a string.
-    number = as_number(str(value)) if type(value) in (int, float, str) else None
-    if number is None:
-        raise ValueError("not a number")
-    return number

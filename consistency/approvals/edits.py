@@ -10,7 +10,7 @@ from consistency.base.values.jsonform import to_json, to_plain
 
 
 def edited_value(shown: Any, edits: Mapping[str, Any]) -> Any:
-    """Any value with `edits` to its fields. One that has no fields is edited as "value"."""
+    """Apply `edits` to the fields of any value. A value with no fields is edited as "value"."""
     if isinstance(shown, dict):
         return edited_args(shown, edits)
     if isinstance(fields := to_plain(shown), dict):
@@ -33,7 +33,7 @@ def _as_type_of(shown: Any, edit: Any, name: str) -> Any:
     if type(shown) is type(edit) is dict:
         return {key: _as_part_of(shown.get(key), part, name) for key, part in edit.items()}
     if type(shown) is type(edit) is list and len(set(map(type, shown))) == 1:
-        # Items added at the end are like the last.
+        # Items added at the end take the type of the last item.
         return [_as_part_of(shown[min(n, len(shown) - 1)], e, name) for n, e in enumerate(edit)]
     try:
         return TypeAdapter(type(shown)).validate_json(to_json(edit), strict=True)
@@ -42,6 +42,6 @@ def _as_type_of(shown: Any, edit: Any, name: str) -> Any:
 
 
 def _as_part_of(shown: Any, edit: Any, name: str) -> Any:
-    """Inside an argument JSON's own types may change, but a Decimal must not turn into text."""
+    """A nested JSON value may change its type, but a Decimal must not turn into text."""
     is_free = edit is None or type(shown) in (bool, int, float, str)
     return edit if is_free else _as_type_of(shown, edit, name)

@@ -1,25 +1,18 @@
-"""Keeps static gates shut.
+"""Keeps static gates (`interrupt_before` and `interrupt_after`) shut until someone passes them.
 
-LangGraph takes any continuation as leave to pass a static gate, be it crash recovery or the answer
-to another branch's question. Here a gate opens only once a pass has been stored on its checkpoint.
+LangGraph passes a static gate whenever the graph continues, even for crash recovery or for another
+branch's answer. Here a gate opens only once a pass has been stored on its checkpoint.
 """
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import (
-    Checkpoint,
-    CheckpointMetadata,
-    CheckpointTuple,
-)
+from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
 from langgraph.errors import GraphInterrupt
 
 from consistency.base.graph import node_path
-from consistency.base.langgraph_internals.names import (
-    CONFIG_KEY_RESUMING,
-    NULL_TASK_ID,
-)
+from consistency.base.langgraph_internals.names import CONFIG_KEY_RESUMING, NULL_TASK_ID
 from consistency.base.langgraph_internals.task_ids import RENAMED, has_tasks
 from consistency.records.question import GatePass
 from consistency.storage.checkpoints.hooks import SaverHook
@@ -30,8 +23,8 @@ from consistency.storage.encoding.steps import Step
 
 # A pass is a pending write by this made-up task, which LangGraph ignores.
 PASS = "gate-pass"
-# LangGraph checks `interrupt_before` only if some channel has changed since the last pause, and on
-# resuming it marks the graph's own channels as seen. This one is not the graph's.
+# LangGraph checks `interrupt_before` only if a channel has changed since the last pause, and a
+# resume marks all the graph's channels as seen. This extra channel always looks changed.
 UNSEEN_CHANNEL = "interlock:unseen"
 
 
@@ -40,7 +33,7 @@ class Gates(SaverHook):
         self.saver, self.thread_id, self.own_runs = saver, thread_id, own_runs
         # Set while the graph runs: each graph's `interrupt_after`, by its path of node names.
         self.gates_after: Mapping[str, Collection[str]] | None = None
-        # The namespaces that the running graph has gone into.
+        # The namespaces that the running graph has entered.
         self.entered: set[str] = set()
         self._passed_tasks: list[str] = []
 
@@ -52,15 +45,15 @@ class Gates(SaverHook):
         self.entered.add(step.ns)
         if _has_begun(step):
             return
-        # With `checkpointer=True`, this may be where an earlier call ended or was left.
+        # With `checkpointer=True`, this checkpoint may be from an earlier call of the subgraph.
         has_own_gate = False
         if step.ns and step.ns in self.gates_after and _is_from_earlier_call(step, config):
             is_resumed = bool(config["configurable"].get(CONFIG_KEY_RESUMING))
             has_own_gate = is_resumed and has_tasks(found.checkpoint["channel_values"])
             if not has_own_gate:
                 return
-        # A subgraph that a node builds for itself is invisible, so its gate counts as that node's.
-        # With `checkpointer=True`, its own namespace has no task ids.
+        # A subgraph built inside a node cannot be inspected, so passing that node passes its gate.
+        # The metadata has the task ids, which the namespace lacks with `checkpointer=True`.
         callers = config.get("metadata", {}).get("langgraph_checkpoint_ns", step.ns)
         is_inside_pass = any(task_id in callers for task_id in self._passed_tasks)
         if is_inside_pass and not has_own_gate and step.run_id not in self.own_runs:
@@ -101,7 +94,7 @@ async def follows_gate(step: Step, gated_nodes: Collection[str]) -> bool:
 
 
 def _has_begun(step: Step) -> bool:
-    """Whether it holds a pass, or the work of a task that started from it."""
+    """Whether the checkpoint has a pass, or the writes of a task that started from it."""
     return any(write.task_id != NULL_TASK_ID for write in step.writes)
 
 

@@ -10,12 +10,12 @@ from consistency.approvals.kind import Kind, Proposal
 from consistency.approvals.policy import Policy, policy_of
 from consistency.base.connections import postgres
 
-# A change of rules waits for the transactions that hold this. They never wait for it in turn,
-# since they may have locked actions that it has to mark. Rules are read by a later statement:
-# this one's snapshot is from before the lock.
+# Saving a rule waits for the transactions that hold this lock. Those only try the lock and never
+# wait, since they may have locked actions that the save must update. Read the rules in a later
+# statement: this statement's snapshot is from before the lock.
 ARE_STEADY = "pg_try_advisory_xact_lock_shared(hashtext('consistency_rule')) AS are_rules_steady"
-# `names` are the rule's action and, if that is a node, all that it has been renamed to. With no
-# rule there is still one row, for `renamed_groups`.
+# `names` has the rule's action and, for a node, every name that the node was later given. With no
+# rule there is still one row, which carries `renamed_groups`.
 RULES = """
 WITH RECURSIVE renames AS (
     SELECT DISTINCT pair ->> 0 AS was, pair ->> 1 AS became FROM consistency_graphshape,
@@ -44,12 +44,12 @@ UNION ALL SELECT FROM consistency_graph WHERE graph_id = %(graph_id)s AND has_po
 
 @dataclass(frozen=True)
 class Rules:
-    """A graph's rules as they are now. A new rule governs what is already waiting, too."""
+    """A graph's current rules. A new rule also governs actions that are already waiting."""
 
     rows: list[Any]
-    # False while one is being saved, which these rows do not show yet.
+    # False while a rule is being saved. `rows` does not show that change yet.
     are_steady: bool
-    # By a name that no group has any more, what the last one that had it is called now.
+    # Maps a name that no group has any more to the current name of the last group that had it.
     renamed_groups: dict[str, str]
 
     @classmethod
@@ -59,7 +59,7 @@ class Rules:
         return cls([row for row in rows if row.id], are_steady, json.loads(rows[0].renamed_groups))
 
     def policies(self, kind: Kind, edited: Iterable[Proposal] = ()) -> list[Policy]:
-        """Each must be met. A rule applies if it matches what was asked, or any edit of it."""
+        """The policies to meet. A rule applies if it matches the original request or any edit."""
         proposals = [*kind.proposals(), *edited]
         own = [self._with_present_groups(kind.policy)] if kind.policy else []
         return own + [
@@ -69,15 +69,17 @@ class Rules:
         ]
 
     def concern(self, kind: Kind) -> bool:
-        """Whether a rule would govern it with some arguments."""
+        """Whether a rule names this action, whatever the rule's condition on the arguments."""
         nodes = kind.question.nodes
-        return any(_names(rule, each, nodes) for rule in self.rows for each in kind.proposals())
+        return any(
+            _names_action(rule, each, nodes) for rule in self.rows for each in kind.proposals()
+        )
 
     def group_now(self, name: str) -> str:
         return self.renamed_groups.get(name, name)
 
     def _with_present_groups(self, policy: Policy) -> Policy:
-        """A rename cannot reach into a graph's code."""
+        """Follow renamed groups, since a policy in a graph's code keeps the old name."""
         group = policy.group and self.group_now(policy.group)
         escalate_to = policy.escalate_to and self.group_now(policy.escalate_to)
         return replace(policy, group=group, escalate_to=escalate_to)
@@ -88,12 +90,12 @@ async def is_governed(graph_id: str) -> bool:
     return bool(await postgres.fetch(IS_GOVERNED, graph_id=graph_id))
 
 
-def _names(rule: Any, proposal: Proposal, nodes: list[str]) -> bool:
+def _names_action(rule: Any, proposal: Proposal, nodes: list[str]) -> bool:
     return rule.action in ("", proposal.name) or any(node in rule.names for node in nodes)
 
 
 def _matches(rule: Any, proposal: Proposal, nodes: list[str]) -> bool:
-    if not _names(rule, proposal, nodes):
+    if not _names_action(rule, proposal, nodes):
         return False
     return not rule.field or conditions.holds(
         rule.field, rule.comparison, rule.value, proposal.args

@@ -9,8 +9,8 @@ from consistency.base.connections import postgres
 from consistency.effects.permission import Grant
 from consistency.records.question import Question
 
-# Only an operator's verdict is 'approved'. It ends with its turn, and is void if its run was undone
-# or never began.
+# Only an operator's decision has the verdict 'approved'. An approval lasts until its turn ends, and
+# is void if the run that delivers it was rolled back or never began.
 IN_FORCE = """consistency_pendingaction AS action
 JOIN consistency_decision AS decision ON decision.action_id = action.id
 JOIN consistency_run AS run ON run.id = decision.run_id

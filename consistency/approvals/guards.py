@@ -1,4 +1,4 @@
-"""Keeping API clients from getting past a policy. The thread's row is locked."""
+"""Keeps API clients from getting past a policy. The caller must hold the thread's row lock."""
 
 from collections.abc import Collection
 
@@ -16,7 +16,8 @@ from consistency.records.threads.rows import ThreadRow
 QUEUED_GRAPHS = """
 SELECT DISTINCT graph_id FROM consistency_run WHERE thread_id = %(thread)s AND finished_at IS NULL
 """
-# The run that the thread's state came from, and then the last to start, which may have left none.
+# The specs of the run that wrote the thread's state, then of the last run, which may have written
+# none.
 TURN = f"""
 SELECT EXISTS ({IS_GOVERNED}) AS is_governed, ARRAY(
     SELECT work_order FROM consistency_run WHERE id = ANY(ARRAY[%(last_run)s::bigint, (
@@ -26,7 +27,7 @@ SELECT EXISTS ({IS_GOVERNED}) AS is_governed, ARRAY(
             ORDER BY fence DESC, checkpoint_id DESC LIMIT 1
         )
     )]) ORDER BY id
-) AS orders
+) AS specs
 """
 TURN_SETTINGS = ("assistant_id", "config", "context", "interrupt_before", "interrupt_after")
 
@@ -41,7 +42,7 @@ async def refuse_steering(new: NewRun) -> None:
 
 
 async def refuse_sharing(thread: ThreadRow, new: NewRun, with_policy: Collection[str]) -> None:
-    """Another graph, which may be steered, could prepare the state for one that has policies."""
+    """A client could steer another graph to prepare the state for a graph that has policies."""
     queued = await postgres.fetch(QUEUED_GRAPHS, thread=thread.id) if thread.head_run else []
     graphs = {thread.graph_id, new.graph_id, *(row.graph_id for row in queued)} - {""}
     for graph_id in sorted(graphs) if len(graphs) > 1 else ():
@@ -53,16 +54,16 @@ async def refuse_sharing(thread: ThreadRow, new: NewRun, with_policy: Collection
 
 
 async def join_turn(thread: ThreadRow, new: NewRun, *, is_answer: bool) -> None:
-    """A run with no input carries on a turn, and takes over its requesters.
+    """A run with no input continues a turn, and inherits the turn's requesters.
 
-    Under policies it takes over its settings too: nodes read them, so other settings could change
-    what an approval leads to, or drop a gate.
+    Under policies it inherits the turn's settings too. Nodes read those, so other settings could
+    change what an approval leads to, or remove a gate.
     """
     turn = await postgres.fetch_one(
         TURN, thread=thread.id, last_run=thread.last_run, graph_id=new.graph_id
     )
-    orders, spec = list(map(RunSpec.load, turn.orders)), new.spec
-    spec.requesters = sorted({each for one in (spec, *orders) for each in one.requesters})
+    specs, spec = list(map(RunSpec.load, turn.specs)), new.spec
+    spec.requesters = sorted({each for one in (spec, *specs) for each in one.requesters})
     if not (new.has_policy or turn.is_governed):
         return
     if not is_answer and (new.delay or thread.status == ThreadStatus.BUSY):
@@ -70,8 +71,8 @@ async def join_turn(thread: ThreadRow, new: NewRun, *, is_answer: bool) -> None:
             f"The graph {new.graph_id} has approval policies, so a run with no input cannot be "
             "queued or delayed: it might carry on another turn."
         )
-    for name in TURN_SETTINGS if orders else ():
-        kept = getattr(orders[0], name)
+    for name in TURN_SETTINGS if specs else ():
+        kept = getattr(specs[0], name)
         # The turn's assistant may have been given a new version since.
         preset = getattr(new.preset, name) if name != "assistant_id" else None
         if getattr(spec, name) not in (None, {}, kept, preset):
@@ -100,9 +101,8 @@ def refuse_governed(
             )
     # A run that merely joins a busy thread's queue waits there for the decision.
     only_queues = thread.status == ThreadStatus.BUSY and new.strategy in ("enqueue", "reject")
-    if replies or only_queues:
-        return
-    refuse_while_governed(actions)
+    if not (replies or only_queues):
+        refuse_while_governed(actions)
 
 
 def refuse_while_governed(actions: list[OpenAction]) -> None:

@@ -13,7 +13,7 @@ from consistency.base.values.jsonform import to_json
 from consistency.records.question import Question
 
 LONGEST_NAME = 120
-# In place of an answer: end the turn, since the node has no way to be told no.
+# Stands for an answer when a node has no way to receive a rejection, so the turn ends instead.
 END_TURN = object()
 
 # Changed arguments, as JSON values, by the number of their proposal.
@@ -37,8 +37,8 @@ class Proposal:
 
 class Kind(ABC):
     key: str
-    # Whether a yes holds only for the very same question, even where no rule is concerned.
-    # Stock graphs may word a question anew each time that its node runs.
+    # Whether an approval is valid only for exactly the same question, even if no rule names it.
+    # False by default, since a graph may word its question differently each time the node runs.
     is_exact = False
 
     def __init__(self, question: Question) -> None:
@@ -58,7 +58,7 @@ class Kind(ABC):
     def rejection(self, comment: str) -> Any: ...
 
     def response(self, text: str) -> Any:
-        """The answer that sends words in place of a yes or no, or None if it takes none."""
+        """The answer that replies with free text, or None if this kind takes no text."""
         return None
 
     @property
@@ -66,7 +66,7 @@ class Kind(ABC):
         return None
 
     def checked(self, answer: Any, by: str, comment: str) -> Any:
-        """The answer as the node will get it. LangGraph would store a bad one for good."""
+        """Validate and return the node's answer. LangGraph would store an invalid one for ever."""
         check_schema(answer, self.question.response_schema)
         return answer
 
@@ -93,17 +93,17 @@ class Kind(ABC):
         return self.is_refusal(answer) or any(p.is_refused for p in self.proposals_in(answer))
 
     def may_refuse(self, answer: Any) -> bool:
-        """Whether the answer might be a no, which only the node could tell."""
+        """Whether the answer might be a rejection that only the node can recognise."""
         return False
 
     def ends_turn(self, answer: Any) -> bool:
-        """A node whose state has changed may no longer ask, and then does what a no forbids."""
+        """After a state edit the node may skip its question, and do what was rejected."""
         place = self.question.place
         is_before_edit = bool(place and place.get("is_before_edit"))
         return answer is END_TURN or (is_before_edit and self.refuses_any(answer))
 
     def concerns(self, answer: Any) -> Concerns:
-        """It decides whether the answer still holds after a migration."""
+        """How the answer depends on the arguments, which decides if it survives a migration."""
         if self.is_refusal(answer):
             return None
         pairs = zip(self.proposals(), self.proposals_in(answer), strict=True)

@@ -130,7 +130,7 @@ class PlainQuestion(Kind):
         return END_TURN
 
     def refuses_any(self, answer: Any) -> bool:
-        """As far as anyone but the node can tell."""
+        """Recognises only the plainest rejections. The node may know others."""
         said = answer.get("approved") if isinstance(answer, dict) else answer
         return said is False or (isinstance(said, str) and said.strip().lower() == "no")
 
@@ -139,7 +139,7 @@ class PlainQuestion(Kind):
         return said is not True and str(said).strip().lower() != "yes"
 
     def concerns(self, answer: Any) -> Concerns:
-        """A yes, a no or words mean the same in any shape. A number or a field may not."""
+        """Words mean the same after a migration. A number or a field's value may not."""
         given, shown = list(_parts_of(to_plain(answer))), _parts_of(to_plain(self.value))
         has_number = any(as_number(str(part)) is not None for _, part in given)
         repeated = {name for name, _ in given if name} & {name for name, _ in shown}

@@ -29,11 +29,11 @@ class Cause(models.TextChoices):
 
 
 class PendingAction(models.Model):
-    """One asking of a question. It never reopens: asking again makes a new row."""
+    """A question that waits, or waited, for a decision. Asking it again makes a new row."""
 
     thread = models.ForeignKey("Thread", models.CASCADE)
     asked_by = models.ForeignKey("Run", models.CASCADE, related_name="questions")
-    # The earlier asking of this question, whose decision, if it had one, was never used.
+    # The earlier action for this question. Its decision, if it had one, was never used.
     replaces = models.ForeignKey(
         "self", models.DO_NOTHING, "+", null=True, db_constraint=False, db_index=False
     )
@@ -47,7 +47,7 @@ class PendingAction(models.Model):
     closed_at = models.DateTimeField(null=True)
     # The id of the run whose acceptance closed the action.
     superseded_by = models.BigIntegerField(null=True)
-    # When its client was first sent it. Noted only where a bare answer would depend on that.
+    # When the question was first sent to the client. Set only if a bare answer depends on it.
     sent_at = models.DateTimeField(null=True)
 
     # An operator's edit, while it waits for further approvals. Each edit is a new revision.
@@ -57,23 +57,24 @@ class PendingAction(models.Model):
     revision = models.IntegerField(db_default=0)
     claimed_by = models.TextField(db_default="")
 
-    # For listing and finding. All but the first two are copies of what `Needs` last said.
+    # For lists and searches. The fields after the first two are copied from `Needs`.
     graph_id = models.TextField(db_default="")
     search_text = models.TextField(db_default="")
     # 0 if no policy governs it.
     approvals_needed = models.IntegerField(db_default=0)
-    # Those whose approval is still wanted. Empty if any operator's is.
+    # The groups whose approval is still needed. Empty if any operator may approve.
     groups = ArrayField(models.TextField(), db_default=[])
     named_groups = ArrayField(models.TextField(), db_default=[])
     expires_at = models.DateTimeField(null=True)
     is_escalated = models.BooleanField(db_default=False)
-    # When a worker should next look at it: a deadline, or a change of rules.
+    # When a worker should next review the action: at a deadline, or after a rule changed.
     review_at = models.DateTimeField(null=True)
 
     class Meta:
         permissions = [("decide_pendingaction", "Can approve and reject pending actions")]
         indexes = [
-            # Not by status, or a plan made for an empty inbox would look for one thread in them.
+            # On `closed_at`, not `status`. Otherwise a query plan made for an empty inbox would
+            # scan these indexes to find one thread's actions.
             models.Index(fields=["id"], condition=Q(closed_at=None), name="inbox_in_order"),
             models.Index(
                 fields=["expires_at", "id"], condition=Q(closed_at=None), name="inbox_by_deadline"
@@ -122,7 +123,7 @@ class Decision(models.Model):
 
 
 class Approval(models.Model):
-    """One operator's yes to one revision of an action."""
+    """One operator's approval of one revision of an action."""
 
     action = models.ForeignKey(
         PendingAction, models.CASCADE, related_name="approvals", db_index=False
@@ -211,7 +212,7 @@ class Rule(models.Model):
 
 
 def review_all_pending() -> None:
-    # Actions that are being opened under the old rules commit first. See `ARE_STEADY`.
+    # Wait for actions that are being opened under the old rules to commit. See `ARE_STEADY`.
     with connection.cursor() as cursor:
         cursor.execute("SELECT pg_advisory_xact_lock(hashtext('consistency_rule'))")
     PendingAction.objects.filter(status=ActionStatus.PENDING).update(review_at=Now())
@@ -223,7 +224,7 @@ def protect_if_named(collector: Any, field: Any, former_names: Any, using: str) 
     rules = Rule.objects.filter(Q(group__in=names) | Q(escalate_to__in=names))
     is_named = Q(named_groups__overlap=names) | Q(groups__overlap=names)
     waiting = PendingAction.objects.filter(is_named, closed_at=None).values_list("id", flat=True)
-    # The admin lists them, and an action's own name may hold a secret.
+    # The admin lists these objects, so leave out the action's name, which may hold a secret.
     actions = [PendingAction(id=key, name=f"number {key}") for key in waiting.order_by("id")[:20]]
     if in_the_way := {*rules, *actions}:
         message = "A rule or a waiting action names this group. Change or decide that first."
@@ -231,12 +232,12 @@ def protect_if_named(collector: Any, field: Any, former_names: Any, using: str) 
     models.CASCADE(collector, field, former_names, using)
 
 
-# Django then calls it for a group with no former name too.
+# Makes Django call the function even for a group that has no former name.
 protect_if_named.lazy_sub_objs = True  # type: ignore[attr-defined]
 
 
 class FormerGroupName(models.Model):
-    """What a group was called. Approvals, and a graph's own `Policy`, may still use the name."""
+    """A group's earlier name. Approvals, and a `Policy` in a graph's code, may still use it."""
 
     name = models.TextField()
     group = models.ForeignKey("auth.Group", protect_if_named, "+", db_constraint=False)
@@ -250,7 +251,7 @@ group_renamed = Signal()
 @receiver(pre_save, sender="auth.Group")
 @transaction.atomic
 def follow_group(sender: Any, instance: Any, **signal: Any) -> None:
-    """Rules and actions name groups as `Policy` does, so they follow a rename."""
+    """Rules and actions refer to groups by name, so update them when a group is renamed."""
     new = instance.name
     old = sender.objects.filter(pk=instance.pk).values_list("name", flat=True).first() or new
     # A policy in a graph's code goes to whichever group takes the name that it uses.

@@ -26,7 +26,7 @@ class Given(NamedTuple):
 class Requirement:
     """How far one policy has been met."""
 
-    # A member of any of them may approve. Empty if any operator may.
+    # A member of any of these groups may approve. Empty if any operator may.
     groups: list[str]
     approvals: int
     given: int
@@ -36,7 +36,7 @@ class Requirement:
         return self.approvals - self.given
 
     def implies(self, other: "Requirement") -> bool:
-        """Whether those who meet this one meet the other as well."""
+        """Whether meeting this requirement also meets `other`."""
         is_narrower = not other.groups or (self.groups and {*self.groups} <= {*other.groups})
         return bool(is_narrower) and self.missing >= other.missing
 
@@ -45,7 +45,7 @@ class Requirement:
 class Needs:
     # Each must be met. With none, the action is not governed, and one approval or answer will do.
     policies: Sequence[Policy]
-    # Those of the arguments as they now stand, oldest first.
+    # The approvals of the current revision, oldest first.
     approvals: Sequence[Given] = ()
     # Seconds since the action opened.
     age: float = 0
@@ -79,7 +79,7 @@ class Needs:
 
     @property
     def awaited_groups(self) -> list[str]:
-        """Those whose approval is still wanted. Empty if any operator's is."""
+        """The groups whose approval is still needed. Empty if any operator may approve."""
         groups = [each.groups for each in self.unmet]
         return sorted({group for each in groups for group in each}) if all(groups) else []
 
@@ -90,27 +90,27 @@ class Needs:
 
     @property
     def named_groups(self) -> list[str]:
-        """All to which a policy gives the action, whether or not they have approved."""
+        """Every group that a policy lets decide now, whether or not it has approved."""
         return sorted({group for each in self.policies for group in each.groups_at(self.age) or ()})
 
     @property
     def expires_in(self) -> float | None:
-        """Like `escalates_in`, it counts from when the action opened."""
-        return min(self._spans("expires_in"), default=None)
+        """Seconds from when the action opened, like `escalates_in`."""
+        return min(self._durations("expires_in"), default=None)
 
     @property
     def escalates_in(self) -> float | None:
         return min(
-            (each for each in self._spans("escalate_after") if each > self.age), default=None
+            (each for each in self._durations("escalate_after") if each > self.age), default=None
         )
 
     @property
     def is_expired(self) -> bool:
-        return any(each <= self.age for each in self._spans("expires_in"))
+        return any(each <= self.age for each in self._durations("expires_in"))
 
     @property
     def is_escalated(self) -> bool:
-        return any(each <= self.age for each in self._spans("escalate_after"))
+        return any(each <= self.age for each in self._durations("escalate_after"))
 
     def admits(self, operator: Operator) -> bool:
         """Whether the operator may decide at all."""
@@ -133,5 +133,5 @@ class Needs:
         given = sum(policy.admits(each.operator.groups, each.age) for each in self.approvals)
         return Requirement(policy.groups_at(self.age) or [], policy.approvals, given)
 
-    def _spans(self, name: str) -> list[float]:
+    def _durations(self, name: str) -> list[float]:
         return [span for policy in self.policies if (span := policy.seconds(name))]

@@ -4,16 +4,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import (
-    CheckpointTuple,
-)
+from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import Interrupt, StateSnapshot
 
 from consistency.approvals.addressing import AskedQuestions, address_by_value
-from consistency.base.langgraph_internals.names import (
-    INTERRUPT,
-    RESUME,
-)
+from consistency.base.langgraph_internals.names import INTERRUPT, RESUME
 from consistency.base.langgraph_internals.task_ids import ALIASES
 from consistency.records.question import Answer, GatePass, Place, Question
 from consistency.storage.checkpoints.hooks import SaverHook, Writes
@@ -24,7 +19,7 @@ from consistency.storage.encoding.steps import Step
 
 class OpenQuestions(SaverHook):
     def __init__(self, saver: FencedSaver, thread_id: str, entered: Collection[str] = ()) -> None:
-        """`entered` are the namespaces that the running graph has gone into."""
+        """`entered` has the namespaces that the running graph has entered."""
         self.saver, self.thread_id, self._entered = saver, thread_id, entered
         self.asked_questions = AskedQuestions()
         self._asked: dict[str, Place] = {}
@@ -42,7 +37,7 @@ class OpenQuestions(SaverHook):
         return writes
 
     async def recall(self, config: RunnableConfig) -> None:
-        """Take the questions stored at this checkpoint as asked, for a thread made elsewhere."""
+        """Register a checkpoint's stored questions as asked, for a thread made elsewhere."""
         step = await self.saver.find_step(config)
         writes = (await self.saver.load_step(config, step)).pending_writes if step else None
         aliases = step.record.progress.get(ALIASES, {}) if step else {}
@@ -73,7 +68,7 @@ class OpenQuestions(SaverHook):
             self._asked.setdefault(interrupt.id, place)
 
     async def is_unused(self, answer: Answer) -> bool:
-        """Given to its task a second time, an answer would go to that task's next question."""
+        """Whether the task lacks this answer. Sent twice, it would answer the next question."""
         place = answer["place"]
         found = await self.saver.read_without_hooks(
             address(self.thread_id, place["ns"], place["checkpoint_id"])
@@ -95,12 +90,12 @@ class OpenQuestions(SaverHook):
         await self.saver.aput_writes(config, [(INTERRUPT, [asked])], place["task_id"])
 
     def leave_open(self, question: Question) -> None:
-        """For one that an edit has not touched, being in another subgraph."""
+        """Keep a question open that an edit did not touch, since it is in another subgraph."""
         if question.place:
             self._asked[question.interrupt_id] = question.place
 
     async def hand_up(self, snapshot: StateSnapshot) -> list[Interrupt]:
-        """Store subgraphs' questions with the tasks around them, which is where clients look."""
+        """Copy subgraphs' questions to the enclosing tasks, where clients look for them."""
         live = []
         for task in snapshot.tasks:
             own = [each for each in task.interrupts if each.id in self._asked]
@@ -113,17 +108,15 @@ class OpenQuestions(SaverHook):
         return live
 
     def waiting_in(self, snapshot: StateSnapshot) -> list[Question]:
-        """What the paused graph waits for. An interrupt left by an earlier attempt is not live."""
+        """The questions that the paused graph waits for. Leaves out stale interrupts."""
         questions: list[Question] = []
         gated = []
         for task in snapshot.tasks:
             if task.result is not None:
                 continue
-            inner = []
-            if isinstance(task.state, StateSnapshot) and not self._is_left_over(
-                task.state, snapshot
-            ):
-                inner = self.waiting_in(task.state)
+            inner, subgraph = [], task.state
+            if isinstance(subgraph, StateSnapshot) and not self._is_left_over(subgraph, snapshot):
+                inner = self.waiting_in(subgraph)
             found = {question.interrupt_id for question in inner}
             own = [
                 Question(

@@ -61,6 +61,6 @@ class Policy:
 
 
 def policy_of(rule: Any) -> Policy:
-    """Of a `Rule`, or of its row."""
+    """The policy of a `Rule`, or of a row of its table."""
     group, escalate_to = rule.group or None, rule.escalate_to or None
     return Policy(group, rule.approvals, rule.expires_in, rule.escalate_after, escalate_to)

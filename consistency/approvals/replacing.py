@@ -1,4 +1,4 @@
-"""Telling a question that comes again, in place of an earlier one, from a further question."""
+"""Decides whether a question replaces an earlier action, or is a further question."""
 
 import contextlib
 import functools
@@ -44,21 +44,22 @@ class Earlier:
 
 
 def replaced_by(question: Question, earlier: list[Earlier]) -> Replaced | None:
-    """`earlier` are the actions that may have been left unused, newest first."""
+    """The action that `question` replaces. `earlier` has the candidates, newest first."""
     for each in earlier:
-        # An id tells the task and how many answers it holds, so the task has kept none to this.
+        # An interrupt id encodes the task and its number of answers. The same id again means that
+        # the task kept no answer to the earlier action.
         if each.row.interrupt_id == question.interrupt_id:
             has_changed = each.row.is_open or each.place.get("is_withdrawn")
             return each.as_changed if has_changed else Replaced(each.row.id, Cause.UNDELIVERED)
     if (place := question.place) is None:
         return None
     here = [each for each in earlier if each.place.get("checkpoint_id") == place["checkpoint_id"]]
-    # A migration leaves the actions that were closed long before it under their tasks' old ids.
+    # After a migration, actions that were closed long before it still have the old task ids.
     own = [each for each in here if each.place["task_id"] == place["task_id"]]
     of_task = own + [each for each in here if each.row.is_migrated and each not in own]
     unused = [each for each in own if each.place.get("is_withdrawn")]
     unused += [each for each in of_task if _was_passed_over(each, place)]
-    # A node that asks twice stops at its first question, and has not got to the other's answer.
+    # A node that asks twice stops at its first question, before it reaches the second answer.
     first = min(
         unused,
         key=lambda each: (
@@ -77,7 +78,7 @@ def has_unused_answers(question: Question) -> bool:
 
 
 def _was_passed_over(earlier: Earlier, place: Mapping[str, Any]) -> bool:
-    """Not the answer to another tool call of the task, which may yet be used."""
+    """Whether the asker skipped this answer. Another tool call's answer may still be used."""
     is_unused = earlier.place["answered"] in (_address(place, "unused") or ())
     same = (_address(earlier.place, key) == _address(place, key) for key in ("asker", "tool_call"))
     return is_unused and not earlier.row.is_open and any(same)

@@ -1,4 +1,4 @@
-"""Turning a reply into a decision and into the order of the run that delivers it."""
+"""Turns a reply into a stored decision, and into the spec of the run that delivers it."""
 
 import re
 from dataclasses import dataclass, replace
@@ -16,7 +16,6 @@ from consistency.records.question import Answer
 from consistency.records.runs.spec import RunSpec
 
 INTERRUPT_ID = re.compile("[0-9a-f]{32}")
-CHANGES = {Verdict.EXPIRED: ActionEvent.EXPIRED}
 
 RECORD = """
 WITH action AS (
@@ -56,7 +55,7 @@ class Reply:
         if self.ends_turn:
             if spec.steers:
                 raise Conflict(
-                    "A no to a question from before an edit ends the turn. "
+                    "Rejecting a question that was asked before a state edit ends the turn. "
                     "Send it without an update or a goto."
                 )
             cleared = {"pending_action": None, "human_approved": False}
@@ -66,14 +65,14 @@ class Reply:
             spec.passes.append({**question.gate, "update": update})
         elif question.place:
             place = question.place
-            # Whoever edits and then resumes blindly means the question that the node asks next.
+            # A bare answer after a state edit is meant for whatever the node asks next.
             may_be_outdated = place.get("is_before_edit", False) and not self.is_bare
             is_guarded = may_be_outdated or kind.is_exact or self.action.rules.concern(kind)
-            # A no holds whatever is asked, or a node whose arguments vary could never be refused.
+            # A rejection is never exact, or a node whose arguments vary could not be rejected.
             is_exact = is_guarded and not kind.is_refusal(self.answer)
             address, concerns = place.get("address"), kind.concerns(self.answer)
             if may_be_outdated and address is None:
-                place = place | {"is_withdrawn": True}  # Nothing could tell if it is still asked.
+                place = place | {"is_withdrawn": True}  # The node may no longer ask this.
             value = addressed(self.answer, address, is_exact=is_exact, concerns=concerns)
             value = having_crossed(value, place.get("crossed"))
             answer = Answer(interrupt_id=question.interrupt_id, value=value, place=place)
@@ -93,7 +92,8 @@ class Reply:
             by=self.by,
             detail=payloads.dump({**answer, "comment": self.comment}),
         )
-        await announce(CHANGES.get(self.verdict, ActionEvent.DECIDED), [self.action.id])
+        event = ActionEvent.EXPIRED if self.verdict == Verdict.EXPIRED else ActionEvent.DECIDED
+        await announce(event, [self.action.id])
 
 
 def replies_to(actions: list[OpenAction], resume: Any, by: str) -> list[Reply]:

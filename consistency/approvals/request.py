@@ -48,7 +48,7 @@ def request_approval(
     is_approved = answer["approved"] is True
     return Decision(
         approved=is_approved,
-        # A no holds whatever is asked now, so the arguments that it came with may be out of date.
+        # A rejection is valid for any arguments, so those that it came with may be out of date.
         args=answer.get("args", dict(args)) if is_approved else dict(args),
         by=answer.get("by", ""),
         comment=answer.get("comment", ""),

@@ -1,4 +1,4 @@
-"""Telling the rest of the product what happens to actions."""
+"""The signal that tells the rest of the product what happens to actions."""
 
 from enum import StrEnum
 
@@ -9,7 +9,7 @@ class ActionEvent(StrEnum):
     OPENED = "opened"
     # Claimed, released, edited, brought under a rule, or approved by one of several.
     UPDATED = "updated"
-    # An edit or a rule has given it to a group that it was not for when it opened.
+    # An edit or a rule has added a group that may decide the action.
     ASSIGNED = "assigned"
     ESCALATED = "escalated"
     # Approved or rejected by an operator, or answered by a client.
@@ -18,7 +18,7 @@ class ActionEvent(StrEnum):
     SUPERSEDED = "superseded"
 
 
-# With the ids of the actions.
+# Receivers get the event and the ids of the actions.
 actions_changed: Signal[[ActionEvent, list[int]], None] = Signal()
 
 

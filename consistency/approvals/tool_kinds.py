@@ -100,10 +100,9 @@ class ToolCall(Kind):
         return has(self.value, name=str, args=dict) and self.value.get("type") == "tool_approval"
 
     def proposals(self) -> list[Proposal]:
-        proposal = Proposal(self.value["name"], self.value["args"], description_in(self.value))
-        schema = self.question.response_schema or {}
+        call, schema = self.value, self.question.response_schema or {}
         is_editable = "edited_action" in str(schema) or not schema
-        return [replace(proposal, is_editable=is_editable)]
+        return [Proposal(call["name"], call["args"], description_in(call), is_editable)]
 
     def approval(self) -> Any:
         return {"type": "approve"}
@@ -185,7 +184,7 @@ class AgentInbox(Kind):
             if response["type"] not in ("accept", "edit"):
                 proposals[number] = replace(proposals[number], is_refused=True)
             elif has(action := response.get("args"), args=dict):
-                # A node may act on what an acceptance carries, as it does on an edit.
+                # An "accept" can carry arguments too, and a node may act on them as on an edit.
                 name = action.get("action", proposals[number].name)
                 proposals[number] = replace(proposals[number], name=name, args=action["args"])
         return proposals

@@ -29,7 +29,7 @@ UPDATE consistency_pendingaction SET review_at = now() + interval '10 s' WHERE i
     ORDER BY review_at LIMIT 50 FOR NO KEY UPDATE SKIP LOCKED
 )) RETURNING id
 """
-# Not by id: after a refused run, the same question is open under a new id.
+# Matches on the question, not the id: after a refused run, it is open again under a new id.
 REPLACE_QUESTIONS = """
 UPDATE consistency_pendingaction AS stored
 SET question = new.question, name = new.name, revision = revision + is_revised::int,

@@ -1,1 +1,1 @@
-"""The ledger of what graphs have done to the outside world."""
+"""Effects: declaring calls to the outside world, and the ledger that prevents repeats."""

@@ -35,7 +35,7 @@ from consistency.effects.tries import Overtaken, Tries
 
 
 @dataclass
-class Inside:
+class RunningEffect:
     """The effect that is being performed."""
 
     record: EffectRecord
@@ -44,7 +44,7 @@ class Inside:
     scope: TaskCalls | None = None
 
 
-inside: ContextVar[Inside | None] = ContextVar("inside_effect", default=None)
+inside: ContextVar[RunningEffect | None] = ContextVar("inside_effect", default=None)
 
 
 class EffectCall:
@@ -77,7 +77,7 @@ class EffectCall:
             self.tries = Tries(self.declared, self.runner, self.ledger, self.intent, self._invoke)
             inherited, slot = await self.replay.inherited_record(), self.intent.slot
             if inherited or slot in self.scope.earlier:
-                # A call that has been made before was approved then, perhaps under other names.
+                # This call was made before and was approved then, perhaps under other names.
                 return await self._once(inherited, self.scope.earlier.get(slot))
             is_first_try = slot not in self.scope.filled
             past = await SameCall(self.replay, shown).find() if is_first_try else None
@@ -104,7 +104,7 @@ class EffectCall:
             self._reserved = None
 
     async def _use_approval(self, values: dict[str, Any], *, is_needed: bool) -> None:
-        """A replay sends nothing and needs none, but uses one up so that no other call has it."""
+        """A replay needs no approval, but spends one so that no other call can use it."""
         if not (action := self.declared.approval):
             return
         path, earlier_versions, paths = self.task.node_path, self.ledger.earlier_versions, []
@@ -119,14 +119,15 @@ class EffectCall:
         outer = inside.get()
         if outer is None or outer.execution is not self.execution:
             return await self.ledger.scope_of(self.task, self.execution)
-        # When the outer effect is replayed these calls are not made, and must not be missed.
+        # Nested calls get their own scope. A replay of the outer effect skips them, and they must
+        # not then count as unreached.
         if outer.scope is None:
             scope = await self.ledger.open_scope(f"{outer.position}/{outer.record.id}")
             outer.scope = outer.scope or scope
         return outer.scope
 
     def _intent(self, values: dict[str, Any]) -> tuple[Intent, dict[str, Any]]:
-        """With the arguments that it records."""
+        """Return the intent, and the arguments that it records."""
         declared, task = self.declared, self.task
         slot, key = take_slot(declared, self.ledger.thread, task, self.scope, values)
         likeness = likeness_of(declared, task, slot, values)
@@ -160,7 +161,7 @@ class EffectCall:
         pause = 0.01
         while True:
             self.ledger.check()
-            with self._flying(), contextlib.suppress(Overtaken):
+            with self._mark_in_flight(), contextlib.suppress(Overtaken):
                 if record is None:
                     record = await self.runner.wait(self.store.claim(self.intent, sender))
                 elif record.status == Status.NOT_PERFORMED:
@@ -185,14 +186,14 @@ class EffectCall:
                 record = await self.runner.wait(self.store.get(record.id))
 
     async def _invoke(self, record: EffectRecord, function: Any) -> Any:
-        token = inside.set(Inside(record, self.execution, self.scope.position))
+        token = inside.set(RunningEffect(record, self.execution, self.scope.position))
         try:
             return await self.runner.call(function, self.args, self.kwargs)
         finally:
             inside.reset(token)
 
     @contextlib.contextmanager
-    def _flying(self) -> Iterator[None]:
+    def _mark_in_flight(self) -> Iterator[None]:
         was_in_flight, self.is_in_flight = self.is_in_flight, True
         try:
             with self.ledger.in_flight():

@@ -24,8 +24,8 @@ from consistency.effects.errors import EffectError
 from consistency.effects.records import EffectKind
 from consistency.effects.results import ResultType
 
-# What the framework hands a function, as opposed to what the effect is about.
-PLUMBING = (Runtime, ToolRuntime, BaseStore, BaseCallbackManager, BaseRunManager)
+# Arguments that the framework injects. They do not identify an effect.
+INJECTED_TYPES = (Runtime, ToolRuntime, BaseStore, BaseCallbackManager, BaseRunManager)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class Declaration:
 
     def __post_init__(self) -> None:
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
-            raise TypeError(f"{self.label} is a generator, which has no one result to record.")
+            raise TypeError(f"{self.label} is a generator, so it has no single result to record.")
         if self.approval and self.kind is EffectKind.NODE and self.key_fields is None:
             raise TypeError(
                 f"{self.label}: approval needs key_fields, to compare with what was approved."
@@ -63,7 +63,7 @@ class Declaration:
 
     @property
     def label(self) -> str:
-        """What operators read."""
+        """The name that operators see."""
         return self.name or getattr(self._plain_function, "__name__", type(self.function).__name__)
 
     def identity(self, node_path: str) -> str:
@@ -72,12 +72,12 @@ class Declaration:
             return self.name
         function = self._plain_function
         path = f"{function.__module__}:{getattr(function, '__qualname__', self.label)}"
-        # One piece of code can make many different nodes: closures, partials, methods, objects.
+        # Closures, partials, methods and objects share their code, so add the node's path.
         is_unique = inspect.isfunction(self.function) and "<" not in path
         return path if is_unique or self.kind is EffectKind.CALL else f"{path}@{node_path}"
 
     def values_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The key fields, or without any, the node's whole state or the call's arguments."""
+        """The key fields or, if there are none, the node's state or the call's arguments."""
         values = self._arguments(args, kwargs)
         if self.key_fields is None:
             return values if self.kind is EffectKind.CALL else self.storable_arguments(args, kwargs)
@@ -86,9 +86,11 @@ class Declaration:
         return self.key_in(values)
 
     def key_in(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        key = {field: self._key_field(field, values) for field in self.key_fields or ()}
+        if missing := [field for field in self.key_fields or () if field not in values]:
+            raise EffectError(self._missing(missing[0], values))
+        key = {field: values[field] for field in self.key_fields or ()}
         if all(value is None for value in key.values()):
-            # Unset fields of a model. Every such call would get the first one's result.
+            # These are a model's unset fields. Every such call would get the first call's result.
             raise EffectError(f"{self.label}: every key field is None: {', '.join(key)}.")
         return key
 
@@ -97,7 +99,7 @@ class Declaration:
         return {name: value for name, value in values.items() if _is_storable(value)}
 
     def tool_call_id(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        """A tool that builds its own message is told which call to address it to."""
+        """The id of the tool call, if the tool has it injected to build its own message."""
         for name, value in self._bind(args, kwargs).items():
             if isinstance(value, ToolRuntime):
                 return value.tool_call_id
@@ -112,7 +114,7 @@ class Declaration:
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         values = self._bind(args, kwargs)
         if self.kind is EffectKind.CALL:
-            return {name: v for name, v in values.items() if not self._is_plumbing(name, v)}
+            return {name: v for name, v in values.items() if not self._is_injected(name, v)}
         return _fields_of(next(v for name, v in values.items() if name != "self"))
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -134,21 +136,16 @@ class Declaration:
     def _plain_function(self) -> Any:
         return self.function.func if isinstance(self.function, functools.partial) else self.function
 
-    def _key_field(self, field: str, values: Mapping[str, Any]) -> Any:
-        if field not in values:
-            raise EffectError(self._missing(field, values))
-        return values[field]
-
     def _missing(self, field: str, known: Collection[str]) -> str:
         nearest = difflib.get_close_matches(field, [str(name) for name in known], n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
         source = "its arguments" if self.kind is EffectKind.CALL else "the state"
         return f"{self.label}: the key field {field!r} is not in {source}.{hint}"
 
-    def _is_plumbing(self, name: str, value: Any) -> bool:
+    def _is_injected(self, name: str, value: Any) -> bool:
         return (
             name in ("self", "cls", *self.injected)
-            or isinstance(value, PLUMBING)
+            or isinstance(value, INJECTED_TYPES)
             or (isinstance(value, dict) and "configurable" in value and "callbacks" in value)
             or self._is_marked(name, InjectedToolArg)
         )

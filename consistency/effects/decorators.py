@@ -1,4 +1,4 @@
-"""The names with which graph authors declare effects."""
+"""The decorators with which graph authors declare effects."""
 
 import asyncio
 import contextlib
@@ -59,7 +59,7 @@ def idempotent_tools(tools: Iterable[F], **options: Unpack[Options]) -> list[F]:
     # A dict describes a tool that the model's provider runs.
     return [
         tool
-        # Protecting it again raises, where keeping it would drop the approval without a word.
+        # With `approval`, a protected tool raises here. Keeping it would silently drop the option.
         if isinstance(tool, dict) or (_is_protected(tool) and not options.get("approval"))
         else protect(tool)
         for tool in tools
@@ -123,17 +123,17 @@ def _protect(declared: Declaration) -> Callable[..., Any]:
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
         call = call_for(AsyncRunner(), args, kwargs)
-        return await (_outlasting_cancel(call) if call else function(*args, **kwargs))
+        return await (_run_shielded(call) if call else function(*args, **kwargs))
 
     wrapper: Any = functools.wraps(function)(awaited if is_async(function) else blocking)
     wrapper.declaration = declared
     return cast(Callable[..., Any], wrapper)
 
 
-async def _outlasting_cancel(call: EffectCall) -> Any:
-    """A cancel waits, within the grace, for an effect in flight to finish and be recorded."""
+async def _run_shielded(call: EffectCall) -> Any:
+    """If cancelled, wait up to `GRACE` for an effect in flight to finish and be recorded."""
     work = asyncio.create_task(call.run())
-    work.add_done_callback(lambda _: work.cancelled() or work.exception())  # It may go unread.
+    work.add_done_callback(lambda _: work.cancelled() or work.exception())  # Avoid a warning.
     try:
         return await asyncio.shield(work)
     except asyncio.CancelledError:

@@ -19,7 +19,7 @@ class FormerKey(NamedTuple):
 
 class EarlierVersions(Protocol):
     async def keyed_slots(self, position: str) -> list[Slot]:
-        """Those that an earlier version filled here, with an effect that may have acted."""
+        """The slots that an earlier version filled here with an effect that may have happened."""
 
     async def find(
         self, intent: Intent, node_path: str, key_of: KeyOf, *, is_global: bool
@@ -29,7 +29,7 @@ class EarlierVersions(Protocol):
     async def erased_versions(
         self, intent: Intent, node_path: str, key: dict[str, Any]
     ) -> list[FormerKey]:
-        """One for each earlier version under which erased threads have left this node's keys."""
+        """The key under each earlier version in which erased threads recorded this node."""
 
     async def by_keys(self, intent: Intent, keys: list[str]) -> int | None:
         """An erased thread's effect that has one of these business keys."""
@@ -38,12 +38,12 @@ class EarlierVersions(Protocol):
         """The other names that this node has had."""
 
     async def is_migrated(self, shape: int | None) -> bool:
-        """Whether migrations lie between that shape of this graph and the present one."""
+        """Whether migrations lie between the schema with this id and the current schema."""
 
     async def migrated_state(
         self, shape: int | None, node_path: str, arguments: dict[str, Any]
     ) -> dict[str, Any]:
-        """The state with which a node's effect was recorded, in the present shape."""
+        """The state with which a node's effect was recorded, migrated to the current schema."""
 
     async def migrated(self, effect: int, shape: int | None, node_path: str, result: Any) -> Any:
-        """A recorded update of the state, in the present shape."""
+        """A recorded state update, migrated to the current schema."""

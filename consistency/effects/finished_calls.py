@@ -35,12 +35,12 @@ ORDER BY status, id
 async def recorded_answers(
     thread: int, calls: list[ToolCall], answered: Collection[Any]
 ) -> dict[Any, tuple[str, bool]]:
-    """By call id, the text and whether it was done. A record answers one call like itself."""
+    """Map call ids to their text and whether they are done. Each record answers one call."""
     head = await queries.newest(thread, "", 1)
     effects = [use.effect_id for use in await calls_after(head)] if head else []
     unused = await postgres.fetch(ENDED, effects=effects)
     answers = {}
-    # A record also has the defaults, so a call with fewer arguments could take another's.
+    # A record includes defaults, so a call with fewer arguments could match another call's record.
     for call in sorted(calls, key=lambda call: (-len(call["args"]), call["id"] not in answered)):
         if record := next((each for each in unused if _is_of(call, each)), None):
             unused.remove(record)
@@ -73,7 +73,7 @@ def _text_of(stored: bytes) -> str:
         return TOOK_EFFECT
     if isinstance(result, ToolMessage):
         return str(result.text)
-    # These can hold state updates and artifacts, which are not for the model's eyes.
+    # These can hold state updates and artifacts, which the model must not see.
     parts = result if isinstance(result, list) else [result]
     if any(isinstance(part, Command | ToolMessage | tuple) for part in parts):
         return TOOK_EFFECT

@@ -1,17 +1,17 @@
-"""Which calls a thread made after a given step. Going back and the pages both read this."""
+"""Finds the calls that a thread made after a given step, for rewinds and for the admin."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from consistency.base.connections import postgres
-from consistency.base.graph import node_path
+from consistency.base.langgraph_internals.namespaces import node_names
 from consistency.effects.foreign_steps import has_foreign_steps, has_foreign_steps_after, is_foreign
 from consistency.effects.places import ORIGIN, parse_position
 from consistency.effects.rewind import Rewind
 from consistency.storage.checkpoints import queries
 from consistency.storage.encoding.steps import Step
 
-# The turn's own calls, and those of the runs since. A position is JSON that begins with its turn.
+# The calls of this turn and of later runs. A position is JSON that begins with its turn's id.
 SINCE = """
 SELECT use.id, use.effect_id, position FROM consistency_effectuse AS use
 JOIN consistency_run AS run ON run.id = use.run_id
@@ -20,8 +20,8 @@ WHERE use.thread_id = %(thread)s AND label <> '(model)'
 ORDER BY use.id
 """
 HAS_CALLS = "SELECT FROM consistency_effectuse WHERE thread_id = %(thread)s LIMIT 1"
-# A checkpoint and its ancestors, newest first, each with the nodes that ran from it. Not those of
-# the step under way: there a `goto`'s own target has writes as soon as it has asked or failed.
+# A checkpoint and its ancestors, newest first, each with the nodes that ran from it. The newest
+# gets no nodes, since a `goto`'s own target has writes there once it has asked or failed.
 LINEAGE = """
 WITH RECURSIVE walk AS (
     SELECT checkpoint_id, parent_id, source, 0 AS depth FROM consistency_checkpoint
@@ -39,7 +39,7 @@ SELECT checkpoint_id, source, ARRAY(
 ) AS nodes
 FROM walk ORDER BY depth
 """
-# Each leaves its slot free for the call that takes its place.
+# Adding "~<run>" to a rolled-back call's position frees its slot for the call that replaces it.
 ROLLED_BACK = """
 WITH undone AS (
     SELECT use.id, run.id AS run, run.fence FROM consistency_run AS run
@@ -51,7 +51,7 @@ WITH undone AS (
 )
 SELECT id FROM undone WHERE fence > %(fence)s
 """
-# With each chosen call, its like in other turns. The call would be replayed from those instead.
+# The chosen calls, and equal calls in other turns, from which they would otherwise be replayed.
 OF_EFFECTS = """
 WITH made AS MATERIALIZED (
     SELECT use.id, effect_id, node, label, digest, split_part(position, '"', 2) AS turn
@@ -75,12 +75,12 @@ class MadeCall(NamedTuple):
 
 
 async def calls_after(path: Sequence[Step]) -> list[MadeCall]:
-    """`path` is a checkpoint, after those of the graphs around it. Other branches count too."""
+    """`path` has one checkpoint per graph, from the root down. Other branches count too."""
     return [use for use in await _of_turn_and_since(path[0]) if not _is_before(use.position, path)]
 
 
 async def fork_rewind(path: Sequence[Step]) -> Rewind:
-    """What a fork from the last of these checkpoints goes back over."""
+    """The calls that a fork from the last checkpoint in `path` undoes."""
     stored = Rewind.stored_in(path[0].record.progress, path[0].thread)
     undone = stored.undoing(use.id for use in await calls_after(path))
     return undone.blinded(await has_foreign_steps_after(path[0]))
@@ -89,10 +89,10 @@ async def fork_rewind(path: Sequence[Step]) -> Rewind:
 async def calls_since_last_run(
     path: Sequence[Step], nodes: Collection[str], *, is_at_rest: bool
 ) -> Rewind:
-    """What a thread goes back over when it is sent to where these nodes last ran.
+    """The calls that a thread revisits when it is sent back to where these nodes last ran.
 
-    A turn that is under way goes back no further than its own start, since an earlier turn's
-    equal call was another order. A finished thread goes back to the start of their last turn.
+    A turn that is under way goes back no further than its own start, since an equal call in an
+    earlier turn was a separate request. A finished thread goes back to the nodes' last turn.
     """
     *outer, head = path
     may_be_blind = await has_foreign_steps(head.thread)
@@ -118,13 +118,13 @@ async def calls_since_last_run(
 
 
 async def rolled_back_calls(thread: int, since: int) -> list[int]:
-    """Those of the runs that were rolled back after that fence."""
+    """The ids of the uses made by rolled-back runs whose fence is above `since`."""
     rows = await postgres.fetch(ROLLED_BACK, thread=thread, fence=since)
     return [row.id for row in rows]
 
 
 async def uses_of(thread: int, effects: bool | list[int], before: int) -> list[int]:
-    """Of these effects, or with True of all, by the runs before that fence."""
+    """The ids of the uses of `effects` (True means all) by runs whose fence is below `before`."""
     chosen = {"all": effects is True, "effects": effects if isinstance(effects, list) else []}
     rows = await postgres.fetch(OF_EFFECTS, thread=thread, before=before, **chosen)
     return [row.id for row in rows]
@@ -143,7 +143,7 @@ def _is_before(position: str, path: Sequence[Step]) -> bool:
     turn, levels = parse_position(position)
     if turn != _turn_of(path[0]):
         return False
-    inner_nodes = node_path(path[-1].ns).split("|")
+    inner_nodes = node_names(path[-1].ns)
     for depth, ((node, number, *_), step) in enumerate(zip(levels, path, strict=False)):
         first_step = step.record.progress.get(ORIGIN, ("", 0))[1]
         next_step = step.record.metadata["step"] + 1 - first_step

@@ -15,7 +15,7 @@ from consistency.effects.ledger import MODEL_LABEL, NODE_LABEL, TaskCalls
 from consistency.effects.places import CallingTask, parse_position
 from consistency.effects.records import EffectKind, Intent, Slot
 
-# The record names a larger argument by its digest.
+# An argument of more bytes than this is recorded as its size and digest.
 LARGEST_SHOWN_FIELD = 2048
 
 
@@ -28,7 +28,7 @@ def business_key(declared: Declaration, thread: int, node_path: str, digest: str
 def take_slot(
     declared: Declaration, thread: int, task: CallingTask, scope: TaskCalls, values: dict[str, Any]
 ) -> tuple[Slot, str | None]:
-    """The call's slot and its business key. With no key, the slot is reserved."""
+    """Return the call's slot and business key. A call with no key reserves its slot."""
     label = {EffectKind.NODE: NODE_LABEL, EffectKind.MODEL: MODEL_LABEL}.get(
         declared.kind, declared.label
     )
@@ -42,7 +42,7 @@ def take_slot(
     if declared.kind is EffectKind.CALL:
         digest = digest_of(values, declared.label)
     else:
-        # An edit may change a node's state without making it another execution.
+        # A node's digest is empty: after a state edit it is still the same execution.
         digest = _hash(values) if declared.kind is EffectKind.MODEL else ""
     return scope.reserve(label, digest), None
 
@@ -55,7 +55,7 @@ def intent_for(
     likeness: Any,
     arguments: dict[str, Any],
 ) -> Intent:
-    # Key fields stay whole, since a migration works the key out from them again.
+    # Key fields are never shortened, since a migration recomputes the key from them.
     whole = declared.key_fields or ()
     shown = {k: v if k in whole else shortened(v) for k, v in arguments.items()}
     return Intent(
@@ -75,11 +75,11 @@ def intent_for(
 def likeness_of(
     declared: Declaration, task: CallingTask, slot: Slot, values: dict[str, Any]
 ) -> Any:
-    """See `Intent`. `values` are those that the slot was taken with."""
+    """Compute `Intent.likeness` from the `values` that were passed to `take_slot`."""
     if declared.key_fields is not None:
         return [declared.identity(task.node_path), digest_of(values, declared.label)]
     if declared.kind is EffectKind.NODE:
-        # Not the steps, since a model may take more or fewer of them the next time.
+        # Leave out step numbers: a model may take more or fewer steps if the turn runs again.
         return [[node, *which] for node, _, *which in parse_position(slot.position)[1]]
     return [task.node_path, slot.label, slot.digest]
 
@@ -88,18 +88,18 @@ def shortened(value: Any) -> Any:
     data = encode(value)
     if len(data) <= LARGEST_SHOWN_FIELD:
         return value
-    gist = _gist(value)
-    digest = hashlib.sha256(data if gist is value else encode(gist)).hexdigest()
+    content = _content(value)
+    digest = hashlib.sha256(data if content is value else encode(content)).hexdigest()
     return f"({len(data):,} bytes, {digest[:16]})"
 
 
 def matches_recorded(value: Any, recorded: Any) -> bool:
     """`recorded` is from an effect's arguments, and so may be shortened."""
     if is_shortened(recorded):
-        # A record may hold the digest of a conversation as it was, ids and all.
-        return recorded[-17:-1] in (_hash(_gist(value))[:16], _hash(value)[:16])
+        # A record may hold the digest of the whole messages, including their ids.
+        return recorded[-17:-1] in (_hash(_content(value))[:16], _hash(value)[:16])
     try:
-        return digest_of({"": _gist(value)}, "") == digest_of({"": _gist(recorded)}, "")
+        return digest_of({"": _content(value)}, "") == digest_of({"": _content(recorded)}, "")
     except EffectError:
         return encode(value) == encode(recorded)  # It holds NaN.
 
@@ -108,8 +108,8 @@ def is_shortened(value: Any) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"\([0-9,]+ bytes, [0-9a-f]{16}\)", value))
 
 
-def _gist(value: Any) -> Any:
-    """A conversation without the ids and token counts, which differ each time that it is had."""
+def _content(value: Any) -> Any:
+    """Strip messages of ids and token counts, which differ each time a conversation is run."""
     if not (isinstance(value, list) and value and all(isinstance(m, BaseMessage) for m in value)):
         return value
     return [

@@ -19,24 +19,24 @@ from consistency.effects.permission import GrantStore
 from consistency.effects.places import CallingTask, Places
 from consistency.effects.records import EffectStore, Slot, Status, Use
 
-# How long a cancel, a timeout or a drain waits for an effect that is in flight.
+# Seconds for which a cancel, a timeout or a drain waits for an effect that is in flight.
 GRACE = 10.0
 # Longer than any commit that is not held up by an outage.
 WAIT_FOR_CHECKPOINT = 60.0
-# In a slot, these stand for a node's or a model's name: the position already says which node.
+# A slot's label for a node or a model. No name is needed, since the position names the node.
 NODE_LABEL, MODEL_LABEL = "(node)", "(model)"
 
 
 @dataclass
 class TaskCalls:
-    """One execution of a task, or of an effect with effects inside it."""
+    """The calls of one execution of a task, or of an effect with effects inside it."""
 
     position: str
     # What earlier executions recorded here.
     earlier: dict[Slot, Use]
     # The slots that this execution has reached.
     reached: set[Slot] = field(default_factory=set)
-    # Those that it has filled itself.
+    # The slots that this execution has filled, with the ids of their effects.
     filled: dict[Slot, int] = field(default_factory=dict)
     _in_use: set[Slot] = field(default_factory=set)
     # Sync tools run in parallel, on threads.
@@ -52,7 +52,7 @@ class TaskCalls:
         return slot
 
     def release(self, slot: Slot) -> None:
-        """The caller got no result, so its next such call is this one again."""
+        """Free a slot whose call gave no result, so that the next equal call is its retry."""
         self._in_use.discard(slot)
 
     def unreached(self) -> list[Use]:
@@ -67,7 +67,7 @@ class TaskCalls:
 
 
 class Ledger:
-    """Nodes find the ledger in the run context. The checkpointer stops storing at `failure`."""
+    """Nodes find the ledger in the run context. Once `failure` is set, no step is stored."""
 
     def __init__(
         self, store: EffectStore, grants: GrantStore, thread: int, check_saver: Callable[[], None]
@@ -85,7 +85,8 @@ class Ledger:
         self._halted_at: float | None = None
         self._check_saver = check_saver
         self._in_flight: set[object] = set()
-        # By the identity of a try's `ExecutionInfo`, which is kept so that the id is not reused.
+        # Keyed by the `id()` of a try's `ExecutionInfo`, which is kept so that the id is not
+        # reused.
         self._scopes: dict[int, tuple[object, TaskCalls]] = {}
 
     @property
@@ -120,7 +121,7 @@ class Ledger:
         return (self._halted_at or time.monotonic()) + GRACE
 
     async def wind_down(self) -> bool:
-        """Begin no more effects, and give those in flight their grace. Return if there were any."""
+        """Start no more effects, and wait up to `GRACE` for those in flight. True if any were."""
         self._halted_at = self._halted_at or time.monotonic()
         had_any = bool(self._in_flight)
         while self._in_flight and time.monotonic() < self.grace_ends_at():
@@ -129,7 +130,7 @@ class Ledger:
 
     async def scope_of(self, task: CallingTask, execution: ExecutionInfo) -> TaskCalls:
         if id(execution) not in self._scopes:
-            # Recovery finds its way back to an effect only from a stored checkpoint.
+            # Crash recovery can find an effect's record only if its checkpoint has been stored.
             give_up_at = time.monotonic() + WAIT_FOR_CHECKPOINT
             while not self.places.is_stored(task, execution.checkpoint_id):
                 self.check()

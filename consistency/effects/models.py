@@ -21,14 +21,14 @@ class Effect(models.Model):
     arguments = models.BinaryField()
     # A digest of scope, name and key fields. Cleared when a repeat after its `ttl` takes it.
     business_key = models.TextField(null=True)  # noqa: DJ001
-    # The graph's shape at the latest try, and the business key as it would be under `key_shape`.
+    # The graph schema at the latest try. `migrated_key` is the business key under `key_shape`.
     shape = models.ForeignKey(
         "GraphShape", models.DO_NOTHING, "+", null=True, db_constraint=False, db_index=False
     )
     key_shape = models.ForeignKey(
         "GraphShape", models.DO_NOTHING, "+", null=True, db_constraint=False, db_index=False
     )
-    # Takes the place of `key_shape` at an erasure, after which the key cannot be worked out again.
+    # Replaces `key_shape` when the thread is erased. The key cannot be recomputed after that.
     erased_key_shape = models.ForeignKey(
         "GraphShape", models.DO_NOTHING, "+", null=True, db_constraint=False, db_index=False
     )
@@ -43,14 +43,14 @@ class Effect(models.Model):
     is_result_typed = models.BooleanField(db_default=True)
     settled_by = models.TextField(db_default="")
 
-    # The latest try. None once its thread has been erased, with the arguments and the result.
+    # Of the latest try. Erasing the thread clears `thread`, `run`, the arguments and the result.
     thread = models.ForeignKey("Thread", models.PROTECT, null=True)
     run = models.ForeignKey("Run", models.PROTECT, null=True, related_name="effects")
     node = models.TextField()
     fence = models.BigIntegerField()
     sender = models.UUIDField()
 
-    # The first try whose fate is still open: the provider has known the key since then at most.
+    # When the first try with no known outcome was sent. `provider_memory` counts from here.
     sent_at = models.DateTimeField(db_default=Now())
     created_at = models.DateTimeField(db_default=Now())
     finished_at = models.DateTimeField(null=True)
@@ -102,7 +102,7 @@ class KeySeries(models.Model):
 
 
 class EffectUse(models.Model):
-    """A call in a thread, and the effect that answers it on every replay, however old."""
+    """Links a call in a thread to the effect whose result it gets on every replay."""
 
     thread = models.ForeignKey("Thread", models.CASCADE, db_index=False)
     position = models.TextField()
@@ -111,7 +111,7 @@ class EffectUse(models.Model):
     ordinal = models.IntegerField()
     effect = models.ForeignKey(Effect, models.CASCADE, related_name="uses")
     run = models.ForeignKey("Run", models.PROTECT, related_name="effect_uses")
-    # The effect has no outcome yet. Once the run has ended, that holds the thread up.
+    # The effect has no outcome yet. If the run ends like this, the thread is blocked.
     is_open = models.BooleanField()
 
     class Meta:

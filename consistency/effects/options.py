@@ -28,7 +28,7 @@ DEFAULTS: Options = {
 
 
 def checked(key_fields: Any, given: Options) -> dict[str, Any]:
-    """As the fields of a `Declaration`, with the defaults filled in."""
+    """Validate the options and fill in defaults, giving the fields of a `Declaration`."""
     if unknown := given.keys() - DEFAULTS.keys():
         raise TypeError(f"Unknown option {min(unknown)!r}. There are: {', '.join(DEFAULTS)}.")
     options: dict[str, Any] = {**DEFAULTS, **given}
@@ -39,7 +39,7 @@ def checked(key_fields: Any, given: Options) -> dict[str, Any]:
     if options["scope"] not in ("thread", "global"):
         raise ValueError('scope must be "thread" or "global".')
     if key_fields is None and options["scope"] == "global":
-        raise ValueError('scope="global" needs key_fields, by which other threads know the effect.')
+        raise ValueError('scope="global" needs key_fields, to identify the effect across threads.')
     if options["on_unknown"] not in ("ask", "retry") and not callable(options["on_unknown"]):
         raise ValueError('on_unknown must be "ask", "retry" or a function.')
     if options["approval"] is not None and not (

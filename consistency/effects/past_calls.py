@@ -1,9 +1,9 @@
-"""Hands out the calls that a thread has gone back over, each to one new call."""
+"""Matches the calls that a thread has gone back over to new calls, each at most once."""
 
 import threading
 from collections import defaultdict
 
-from consistency.effects.places import place_of
+from consistency.effects.places import parse_position
 from consistency.effects.records import EffectStore, PastCall, Slot
 
 # The nodes from the root graph down, and the effect's label.
@@ -20,7 +20,7 @@ class PastCalls:
         self._lock = threading.Lock()
 
     async def like(self, slot: Slot, uses: frozenset[int]) -> list[PastCall]:
-        """Those of `uses` that the slot's node made to the same function, and no call has taken."""
+        """The untaken calls in `uses` that the slot's node made to the same function."""
         if uses != self._uses:
             by_caller = defaultdict(list)
             for call in await self._store.past_calls(uses):
@@ -30,7 +30,7 @@ class PastCalls:
         return [call for call in calls if call.use.effect not in self._taken]
 
     def take(self, call: PastCall) -> bool:
-        """False if a parallel call was first."""
+        """Claim a past call. False if a parallel call claimed it first."""
         with self._lock:
             is_free = call.use.effect not in self._taken
             self._taken.add(call.use.effect)
@@ -38,4 +38,6 @@ class PastCalls:
 
 
 def _caller(slot: Slot) -> Caller:
-    return place_of(slot.position), slot.label
+    """Step numbers are left out, since a rewind shifts them."""
+    _, levels = parse_position(slot.position)
+    return tuple(level[0] for level in levels), slot.label

@@ -1,4 +1,4 @@
-"""`approval=`: an effect that checks for its approval itself, however the graph reached it."""
+"""The `approval=` option: an effect checks its own approval, however the graph reached it."""
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
@@ -24,10 +24,10 @@ class GrantStore(Protocol):
         """Whether this very call used an approval, on an earlier try."""
 
     async def grants(self, name: str) -> list[Grant]:
-        """Newest first."""
+        """The approvals of the action `name` in this turn, newest first."""
 
     async def spend(self, grant: Grant, effect: str, slot: str) -> bool:
-        """False if another call of that effect has used it."""
+        """Use the approval. False if another call of that effect has used it."""
 
 
 async def use_approval(
@@ -38,10 +38,11 @@ async def use_approval(
     values: Mapping[str, Any],
     node_paths: Sequence[str],
 ) -> None:
-    """Each effect may use an approval once, so booking and charging can share one.
+    """Spend a matching approval, or raise. Each effect may use an approval once.
 
-    `node_paths` are its node's present and then former names, if the effect is a node. Renaming
-    one can change `effect`, and must not make a used approval fresh.
+    So a booking and a charge can share one approval. If the effect is a node, `node_paths` has its
+    current and then its former names. A rename can change `effect`, and must not allow a second
+    use.
     """
     call = hashlib.sha256(encode([effect, *slot])).hexdigest()
     if await store.has_spent(call):

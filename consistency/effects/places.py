@@ -1,8 +1,8 @@
-"""Where in a thread's life a task stands, in terms that outlast LangGraph's task ids.
+"""Positions, which identify a task in a thread's history without LangGraph's task ids.
 
-A task id changes when state is edited, and a subgraph then starts afresh under new ids. A position
-does not: it is the turn, and for each graph from the root down, the steps since that graph's input,
-the node, and which `Send` or call of it this is.
+A task id changes when state is edited, and a subgraph then restarts under new ids. A position stays
+the same. It is the turn and, for each graph from the root down, the node, the steps since that
+graph's input, and which `Send` or call of the node this is.
 """
 
 import json
@@ -11,23 +11,18 @@ from typing import Any, NamedTuple, cast
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, get_checkpoint_id
 
-from consistency.base.graph import node_path
+from consistency.base.langgraph_internals.namespaces import node_path
 from consistency.effects.errors import EffectError
 from consistency.effects.rewind import REWIND, Rewind
 
-# Stored in each checkpoint: the id of the one that began its turn, and the step to count from.
+# A key in each checkpoint: the id of its turn's first checkpoint, and the step to count from.
 ORIGIN = "turn"
 
 
 def parse_position(position: str) -> tuple[str, list[list[Any]]]:
-    """The turn, and for each graph the node, its step and so on."""
+    """Return the turn and, for each graph, `[node, step, subgraph call, *indexes]`."""
     (turn, *levels), _ = json.JSONDecoder().raw_decode(position)
     return turn, levels
-
-
-def place_of(position: str) -> tuple[str, ...]:
-    """Only the nodes, since going back shifts the steps."""
-    return tuple(level[0] for level in parse_position(position)[1])
 
 
 class LatestCheckpoint(NamedTuple):
@@ -45,9 +40,9 @@ class CallingTask(NamedTuple):
 
     @classmethod
     def of(cls, config: RunnableConfig) -> "CallingTask":
-        facts = config["metadata"]
+        metadata = config["metadata"]
         names = ("checkpoint_ns", "step", "node", "path")
-        return cls(*(facts[f"langgraph_{name}"] for name in names))
+        return cls(*(metadata[f"langgraph_{name}"] for name in names))
 
     @property
     def graph_ns(self) -> str:
@@ -72,11 +67,11 @@ class CallingTask(NamedTuple):
 
 
 class Places:
-    """A checkpointer tells this what it reads and writes."""
+    """Computes positions from the checkpoints that the saver reports reading and writing."""
 
     def __init__(self, thread: int) -> None:
         self._thread = thread
-        self._heads: dict[str, LatestCheckpoint] = {}
+        self._latest: dict[str, LatestCheckpoint] = {}
         self._callers: dict[str, CallingTask] = {}
         # Set during an edit after which the waiting nodes are still the same executions.
         self.is_same_step = False
@@ -94,7 +89,7 @@ class Places:
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> None:
         ns, source = config["configurable"].get("checkpoint_ns", ""), metadata.get("source")
-        if (parent := self._heads.get(ns)) and source in ("loop", "update"):
+        if (parent := self._latest.get(ns)) and source in ("loop", "update"):
             origin = [parent.turn, parent.first_step + (source == "update" and self.is_same_step)]
         else:
             origin = [checkpoint["id"], metadata.get("step", 0)]
@@ -110,19 +105,19 @@ class Places:
         turn, first_step = cast(dict[str, Any], checkpoint).get(ORIGIN, ("", 0))
         ns = config["configurable"].get("checkpoint_ns", "")
         unstored = checkpoint["channel_versions"].keys() - checkpoint["channel_values"].keys()
-        self._heads[ns] = LatestCheckpoint(checkpoint["id"], turn, first_step, unstored)
+        self._latest[ns] = LatestCheckpoint(checkpoint["id"], turn, first_step, unstored)
 
     @property
     def turn(self) -> str:
-        return self._heads[""].turn
+        return self._latest[""].turn
 
     def unstored_fields(self, task: CallingTask) -> set[str]:
-        return self._heads[task.graph_ns].unstored_fields
+        return self._latest[task.graph_ns].unstored_fields
 
     def is_stored(self, task: CallingTask, checkpoint_id: str) -> bool:
         """Whether the checkpoint from which the task runs is durable."""
         self._caller(task)
-        head = self._heads.get(task.graph_ns)
+        head = self._latest.get(task.graph_ns)
         return head is not None and head.checkpoint_id == checkpoint_id
 
     def position(self, task: CallingTask) -> str:
@@ -132,7 +127,7 @@ class Places:
             # LangGraph numbers the second and later subgraphs that one task calls.
             last = level.graph_ns.rpartition("|")[2]
             call = int(last) if last.isdigit() else 0
-            steps = level.step - self._heads[level.graph_ns].first_step
+            steps = level.step - self._latest[level.graph_ns].first_step
             levels.append([level.node, steps, call, *level.indexes])
             level = self._caller(level)
         return json.dumps([self.turn, *reversed(levels)], separators=(",", ":"))

@@ -1,4 +1,4 @@
-"""What the ledger stores, and what it needs of the store. Postgres has one, and tests another."""
+"""The ledger's record types, and the protocol of its Postgres store and its test store."""
 
 import uuid
 from collections.abc import Collection
@@ -55,13 +55,13 @@ class Intent:
     arguments: bytes
     # Names the effect across steps, if it has key fields.
     business_key: str | None
-    # Tells it from other calls of its turn, or with key fields from those of its scope. It holds
-    # nothing that would differ if the turn were run again.
+    # Picks the series of provider keys. It tells the call from others in its turn or, with key
+    # fields, in its scope. It holds nothing that would differ if the turn ran again.
     likeness: Any
     is_global: bool
-    # Seconds for which that key holds. None is for as long as the record is kept.
+    # Seconds for which the business key matches. None is for as long as the record is kept.
     ttl: float | None
-    # JSON Schema of the result, by which an operator's is checked.
+    # JSON Schema of the result, for checking a result that an operator enters.
     result_schema: str | None
 
 
@@ -70,7 +70,7 @@ class EffectRecord:
     id: int
     provider_key: uuid.UUID
     status: str
-    # Names the latest try. Whoever takes the effect over must know it.
+    # The id of the latest try. A takeover succeeds only if this has not changed.
     sender: uuid.UUID
     # Started by an attempt of this thread that has since been fenced out.
     is_abandoned: bool
@@ -88,12 +88,12 @@ class Use(NamedTuple):
     effect: int
     status: str
     is_keyed: bool
-    # Another effect was begun here after this one had ended.
+    # Another effect began at this position after this one had ended.
     is_followed: bool
 
 
 class PastCall(NamedTuple):
-    """A use that the thread has gone back over, with what tells whether a call is the same."""
+    """A use that the thread has gone back over, with the data to compare a new call with."""
 
     id: int
     use: Use
@@ -113,7 +113,7 @@ class EffectStore(Protocol):
     async def get(self, effect: int) -> EffectRecord: ...
 
     async def may_send_in_doubt(self, intent: Intent) -> bool:
-        """Whether a record under its key decides, or someone has chosen to risk a repeat."""
+        """True if the business key's record decides the call, or the run has `repeat_effects`."""
 
     async def claim(self, intent: Intent, sender: uuid.UUID) -> EffectRecord:
         """Store the intent and fill its slot, unless its business key is taken."""
@@ -126,14 +126,14 @@ class EffectStore(Protocol):
         why: EffectEventKind,
         is_undone: bool,
     ) -> EffectRecord:
-        """Make a new try, unless someone else has made one since `record` was read.
+        """Begin a new try, unless another caller has begun one since `record` was read.
 
-        A provider repeats its error for the same key. So if the effect `is_undone` for certain,
-        and its last try got a reply, this try gets a new key.
+        A provider repeats its error for the same key. So if the effect certainly did not happen
+        (`is_undone`), and its last try got a reply, this try gets a new key.
         """
 
     async def link(self, record: EffectRecord, slot: Slot) -> EffectRecord:
-        """Fill the slot with another's record, which is returned as it then stands."""
+        """Fill the slot with another call's record, and return that record's current state."""
 
     async def conclude(
         self,
@@ -143,7 +143,7 @@ class EffectStore(Protocol):
         status: Status,
         spends_key: bool,
     ) -> None:
-        """End the try. If the run has been fenced out, only the history gains the entry."""
+        """End the try. If the run has been fenced out, only add an event to the history."""
 
     async def remember(self, intent: Intent, result: bytes) -> None:
         """Store a result that needed no intent."""

@@ -36,11 +36,8 @@ class Replay:
 
     async def inherited_record(self) -> EffectRecord | None:
         """This node's effect as an earlier version recorded it, under other names or units."""
-        declared, intent, earlier_versions = (
-            self.declared,
-            self.intent,
-            self.ledger.earlier_versions,
-        )
+        declared, intent = self.declared, self.intent
+        earlier_versions = self.ledger.earlier_versions
         if not (earlier_versions and intent.business_key and declared.kind is EffectKind.NODE):
             return None
 
@@ -61,14 +58,12 @@ class Replay:
         return await self.runner.wait(self.ledger.store.get(effect)) if effect else None
 
     async def erased_record(self, key: dict[str, Any]) -> EffectRecord | None:
-        """The same for an erased thread's effect, whose key fields are gone. So the call's own
-        are taken back through the migrations instead. Where they cannot be, the run ends.
+        """Like `inherited_record`, for an erased thread's effect, whose key fields are gone.
+
+        This call's key fields are migrated backwards instead. If that is impossible, the run ends.
         """
-        declared, intent, earlier_versions = (
-            self.declared,
-            self.intent,
-            self.ledger.earlier_versions,
-        )
+        declared, intent = self.declared, self.intent
+        earlier_versions = self.ledger.earlier_versions
         if not (earlier_versions and intent.is_global and declared.kind is EffectKind.NODE):
             return None
         formers = await self.runner.wait(
@@ -90,7 +85,7 @@ class Replay:
         return None
 
     async def stop_in_doubt(self, where: str, advice: str = "") -> None:
-        """The call may repeat one that no record can be matched with, so a person decides."""
+        """End the run if the call may repeat one that has no usable record. A person decides."""
         if not await self.runner.wait(self.ledger.store.may_send_in_doubt(self.intent)):
             raise self._fail(
                 f"Node {self.task.node!r}: nothing was sent. This call of {self.declared.label} "
@@ -99,7 +94,7 @@ class Replay:
             )
 
     async def earlier_record(self, use: Use | None) -> EffectRecord | None:
-        """`use` is that of the same call in an earlier execution, if there was one."""
+        """`use` is the same call's use from an earlier execution, if there was one."""
         slot = self.intent.slot
         if slot in self.scope.filled:
             return await self.runner.wait(self.ledger.store.get(self.scope.filled[slot]))
@@ -113,7 +108,7 @@ class Replay:
         return record
 
     async def _check_is_new(self) -> None:
-        """A node that calls with other arguments than last time may well mean the same effect."""
+        """End the run if a node retries with other arguments: it may mean the same effect."""
         if self.declared.kind is EffectKind.NODE:
             return
         older: list[Slot] = []

@@ -70,7 +70,7 @@ class ResultType:
 
 
 def check_result(result: Any, schema: dict[str, Any] | None, fields: dict[str, Any] | None) -> None:
-    """`fields` are those in the shape of a node's graph. LangGraph drops any other silently."""
+    """`fields` are the state's fields, for a node. LangGraph silently drops unknown ones."""
     validator = Draft202012Validator(schema or {}, registry=Registry(), format_checker=_formats())
     if error := best_match(validator.iter_errors(result)):
         place = f" at {error.json_path}" if error.absolute_path else ""
@@ -87,7 +87,7 @@ def is_command(schema: dict[str, Any] | None) -> bool:
 
 @functools.cache
 def _formats() -> FormatChecker:
-    """As pydantic will read them when the result is replayed."""
+    """Check formats as Pydantic will parse them when the result is replayed."""
     checker = FormatChecker(formats=())
     for name, kind in FORMATS.items():
         checker.checks(name, raises=ValidationError)(functools.partial(_parses, TypeAdapter(kind)))
@@ -103,7 +103,7 @@ def _check_field(name: str, value: Any, fields: dict[str, Any]) -> None:
         raise Invalid(f"The state has no field {name!r}.{nearest_hint(name, fields)}")
     field = fields[name]
     kind = field["type"]["type"]
-    # Any other reducer or channel may take something else than it holds, as add_messages does.
+    # Other reducers and channels may accept another type than they store, as add_messages does.
     is_plain = field["channel"] == "LastValue" and value is not None
     is_checked = is_plain or field["reducer"] == "_operator.add"
     if is_checked and kind in JSON_TYPES and type(value) not in JSON_TYPES[kind]:

@@ -1,15 +1,15 @@
 """The calls that a thread has gone back over, by an edit, a `goto`, a fork or a rollback.
 
-Until the next turn, a call that the same node makes again with the same arguments gets the recorded
-outcome of one of these. Each checkpoint carries the list, so a fork, a crash or a rollback finds
-the one that held at that step. The calls are named by the ids of their `EffectUse` rows.
+Until the next turn, if a node repeats one of these calls with the same arguments, it gets the
+recorded outcome. Each checkpoint stores the list, so a fork, a crash or a rollback finds the list
+as it was at that step. The calls are named by the ids of their `EffectUse` rows.
 """
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-# Its name in a checkpoint.
+# The key under which a checkpoint stores its `Rewind`.
 REWIND = "rewind"
 
 
@@ -23,7 +23,7 @@ class Rewind:
     edited: frozenset[str] = frozenset()
     # No node has run since the fork or rollback, so new input takes the undone turn's place.
     is_fresh: bool = False
-    # It has gone back over steps that were copied or imported, whose calls it has no record of.
+    # The thread has gone back over copied or imported steps, whose calls are not in its ledger.
     is_blind: bool = False
 
     def __bool__(self) -> bool:
@@ -60,9 +60,9 @@ class Rewind:
 
     @classmethod
     def stored_in(cls, checkpoint: Mapping[str, Any], thread: int, turn: str = "") -> Self:
-        """A copied or imported thread has none of its source's calls, so it is blind to them.
+        """Read a checkpoint's rewind. One from another thread (a copy or import) `is_blind`.
 
-        Give `turn` for a subgraph, whose last checkpoint may be from an earlier one.
+        Pass `turn` for a subgraph, whose last checkpoint may be from an earlier turn.
         """
         stamp = checkpoint.get(REWIND)
         if not stamp or turn not in ("", stamp["turn"]):

@@ -1,4 +1,4 @@
-"""After going back: whether a call is one that the thread has made before."""
+"""Decides whether a call after a rewind repeats one that the thread has made before."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from consistency.schemas.errors import StateMismatch
 from consistency.schemas.reads import fields_read
 
 
-class CannotTell(Exception):
+class AmbiguousMatch(Exception):
     """The call may be the earlier one, and may be a new one. The message says why."""
 
 
@@ -27,7 +27,7 @@ class SameCall:
     values: Mapping[str, Any]
 
     async def find(self) -> Use | None:
-        """The earlier use whose outcome this call gets. Where in doubt, the run ends."""
+        """Return the earlier use whose outcome this call gets. If in doubt, end the run."""
         replay, ledger = self.replay, self.replay.ledger
         if not (uses := ledger.places.rewind.uses):
             return None
@@ -36,12 +36,12 @@ class SameCall:
             try:
                 if not await self._is_same(past):
                     continue
-            except (CannotTell, StateMismatch, UnreadableValue) as error:
+            except (AmbiguousMatch, StateMismatch, UnreadableValue) as error:
                 doubt = doubt or (past.use.status == Status.DONE and error)
                 continue
             is_declined = past.use.status == Status.NOT_PERFORMED
             if is_declined and not past.use.is_followed:
-                # It would be tried again, though a later turn may have done it.
+                # Last choice: this call would be sent again, though a later turn may have done it.
                 declined.append(past)
             # A refusal that the node acted on is raised again at each try, so it stays.
             elif is_declined or ledger.past_calls.take(past):
@@ -64,7 +64,7 @@ class SameCall:
         if past.use.slot.digest == self.replay.intent.slot.digest:
             return True
         if declared.kind is EffectKind.CALL and await self._is_migrated(past):
-            raise CannotTell("A migration since then may have changed its arguments' form.")
+            raise AmbiguousMatch("A migration since then may have changed its arguments' form.")
         return False
 
     async def _has_same_state(self, past: PastCall) -> bool:
@@ -86,7 +86,7 @@ class SameCall:
             differing -= await self._written_by(past) - rewind.edited
         is_meant = bool(differing & rewind.edited) if is_revisited else True
         if differing and (read is None or is_old or not is_meant):
-            raise CannotTell(f"The state differs in {', '.join(sorted(differing))}.")
+            raise AmbiguousMatch(f"The state differs in {', '.join(sorted(differing))}.")
         return not differing
 
     async def _is_migrated(self, past: PastCall) -> bool:
@@ -97,7 +97,7 @@ class SameCall:
         )
 
     async def _written_by(self, past: PastCall) -> set[str]:
-        """The node's own result is still in the state, and is no new argument."""
+        """The fields that the node's own result wrote. They do not count as changed arguments."""
         if past.use.status != Status.DONE:
             return set()
         record = await self.replay.runner.wait(self.replay.ledger.store.get(past.use.effect))

@@ -29,8 +29,8 @@ RECORD = """effect.id, provider_key, effect.status, sender, result, is_result_ty
     effect.status = 'started' AND effect.thread_id = %(thread)s AND effect.fence <> %(fence)s
         AS is_abandoned,
     extract(epoch FROM now() - sent_at)::float AS seconds_since_sent"""
-# A run that has been told to stop finishes the effects that it has begun, and begins no other.
-# Nor does one in a restored database: it goes back in line, and waits there.
+# A run that has been told to stop finishes the effects that it has begun, and begins no more. A run
+# in a restored database begins none either: it returns to the queue and waits there.
 MAY_BEGIN = f"""{HELD}, may_begin AS MATERIALIZED (
     SELECT now.name FROM held, consistency_era() AS now, consistency_run
     WHERE id = %(run)s AND stop = '' AND (held_since IS NULL OR %(label)s = '(model)')
@@ -62,7 +62,7 @@ FROM consistency_effectuse AS use JOIN consistency_effect AS effect ON effect.id
 WHERE use.thread_id = %(thread)s AND {chosen} ORDER BY use.id
 """
 USES_AT = USES.format(more="", chosen="position = %(position)s")
-# Key fields let one effect answer several calls, so an earlier use does not count against those.
+# `is_spent`: the effect has answered another call. With key fields, only later calls count.
 PAST_CALLS = USES.format(
     more=""", effect.shape_id, effect.arguments, EXISTS (
         SELECT FROM consistency_effectuse AS other
@@ -97,8 +97,8 @@ WITH {MAY_BEGIN}, wanted AS (
 HAS_EXPIRED = """coalesce(
     effect.status = 'done' AND finished_at + make_interval(secs => %(ttl)s::float) < now(), false
 )"""
-# What stood in the way: the same claim, if its reply was lost, or the holder of the business key.
-IN_THE_WAY = f"""
+# Why an insert did nothing: it had succeeded and its reply was lost, or the business key is taken.
+CONFLICTS = f"""
 SELECT {RECORD}, {HAS_EXPIRED} AS has_expired FROM consistency_effect AS effect
 WHERE id IN (
     SELECT effect_id FROM consistency_effectevent WHERE sender = %(sender)s UNION ALL
@@ -106,7 +106,7 @@ WHERE id IN (
 )
 """
 FREE_KEY = "UPDATE consistency_effect SET business_key = NULL WHERE id = %(effect)s"
-# Release 0.1.0 did not note that a key was spent.
+# Release 0.1.0 did not set `is_key_spent`, so `is_spent` also looks at the status.
 TAKE = f"""
 WITH {MAY_BEGIN}, taken AS MATERIALIZED (
     SELECT is_key_spent OR (status = 'not_performed' AND settled_by = '') AS is_spent
@@ -131,7 +131,7 @@ WITH {MAY_BEGIN}, taken AS MATERIALIZED (
 ), use AS ({FILL_SLOT}), event AS ({LOG})
 {ANSWER}
 """
-# The lock keeps an operator from settling the effect between this reading and this slot.
+# FOR SHARE keeps an operator from settling the effect between reading it and filling the slot.
 LINK = f"""
 WITH {MAY_BEGIN}, current AS (
     SELECT * FROM consistency_effect WHERE id = %(effect)s AND EXISTS (SELECT FROM may_begin)
@@ -140,7 +140,7 @@ WITH {MAY_BEGIN}, current AS (
 SELECT {RECORD}, (SELECT {RECEIPT} FROM effect)
 FROM may_begin LEFT JOIN current AS effect ON true
 """
-# In any era: a result is worth keeping whatever else was lost. Its intent may be gone too.
+# No era check: a result is worth storing even after a restore, which may have lost its intent.
 CONCLUDE = f"""
 WITH {HELD}, effect AS (
     UPDATE consistency_effect
@@ -170,7 +170,7 @@ SELECT FROM held
 
 
 class Origin(Protocol):
-    """What a run would still be known by if it were lost, and its client sent it again."""
+    """What would still identify a run if the database lost it and its client sent it again."""
 
     thread_id: str
 
@@ -202,14 +202,14 @@ class PostgresStore:
         return _record((await self._fetch(GET, effect=effect))[0])
 
     async def may_send_in_doubt(self, intent: Intent) -> bool:
-        rows = await self._fetch(IN_THE_WAY, sender=None, key=intent.business_key, ttl=intent.ttl)
+        rows = await self._fetch(CONFLICTS, sender=None, key=intent.business_key, ttl=intent.ttl)
         is_known = any(row.status != Status.NOT_PERFORMED and not row.has_expired for row in rows)
         return is_known or await self._origin.repeats_effects()
 
     async def claim(self, intent: Intent, sender: uuid.UUID) -> EffectRecord:
         while not (record := await self._insert(intent, sender, None)):
             rows = await self._fetch(
-                IN_THE_WAY, sender=sender, key=intent.business_key, ttl=intent.ttl
+                CONFLICTS, sender=sender, key=intent.business_key, ttl=intent.ttl
             )
             if rows and not rows[0].has_expired:
                 return _record(rows[0])
@@ -263,15 +263,12 @@ class PostgresStore:
     async def _insert(
         self, intent: Intent, sender: uuid.UUID, result: bytes | None
     ) -> EffectRecord | None:
-        status, what = (
-            (Status.DONE, EffectEventKind.RETURNED)
-            if result
-            else (Status.STARTED, EffectEventKind.SENT)
-        )
+        status = Status.DONE if result else Status.STARTED
+        what = EffectEventKind.RETURNED if result else EffectEventKind.SENT
         fields = vars(intent) | intent.slot._asdict() | {"kind": intent.kind.value}
         fields |= {"status": status.value, "what": what.value, "result": result}
         fields["series"] = None if result else await self._series_of(intent)
-        # The reply to this very statement was lost, and the intent's history is there already.
+        # A violation means that this statement succeeded before, and its reply was lost.
         with contextlib.suppress(UniqueViolation):
             return await self._write(INSERT, sender=sender, **fields)
         return None

@@ -1,4 +1,4 @@
-"""Sync and async effects share one set of steps, written as coroutines over these three waits."""
+"""Sync and async effects share one implementation: coroutines that wait through a runner."""
 
 import asyncio
 import inspect
@@ -34,7 +34,7 @@ class AsyncRunner:
 
 
 class SyncRunner(AsyncRunner):
-    """Does each wait on the spot, so the steps never suspend and stay on the caller's thread."""
+    """Blocks at each wait, so the coroutine never suspends and stays on the caller's thread."""
 
     def finish(self, steps: Coroutine[Any, Any, T]) -> T:
         try:

@@ -1,6 +1,6 @@
-"""Wrapping the code inside a LangChain tool.
+"""Wraps the functions inside a LangChain tool.
 
-There the arguments are final: they have been validated, and edited by whoever approved the call.
+They get the final arguments, which have been validated, and edited by whoever approved the call.
 """
 
 from collections.abc import Callable, Collection
@@ -24,19 +24,18 @@ def with_wrapped_functions(tool: BaseTool, wrap: Wrap) -> BaseTool:
             update={name: wrap(code, hidden) for name, code in functions.items() if code}
         )
     # The default `_arun` only calls `_run`.
-    own = [
-        name
+    methods = {
+        name: wrap(method, hidden)
         for name in ("_run", "_arun")
-        if getattr(type(tool), name) is not getattr(BaseTool, name)
-    ]
-    methods = {name: wrap(getattr(type(tool), name), hidden) for name in own}
+        if (method := getattr(type(tool), name)) is not getattr(BaseTool, name)
+    }
     copy = tool.model_copy()
     copy.__class__ = type(type(tool).__name__, (type(tool),), {"__module__": __name__, **methods})
     return copy
 
 
 def addressed_to(result: Any, call_id: str | None) -> Any:
-    """A recorded result as the answer to this tool call, which may not be the one that made it."""
+    """Give a recorded result this tool call's id, since another call may have produced it."""
     if call_id is None:
         return result
     if isinstance(result, ToolMessage) and result.tool_call_id != call_id:

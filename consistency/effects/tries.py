@@ -41,7 +41,7 @@ class Tries:
     runner: AsyncRunner
     ledger: Ledger
     intent: Intent
-    # Calls a function with the effect's arguments, and with the record's key at hand.
+    # Calls a function with the effect's arguments, and makes `idempotency_key()` work inside it.
     invoke: Callable[[EffectRecord, Any], Awaitable[Any]]
 
     async def perform(self, record: EffectRecord) -> Any:
@@ -52,9 +52,10 @@ class Tries:
         return await self.recover(record, cause, is_over=is_over)
 
     async def recover(self, record: EffectRecord, cause: str, *, is_over: bool = False) -> Any:
-        """The effect may have happened. Find out, if the author has said how.
+        """The effect may have happened. Follow `on_unknown` to find out.
 
-        Unless every try `is_over`, one may yet arrive after a lookup has found nothing.
+        `is_over` means that every try got a reply. If not, one may arrive after a lookup found
+        none.
         """
         policy = self.declared.on_unknown
         for pause in () if policy == "ask" else RESEND_PAUSES:
@@ -65,7 +66,7 @@ class Tries:
                     record = await self._take_over(record, EffectEventKind.SENT)
                     return await self._send(record, is_first=False)
                 record = await self._take_over(record, EffectEventKind.ASKED)
-                if answer := await self._ask(record, policy):
+                if answer := await self._look_up(record, policy):
                     return answer[0]
                 record = await self._take_over(record, EffectEventKind.SENT, is_undone=is_over)
                 return await self._send(record, is_first=True)
@@ -119,7 +120,7 @@ class Tries:
             raise NoAnswer(f"it raised {_in_words(error)}", is_over=is_over) from error
         return await self._record_result(record, result)
 
-    async def _ask(self, record: EffectRecord, look_up: Any) -> tuple[Any] | None:
+    async def _look_up(self, record: EffectRecord, look_up: Any) -> tuple[Any] | None:
         """The result in a tuple, or None if the provider says that nothing happened."""
         try:
             result = await self.invoke(record, look_up)

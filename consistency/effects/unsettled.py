@@ -1,4 +1,4 @@
-"""Effects that a run leaves without an outcome, which hold its thread up until they are settled."""
+"""Effects that a run leaves with no outcome. They block its thread until they are settled."""
 
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict
@@ -12,13 +12,13 @@ UPDATE consistency_effect SET status = 'unknown' WHERE status = 'started' AND id
 
 
 async def unsettled_effect(thread: int) -> str | None:
-    """The name of an effect that the thread waits to have settled."""
+    """The name of an effect with an unknown outcome that blocks the thread, if any."""
     effect = await postgres.fetch_one(FIRST_UNKNOWN, thread=thread)
     return effect and str(effect.name)
 
 
 async def give_up_on_open_effects(thread: int) -> str | None:
-    """The thread's run is ending, so an effect that has no result by now will get none."""
+    """Mark the ending run's unfinished effects as unknown, and return the name of one."""
     if not await postgres.fetch(OPEN_EFFECTS, thread=thread):
         return None
     await postgres.fetch(GIVE_UP, thread=thread)

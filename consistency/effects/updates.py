@@ -57,7 +57,7 @@ SELECT id FROM consistency_effect WHERE id = ANY(ARRAY(
     UNION SELECT effect_id FROM consistency_effectuse WHERE thread_id = %(thread)s
 )) AND coalesce(thread_id = %(thread)s, true) ORDER BY id FOR NO KEY UPDATE
 """
-# An effect's key is a digest, and stays. So does a result that was replayed to another thread.
+# The business key stays, since it is only a digest. So does a result that another thread uses.
 BLANK = """
 WITH own AS (
     SELECT id, EXISTS (
@@ -121,5 +121,5 @@ async def erase_effects_of(thread: int) -> None:
 
 
 async def delete_effects(ids: list[int]) -> list[str]:
-    """Return their subjects in the audit log."""
+    """Delete the effects, and return their subjects in the audit log."""
     return [row.subject for row in await postgres.fetch(DELETE, ids=ids)]
