@@ -58,7 +58,7 @@ class Deployment:
             self.options.ignore_keys, acts=self.has_policy or bool(self.effects)
         )
         # The effects of each graph that a factory has made so far, by the id of the graph's schema.
-        self.effects_by_shape: dict[int, list[Declaration]] = {}
+        self.effects_by_schema: dict[int, list[Declaration]] = {}
         # The options' secret fields, and their names before and after each migration seen so far.
         self.secret_fields = frozenset(self.options.secret_fields)
         self.seen_schemas: set[int] = set()
@@ -66,13 +66,13 @@ class Deployment:
         self.schema: GraphSchema | None = None
         if isinstance(deployed.source, Pregel):
             self.schema = self.schema_of(deployed.source)
-        self.fixed_shape = self.schema.id if self.schema else None
+        self.fixed_schema_id = self.schema.id if self.schema else None
 
     def schema_of(self, graph: Graph) -> GraphSchema:
         schema = self.schema or GraphSchema.of(self.name, describe(graph))
-        if self.deployed.is_factory and schema.id not in self.effects_by_shape:
+        if self.deployed.is_factory and schema.id not in self.effects_by_schema:
             # Effects and policies that a factory declares as it runs show only in its graph.
-            effects = self.effects_by_shape[schema.id] = declared_effects(graph)
+            effects = self.effects_by_schema[schema.id] = declared_effects(graph)
             self.has_policy |= uses_policy(graph)
             self.input_check.acts |= self.has_policy or bool(effects)
         if self.secret_fields and schema.id not in self.seen_schemas:
@@ -91,7 +91,7 @@ class Deployment:
         row = await thread_by_key(thread)
         try:
             async with asyncio.timeout(FACTORY_SECONDS), self.for_thread(row) as graph:
-                return self.effects_by_shape[self.schema_of(graph).id] or self.effects
+                return self.effects_by_schema[self.schema_of(graph).id] or self.effects
         except DatabaseDown:
             raise
         except Exception:

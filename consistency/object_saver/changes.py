@@ -28,7 +28,7 @@ from consistency.storage.encoding.records import ThreadMemory, make_record, writ
 from consistency.storage.encoding.steps import Step, Write
 from consistency.storage.objects.errors import ParentSuperseded
 from consistency.storage.objects.format import Row, Segment
-from consistency.storage.objects.history import History, shape_row
+from consistency.storage.objects.history import History, schema_row
 
 # A config key, set when a checkpoint that is not the latest is read by its id. LangGraph passes the
 # config back with the next write, which marks that write as a deliberate fork.
@@ -70,7 +70,7 @@ def checkpoint_added(
     segment.add_step(Step(0, ns, *origin, parent_id, record, source=history))
     segment.add_blobs(splitter)
     if schema and schema.id not in history.shapes:
-        segment.shapes.append(shape_row(schema))
+        segment.shapes.append(schema_row(schema))
     return segment
 
 

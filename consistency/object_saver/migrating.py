@@ -11,7 +11,7 @@ from consistency.schemas.errors import MigrationFailed
 from consistency.storage.encoding.blobs import BlobSplitter
 from consistency.storage.encoding.steps import Step
 from consistency.storage.objects.format import Row, Segment
-from consistency.storage.objects.history import History, key_of, shape_row
+from consistency.storage.objects.history import History, key_of, schema_row
 from consistency.versions.decoded_step import decode_stored_step
 from consistency.versions.live_checkpoints import LiveCheckpoints, open_live_checkpoints
 
@@ -26,7 +26,7 @@ async def migrated(history: History, graph: Graph, schema: GraphSchema) -> Histo
     live.migrate()
     live.check()
 
-    new, splitter = Segment(shapes=[shape_row(schema)]), BlobSplitter(history.blobs.keys())
+    new, splitter = Segment(shapes=[schema_row(schema)]), BlobSplitter(history.blobs.keys())
     # Questions show the ids by which LangGraph now takes their answers.
     ids = {old: now for s in live.after for now, old in s.progress.get(ALIASES, {}).items()}
     for decoded in live.after:

@@ -39,7 +39,7 @@ from consistency.storage.objects.history import History
 from consistency.storage.objects.log import LogAppend, ThreadLog, thread_ids
 from consistency.versions.chain import OWNER
 from consistency.versions.describe import describe, state_classes
-from consistency.versions.inferred_schema import shape_at
+from consistency.versions.inferred_schema import schema_at
 
 
 @dataclass
@@ -251,7 +251,7 @@ class ObjectStoreSaver(BaseCheckpointSaver[int]):
 
             def plan(stored: History) -> LogAppend | None:
                 history = thread.with_migrations(stored)
-                if not thread.code and (was := history.head_shape()) and was.generation > 1:
+                if not thread.code and (was := history.head_schema()) and was.generation > 1:
                     raise StateTooNew(
                         f"The state is at version {was.version}, and this graph is not `versioned`."
                     )
@@ -280,4 +280,4 @@ def _versioned_graph(owner: Callable[[], Graph]) -> _VersionedGraph:
     graph = owner()
     trust(names=[f"{each.__module__}.{each.__qualname__}" for each in state_classes(graph)])
     schema = GraphSchema.of("", describe(graph))
-    return _VersionedGraph(graph, schema, shape_at(1, graph, schema))
+    return _VersionedGraph(graph, schema, schema_at(1, graph, schema))

@@ -3,9 +3,13 @@
 import uuid
 from typing import Any
 
+from langgraph.graph import START
+
 from consistency.base import payloads
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict, NotFound
+from consistency.base.graph import description_at
+from consistency.base.langgraph_internals.names import PREVIOUS
 from consistency.effects import updates as effect_updates
 from consistency.effects.records import Status
 from consistency.effects.results import check_result
@@ -102,13 +106,11 @@ async def state_fields(effect_id: int) -> dict[str, Any] | None:
     found = await postgres.fetch_one(GRAPH_SCHEMA, effect=effect_id)
     if found is None:
         return None
-    *subgraphs, node = found.node.split("|")
-    schema = found.description
-    for name in subgraphs:
-        schema = schema.get("subgraphs", {}).get(name, {})
-    if node not in schema.get("nodes", ()) or "__previous__" in schema["fields"]:
+    subgraph, _, node = found.node.rpartition("|")
+    schema = description_at(found.description, subgraph)
+    if node not in schema.get("nodes", ()) or PREVIOUS in schema["fields"]:
         return None  # A graph that a node builds for itself, or one in the functional API.
-    return {name: field for name, field in schema["fields"].items() if name != "__start__"} or None
+    return {name: field for name, field in schema["fields"].items() if name != START} or None
 
 
 def is_cancelled(run: Run | RunRow) -> bool:

@@ -86,7 +86,7 @@ class Limits(Protocol):
     def concurrency(self) -> int | None: ...
 
     @property
-    def fixed_shape(self) -> int | None:
+    def fixed_schema_id(self) -> int | None:
         """None for a factory, whose graph may differ from run to run."""
 
 
@@ -148,7 +148,7 @@ async def claim_runs(
         if not names or most <= 0:
             return []
         params = {"worker": worker, "timeouts": _timeouts(graphs, names), "most": most}
-        params["shapes"] = json.dumps({name: graphs[name].fixed_shape for name in names})
+        params["shapes"] = json.dumps({name: graphs[name].fixed_schema_id for name in names})
         started = await postgres.fetch(
             START_CHOSEN if only else START_FAIR_SHARE, only=only, **params
         )

@@ -120,4 +120,4 @@ async def require_worker(code: Code, schema: GraphSchema) -> None:
 
 
 def _params(code: Code, schema: GraphSchema) -> dict[str, object]:
-    return {"graph_id": code.name, "generation": schema.generation, "fixed": code.fixed_shape}
+    return {"graph_id": code.name, "generation": schema.generation, "fixed": code.fixed_schema_id}

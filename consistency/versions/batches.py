@@ -56,9 +56,9 @@ async def do_next_batch(graphs: Mapping[str, Code]) -> float | None:
 
 
 async def _can_migrate_to(code: Code, schema: GraphSchema) -> bool:
-    if code.fixed_shape is None:
+    if code.fixed_schema_id is None:
         return (await deployed_schema(code)).generation >= schema.generation
-    return code.fixed_shape == schema.id
+    return code.fixed_schema_id == schema.id
 
 
 async def _do_batch(backfill: Any, code: Code, schema: GraphSchema) -> float:

@@ -11,7 +11,7 @@ from consistency.versions.chain import chain_of
 from consistency.versions.operations import AddField, Operation, RenameField, RenameNode
 
 
-def shape_at(version: int, graph: Graph, schema: GraphSchema) -> GraphSchema:
+def schema_at(version: int, graph: Graph, schema: GraphSchema) -> GraphSchema:
     """Subgraphs with migrations of their own are taken to be at version 1."""
     return GraphSchema.of(schema.graph_id, _undone(schema.description, graph, version, ()))
 

@@ -52,7 +52,7 @@ class Code(Protocol):
     def name(self) -> str: ...
 
     @property
-    def fixed_shape(self) -> int | None: ...
+    def fixed_schema_id(self) -> int | None: ...
 
     def for_thread(
         self, thread: ThreadRow | StampedThread
@@ -76,7 +76,7 @@ async def typical_graph(code: Code, stored: GraphSchema | None = None) -> AsyncI
     Without `stored`, this is the newest graph that it makes for any schema's oldest thread.
     """
     threads = await postgres.fetch(FIRST_THREADS, graph_id=code.name, shape=stored and stored.id)
-    if code.fixed_shape is None and len(threads) > 1:
+    if code.fixed_schema_id is None and len(threads) > 1:
         generations = [await _generation_for(code, each) for each in threads]
         threads = [threads[generations.index(max(generations))]]
     async with graph_for(code, threads[0]) as graph:

@@ -11,12 +11,12 @@ from consistency.base.errors import Invalid, NotFound
 from consistency.base.graph import Graph
 from consistency.operations.threads import converting
 from consistency.operations.threads.exporting import Export
-from consistency.operations.threads.importing import adopt, is_adopted
+from consistency.operations.threads.importing import import_thread, is_imported
 from consistency.records.graph_schemas import GraphSchema
 from consistency.records.runs.spec import RunSpec
 from consistency.records.threads.rows import create_thread
 from consistency.storage.objects.history import History
-from consistency.versions.inferred_schema import shape_at
+from consistency.versions.inferred_schema import schema_at
 from portal.deployment import Deployment, find_deployment
 from portal.protocol.bodies import check_thread_id
 
@@ -42,7 +42,7 @@ class Importer:
     async def from_file(self, path: str) -> Result:
         export = Export.load(Path(path).read_bytes(), path)
         check_thread_id(export.thread_id)
-        if await is_adopted(self.client, export.thread_id, History(export.rows).head_id()):
+        if await is_imported(self.client, export.thread_id, History(export.rows).head_id()):
             return Result.PRESENT
         if not export.rows.checkpoints:
             await create_thread(self.client, export.thread_id, export.metadata)
@@ -51,7 +51,7 @@ class Importer:
         spec = self._spec(deployment)
         async with deployment.for_reading(export.thread_id, spec) as graph:
             schema = deployment.schema_of(graph)
-            return _result(await adopt(self.client, export, graph, schema, spec, self.by))
+            return _result(await import_thread(self.client, export, graph, schema, spec, self.by))
 
     async def from_saver(self, saver: converting.Saver, name: str) -> Result:
         assert self.deployment
@@ -59,7 +59,7 @@ class Importer:
         head = await converting.head_of(saver, name)
         if head is None:
             raise NotFound("The source has no such thread.")
-        if await is_adopted(self.client, thread_id, head.checkpoint["id"]):
+        if await is_imported(self.client, thread_id, head.checkpoint["id"]):
             return Result.PRESENT
         found = list(map(converting.with_answers_addressed, await converting.listed(saver, name)))
         spec = self._spec(self.deployment)
@@ -69,7 +69,9 @@ class Importer:
             began = datetime.fromisoformat(found[0].checkpoint["ts"])
             export = Export(thread_id, rows, created_at=began)
             check = partial(converting.check_same, found=found)
-            return _result(await adopt(self.client, export, graph, schema, spec, self.by, check))
+            return _result(
+                await import_thread(self.client, export, graph, schema, spec, self.by, check)
+            )
 
     def _spec(self, deployment: Deployment) -> RunSpec:
         return RunSpec(client=self.client, assistant_id=deployment.assistant_id, **self.settings)
@@ -84,7 +86,7 @@ class Importer:
             return schema
         if self.version > schema.version:
             raise Invalid(f"--state-version: the graph is only at version {schema.version}.")
-        return shape_at(self.version, graph, schema)
+        return schema_at(self.version, graph, schema)
 
 
 def _result(is_waiting: bool) -> Result:

@@ -17,7 +17,7 @@ from portal.maintenance.retention import expire_old_data
 from portal.maintenance.temporary_threads import erase_temporary_threads
 from portal.monitoring.tallying import tally_runs
 from portal.notices.delivery import deliver_due_notices, forget_old_notices
-from portal.schedules.crons import pin_shapes
+from portal.schedules.crons import pin_schemas
 from portal.schedules.firing import fire_due_crons
 from portal.store.items import sweep_expired_items
 
@@ -55,7 +55,7 @@ def jobs() -> list[Job]:
 
 
 async def run_maintenance() -> None:
-    await asyncio.gather(_once("Noting the schemas of crons", pin_shapes), *map(_repeat, jobs()))
+    await asyncio.gather(_once("Noting the schemas of crons", pin_schemas), *map(_repeat, jobs()))
 
 
 async def _once(name: str, run: Callable[[], Awaitable[None]]) -> None:

@@ -6,7 +6,7 @@ import sys
 from portal.deployment import catalog
 
 
-def load_graphs_aside() -> None:
+def load_graphs_quietly() -> None:
     """Load the graphs, sending anything that their files print to standard error."""
     with contextlib.redirect_stdout(sys.stderr):
         catalog()

@@ -135,7 +135,7 @@ async def shape_of(cron: Cron) -> int | None:
     return spec.shape
 
 
-async def pin_shapes() -> None:
+async def pin_schemas() -> None:
     """A worker calls this at its start: a migration may be deployed before a cron next fires."""
     unpinned, after = all_crons().filter(shape=None).defer("last_error").order_by("id"), 0
     while crons := await orm.call(list[Cron], unpinned.filter(id__gt=after)[:100]):

@@ -55,7 +55,7 @@ def remove_hold():
 
 
 def remove_waiting_for_disk():
-    postgres.PASSING_FAULTS = tuple(code for code in postgres.PASSING_FAULTS if code != "53")
+    postgres.TRANSIENT_ERRORS = tuple(code for code in postgres.TRANSIENT_ERRORS if code != "53")
 
 
 def remove_asking_for_ends():

@@ -36,7 +36,7 @@ class InProcess(Thread):
     async def run(self, work, **place):
         caller = Principal(self.row.client_id, "test", [Scope.ANSWER])
         await accept_run(caller, self.row.thread_id, NewRun(self.id, RunSpec()))
-        limits = {self.id: SimpleNamespace(timeout=60, concurrency=None, fixed_shape=None)}
+        limits = {self.id: SimpleNamespace(timeout=60, concurrency=None, fixed_schema_id=None)}
         (claim,) = [each async for each in claim_runs(uuid.uuid4(), limits, 1)]
         await record_schema(shape := GraphSchema.of(self.id, describe(self.graph)))
         config = {"configurable": {"thread_id": claim.thread_id, "checkpoint_ns": "", **place}}

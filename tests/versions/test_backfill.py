@@ -49,7 +49,7 @@ class Fleet:
             """INSERT INTO consistency_worker (id, host, pid, graphs, shapes, is_spare,
                 is_consuming, heartbeat_at)
             VALUES (gen_random_uuid(), %s, 0, %s, %s, false, true, now() + interval '1 h')""",
-            *(self.name, [self.name], json.dumps({self.name: self.code.fixed_shape})),
+            *(self.name, [self.name], json.dumps({self.name: self.code.fixed_schema_id})),
         )
 
     async def batch(self, code=None):

@@ -8,7 +8,7 @@ import pytest
 from consistency import versioned
 from consistency.versions.survey import needs
 from portal.access.keys import principal_of_key
-from portal.management.state.checking import crons_by_shape
+from portal.management.state.checking import crons_by_schema
 from portal.schedules import crons, firing
 from portal.schedules.timing import Timing
 from tests.support.holds import sql
@@ -44,9 +44,9 @@ async def test_input_is_migrated_until_it_is_set_again(
     )
     if is_from_first_release:
         sql("UPDATE portal_cron SET shape_id = NULL WHERE cron_id = %s", cron_id)
-        await crons.pin_shapes()
+        await crons.pin_schemas()
     thread.deploy(versioned(paying(field), {1: change}))
-    (need,) = await needs(thread.deployment, await asyncio.to_thread(crons_by_shape))
+    (need,) = await needs(thread.deployment, await asyncio.to_thread(crons_by_schema))
     assert need.counts["crons"] == 1
 
     for changes in ({}, {"metadata": {"team": "a"}}, {"input": {field: 700}}):

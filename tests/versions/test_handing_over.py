@@ -33,7 +33,7 @@ async def test_run_that_no_worker_can_take_fails(graph, sent, error, is_old_firs
     thread.deploy(graph)
     workers.insert(is_old_first, (uuid.uuid4(), thread.deployment))
     for worker, code in workers:
-        sql(WORKER, worker, [code.name], json.dumps({code.name: code.fixed_shape}))
+        sql(WORKER, worker, [code.name], json.dumps({code.name: code.fixed_schema_id}))
 
     run = await thread.send(sent)
     for worker, code in workers * 2:

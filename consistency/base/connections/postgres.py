@@ -29,7 +29,7 @@ POOL_SIZE = 5
 SEARCH_POOL_SIZE = 3
 WAIT_FOR_CONNECTION = 3.0
 # Lost connection, read-only standby, idle timeout, deadlock, lack of resources, shutdown.
-PASSING_FAULTS = ("08", "25006", "25P03", "40", "53", "57")
+TRANSIENT_ERRORS = ("08", "25006", "25P03", "40", "53", "57")
 # A process that freezes inside a transaction must not keep a thread's row locked.
 IDLE_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = '5s'"
 BEGIN = f"BEGIN; {IDLE_LIMIT}"
@@ -179,7 +179,7 @@ def raise_if_outage(error: psycopg.Error) -> None:
         # libpq reports it like a lost connection, but trying again would never end.
         raise MemoryError(str(error)) from error
     is_lost = error.sqlstate is None and isinstance(error, psycopg.OperationalError)
-    if is_lost or (error.sqlstate or "").startswith(PASSING_FAULTS):
+    if is_lost or (error.sqlstate or "").startswith(TRANSIENT_ERRORS):
         outage.report(error)
         raise DatabaseDown(str(error).partition("\n")[0]) from error
 

@@ -123,3 +123,7 @@ def node_of_task(stored_path: str) -> str:
 def runs_a_node(stored_path: str) -> bool:
     """False for the task that applies the input, and for the writes of a client's `Command`."""
     return bool(stored_path) and not stored_path.endswith(START)
+
+
+# An error handler's task path is the failed task's path, followed by this.
+HANDLER = ", node_error_handler, "

@@ -16,7 +16,7 @@ from langgraph.checkpoint.base import (
 
 from consistency.approvals.addressing import in_order
 from consistency.base.errors import Invalid
-from consistency.base.graph import Json, node_path
+from consistency.base.graph import Json, description_at
 from consistency.base.langgraph_internals.names import (
     NULL_TASK_ID,
     RESUME,
@@ -32,7 +32,7 @@ from consistency.storage.encoding.blobs import BlobSplitter
 from consistency.storage.encoding.records import CheckpointRecord, StoredValue, write_field
 from consistency.storage.encoding.steps import Step, Write
 from consistency.storage.objects.format import Segment
-from consistency.storage.objects.history import shape_row
+from consistency.storage.objects.history import schema_row
 from consistency.versions.decoded_step import nodes_seen_in
 
 Saver = BaseCheckpointSaver[Any]
@@ -91,7 +91,7 @@ def with_answers_addressed(found: CheckpointTuple) -> CheckpointTuple:
 def as_rows(found: list[CheckpointTuple], schema: GraphSchema) -> Segment:
     # Other checkpointers count versions in text. Only their order matters.
     ranks = {version: rank for rank, version in enumerate(sorted({*_versions(found)}), 1)}
-    segment, splitter = Segment(shapes=[shape_row(schema)]), BlobSplitter(())
+    segment, splitter = Segment(shapes=[schema_row(schema)]), BlobSplitter(())
     for each in found:
         checkpoint, ns = each.checkpoint, locate(each.config)[1]
         if checkpoint["v"] < OLDEST_FORMAT and each is found[-1]:
@@ -160,9 +160,7 @@ def _writes(
     found: CheckpointTuple, step: Step, schema: GraphSchema, splitter: BlobSplitter
 ) -> list[Write]:
     """A checkpointer does not say which node made a write, so that is worked out from its id."""
-    graph = schema.description
-    for node in node_path(step.ns).split("|") if step.ns else ():
-        graph = graph.get("subgraphs", {}).get(node, {})
+    graph = description_at(schema.description, step.ns)
     record = step.record
     at = Position(step.ns, record.checkpoint_id, record.metadata.get("step", -1))
     nodes = nodes_seen_in(record.progress)["nodes"] | graph.get("nodes", {})

@@ -27,11 +27,11 @@ from consistency.storage.archives import tables
 from consistency.storage.checkpoints import queries
 from consistency.storage.checkpoints.saver import FencedSaver
 from consistency.storage.objects.format import Segment
-from consistency.storage.objects.history import History, shape_row
+from consistency.storage.objects.history import History, schema_row
 from consistency.versions.migrate_thread import migrate_thread
 
 
-async def is_adopted(client: int, thread_id: str, head_id: str) -> bool:
+async def is_imported(client: int, thread_id: str, head_id: str) -> bool:
     """Raises if the id is taken by a thread that lacks the source's last checkpoint."""
     try:
         thread = await find_thread(Principal(client), thread_id)
@@ -45,7 +45,7 @@ async def is_adopted(client: int, thread_id: str, head_id: str) -> bool:
     )
 
 
-async def adopt(
+async def import_thread(
     client: int,
     export: Export,
     graph: Graph,
@@ -66,7 +66,7 @@ async def adopt(
         thread = await create_thread(client, export.thread_id, export.metadata)
         spec = replace(spec, **export.gates)
         run = await add_run(thread, NewRun(schema.graph_id, spec), Priority.QUEUED)
-        written_by = History(rows).head_shape()
+        written_by = History(rows).head_schema()
         number = await run_updates.start_import(
             run, written_by.id if written_by else None, export.created_at
         )
@@ -104,7 +104,7 @@ def _under_graph(rows: Segment, graph_id: str) -> Segment:
         [row | {"shape_id": ids.get(row["shape_id"])} for row in part]
         for part in (rows.checkpoints, rows.writes)
     )
-    return Segment(checkpoints, writes, rows.blobs, list(map(shape_row, shapes.values())))
+    return Segment(checkpoints, writes, rows.blobs, list(map(schema_row, shapes.values())))
 
 
 def _with_fences_below(fence: int, rows: Segment) -> Segment:

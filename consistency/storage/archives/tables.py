@@ -9,7 +9,7 @@ from consistency.base.connections.batching import split_by_size
 from consistency.records.graph_schemas import GraphSchema, load_schema, record_schema
 from consistency.storage.encoding.steps import REFS
 from consistency.storage.objects.format import Row, Segment, digests_in
-from consistency.storage.objects.history import shape_row
+from consistency.storage.objects.history import schema_row
 
 BATCH_BYTES = 8 * 2**20
 STEP = "ns, checkpoint_id, fence, run_id, shape_id"
@@ -55,7 +55,7 @@ async def read_rows(thread: int) -> Segment:
         found = await postgres.fetch(table.read, thread=thread)
         setattr(segment, part, [r._asdict() | {"data": payloads.unseal(r.data)} for r in found])
     shapes = {row["shape_id"] for row in (*segment.checkpoints, *segment.writes)} - {None}
-    segment.shapes = [shape_row(await load_schema(each)) for each in sorted(shapes)]
+    segment.shapes = [schema_row(await load_schema(each)) for each in sorted(shapes)]
     return segment
 
 

@@ -17,11 +17,9 @@ from consistency.base.langgraph_internals.names import (
     RESUME,
     TASKS,
 )
+from consistency.base.langgraph_internals.task_ids import HANDLER
 from consistency.storage.checkpoints.reader import CheckpointReader
 from consistency.storage.encoding.steps import Step
-
-# An error handler's task path is the failed task's path, followed by this.
-HANDLER = ", node_error_handler, "
 
 
 class DisplayReader(CheckpointReader):

@@ -54,7 +54,7 @@ class History:
         rows = [*checkpoints, *writes]
         used = self._trees(digest for row in rows for digest in digests_in(row["refs"]))
         shapes = {row["shape_id"] for row in rows}
-        described = [shape_row(schema) for schema in self.shapes.values() if schema.id in shapes]
+        described = [schema_row(schema) for schema in self.shapes.values() if schema.id in shapes]
         return Segment(checkpoints, writes, list(used), described)
 
     def head_id(self, ns: str = "") -> str:
@@ -75,14 +75,14 @@ class History:
             if (row["ns"], row["parent_id"]) == (ns, checkpoint_id):
                 yield self._step(row)
 
-    def head_shape(self) -> GraphSchema | None:
+    def head_schema(self) -> GraphSchema | None:
         return self.shapes.get(self._heads[""]["shape_id"]) if "" in self._heads else None
 
     def schema_after(self, segment: Segment) -> int:
         """The version of the thread's state, once it has this segment too."""
         roots = [row for row in segment.checkpoints if not row["ns"]]
         shapes = self.shapes | {row["id"]: GraphSchema(**row) for row in segment.shapes}
-        schema = shapes.get(max(roots, key=place_of)["shape_id"]) if roots else self.head_shape()
+        schema = shapes.get(max(roots, key=place_of)["shape_id"]) if roots else self.head_schema()
         return schema.version if schema else 1
 
     async def newest(
@@ -152,5 +152,5 @@ def place_of(row: Row) -> Place:
     return row["fence"], row["checkpoint_id"]
 
 
-def shape_row(schema: GraphSchema) -> Row:
+def schema_row(schema: GraphSchema) -> Row:
     return {"id": schema.id, "graph_id": schema.graph_id, "description": schema.description}

@@ -10,7 +10,7 @@ from langgraph.graph import START
 
 from consistency.base.connections import postgres
 from consistency.base.connections.loops import run_sync
-from consistency.base.graph import node_path
+from consistency.base.langgraph_internals.namespaces import node_names
 from consistency.models import Attempt, Effect, PendingAction, Run, StateMigration
 
 PAGE_SIZE = 25
@@ -100,4 +100,4 @@ def _step_label(step: Any) -> str:
     nodes = ["start" if name == START else name for name in step.nodes or ()]
     # Pure nodes store no writes.
     own = SOURCES.get(step.source) or ", ".join(nodes) or "Step"
-    return " / ".join([*filter(None, node_path(step.ns).split("|")), own])
+    return " / ".join([*node_names(step.ns), own])

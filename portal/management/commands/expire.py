@@ -6,7 +6,7 @@ from django.core.management import CommandError
 from consistency.base.connections.loops import run_sync
 from portal.deployment import catalog
 from portal.management.base import ServerCommand, add_config_option
-from portal.management.output import load_graphs_aside
+from portal.management.output import load_graphs_quietly
 from portal.retention.sweep import expire
 
 
@@ -18,7 +18,7 @@ class Command(ServerCommand):
         add_config_option(parser)
 
     def handle(self, *args: Any, dry_run: bool, **options: Any) -> None:
-        load_graphs_aside()
+        load_graphs_quietly()
         report = run_sync(expire(catalog().options, dry_run=dry_run))
         self.stdout.write("Due now; nothing was deleted:" if dry_run else "Deleted:")
         for name, count in report.counts.items():

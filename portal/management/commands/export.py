@@ -16,7 +16,7 @@ from consistency.records.principal import Principal
 from consistency.records.threads.rows import find_thread
 from portal.importing.sources import SUFFIX
 from portal.management.base import ServerCommand, actor, add_config_option, client_named
-from portal.management.output import load_graphs_aside
+from portal.management.output import load_graphs_quietly
 from portal.management.state.report import counted, progress_bar
 from portal.text import visible
 
@@ -33,7 +33,7 @@ class Command(ServerCommand):
 
     def handle(self, *args: Any, folder: Path, only: list[str], **options: Any) -> None:
         client = client_named(options["client"])
-        load_graphs_aside()  # A run's spec may hold the project's own classes.
+        load_graphs_quietly()  # A run's spec may hold the project's own classes.
         threads = Thread.objects.filter(client=client, is_temporary=False).order_by("id")
         threads = threads.filter(graph_id=options["graph"]) if options["graph"] else threads
         names, failed = only or list(threads.values_list("thread_id", flat=True)), 0

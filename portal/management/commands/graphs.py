@@ -7,7 +7,7 @@ from consistency.models import Graph
 from consistency.operations.runs.pausing import set_paused
 from portal.deployment import deployments, find_deployment
 from portal.management.base import ServerCommand, actor, add_config_option
-from portal.management.output import load_graphs_aside
+from portal.management.output import load_graphs_quietly
 
 
 class Command(ServerCommand):
@@ -21,7 +21,7 @@ class Command(ServerCommand):
     def handle(self, *args: Any, verb: str, names: list[str], **options: Any) -> None:
         if verb != "list" and not names:
             raise CommandError(f"Name the graph to {verb}.")
-        load_graphs_aside()
+        load_graphs_quietly()
         chosen = [find_deployment(name) for name in names]
         if verb != "list":
             for deployment in chosen:

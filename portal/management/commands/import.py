@@ -13,7 +13,7 @@ from portal.deployment import find_deployment
 from portal.importing.importer import Importer, Result
 from portal.importing.sources import opened
 from portal.management.base import ServerCommand, actor, add_config_option, client_named
-from portal.management.output import load_graphs_aside
+from portal.management.output import load_graphs_quietly
 from portal.management.state.report import counted, progress_bar
 from portal.text import visible
 
@@ -36,7 +36,7 @@ class Command(ServerCommand):
 
     def handle(self, *args: Any, source: str, only: list[str], **options: Any) -> None:
         client = client_named(options["client"])
-        load_graphs_aside()
+        load_graphs_quietly()
         sys.path.append(str(Path.cwd()))  # So that `module:name` is found in the current folder.
         deployment = find_deployment(options["graph"]) if options["graph"] else None
         config = {"configurable": options["configurable"]} if options["configurable"] else {}

@@ -7,7 +7,7 @@ from django.core.management import CommandError
 from consistency.base.connections.loops import run_sync
 from consistency.records.installation import restores
 from portal.management.base import ServerCommand, actor, add_config_option
-from portal.management.output import load_graphs_aside
+from portal.management.output import load_graphs_quietly
 from portal.monitoring.held import about_to_send, last_activity
 from portal.text import exact_time
 
@@ -30,7 +30,7 @@ class Command(ServerCommand):
         if not (since := run_sync(restores.held_since())):
             self.stdout.write(restores.NOTHING_HELD)
             return
-        load_graphs_aside()  # The graphs declare which fields must be masked.
+        load_graphs_quietly()  # The graphs declare which fields must be masked.
         self.stdout.write(f"This database is a restored copy, first seen at {exact_time(since)}.")
         if ends_at := last_activity(since):
             self.stdout.write(f"Its last run was accepted at {exact_time(ends_at)}.")

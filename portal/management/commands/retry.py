@@ -9,7 +9,7 @@ from consistency.models import Run
 from consistency.operations.runs.retry import retry_run
 from portal.deployment import find_deployment
 from portal.management.base import ServerCommand, actor, add_config_option
-from portal.management.output import load_graphs_aside
+from portal.management.output import load_graphs_quietly
 
 
 class Command(ServerCommand):
@@ -23,6 +23,6 @@ class Command(ServerCommand):
         run = Run.objects.filter(run_id=run_id).only("id", "graph_id").first()
         if run is None:
             raise CommandError(f"Run {run_id} not found.")
-        load_graphs_aside()
+        load_graphs_quietly()
         find_deployment(run.graph_id)  # The run's spec may hold the project's own classes.
         self.stdout.write(str(run_sync(retry_run(run.id, actor())).run_id))

@@ -8,7 +8,7 @@ from django.core.management import CommandError
 
 from consistency.versions.backfill import DEFAULT_RATE
 from portal.management.base import ServerCommand, add_config_option
-from portal.management.output import load_graphs_aside
+from portal.management.output import load_graphs_quietly
 from portal.management.state import accepting, backfilling, checking, undoing
 from portal.management.state.report import Report
 
@@ -64,7 +64,7 @@ class Command(ServerCommand):
             raise
 
     def handle(self, *args: Any, verb: str, graphs: list[str], **options: Any) -> None:
-        load_graphs_aside()
+        load_graphs_quietly()
         # Migrations and factories may print too.
         with contextlib.redirect_stdout(sys.stderr):
             report: Report = VERBS[verb][0](list(dict.fromkeys(graphs)), options)

@@ -35,7 +35,7 @@ def check(names: list[str], options: dict[str, Any]) -> Report:
         tried = _rehearse(code, [each for each in found.stored if each.is_risky], samples=0)
         report.say(f"{counted(tried.failed)} would be refused.", 1)
         causes = _say_causes(report, code, tried)
-        needed = run_sync(needs(code, crons_by_shape()))
+        needed = run_sync(needs(code, crons_by_schema()))
         migrations = [_say_need(report, code, need) for need in needed]
         shapes = [
             {"version": each.schema.version, "threads": each.threads, "is_current": each.is_current}
@@ -57,7 +57,7 @@ def rehearse(names: list[str], options: dict[str, Any]) -> Report:
     for code in chosen(names):
         found = run_sync(survey(code))
         # A factory may build a different graph for each thread, so none of its threads is skipped.
-        due = [each for each in found.stored if not each.is_current or code.fixed_shape is None]
+        due = [each for each in found.stored if not each.is_current or code.fixed_schema_id is None]
         current = sum(each.threads for each in found.stored if each not in due)
         tried = _rehearse(code, due, options["samples"])
         also = f", {current:,} current already" if current else ""
@@ -120,7 +120,7 @@ def _say_sample(report: Report, code: Deployment, sample: Sample, depth: int) ->
     return {"thread_id": sample.thread_id, "before": before, "after": after}
 
 
-def crons_by_shape() -> dict[int, int]:
+def crons_by_schema() -> dict[int, int]:
     return dict(Cron.objects.values_list("shape_id").annotate(Count("id")))
 
 
@@ -128,7 +128,7 @@ def _say_need(report: Report, code: Deployment, need: Need) -> dict[str, Any]:
     name = f"Migration {need.number}" + (f" of subgraph {need.subgraph!r}" if need.subgraph else "")
     users = ", ".join(counted(number, NOUNS[kind]) for kind, number in need.counts.items())
     report.say(f"{name} is needed by {users}." if users else f"{name} is not needed any more.", 1)
-    effects = chain(code.effects, *code.effects_by_shape.values())
+    effects = chain(code.effects, *code.effects_by_schema.values())
     erased = need.erased if any(each.scope == "global" for each in effects) else 0
     if erased:
         report.say(
