@@ -5,13 +5,13 @@ from tests.support.browser import Operator
 from tests.support.cluster import GRAPHS, Cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def console(servers, tmp_path_factory):
     with Cluster(servers, tmp_path_factory.mktemp("console"), GRAPHS / "console.json") as cluster:
         yield cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def admin(console):
     return Operator(console)
 

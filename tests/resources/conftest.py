@@ -6,7 +6,7 @@ from tests.resources.users import User
 from tests.support.cluster import GRAPHS, Cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def cluster(servers, tmp_path_factory):
     folder = tmp_path_factory.mktemp("resources")
     with Cluster(servers, folder, GRAPHS / "resources.json", workers=2) as started:

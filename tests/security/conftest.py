@@ -8,7 +8,7 @@ from tests.notices.receivers import receiving
 from tests.support.cluster import GRAPHS, Cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def langsmith():
     """Stands where LangSmith would, so that no trace could leave this machine."""
     with receiving() as server:
@@ -17,7 +17,7 @@ def langsmith():
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def cluster(servers, tmp_path_factory, langsmith):
     env = {
         "INTERLOCK_BODY_MB": "1",

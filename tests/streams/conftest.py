@@ -6,14 +6,14 @@ from tests.streams.model import MockModel
 from tests.support.cluster import GRAPHS, Cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def model():
     with MockModel() as server:
         yield server
         server.shutdown()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def cluster(servers, model, tmp_path_factory):
     """Two web processes and a worker, serving `graphs/streams.py`."""
     folder, env = tmp_path_factory.mktemp("streams"), {"MOCK_MODEL_URL": model.url}

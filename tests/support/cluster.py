@@ -9,14 +9,13 @@ import subprocess
 from pathlib import Path
 
 import httpx
-import psycopg
 import redis
 from langgraph_sdk import get_client, get_sync_client
-from psycopg.rows import namedtuple_row
 
 from portal.stack.ports import free_port
 from tests.support.forking import Fork, is_client
 from tests.support.servers import INTERLOCK
+from tests.support.session import Session
 from tests.support.waiting import wait_for
 
 GRAPHS = Path(__file__).parents[1] / "graphs"
@@ -40,6 +39,7 @@ class Cluster:
         self.log = folder / "cluster.log"
         self.processes, self.webs, self.workers = [], [], []
         self._counts = webs, workers
+        self._session = Session()
 
     def __enter__(self):
         webs, workers = self._counts
@@ -67,6 +67,7 @@ class Cluster:
     def __exit__(self, *_):
         for process in self.processes:
             self.kill(process)
+        self._session.close()
         if self.log.exists():
             print(self.log.read_text()[-20_000:])  # Shown if a test has failed.
 
@@ -129,9 +130,7 @@ class Cluster:
         return self.sdk.threads.create()["thread_id"]
 
     def sql(self, statement, *params):
-        with psycopg.connect(self.database_url, row_factory=namedtuple_row) as connection:
-            cursor = connection.execute(statement, params or None)
-            return cursor.fetchall() if cursor.description else None
+        return self._session.execute(self.database_url, statement, params or None)
 
     def redis(self):
         return redis.Redis.from_url(self.redis_url)

@@ -3,8 +3,9 @@ import time
 
 def wait_for(condition, timeout=20, what=None):
     """Return the condition's first true result."""
-    give_up_at = time.monotonic() + timeout
+    started_at = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < give_up_at, f"After {timeout} s, still not: {what or condition}"
-        time.sleep(0.02)
+        waited = time.monotonic() - started_at
+        assert waited < timeout, f"After {timeout} s, still not: {what or condition}"
+        time.sleep(min(0.01 + waited / 10, 0.1))  # Asking takes CPU from what is waited for.
     return result
