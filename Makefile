@@ -1,7 +1,7 @@
 # `make up ARGS="--port 9000"` and `make test ARGS="-k locks"` pass options on.
 BIN := .venv/bin
 
-.PHONY: bench wide up test soak chaos backfill lint
+.PHONY: bench wide up test pytest soak chaos backfill lint
 
 # With `exec`, the signals that make passes on reach `interlock` and not a shell in between.
 up:
@@ -10,8 +10,11 @@ up:
 
 test:
 	@scripts/setup test
-	@$(MAKE) --no-print-directory lint
-	exec $(BIN)/pytest -n 3 $(ARGS)
+	@exec $(MAKE) --no-print-directory --jobs 2 lint pytest
+
+# More processes than cores, since many tests wait for a lease or a heartbeat.
+pytest:
+	exec $(BIN)/pytest -n 4 $(ARGS)
 
 # The tests that are too slow for every run. They print what they measure.
 soak:

@@ -6,6 +6,7 @@ from django.conf import settings
 from django.db import connections
 from hypothesis import settings as hypothesis_settings
 
+from portal.deployment import deployments
 from tests.support.sandbox import Sandbox
 from tests.support.servers import Servers, with_path
 
@@ -50,6 +51,8 @@ def database(servers, django_db_blocker):
     )
     settings.REDIS_URL = with_path(servers.redis.url, 0)
     settings.CHANNEL_LAYERS["default"]["CONFIG"]["hosts"][0]["address"] = settings.REDIS_URL
+    # As every process does at its start. Loaded inside a transaction, the graphs could time it out.
+    deployments()
     with django_db_blocker.unblock():
         yield
         connections.close_all()

@@ -24,6 +24,9 @@ from portal.stack.ports import free_port
 from portal.stack.postgres import PrivatePostgres
 from portal.stack.redis import PrivateRedis
 
+# These take long and use none of the folder's clusters, so another process can have them.
+pytestmark = pytest.mark.xdist_group("up")
+
 REPOSITORY = Path(__file__).parents[2]
 UP = [sys.executable, "-P", "-m", "portal", "up"]
 GRAPH = """

@@ -235,6 +235,6 @@ def test_a_run_still_runs_if_the_web_process_dies_between_commit_and_publish(rig
             f"{web.url}/threads/{thread}/runs", json={"assistant_id": "steps", "input": {}}
         )
 
-    assert web.wait(5) == -9
+    assert web.wait(20) == -9
     (run,) = rig.sdk.runs.list(thread)
     assert rig.sdk.runs.join(thread, run["run_id"])["log"] == ALL_STEPS

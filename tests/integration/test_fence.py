@@ -197,4 +197,4 @@ async def test_lack_of_memory_is_not_waited_out_like_an_outage(monkeypatch):
     monkeypatch.setattr(postgres, "_fetch", exhausted)
 
     with pytest.raises(MemoryError):
-        await asyncio.wait_for(put(saver, text="x"), 5)
+        await asyncio.wait_for(put(saver, text="x"), 20)

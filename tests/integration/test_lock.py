@@ -95,10 +95,10 @@ async def test_lock_excludes_only_its_own_thread_and_is_freed(server, thread, de
 
 
 async def test_lock_renews_itself_past_several_ttls(redis, thread):
-    lock = RedisThreadLock(redis, 0.6)
+    lock = RedisThreadLock(redis, 1.5)
     async with lock.acquire(thread):
         with pytest.raises(LockTimeoutError):
-            async with lock.acquire(thread, 1.9):
+            async with lock.acquire(thread, 4.6):
                 pass
 
 

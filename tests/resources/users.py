@@ -1,12 +1,12 @@
 """An API client with a key of its own, made without starting a command."""
 
 import secrets
-import ssl
 
 import httpx
 from langgraph_sdk.client import SyncLangGraphClient
 
 from portal.access.keys import digest_of
+from tests.support.cluster import NO_CERTIFICATES
 
 NEW_KEY = """
 WITH client AS (
@@ -16,8 +16,6 @@ WITH client AS (
 INSERT INTO portal_apikey (client_id, name, prefix, digest, scopes)
 SELECT id, '', %s, %s, %s FROM client RETURNING id
 """
-# Loading the system's certificates for each client would take longer than most tests.
-NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 class User(SyncLangGraphClient):

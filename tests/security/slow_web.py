@@ -17,7 +17,10 @@ def slow_middleware(get_response):
 
 
 if __name__ == "__main__":
+    from django.contrib.auth.hashers import PBKDF2PasswordHasher
+
     from portal import cli, settings
 
+    PBKDF2PasswordHasher.iterations = 1  # As in the fork server, which makes the first login.
     settings.MIDDLEWARE.append("__main__.slow_middleware")
     cli.main()

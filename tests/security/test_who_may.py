@@ -16,8 +16,9 @@ from portal.api.routes import api
 from portal.live.topics import Topic
 from tests.console.cases import Cases
 from tests.notices.receivers import receiving
-from tests.resources.users import NO_CERTIFICATES, User
+from tests.resources.users import User
 from tests.support.browser import Operator
+from tests.support.cluster import NO_CERTIFICATES
 from tests.support.waiting import wait_for
 
 Role = IntEnum("Role", "anyone viewer operator admin nobody")

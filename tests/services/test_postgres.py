@@ -94,7 +94,7 @@ def test_ready_says_that_the_disk_is_full_for_as_long_as_runs_are_refused(server
 
         with disk.full():
             assert cluster.http.post("/runs", json=run).status_code == 503
-            problems = wait_for(lambda: readiness(cluster)["problems"], 5)
+            problems = wait_for(lambda: readiness(cluster)["problems"])
             assert problems == {
                 "database": "Postgres cannot store anything more: its disk is full."
             }

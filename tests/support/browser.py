@@ -11,6 +11,7 @@ import httpx
 from django.contrib.auth.hashers import PBKDF2PasswordHasher
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.cluster import NO_CERTIFICATES
 from tests.support.waiting import wait_for
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
@@ -59,7 +60,9 @@ class Operator:
 
     def __init__(self, cluster, login=None):
         self.cluster = cluster
-        self.http = httpx.Client(base_url=cluster.url, timeout=60, follow_redirects=True)
+        self.http = httpx.Client(
+            base_url=cluster.url, timeout=60, follow_redirects=True, verify=NO_CERTIFICATES
+        )
         self.http.get("/admin/login/")
         assert self.post("/admin/login/", **(login or cluster.login)).url.path == "/admin/"
 

@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import signal
+import ssl
 import subprocess
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from tests.support.session import Session
 from tests.support.waiting import wait_for
 
 GRAPHS = Path(__file__).parents[1] / "graphs"
+# Loading the system's certificates for each client would take longer than most tests.
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 class Cluster:
@@ -91,7 +94,7 @@ class Cluster:
         def answers():
             assert web.poll() is None, "The web process has exited."
             with contextlib.suppress(httpx.TransportError):
-                return httpx.get(f"{web.url}/ok", verify=False).is_success
+                return httpx.get(f"{web.url}/ok", verify=NO_CERTIFICATES).is_success
 
         wait_for(answers, 60, "the web process answers")
 
