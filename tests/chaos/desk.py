@@ -12,6 +12,8 @@ from tests.support.browser import Operator
 
 PERMISSIONS = "view_pendingaction", "decide_pendingaction"
 PAUSE = 0.25
+# The second is for an action after which the thread has made another such call.
+LISTED = "Approved and not carried out", "Approved and perhaps carried out"
 
 
 class Desk:
@@ -50,7 +52,7 @@ class Desk:
             with contextlib.suppress(httpx.TransportError):
                 reply = await asyncio.to_thread(self.operators["ann"].http.get, path)
                 if reply.is_success:
-                    return "Approved and not carried out" in reply.text
+                    return any(heading in reply.text for heading in LISTED)
                 if reply.status_code != 503:
                     raise Surprise(f"GET {path} got {reply.status_code}")
             await asyncio.sleep(PAUSE)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from consistency.base.connections import orm
 from consistency.base.connections.postgres import POOL_SIZE, SEARCH_POOL_SIZE
 from tests.streams.test_thread_streams import events_in
 from tests.support.waiting import wait_for
@@ -125,7 +126,7 @@ async def test_a_thousand_idle_streams_leave_the_pools_to_other_calls(cluster, t
     database = cluster.servers.postgres.port
     sockets = psutil.Process(web.pid).net_connections()
     connections = sum(each.raddr[1:] == (database,) for each in sockets)
-    assert 1 <= connections <= POOL_SIZE + SEARCH_POOL_SIZE + 1  # One records its keys.
+    assert 1 <= connections <= POOL_SIZE + SEARCH_POOL_SIZE + orm.THREADS + 1  # One records keys.
     gate.touch()
     for path, (reader, writer) in zip(paths, streams, strict=True):
         await reader.readuntil(b"event: end" if path == run else b"run_done")
