@@ -122,10 +122,13 @@ WHERE decision.run_id = %(run)s AND NOT EXISTS (
         AND id > %(run)s AND multitask_strategy IN ('interrupt', 'rollback')
 )
 """
+# Release 0.1.0 sets no `superseded_by`. It closed an action in the transaction that accepted the
+# run, so the two have the same time. Its web processes go on doing so during an upgrade.
 SUPERSEDED_BY = """
-SELECT id, thread_id, asked_by_id, graph_id, question FROM consistency_pendingaction
-WHERE thread_id = (SELECT thread_id FROM consistency_run WHERE id = %(run)s)
-    AND superseded_by = %(run)s
+SELECT action.id, action.thread_id, asked_by_id, action.graph_id, question
+FROM consistency_run AS run JOIN consistency_pendingaction AS action USING (thread_id)
+WHERE run.id = %(run)s AND action.status = 'superseded'
+    AND coalesce(superseded_by = run.id, closed_at = run.created_at)
 """
 
 

@@ -126,13 +126,15 @@ async def search_crons(request: ApiRequest, body: CronSearch) -> HttpResponse:
     order = OrderBy(field, descending=body.sort_order == "desc", nulls_last=True)
     matching = body.matching(request.principal).order_by(order, "id")
     page = matching[body.offset : body.offset + body.limit]
-    found, total = await orm.call(lambda: (list(page), matching.count()))
+    found = await orm.search(lambda: list(page))
+    is_all = not body.offset and len(found) < body.limit
+    total = len(found) if is_all else await orm.search(matching.count)
     return page_response(map(_cron_json, found), total, body, body.select)
 
 
 @router.post("/runs/crons/count", response=int)
 async def count_crons(request: ApiRequest, body: CronFilter) -> HttpResponse:
-    return respond(await orm.call(body.matching(request.principal).count))
+    return respond(await orm.search(body.matching(request.principal).count))
 
 
 @router.patch("/runs/crons/{cron_id}", response=Cron)

@@ -41,7 +41,8 @@ def remove_fence():
 
 def remove_eras():
     """A write no longer proves that the ones before it are there."""
-    claims.Claim.of = classmethod(lambda cls, row: cls(**row._asdict()))
+    claim_of = claims.Claim.of
+    claims.Claim.of = staticmethod(lambda row: claim_of(row._replace(era=None)))
 
 
 def remove_derived_keys():

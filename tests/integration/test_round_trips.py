@@ -125,10 +125,10 @@ async def test_what_was_read_lately_stands_in_for_no_other_threads_rows_and_no_w
 async def test_one_large_state_does_not_push_out_the_others():
     thread = StoredThread()
     await put(thread.saver(), page="x" * (blob_cache.LARGEST + 1))
-    before = blob_cache._kept().currsize
+    before = blob_cache._cache().currsize
 
     assert len((await read(thread))["page"]) == blob_cache.LARGEST + 1
-    assert blob_cache._kept().currsize == before
+    assert blob_cache._cache().currsize == before
 
 
 @pytest.mark.parametrize("total", [0, 4, 5, 6, *range(103, 109), 300])

@@ -1,8 +1,8 @@
 """Using the ORM from async code, away from a run's path.
 
 Django's own async methods count on its request cycle to replace a broken connection, and neither
-the API nor a worker has that cycle. Calls made here share two threads, each with one connection.
-As in the async pool, a call has a deadline, and an outage raises `DatabaseDown`.
+the API nor a worker has that cycle. Calls made here share a few threads, each with one
+connection. As in the async pool, a call has a deadline, and an outage raises `DatabaseDown`.
 """
 
 import asyncio
@@ -26,11 +26,18 @@ T = TypeVar("T")
 THREADS = 2
 
 _threads = ThreadPoolExecutor(THREADS, "orm")
+_search_thread = ThreadPoolExecutor(1, "orm-search")
 
 
 async def call(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """For example, `await orm.call(crons.count)`. It never joins a `postgres.transaction()`."""
+    """For example, `await orm.call(crons.first)`. It never joins a `postgres.transaction()`."""
     result = asyncio.wrap_future(_threads.submit(_run, lambda: work(*args, **kwargs)))
+    return await postgres.within(settings.INTERLOCK_STATEMENT_SECONDS, result)
+
+
+async def search(work: Callable[[], T]) -> T:
+    """As `call`, on a thread of its own, so that a slow search keeps no change waiting."""
+    result = asyncio.wrap_future(_search_thread.submit(_run, work))
     return await postgres.within(settings.INTERLOCK_STATEMENT_SECONDS, result)
 
 

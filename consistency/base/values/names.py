@@ -51,6 +51,8 @@ _MOVED_MODULES = {
         "versions.strict": "base.langgraph_internals.strict_nodes",
     }.items()
 }
+# They are still stored under those names, which processes of both releases can read.
+_STORED_MODULES = {new: old for old, new in _MOVED_MODULES.items()}
 
 
 def note_move(old: str, new: type) -> None:
@@ -162,7 +164,8 @@ def _describe(annotation: Any) -> Name:
         return [_describe(origin), *map(_describe, arguments)]
     if not isinstance(annotation, type):
         raise UnreadableValue("This type argument has no name.")
-    return f"{annotation.__module__}:{annotation.__qualname__}"
+    module = _STORED_MODULES.get(annotation.__module__, annotation.__module__)
+    return f"{module}:{annotation.__qualname__}"
 
 
 def _find_generic(origin: str, *arguments: Any) -> Any:
