@@ -15,6 +15,14 @@ from tests.support.cluster import NO_CERTIFICATES
 from tests.support.waiting import wait_for
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+# Chromium would load two pages for the address bar of each new window, and keep a spare process.
+# This option replaces Playwright's own, so it ends with those that matter here from that list.
+QUIET.append(
+    "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,SpareRendererForSitePerProcess,"
+    "AvoidUnnecessaryBeforeUnloadCheckSync,DestroyProfileOnBrowserClose,HttpsUpgrades,"
+    "HttpsFirstBalancedModeAutoEnable,LensOverlay,MediaRouter,PaintHolding,OptimizationHints,"
+    "NetworkTimeServiceQuerying,AimEnabled,PreconnectToSearch"
+)
 
 expect.set_options(timeout=20_000)
 
