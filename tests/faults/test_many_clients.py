@@ -158,9 +158,14 @@ def test_abandoned_requests_leave_no_connections_threads_or_descriptors_behind(r
     def clients():
         return [each for each in web.net_connections() if each.laddr.port == rig.webs[0].port]
 
+    run.entered()
     threads, descriptors, connected = web.num_threads(), web.num_fds(), len(clients())
     with rig.logging() as logged:
-        in_parallel(abandon, range(500))
+        # Who hangs up waits for nothing, so all 500 at once would queue for longer than the pool
+        # allows on a slow machine. A whole request takes its turn behind those of each burst.
+        for first in range(0, 500, 20):
+            in_parallel(abandon, range(first, first + 20))
+            assert run.status() == "running"
 
         wait_for(lambda: len(clients()) <= connected and not rig.sql(SESSIONS)[0].held)
         assert web.num_threads() <= threads + 4  # The event loop's own, started on demand.

@@ -17,7 +17,7 @@ from psycopg.rows import namedtuple_row
 from psycopg_pool import AsyncConnectionPool
 
 from consistency.base.connections.deadline import Deadline
-from consistency.base.connections.loops import per_loop
+from consistency.base.connections.loops import per_loop, spawn
 from consistency.base.connections.outages import Outage
 
 outage = Outage(logging.getLogger(__name__), "Postgres")
@@ -64,6 +64,10 @@ class Pool(AsyncConnectionPool[Connection]):
     async def getconn(self, timeout: float | None = None) -> Connection:
         self._pool.rotate(1)
         return await super().getconn(timeout)
+
+    async def putconn(self, conn: Connection) -> None:
+        # Cancelled midway, the pool would lose the connection for good, and a caller who waits.
+        await asyncio.shield(spawn(super().putconn(conn)))
 
 
 async def fetch(statement: str, /, **params: Any) -> list[Any]:
