@@ -59,6 +59,7 @@ from consistency.base.langgraph_internals.task_ids import (
 from consistency.base.langgraph_internals.unsaved_subgraphs import allow_unsaved_subgraphs
 from consistency.base.values import classes
 from consistency.base.values.codec import decode
+from consistency.base.values.names import name_of
 from consistency.engine.patches import patch_langgraph
 from consistency.testing import LocalThread
 
@@ -375,6 +376,7 @@ def test_exception_that_the_first_release_stored_is_decoded(module):
         error = decode(packb(stored))
 
         assert (type(error).__name__, error.args) == (name, ("why",))
+        assert name_of(type(error)) == f"consistency.{module}:{name}"
 
 
 def test_decision_that_the_first_release_stored_is_decoded():

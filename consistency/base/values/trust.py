@@ -1,5 +1,6 @@
 """Which classes may be stored, and which modules may be imported to read them back."""
 
+import functools
 import importlib.util
 import sys
 from collections.abc import Iterable
@@ -65,12 +66,17 @@ def _is_named(dotted: str) -> bool:
 
 
 def in_trusted_folder(file: str | None) -> bool:
-    if file is None or not Path(file).is_file():
+    return file is not None and _is_in_one_of(file, frozenset(_folders))
+
+
+@functools.lru_cache(4096)
+def _is_in_one_of(file: str, folders: frozenset[Path]) -> bool:
+    if not Path(file).is_file():
         return False
     path = Path(file).resolve()
     return any(
         path.is_relative_to(folder) and _INSTALL_FOLDERS.isdisjoint(path.relative_to(folder).parts)
-        for folder in tuple(_folders)
+        for folder in folders
     )
 
 
