@@ -10,6 +10,7 @@ from consistency.base.errors import Conflict, NotFound
 from consistency.models import Thread
 from consistency.operations.threads.erasing import erase_thread
 from consistency.records.principal import Principal, Scope
+from consistency.records.threads.orm_request_keys import reserve_with_orm
 from consistency.records.threads.request_keys import RequestKey
 from portal.assistants.models import Assistant, AssistantVersion
 from portal.assistants.rows import AssistantRow, canonical_id, not_found
@@ -27,7 +28,7 @@ def create_assistant(
     key: RequestKey | None,
 ) -> AssistantRow | None:
     """Return None if the assistant exists already, and the request allows that."""
-    is_repeat = key and key.reserve_with_orm()
+    is_repeat = key and reserve_with_orm(key)
     if assistant_id not in default_graphs():
         assistant, is_new = Assistant.objects.get_or_create(
             client_id=principal.client, assistant_id=assistant_id, defaults={"version": 1}

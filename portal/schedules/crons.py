@@ -16,6 +16,7 @@ from consistency.base.errors import Conflict, Invalid, NotFound
 from consistency.models import Client, Thread
 from consistency.records.principal import Principal
 from consistency.records.runs.spec import RunSpec
+from consistency.records.threads.orm_request_keys import reserve_with_orm
 from consistency.records.threads.request_keys import RequestKey
 from consistency.records.threads.rows import find_thread
 from portal.assistants.changes import lock_assistant
@@ -65,7 +66,7 @@ async def create_cron(
 
     @orm.atomic
     def create() -> Cron:
-        is_repeat = key and key.reserve_with_orm()
+        is_repeat = key and reserve_with_orm(key)
         now = Client.objects.values_list(Now(), flat=True).get(id=principal.client)
         columns, name = _columns(principal, timing, payload, now), payload["assistant_id"]
         if timing.end_time and timing.enabled and not (columns["next_run_date"] or is_repeat):

@@ -127,9 +127,9 @@ async def test_three_hundred_idle_streams_and_joins_leave_the_pool_to_other_call
     for _ in range(5):
         rig.start("steps").assert_ran_once()
         assert rig.start("steps", "hold").cancel().is_success
-    # A pool of 5 for the web process, and three for each worker: runs, pulse and chores.
-    # Each process has one more, to record its keys.
-    assert rig.sql(SESSIONS)[0].open <= 38
+    # A pool of 5 for the web process, and three for each worker: runs, heartbeat and jobs.
+    # Each process has one more to record its keys, and each worker two for the ORM.
+    assert rig.sql(SESSIONS)[0].open <= 5 + 2 * 3 * 5 + 3 + 2 * 2
     for run in runs:
         run.release()
     for reader, writer in followers:

@@ -14,7 +14,7 @@ from consistency.base.values.errors import UnreadableValue
 from consistency.operations.threads.holding import holding
 from consistency.records.installation import restores
 from consistency.records.threads import updates as thread_updates
-from consistency.storage.archives import store, tables
+from consistency.storage.archives import resealing, store, tables
 from consistency.storage.objects.errors import CorruptObject
 from consistency.storage.objects.format import Segment
 
@@ -57,7 +57,7 @@ async def archive_thread(thread: int, idle: timedelta) -> bool:
 
 def reseal_archives() -> int:
     """Re-encrypt the archives that are not under the first key. Return how many."""
-    live, count = store.in_use(), 0
+    live, count = resealing.in_use(), 0
     stale = list(live.exclude(sealed_with=payloads.prefix().hex()).values_list("id", flat=True))
     if stale and run_sync(restores.held_since()) is not None:
         raise Unavailable(f"The original's archives would be rewritten. {restores.HELD}")
@@ -68,7 +68,7 @@ def reseal_archives() -> int:
             if live.filter(id=archive, discard_at=None).exists():
                 raise
             continue  # No thread needs this archive any more.
-        if store.note_resealed(archive):
+        if resealing.note_resealed(archive):
             count += 1
         else:
             store.remove(archive)  # It was discarded meanwhile, maybe before this upload.

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from consistency.base.connections import postgres
 from consistency.base.errors import Conflict, Invalid
-from consistency.records.threads import models
 
 # Waits here while another transaction holds the same key.
 RESERVE = """
@@ -52,7 +51,7 @@ class RequestKey:
         earlier = await postgres.fetch_one(FIND, **vars(self))
         if earlier is None:
             return None
-        self._check_same_request(earlier.fingerprint)
+        self.check_same_request(earlier.fingerprint)
         if earlier.thread_id is None:
             raise Conflict(
                 "The request with this Idempotency-Key was carried out, and its thread or run has "
@@ -66,15 +65,7 @@ class RequestKey:
     async def record(self, thread: int, run: int | None = None) -> None:
         await postgres.fetch(RECORD, thread=thread, run=run, **vars(self))
 
-    def reserve_with_orm(self) -> bool:
-        """For a request that creates an assistant or a cron. Return whether it is a repeat."""
-        row, is_new = models.RequestKey.objects.get_or_create(
-            client_id=self.client, key=self.key, defaults={"fingerprint": self.fingerprint}
-        )
-        self._check_same_request(bytes(row.fingerprint))
-        return not is_new
-
-    def _check_same_request(self, fingerprint: bytes) -> None:
+    def check_same_request(self, fingerprint: bytes) -> None:
         if fingerprint != self.fingerprint:
             raise Invalid(
                 "This Idempotency-Key was already used for a different request. "

@@ -7,13 +7,11 @@ import uuid
 from datetime import timedelta
 
 from django.conf import settings
-from django.db.models import Q, QuerySet
 
 from consistency.base import payloads
 from consistency.base.connections import postgres
 from consistency.base.connections.loops import spawn
 from consistency.base.eras import MAY_ACT
-from consistency.storage.archives.models import Archive
 from consistency.storage.objects.bucket import Bucket
 from consistency.storage.objects.errors import CorruptObject, StoreUnavailable
 from consistency.storage.objects.format import Segment
@@ -101,14 +99,6 @@ async def keep(archive: uuid.UUID, thread: int, idle: timedelta) -> bool:
 async def give_up(archive: uuid.UUID) -> None:
     await postgres.fetch(GIVE_UP, archive=archive)
     await discard_due_archives()
-
-
-def in_use() -> QuerySet[Archive]:
-    return Archive.objects.filter(Q(discard_at=None) | Q(former_thread__isnull=False))
-
-
-def note_resealed(archive: uuid.UUID) -> bool:
-    return bool(in_use().filter(id=archive).update(sealed_with=payloads.prefix().hex()))
 
 
 async def release(thread: int) -> None:
