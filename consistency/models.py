@@ -12,37 +12,3 @@ from consistency.storage.archives.models import Archive
 from consistency.storage.checkpoints.models import Blob, Checkpoint, GraphShape, PendingWrite
 from consistency.unfinished.models import DueEffect
 from consistency.versions.models import Backfill, Quarantine, StateMigration
-
-__all__ = [
-    "Approval",
-    "ApprovalUse",
-    "Archive",
-    "Attempt",
-    "AuditDetail",
-    "AuditEntry",
-    "AuditLink",
-    "Backfill",
-    "Blob",
-    "Checkpoint",
-    "Client",
-    "Decision",
-    "DueEffect",
-    "Effect",
-    "EffectEvent",
-    "EffectUse",
-    "Graph",
-    "GraphShape",
-    "IncidentCount",
-    "Installation",
-    "KeyInUse",
-    "KeySeries",
-    "PendingAction",
-    "PendingWrite",
-    "Quarantine",
-    "RequestKey",
-    "Rule",
-    "Run",
-    "StateMigration",
-    "Thread",
-    "Worker",
-]

@@ -7,18 +7,3 @@ from portal.notices.models import Delivery, Destination, Notice
 from portal.schedules.models import Cron
 from portal.startup.models import Writer
 from portal.store.models import StoreItem
-
-__all__ = [
-    "ApiKey",
-    "Assistant",
-    "AssistantVersion",
-    "Cron",
-    "Delivery",
-    "Destination",
-    "Notice",
-    "SessionEpoch",
-    "StoreItem",
-    "Tally",
-    "TallyMark",
-    "Writer",
-]

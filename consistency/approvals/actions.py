@@ -163,14 +163,14 @@ class OpenAction:
         return kind_of(self.question)
 
     @property
-    def standing_answer(self) -> Any:
+    def current_answer(self) -> Any:
         """The answer that an approval would send now, including operators' edits."""
         return payloads.load(self.edited_answer) if self.edited_answer else self.kind.approval()
 
     @property
     def proposals(self) -> list[Proposal]:
         """What operators are shown."""
-        return self.kind.proposals_in(self.standing_answer)
+        return self.kind.proposals_in(self.current_answer)
 
     @property
     def edits(self) -> list[Proposal]:
@@ -193,7 +193,7 @@ class OpenAction:
         return Needs(self.policies(answer), age=self.age)
 
     def policies(self, *answers: Any) -> list[Policy]:
-        answers = (self.standing_answer, *answers)
+        answers = (self.current_answer, *answers)
         proposals = [each for answer in answers for each in self.kind.proposals_in(answer)]
         return self.rules.policies(self.kind, [*self.edits, *proposals])
 
@@ -278,7 +278,7 @@ async def ask_again(run: int, *, also_superseded: bool = False) -> None:
         await _ask(row.thread_id, row.asked_by_id, row.graph_id, [asked])
 
 
-async def start_afresh(waiting: list[OpenAction], questions: list[Question], by: str) -> None:
+async def replace_actions(waiting: list[OpenAction], questions: list[Question], by: str) -> None:
     """Replace each open action with a new one, after the thread's state was corrected."""
     await supersede(waiting[0].thread_id, by)
     for action, question in zip(waiting, questions, strict=True):

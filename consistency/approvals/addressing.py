@@ -117,7 +117,7 @@ def addressed(answer: Any, address: Address | None, *, is_exact: bool, concerns:
     return {TO: to, "answer": answer, "exact": address["exact"], "concerns": concerns}
 
 
-def having_crossed(stored: Any, crossed: Crossed | None) -> Any:
+def mark_migrated(stored: Any, crossed: Crossed | None) -> Any:
     """Mark an addressed answer as given before a migration."""
     if not (crossed and isinstance(stored, dict) and TO in stored):
         return stored

@@ -94,13 +94,13 @@ class OpenQuestions(SaverHook):
         if question.place:
             self._asked[question.interrupt_id] = question.place
 
-    async def hand_up(self, snapshot: StateSnapshot) -> list[Interrupt]:
+    async def copy_to_parents(self, snapshot: StateSnapshot) -> list[Interrupt]:
         """Copy subgraphs' questions to the enclosing tasks, where clients look for them."""
         live = []
         for task in snapshot.tasks:
             own = [each for each in task.interrupts if each.id in self._asked]
             if isinstance(task.state, StateSnapshot):
-                inner = await self.hand_up(task.state)
+                inner = await self.copy_to_parents(task.state)
                 if new := [each for each in inner if each.id not in {old.id for old in own}]:
                     own += new
                     await self.saver.aput_writes(snapshot.config, [(INTERRUPT, own)], task.id)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from consistency.approvals.actions import OpenAction
-from consistency.approvals.addressing import addressed, having_crossed
+from consistency.approvals.addressing import addressed, mark_migrated
 from consistency.approvals.kind import END_TURN
 from consistency.approvals.models import Verdict
 from consistency.approvals.signals import ActionEvent, announce
@@ -74,7 +74,7 @@ class Reply:
             if may_be_outdated and address is None:
                 place = place | {"is_withdrawn": True}  # The node may no longer ask this.
             value = addressed(self.answer, address, is_exact=is_exact, concerns=concerns)
-            value = having_crossed(value, place.get("crossed"))
+            value = mark_migrated(value, place.get("crossed"))
             answer = Answer(interrupt_id=question.interrupt_id, value=value, place=place)
             if kind.refuses_any(self.answer):
                 answer["is_no"] = True

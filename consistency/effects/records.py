@@ -112,7 +112,7 @@ class EffectStore(Protocol):
 
     async def get(self, effect: int) -> EffectRecord: ...
 
-    async def may_send_in_doubt(self, intent: Intent) -> bool:
+    async def may_repeat_unrecorded(self, intent: Intent) -> bool:
         """True if the business key's record decides the call, or the run has `repeat_effects`."""
 
     async def claim(self, intent: Intent, sender: uuid.UUID) -> EffectRecord:

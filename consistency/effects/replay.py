@@ -86,7 +86,7 @@ class Replay:
 
     async def stop_in_doubt(self, where: str, advice: str = "") -> None:
         """End the run if the call may repeat one that has no usable record. A person decides."""
-        if not await self.runner.wait(self.ledger.store.may_send_in_doubt(self.intent)):
+        if not await self.runner.wait(self.ledger.store.may_repeat_unrecorded(self.intent)):
             raise self._fail(
                 f"Node {self.task.node!r}: nothing was sent. This call of {self.declared.label} "
                 f"may have been made before, {where}. Check with the provider. To send it, "

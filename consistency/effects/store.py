@@ -201,7 +201,7 @@ class PostgresStore:
     async def get(self, effect: int) -> EffectRecord:
         return _record((await self._fetch(GET, effect=effect))[0])
 
-    async def may_send_in_doubt(self, intent: Intent) -> bool:
+    async def may_repeat_unrecorded(self, intent: Intent) -> bool:
         rows = await self._fetch(CONFLICTS, sender=None, key=intent.business_key, ttl=intent.ttl)
         is_known = any(row.status != Status.NOT_PERFORMED and not row.has_expired for row in rows)
         return is_known or await self._origin.repeats_effects()

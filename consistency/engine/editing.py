@@ -77,7 +77,7 @@ class EditExecution(Execution):
             for question in waiting:
                 if question.place and not is_within(question.place["ns"], ns):
                     self.questions.leave_open(question)
-            await self.questions.hand_up(await self.state.current(subgraphs=True))
+            await self.questions.copy_to_parents(await self.state.current(subgraphs=True))
         return await self._stored_outcome(subgraphs=bool(ns) or not is_gated)
 
     async def _with_pending_updates(self, values: Any, ns: str) -> Any:

@@ -52,7 +52,7 @@ async def _review(action_id: int, effects: list[Declaration] | None = None) -> b
             # A rule has changed, and the approvals already given are now enough.
             detail = {"saw": action.proposals, "approved_by": needs.approvers}
             await action.audit(RULES, "action.completed", **detail)
-            await deliver_approval(action, needs, action.standing_answer, effects)
+            await deliver_approval(action, needs, action.current_answer, effects)
         elif needs.is_escalated and not action.is_escalated:
             await action.audit("escalation", "action.escalated", groups=needs.named_groups)
             await announce(ActionEvent.ESCALATED, [action.id])

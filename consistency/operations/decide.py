@@ -55,7 +55,7 @@ async def approve(
     effects = await effects_for(action_id)
     async with locked_action(action_id) as action:
         _check_is_as_seen(action, revision)
-        kind, standing = action.kind, action.standing_answer
+        kind, standing = action.kind, action.current_answer
         if edits or refused:
             answer = kind.edited(standing, edits or {}, refused, comment)
         answer = standing if answer is PLAIN_YES else answer

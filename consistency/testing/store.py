@@ -73,7 +73,7 @@ class MemoryStore:
     async def get(self, effect: int) -> EffectRecord:
         return self._record(self.entries[effect])
 
-    async def may_send_in_doubt(self, intent: Intent) -> bool:
+    async def may_repeat_unrecorded(self, intent: Intent) -> bool:
         return False  # Doubt comes from erasing, copying or importing, which never happen here.
 
     async def claim(self, intent: Intent, sender: uuid.UUID) -> EffectRecord:

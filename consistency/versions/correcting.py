@@ -138,7 +138,7 @@ async def _reopen_actions(thread: int, changes: Changes, by: str) -> None:
     """Replace each open action with a new one that has no approvals, edit or claim."""
     if waiting := await actions.open_actions(thread):
         questions = [_after_correction(each.question, changes) for each in waiting]
-        await actions.start_afresh(waiting, questions, by)
+        await actions.replace_actions(waiting, questions, by)
 
 
 def _after_correction(question: Question, changes: Changes) -> Question:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from consistency.base.graph import Graph, Json
 from consistency.base.langgraph_internals.names import JOIN
 from consistency.base.langgraph_internals.task_ids import join_of
-from consistency.base.spelling import likeliest
+from consistency.base.spelling import closest_match
 from consistency.records.graph_schemas import GraphSchema
 from consistency.schemas.errors import StateMismatch
 from consistency.versions.drift import are_shifted
 from consistency.versions.route import Route, root_route, subgraph_route
-from consistency.versions.types import expanded, is_needed, spelt
+from consistency.versions.types import expanded, is_needed, type_name
 
 HARMLESS, COVERED, RISKY = "harmless", "covered", "risky"
 
@@ -52,7 +52,7 @@ def _fields(route: Route) -> Iterator[Difference]:
         if now is None:
             yield Difference(f"Field {name!r} is removed", COVERED)
         elif now not in new:
-            new_name = likeliest(now, added)
+            new_name = closest_match(now, added)
             fix = f'RenameField("{now}", "{new_name}") or ' if new_name else ""
             yield _risk(route, f"Field {now!r} is removed", f'{fix}RemoveField("{now}")')
         else:
@@ -60,7 +60,7 @@ def _fields(route: Route) -> Iterator[Difference]:
                 yield Difference(f"Field {name!r} is renamed to {now!r}", COVERED)
             yield from _kept_field(route, now, was, new[now])
     for name in added:
-        text = f"Field {name!r} is new: {spelt(new[name]['type'])}"
+        text = f"Field {name!r} is new: {type_name(new[name]['type'])}"
         if route.adds(name):
             yield Difference(text, COVERED)
         elif is_needed(new[name]):
@@ -70,7 +70,7 @@ def _fields(route: Route) -> Iterator[Difference]:
 
 
 def _kept_field(route: Route, name: str, old: Json, new: Json) -> Iterator[Difference]:
-    was, now = spelt(old["type"]), spelt(new["type"])
+    was, now = type_name(old["type"]), type_name(new["type"])
     if route.converts(name):
         types = f" from {was} to {now}" if was != now else ""
         yield Difference(f"Field {name!r} is converted{types}", COVERED)
@@ -105,7 +105,7 @@ def _nodes(route: Route) -> Iterator[Difference]:
     for name, was in sorted(old.items()):
         now = route.node(name)
         if now not in new:
-            fix = f'RenameNode("{now}", "{likeliest(now, added) or "its_successor"}")'
+            fix = f'RenameNode("{now}", "{closest_match(now, added) or "its_successor"}")'
             yield Difference(f"Node {now!r} is removed", RISKY, fix)
             continue
         if now != name:

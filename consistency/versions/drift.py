@@ -8,12 +8,12 @@ from consistency.base.graph import Json
 from consistency.base.langgraph_internals.due_nodes import is_field, is_from_node_or_command
 from consistency.base.langgraph_internals.names import BRANCH, INTERRUPT, JOIN, TASKS
 from consistency.base.langgraph_internals.task_ids import arrived_at, join_of
-from consistency.base.spelling import likeliest
+from consistency.base.spelling import closest_match
 from consistency.base.values.codec import encode
 from consistency.base.values.errors import UnstorableValue, label
 from consistency.versions.decoded_step import DecodedStep
 from consistency.versions.operations import MISSING, is_same
-from consistency.versions.types import expanded, fits, is_needed, spelt
+from consistency.versions.types import expanded, fits, is_needed, type_name
 
 
 class Drift:
@@ -77,7 +77,7 @@ class Drift:
 
     def _rename_or_remove(self, name: str) -> str:
         removal = f'RemoveField("{name}")'
-        if new_name := likeliest(name, self.new_fields.keys() - self.old_fields.keys()):
+        if new_name := closest_match(name, self.new_fields.keys() - self.old_fields.keys()):
             self._rename_targets.add(new_name)
             rename = self._suggest(f'RenameField("{name}", "{new_name}")')
             return f"{rename}, or {removal} to drop it"
@@ -105,7 +105,7 @@ class Drift:
                 if not fits(value, new["type"], route.new_classes):
                     yield (
                         f"Field {name!r} holds a value of type {_type_of(value)} that does not "
-                        f"fit {spelt(new['type'])}. "
+                        f"fit {type_name(new['type'])}. "
                         f"""Add {self._suggest(f'ConvertField("{name}", convert)')}."""
                     )
 
@@ -124,7 +124,7 @@ class Drift:
                 yield (
                     f"Field {name!r} is new and required. "
                     f"""Add {self._suggest(f'AddField("{name}", default)')}, or declare it """
-                    f"NotRequired[{spelt(new['type'])}] if a later node writes it."
+                    f"NotRequired[{type_name(new['type'])}] if a later node writes it."
                 )
 
     def _nodes(self) -> Iterator[str]:
@@ -147,7 +147,7 @@ class Drift:
         fresh = route.new["nodes"].keys() - set(map(route.node, route.old.get("nodes", ())))
         for node in due:
             if node not in route.new["nodes"]:
-                rename = f'RenameNode("{node}", "{likeliest(node, fresh) or "its_successor"}")'
+                rename = f'RenameNode("{node}", "{closest_match(node, fresh) or "its_successor"}")'
                 yield f"It waits at node {node!r}, which is gone. Add {self._suggest(rename)}."
 
     def _waiting_tasks(self) -> Iterator[str]:

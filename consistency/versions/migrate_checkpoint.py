@@ -7,7 +7,7 @@ from typing import Any
 from langgraph.channels import BaseChannel
 from langgraph.constants import START
 
-from consistency.approvals.addressing import having_crossed
+from consistency.approvals.addressing import mark_migrated
 from consistency.base.graph import Json
 from consistency.base.langgraph_internals.due_nodes import is_field, is_from_node_or_command
 from consistency.base.langgraph_internals.names import (
@@ -217,7 +217,7 @@ class CheckpointMigration:
         """Mark stored answers as predating the migration, since their node gets them again."""
         if write.channel != RESUME or not isinstance(value, list):
             return value
-        return [having_crossed(answer, self.route.crossing) for answer in value]
+        return [mark_migrated(answer, self.route.crossing) for answer in value]
 
     def _results(self, results: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
         fields = [pair for pair in results if is_field(pair[0])]

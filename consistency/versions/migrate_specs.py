@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from consistency.approvals.addressing import having_crossed
+from consistency.approvals.addressing import mark_migrated
 from consistency.base.graph import node_path
 from consistency.base.langgraph_internals.names import interrupt_id_of
 from consistency.records.question import Answer, GatePass, Place, Question
@@ -118,7 +118,7 @@ def _cleared(fields: State, route: Route, base: State) -> State:
 
 def _answer(answer: Answer, live: LiveCheckpoints) -> Answer:
     place = _place(answer["place"], live)
-    value = having_crossed(answer["value"], place.get("crossed"))
+    value = mark_migrated(answer["value"], place.get("crossed"))
     return {**answer, "place": place, "value": value}
 
 

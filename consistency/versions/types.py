@@ -57,8 +57,8 @@ def expanded(described: Json, classes: Json) -> tuple[Json, Json]:
     return described, found
 
 
-def spelt(described: Json) -> str:
-    name, args = described["type"], [spelt(each) for each in described.get("args", [])]
+def type_name(described: Json) -> str:
+    name, args = described["type"], [type_name(each) for each in described.get("args", [])]
     if name == "union":
         return " | ".join(args)
     if name == "literal":

@@ -15,7 +15,7 @@ from consistency.base.connections.postgres import DatabaseDown
 from consistency.base.values.errors import UnreadableValue, UnstorableValue
 from consistency.base.values.jsonform import to_json_anyway
 from consistency.storage.objects.errors import StoreUnavailable
-from portal.submission.limits import TooMany
+from portal.submission.limits import TooManyRequests
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def error_response(error: Exception) -> HttpResponse:
     if isinstance(error, StoreUnavailable):
         logger.warning("%s", error)  # The error names the bucket, so only the log gets it.
         return refusal(503, "The thread is archived, and the archive cannot be reached. Try again.")
-    if isinstance(error, TooMany):
+    if isinstance(error, TooManyRequests):
         return refusal(429, str(error), {"Retry-After": "1"})
     for kind, status in STATUS_OF.items():
         if isinstance(error, kind):

@@ -28,7 +28,7 @@ from portal.api.handler import ApiRequest
 from portal.api.responses import respond
 from portal.deployment import deployments
 from portal.protocol import bodies, replies
-from portal.submission.edits import finished_edit, prepare_edit
+from portal.submission.edits import prepare_edit, wait_for_edit
 
 router = Router(tags=["Threads"])
 
@@ -111,7 +111,7 @@ async def update_state(
         key=headers.request_key(request),
     )
     try:
-        await finished_edit(run)
+        await wait_for_edit(run)
     except Invalid:
         if request.may_read:
             raise

@@ -29,7 +29,7 @@ from portal.api.handler import ApiRequest
 from portal.api.responses import respond
 from portal.deployment import deployments
 from portal.protocol import bodies, replies
-from portal.submission.edits import finished_edit, prepare_edit
+from portal.submission.edits import prepare_edit, wait_for_edit
 
 router = Router(tags=["Threads"])
 
@@ -157,7 +157,7 @@ async def _create_with_state(
     if not run:
         return thread
     try:
-        await finished_edit(run)
+        await wait_for_edit(run)
     except (Invalid, Unavailable):
         async with postgres.transaction():
             if key:

@@ -22,7 +22,7 @@ from portal.deployment import deployments
 from portal.protocol.bodies import RunCreate
 from portal.schedules.crons import all_crons, if_unchanged, payload_of, shape_of, timing_of
 from portal.schedules.models import Cron
-from portal.submission.limits import TooMany
+from portal.submission.limits import TooManyRequests
 from portal.submission.runs import accept_prepared, prepare_run
 
 logger = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ async def fire(cron: Cron) -> None:
         pass
     except postgres.DatabaseDown:
         raise
-    except (Refused, TooMany) as refusal:
+    except (Refused, TooManyRequests) as refusal:
         await _advance(cron, error=str(refusal))
     except Exception as error:
         # The error's message is left out, because it may hold a secret.

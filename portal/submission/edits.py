@@ -19,7 +19,7 @@ async def prepare_edit(graph_id: str, thread_id: str, spec: RunSpec) -> NewRun:
     return NewRun(graph_id, spec, strategy="reject", has_policy=deployment.has_policy)
 
 
-async def finished_edit(edit: RunRow) -> None:
+async def wait_for_edit(edit: RunRow) -> None:
     """Wait until a worker has made the edit, and raise if it failed.
 
     An edit that no worker takes is withdrawn, or it could be made long after its caller gave up.

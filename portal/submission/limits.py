@@ -21,7 +21,7 @@ UNCOUNTED_SHARE = 0.01
 FULL_SECONDS = 1.0
 
 
-class TooMany(Exception):
+class TooManyRequests(Exception):
     """Answered with 429. There may be room again in a second."""
 
 
@@ -42,7 +42,7 @@ def admit_request(key: int | None) -> None:
     rate, now = settings.INTERLOCK_REQUESTS_PER_SECOND, time.monotonic()
     paid_until = max(_paid_until[key], now) + 1 / rate
     if paid_until - now > BURST_SECONDS:
-        raise TooMany(f"A key may send {rate} requests a second. Try again shortly.")
+        raise TooManyRequests(f"A key may send {rate} requests a second. Try again shortly.")
     _paid_until[key] = paid_until
 
 
@@ -62,7 +62,7 @@ async def admit_run(client: int) -> None:
         if queue.counted >= limit:
             queue.is_full_until = time.monotonic() + FULL_SECONDS
     if queue.counted + queue.added_since >= limit:
-        raise TooMany(
+        raise TooManyRequests(
             f"A client may have {limit:,} runs waiting. Let some start, or cancel them first."
         )
     queue.added_since += 1

@@ -70,7 +70,7 @@ async def test_requests_that_meet_a_full_queue_together_count_it_once(
     requests = [limits.admit_run(client) for _ in range(20)]
     refusals = await asyncio.gather(*requests, return_exceptions=True)
 
-    assert {type(each) for each in refusals} == {limits.TooMany}
+    assert {type(each) for each in refusals} == {limits.TooManyRequests}
     assert counts == [limits.PENDING]
 
 

@@ -1,7 +1,6 @@
 """Every private LangGraph name that we rely on, so that an upgrade breaks in one place."""
 
 # mypy: implicit-reexport
-# ruff: noqa: F401
 
 from langgraph._internal._constants import (
     CONFIG_KEY_CHECKPOINTER,

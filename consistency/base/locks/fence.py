@@ -75,7 +75,7 @@ class Fence:
             rows = await postgres.fetch(statement, **own | params)
             if rows and (receipt := getattr(rows[0], "receipt", None)) is not None:
                 self.receipts.add(receipt, sent)
-            if rows or not await self.has_outlasted(sent.era):
+            if rows or not await self.survived_era(sent.era):
                 return rows
 
     async def is_current(self) -> bool:
@@ -85,7 +85,7 @@ class Fence:
         """Lock the thread's row for this transaction. False if the fence is stale."""
         return bool(await self.fetch(f"SELECT {HELD_ROW} FOR NO KEY UPDATE"))
 
-    async def has_outlasted(self, era: uuid.UUID | None) -> bool:
+    async def survived_era(self, era: uuid.UUID | None) -> bool:
         """Whether to retry a write refused in `era`: the era has ended, and no write was lost."""
         receipts, sought = self.receipts, self.receipts.now()
         if era is None or receipts.are_lost or era != sought.era:

@@ -43,7 +43,7 @@ async def export_thread(thread: ThreadRow, by: str) -> Export:
     rows = await _archived_rows(thread)
     if rows is None:
         async with holding(thread.id) as (thread, _):
-            await tables.be_patient()
+            await tables.extend_idle_timeout()
             await refuse_if_unsettled(thread.id)
             if not thread.is_at_rest:
                 await refuse_if_turn_has_acted(thread.id)

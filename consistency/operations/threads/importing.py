@@ -62,7 +62,7 @@ async def import_thread(
     await record_schema(schema)
     await tables.record_schemas(rows)
     async with postgres.transaction():
-        await tables.be_patient()
+        await tables.extend_idle_timeout()
         thread = await create_thread(client, export.thread_id, export.metadata)
         spec = replace(spec, **export.gates)
         run = await add_run(thread, NewRun(schema.graph_id, spec), Priority.QUEUED)

@@ -15,7 +15,7 @@ async def restore(thread: int) -> None:
     if (archive := await _archive_of(thread)) is None:
         return
     if postgres.is_in_transaction():
-        await tables.be_patient()
+        await tables.extend_idle_timeout()
     try:
         rows = await asyncio.to_thread(store.download, archive)
     except CorruptObject:

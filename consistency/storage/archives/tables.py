@@ -77,7 +77,7 @@ async def delete_rows(thread: int) -> None:
         await postgres.fetch(table.delete, thread=thread)
 
 
-async def be_patient() -> None:
+async def extend_idle_timeout() -> None:
     """For a transaction that waits for the object store, or works through a long history."""
     await postgres.fetch(PATIENCE)
 

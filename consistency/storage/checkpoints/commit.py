@@ -107,7 +107,7 @@ async def _store(changes: list[Commit]) -> set[Fence]:
     for row in await postgres.fetch(COMMIT, **_params(changes, sent)):
         held.add(fence := fences[row.writer])
         fence.receipts.add(row.receipt, sent[fence])
-    again = {fence for fence in sent.keys() - held if await fence.has_outlasted(sent[fence].era)}
+    again = {fence for fence in sent.keys() - held if await fence.survived_era(sent[fence].era)}
     return held | await _store([c for c in changes if c.fence in again]) if again else held
 
 

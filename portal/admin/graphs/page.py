@@ -21,7 +21,7 @@ from consistency.records.runs.rows import RunRow
 from consistency.records.runs.spec import RunSpec
 from consistency.records.threads.rows import create_thread
 from consistency.schemas.annotations import members_of
-from consistency.versions.types import spelt
+from consistency.versions.types import type_name
 from portal.admin.acting import principal_of
 from portal.admin.fields.typed import ABSENT, fields_for, filled_in, read_json
 from portal.admin.graphs.listing import graph_rows
@@ -32,7 +32,7 @@ from portal.api.drawings import schemas_of
 from portal.deployment import Deployment, deployments
 from portal.masking import Mask
 from portal.protocol import bodies
-from portal.submission.limits import TooMany
+from portal.submission.limits import TooManyRequests
 from portal.submission.runs import accept_prepared, prepare_run
 
 START_RUNS = "consistency.add_run"
@@ -86,7 +86,7 @@ def graph_page(request: HttpRequest, name: str) -> HttpResponse:
         try:
             if form.is_valid():
                 return _start(request, name, form.cleaned_data)
-        except (Refused, TooMany, UnstorableValue) as refusal:
+        except (Refused, TooManyRequests, UnstorableValue) as refusal:
             form.add_error(None, str(refusal))
     runs, nodes = figures_of(name, described.get("nodes", []))
     return render_page(
@@ -111,7 +111,7 @@ async def _describe(deployment: Deployment) -> dict[str, Any]:
                 "form_schema": schemas["input_schema"] or _plain_schema(graph, schema),
                 "schema": schema,
                 "fields": [
-                    (name, spelt(field["type"]), _short(field["reducer"] or ""))
+                    (name, type_name(field["type"]), _short(field["reducer"] or ""))
                     for name, field in schema.description["fields"].items()
                 ],
                 "nodes": [name for name in graph.nodes if name != START],
@@ -128,7 +128,7 @@ def _plain_schema(graph: Graph, schema: GraphSchema) -> dict[str, Any]:
     fields = schema.description["fields"]
     taken = getattr(getattr(graph, "builder", None), "input_schema", None)
     names = [name for name in members_of(taken) if name in fields] if taken else []
-    kinds = {name: JSON_TYPES.get(spelt(fields[name]["type"])) for name in names}
+    kinds = {name: JSON_TYPES.get(type_name(fields[name]["type"])) for name in names}
     return {"properties": {name: {"type": kind} for name, kind in kinds.items()}}
 
 

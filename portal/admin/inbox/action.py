@@ -99,7 +99,7 @@ def _needs_with_changes(row: Row, form: DecisionForm) -> Needs | None:
     if row.open and form.changes and not form.errors:
         edits, refused = form.cleaned_data["edits"], form.cleaned_data["refused"]
         with contextlib.suppress(Refused):
-            answer = row.open.kind.edited(row.open.standing_answer, edits, refused, "")
+            answer = row.open.kind.edited(row.open.current_answer, edits, refused, "")
             return row.open.needs_if_edited(answer)
     return row.needs
 

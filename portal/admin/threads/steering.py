@@ -23,7 +23,7 @@ from consistency.records.runs.rows import NewRun
 from consistency.records.runs.spec import Edit
 from consistency.records.threads.rows import thread_by_key
 from consistency.state.thread_state import revision_of
-from consistency.versions.types import fits, spelt
+from consistency.versions.types import fits, type_name
 from portal.admin.acting import principal_of
 from portal.admin.effects.past import after_checkpoint
 from portal.admin.fields.typed import read_json
@@ -32,7 +32,7 @@ from portal.admin.threads.page import STEER, place_in
 from portal.admin.threads.state import StateView, state_or_fault
 from portal.deployment import deployments, find_deployment
 from portal.masking import MASKED, Mask, mask_of
-from portal.submission.edits import finished_edit, prepare_edit
+from portal.submission.edits import prepare_edit, wait_for_edit
 from portal.text import visible
 
 THREAD_PAGE = "admin:consistency_thread_change"
@@ -59,7 +59,7 @@ class EditForm(forms.Form):
         for name, value in values.items() if isinstance(values, dict) else ():
             field = self.declared.get(name)
             if field and not field["reducer"] and _has_wrong_type(value, field["type"]):
-                raise forms.ValidationError(f"{name} must be of type {spelt(field['type'])}.")
+                raise forms.ValidationError(f"{name} must be of type {type_name(field['type'])}.")
         return values
 
 
@@ -187,7 +187,7 @@ async def _edit(principal: Principal, key: int, seen: str, edit: Edit, comment: 
         detail = {"fields": fields, "as_node": edit["as_node"], "comment": comment}
         subject = f"run {run.run_id}"
         await log.record(principal.name, "thread.edit_requested", subject, thread=key, **detail)
-    await finished_edit(run)
+    await wait_for_edit(run)
 
 
 async def _fork(

@@ -15,7 +15,7 @@ from consistency.models import Quarantine
 from consistency.versions.correctable import CorrectableValue
 from consistency.versions.correcting import HAS_CHANGED, Examined, correct, examine
 from consistency.versions.operations import MISSING
-from consistency.versions.types import spelt
+from consistency.versions.types import type_name
 from portal.admin.fields.reason import ReasonForm
 from portal.admin.pages import render_page, status_of
 from portal.admin.showing import as_json
@@ -42,7 +42,7 @@ class ValueField(forms.Field):
             required=False,
             initial=self.text,
             label=visible(held.name),
-            help_text=spelt(held.declared_type) if held.declared_type else "",
+            help_text=type_name(held.declared_type) if held.declared_type else "",
             widget=forms.Textarea({"rows": rows, "spellcheck": "false"}),
         )
 

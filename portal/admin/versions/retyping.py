@@ -13,7 +13,7 @@ from consistency.base.values import names, standard
 from consistency.base.values.errors import UnreadableValue, label
 from consistency.base.values.jsonform import to_json
 from consistency.base.values.layout import layout_of
-from consistency.versions.types import fits, spelt
+from consistency.versions.types import fits, type_name
 from portal.masking import MASKED
 
 JSON_TYPES = (type(None), bool, int, float, str, list, dict)
@@ -60,7 +60,7 @@ def as_declared(value: Any, declared: Json, classes: Json) -> Any:
             made = _validated(_class_named(option["type"]), value)
             if fits(made, declared, classes):
                 return made
-    raise ValueError(f"It must be of type {spelt(declared)}, as in the stored version.")
+    raise ValueError(f"It must be of type {type_name(declared)}, as in the stored version.")
 
 
 def _dict(old: dict[Any, Any], shown: dict[str, Any], typed: dict[str, Any]) -> dict[Any, Any]:
