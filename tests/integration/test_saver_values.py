@@ -1,5 +1,6 @@
 """What reaches the tables, and what comes back."""
 
+import asyncio
 import operator
 import sys
 import types
@@ -8,6 +9,7 @@ import pytest
 from langchain_core.messages import AIMessage
 from langgraph.channels.delta import DeltaChannel
 from langgraph.channels.transcript import TranscriptChannel
+from langgraph.graph import START, StateGraph
 from langgraph.graph.message import add_messages
 
 from consistency.base import payloads
@@ -118,3 +120,18 @@ async def test_history_is_whole_across_pages(monkeypatch):
 def test_damaged_or_newer_payload_is_an_error(payload):
     with pytest.raises(UnreadableValue):
         payloads.load(payload)
+
+
+@pytest.mark.parametrize("is_sync", [False, True])
+async def test_writes_are_stored_with_the_task_path_that_orders_them(is_sync):
+    thread = StoredThread()
+    graph = StateGraph(dict).add_node("work", lambda state: state).add_edge(START, "work").compile()
+
+    if is_sync:
+        await asyncio.to_thread(graph.invoke, {"a": 1}, thread.writing(), durability="sync")
+    else:
+        await graph.ainvoke({"a": 1}, thread.writing(), durability="sync")
+
+    assert "~__pregel_pull, work" in {
+        row.task_path for row in thread.rows("consistency_pendingwrite")
+    }

@@ -246,8 +246,11 @@ class FencedSaver(CheckpointReader):
     def put(self, *args: Any, **kwargs: Any) -> RunnableConfig:
         return run_sync(self.aput(*args, **kwargs))
 
-    def put_writes(self, *args: Any, **kwargs: Any) -> None:
-        run_sync(self.aput_writes(*args, **kwargs))
+    def put_writes(
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
+    ) -> None:
+        # LangGraph passes `task_path`, which orders parallel writes, only if the signature has it.
+        run_sync(self.aput_writes(config, writes, task_id, task_path))
 
     def delete_thread(self, thread_id: str) -> None:
         run_sync(self.adelete_thread(thread_id))
