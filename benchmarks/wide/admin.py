@@ -11,6 +11,7 @@ from benchmarks.wide.stopwatch import assert_all_timed, having
 from portal.admin import urls
 from portal.masking import MASKED
 from tests.support.browser import settled
+from tests.support.waiting import wait_for
 
 # Timed besides every page in the sidebar.
 PAGES = [
@@ -141,7 +142,8 @@ def time_actions(site):
         site.wait_until_quiet()
         site.sandbox.post("/faults", {"path": "/bookings", "refuse": 1}).raise_for_status()
         (action,) = site.operator.waiting(thread := site.run("booking", booking()))
-        site.operator.decide(thread, "approve")
+        site.operator.post(action.path, verdict="approve")
+        wait_for(lambda: site.sdk.threads.get(thread)["status"] == "error")
         return {"action": action.id}
 
     def at_rest(edited_as=None):
