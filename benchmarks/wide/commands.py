@@ -53,6 +53,7 @@ def time_commands(site):
     time("graphs resume chain5", "chain5\tactive")
     time("retry {run_id}", "-", lambda: failed_delivery(site))
     time("state check", "0 threads would be refused")
+    time("state accept-erased booking --effect charge", "accepted 0")
     _time_migration(site, time)
     time(
         "audit --config {agents}", "Problems: 0", agents=CONFIG.parents[2] / "agents" / CONFIG.name
