@@ -131,11 +131,11 @@ class PlainQuestion(Kind):
 
     def refuses_any(self, answer: Any) -> bool:
         """Recognises only the plainest rejections. The node may know others."""
-        said = answer.get("approved") if isinstance(answer, dict) else answer
+        said = _verdict_in(answer)
         return said is False or (isinstance(said, str) and said.strip().lower() == "no")
 
     def may_refuse(self, answer: Any) -> bool:
-        said = answer.get("approved") if isinstance(answer, dict) else answer
+        said = _verdict_in(answer)
         return said is not True and str(said).strip().lower() != "yes"
 
     def concerns(self, answer: Any) -> Concerns:
@@ -148,6 +148,10 @@ class PlainQuestion(Kind):
     def granted(self, name: str, answer: Any) -> list[tuple[int, Any]]:
         # Only the node knows whether any other answer is a yes.
         return super().granted(name, answer) if answer is True else []
+
+
+def _verdict_in(answer: Any) -> Any:
+    return answer.get("approved") if isinstance(answer, dict) else answer
 
 
 def _parts_of(plain: Any, name: str = "") -> Iterator[tuple[str, Any]]:

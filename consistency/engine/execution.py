@@ -113,7 +113,7 @@ class Execution:
             saver.buffer = buffer = PureStepBuffer(saver, schema)
             saver.hooks.append(buffer)
         own = {CONFIG_KEY_CHECKPOINTER: saver, CONFIG_KEY_NODE_FINISHED: finished_node.set}
-        context = run_context(claim.principal, self.effects.ledger, self.questions.asked_questions)
+        context = run_context(self.effects.ledger, self.questions.asked_questions)
         self.config = cast(
             RunnableConfig, {**config, "configurable": config["configurable"] | own | context}
         )

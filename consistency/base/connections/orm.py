@@ -31,14 +31,12 @@ _search_thread = ThreadPoolExecutor(1, "orm-search")
 
 async def call(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """For example, `await orm.call(crons.first)`. It never joins a `postgres.transaction()`."""
-    result = asyncio.wrap_future(_threads.submit(_run, lambda: work(*args, **kwargs)))
-    return await postgres.within(settings.INTERLOCK_STATEMENT_SECONDS, result)
+    return await _on(_threads, lambda: work(*args, **kwargs))
 
 
 async def search(work: Callable[[], T]) -> T:
     """As `call`, on a thread of its own, so that a slow search keeps no change waiting."""
-    result = asyncio.wrap_future(_search_thread.submit(_run, work))
-    return await postgres.within(settings.INTERLOCK_STATEMENT_SECONDS, result)
+    return await _on(_search_thread, work)
 
 
 def atomic(work: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
@@ -55,6 +53,11 @@ def atomic(work: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
         return await call(in_transaction, *args, **kwargs)
 
     return in_thread
+
+
+async def _on(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+    result = asyncio.wrap_future(threads.submit(_run, work))
+    return await postgres.within(settings.INTERLOCK_STATEMENT_SECONDS, result)
 
 
 def _run(work: Callable[[], T]) -> T:
